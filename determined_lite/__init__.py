@@ -1,0 +1,1 @@
+"""Determined's Core API with no master needed."""

@@ -1,0 +1,49 @@
+"""Keeping credentials out of logs, records and messages."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MASK = "********"
+
+# "token" alone is too common in machine learning (eos_token, max_tokens) to match anywhere in a name.
+_SECRET_NAME = re.compile(
+    r"passw(or)?d|secret|credential|connection.?string|webhook|(api|access|account|private).?key"
+    r"|(^-*|(hf|hub|auth|access|api|session|bearer|beaker|slack|github|gh|sas|user).?)token$",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_URL_SIGNATURE = re.compile(r"([?&][\w-]*(?:sig|signature|token|credential|key)=)[^&\s]+", re.IGNORECASE)
+
+
+def mask_text(text: str) -> str:
+    """Hide the credentials of any URL in `text`."""
+    return _URL_SIGNATURE.sub(rf"\1{MASK}", _URL_PASSWORD.sub(MASK, text))
+
+
+def mask(value: Any, name: str = "") -> Any:
+    """A copy of plain data with the strings under secret-looking keys hidden."""
+    if isinstance(value, Mapping):
+        return {key: mask(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [mask(item, name) for item in value]
+    if isinstance(value, str) and value:
+        return MASK if _SECRET_NAME.search(name) else mask_text(value)
+    return value
+
+
+def mask_arguments(arguments: Sequence[str]) -> list[str]:
+    """A command line with the values of `--api-key X` and `password=X` hidden."""
+    masked = []
+    flag = ""
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if flag and not argument.startswith("-"):
+            shown = mask(argument, flag)
+        elif equals:
+            shown = mask_text(f"{name}={mask(value, name)}")
+        else:
+            shown = mask_text(argument)
+        masked.append(shown)
+        flag = argument if argument.startswith("-") and not equals else ""
+    return masked

@@ -1,0 +1,98 @@
+"""What the sub-contexts need from a backend, so that each is written once."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from determined_lite.record._manifest import Kind, Manifest
+from determined_lite.record._rows import MetricRow
+from determined_lite.storage._transfer import FileEntry
+
+
+class Draft(NamedTuple):
+    """A checkpoint that has been asked for and is not committed yet."""
+
+    uuid: str
+    kind: Kind
+    metadata: dict[str, Any]
+    position: int  # how many metric rows this attempt had reported by then
+
+
+class ResumePoints(NamedTuple):
+    own: Sequence[str]  # this run's checkpoints, newest first
+    warm_start: str | None  # an id or a local path; set only while the run has no checkpoint
+
+
+class Ledger(Protocol):
+    """Who keeps the list of checkpoints. `manifest` and `metadata` work on every rank, the rest on rank 0."""
+
+    def draft(self, kind: Kind, metadata: object) -> Draft:
+        """Check and copy the metadata, choose an id and note the metric position. No I/O."""
+
+    def begin(self, draft: Draft) -> None:
+        """Note the intent. No file may be written before this returns."""
+
+    def commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+        """Commit durable files. It adds `metadata.json` and the manifest, and applies retention.
+
+        After a failure the commit may have landed, so the caller must not remove anything.
+        """
+
+    def abandon(self, draft: Draft) -> None:
+        """Remove the files of a draft that `commit` was never called for. It does not raise."""
+
+    def resume_points(self, kind: Kind) -> ResumePoints: ...
+
+    def note_restored(self, uuid: str, *, resumed: bool = False) -> None:
+        """The script has read this checkpoint; with `resumed`, it certainly continues from it."""
+
+    def note_damaged(self, uuid: str, error: Exception) -> None:
+        """Automatic resume passes over this checkpoint. Warns loudly."""
+
+    def holding(self, uuid: str) -> AbstractContextManager[None]:
+        """Keep retention away from a checkpoint while it is read. Any rank may call it."""
+
+    def manifest(self, uuid: str) -> Manifest:
+        """Raises `CheckpointNotFound` or `CheckpointCorrupt`.
+
+        For a checkpoint that we did not write, it is made from a listing and has no digests.
+        """
+
+    def metadata(self, uuid: str) -> dict[str, Any]: ...
+
+    def delete(self, uuid: str) -> None: ...
+
+
+class Reports(Protocol):
+    """Where reports go."""
+
+    def report(self, row: MetricRow) -> None:
+        """Never waits."""
+
+    def set_progress(self, progress: float) -> None: ...
+
+    def set_status(self, status: str) -> None: ...
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None: ...
+
+    def get_metadata(self) -> dict[str, Any]: ...
+
+    def report_early_exit(self, reason: str) -> None: ...
+
+    def best_validation(self) -> float | None: ...
+
+    def alert(self, title: str | None, description: str | None, level: str) -> None: ...
+
+
+class Decisions(Protocol):
+    """Where search decisions come from. Only the chief asks for and reports on operations."""
+
+    def unit(self) -> str | None:
+        """One of "epochs", "records" and "batches", if a length is configured."""
+
+    def operations(self) -> Iterator[int]:
+        """The cumulative length of each operation, asked for once the one before is complete."""
+
+    def report_operation_progress(self, done: float, length: int) -> None: ...
+
+    def complete_operation(self, length: int, metric: float) -> None: ...

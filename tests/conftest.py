@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+from tests.support.offline import OFFLINE_ENVIRONMENT
+
+os.environ.update(OFFLINE_ENVIRONMENT)
+
+_AMBIENT_PREFIXES = ("DET_", "SLURM_", "BEAKER_", "TORCHELASTIC_")
+_AMBIENT_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path_factory):
+    """Keep the developer's scheduler, settings and data folder away from the tests."""
+    for name in list(os.environ):
+        if name != "SLURM_CONF" and (name.startswith(_AMBIENT_PREFIXES) or name in _AMBIENT_NAMES):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("user-data")))
