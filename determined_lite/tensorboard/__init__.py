@@ -1,0 +1,1 @@
+"""TensorBoard files: writing metrics to them, and keeping them in checkpoint storage."""

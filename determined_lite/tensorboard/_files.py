@@ -1,0 +1,121 @@
+"""Finding local TensorBoard files, and storing them without sending the same bytes twice."""
+
+import contextlib
+import os
+import pathlib
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from determined_lite.storage import _filesystem, _transfer
+from determined_lite.storage._store import ObjectStore, check_key
+
+Selector = Callable[[pathlib.Path], bool]
+Mangler = Callable[[pathlib.Path, int], pathlib.Path]
+
+# Files and folders of our own bookkeeping, which are never synced.
+PRIVATE_PREFIX = ".det-lite-"
+
+
+class LocalFile(NamedTuple):
+    """A file as it was when listed. It compares equal for as long as the file is unchanged."""
+
+    modified: float
+    path: pathlib.Path
+    size: int
+    inode: int
+
+
+def scan(folder: pathlib.Path, selector: Selector | None = None) -> list[LocalFile]:
+    """The selected files at any depth, least recently changed first."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(PRIVATE_PREFIX)]
+        for name in names:
+            path = pathlib.Path(parent, name)
+            try:
+                status = path.stat()
+            except FileNotFoundError:
+                continue
+            ordinary = stat.S_ISREG(status.st_mode) and not name.startswith(PRIVATE_PREFIX)
+            if ordinary and (selector is None or selector(path)):
+                found.append(LocalFile(status.st_mtime, path, status.st_size, status.st_ino))
+    return sorted(found)
+
+
+def mangle(relative: pathlib.Path, mangler: Mangler | None, rank: int) -> pathlib.Path:
+    if mangler is None:
+        return relative
+    mangled = pathlib.Path(mangler(relative, rank))
+    try:
+        check_key(mangled.as_posix())
+    except ValueError:
+        raise ValueError(
+            f"The mangler turned {relative} into {mangled}, which is outside the TensorBoard folder. "
+            "Return a relative path without '..'."
+        ) from None
+    return mangled
+
+
+@contextlib.contextmanager
+def unless_removed(file: LocalFile) -> Iterator[None]:
+    """Writers rename and delete their temporary files while we sync."""
+    try:
+        yield
+    except Exception:
+        if file.path.exists():
+            raise
+
+
+def part_key(key: str, offset: int) -> str:
+    return f"{key}.{offset:015d}" if offset else key
+
+
+class GrowingFile:
+    """A stored event file that a running TensorBoard can follow.
+
+    TensorBoard does not notice when a file is swapped for a longer one. So in a folder the file
+    grows in place, and in a bucket each addition is an object that sorts after the one before.
+    """
+
+    def __init__(self, store: ObjectStore, key: str) -> None:
+        self._store = store
+        self._key = key
+        self._part_start = 0
+        self.size = 0
+
+    def append(self, data: bytes) -> None:
+        """Add whole records. After a failure, call it again with data that begins the same."""
+        path = self._store.local_path(part_key(self._key, self._part_start))
+        if path is None:
+            self._put_part(data)
+        else:
+            with _filesystem.explained("write", path):
+                self._write_in_place(path, data)
+        self.size += len(data)
+
+    def _put_part(self, data: bytes) -> None:
+        folder = _transfer.make_staging_folder(self._store)
+        try:
+            part = folder / "part"
+            with _filesystem.explained("write", part):
+                part.write_bytes(data)
+            self._store.put_file(part, part_key(self._key, self.size))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _write_in_place(self, path: pathlib.Path, data: bytes) -> None:
+        if self.size > self._part_start and not path.exists():
+            # It was deleted, and writing at the old offset would leave a gap that no loader crosses.
+            self._part_start = self.size
+            path = path.with_name(part_key(self._key, self.size).rpartition("/")[2])
+        offset = self.size - self._part_start
+        _filesystem.make_folder(path.parent)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if offset == 0:
+            _filesystem.sync_folder(path.parent)
