@@ -8,15 +8,19 @@ import shutil
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from determined_lite import errors
-from determined_lite.storage._store import ObjectStore, StoredObject, check_key
+import xxhash
 
-_TEMPORARY_PREFIX = ".det-lite-tmp-"
-_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK}
+from determined_lite import errors
+from determined_lite.storage._store import TEMPORARY_PREFIX, ObjectStore, StoredObject, check_key
+
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV}
 _ADVICE = {
-    errno.ENOSPC: "Free some space, or choose other storage.",
-    errno.EDQUOT: "Free some of your quota, or choose other storage.",
+    errno.ENOSPC: "The disk is full: free some space, or choose another place.",
+    errno.EDQUOT: "Free some of your quota, or choose another place.",
+    errno.EFBIG: "Raise the file size limit, or choose another place.",
+    errno.EMFILE: "Close some files, or raise `ulimit -n`.",
 }
+MISSING = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 @contextlib.contextmanager
@@ -27,8 +31,10 @@ def explained(action: str, path: os.PathLike[str]) -> Iterator[None]:
     except errors.StorageError:
         raise
     except OSError as error:
-        advice = _ADVICE.get(error.errno or 0, "Check the path and its permissions, or choose other storage.")
-        raise errors.StorageError(f"Cannot {action} {path}: {error.strerror or error}. {advice}") from error
+        advice = _ADVICE.get(error.errno or 0, "Check the path and its permissions.")
+        failure = errors.StorageError(f"Cannot {action} {path}: {error.strerror or error}. {advice}")
+        failure.errno = error.errno
+        raise failure from error
 
 
 def sync_folder(folder: pathlib.Path) -> None:
@@ -52,28 +58,56 @@ def make_folder(folder: pathlib.Path) -> None:
 
 
 def temporary_beside(path: pathlib.Path) -> pathlib.Path:
-    return path.with_name(_TEMPORARY_PREFIX + os.urandom(8).hex())
+    return path.with_name(TEMPORARY_PREFIX + os.urandom(8).hex())
 
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, durably, once the block ends without an error."""
-    make_folder(path.parent)
+def swapping(path: pathlib.Path, *, sync: bool) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block ends without an error."""
     temporary = temporary_beside(path)
     try:
         with temporary.open("xb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         temporary.replace(path)
     except BaseException:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
         raise
+
+
+@contextlib.contextmanager
+def replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
+    """Like `swapping`, with parent folders made, and all of it durable."""
+    make_folder(path.parent)
+    with swapping(path, sync=True) as file:
+        yield file
     sync_folder(path.parent)
 
 
+def remove_tree(path: pathlib.Path) -> None:
+    """Remove a folder, even if another process does so too or parts of it are read-only."""
+    if path.is_symlink():
+        path.unlink(missing_ok=True)
+    unlocked = False
+    while path.is_dir():
+        try:
+            shutil.rmtree(path)
+        except FileNotFoundError:
+            continue
+        except PermissionError:
+            if unlocked:
+                raise
+            unlocked = True
+            for folder, _, _ in os.walk(path):
+                os.chmod(folder, os.stat(folder).st_mode | 0o700)
+
+
 class FilesystemStore(ObjectStore):
-    def __init__(self, root: str | os.PathLike[str]) -> None:
+    def __init__(self, root: str | os.PathLike[str], temp_dir: str | None = None) -> None:
+        self.temp_dir = temp_dir
         # Absolute, because scripts change their working directory.
         self.root = pathlib.Path(os.path.abspath(os.path.expanduser(root)))
 
@@ -121,7 +155,7 @@ class FilesystemStore(ObjectStore):
                 with path.open("rb") as file:
                     file.seek(start)
                     return file.read(-1 if end is None else max(end - start, 0))
-            except (FileNotFoundError, IsADirectoryError):
+            except MISSING:
                 raise errors.ObjectNotFound(f"{path} does not exist") from None
 
     def list(self, prefix: str) -> Iterator[StoredObject]:
@@ -131,7 +165,7 @@ class FilesystemStore(ObjectStore):
                 yield from [*self.list(key)] or [StoredObject(f"{key}/", 0)]
             else:
                 with explained("read", entry), contextlib.suppress(FileNotFoundError):
-                    yield StoredObject(key, entry.stat().st_size)
+                    yield StoredObject(key, entry.stat(follow_symlinks=os.path.isfile(entry)).st_size)
 
     def list_names(self, prefix: str) -> Iterator[str]:
         return (entry.name for entry in self._entries(prefix))
@@ -143,42 +177,91 @@ class FilesystemStore(ObjectStore):
                 entries = [*os.scandir(folder)]
             except (FileNotFoundError, NotADirectoryError):
                 entries = []
-        return (entry for entry in entries if not entry.name.startswith(_TEMPORARY_PREFIX))
+        return (entry for entry in entries if not entry.name.startswith(TEMPORARY_PREFIX))
 
     def copy(self, source: str, target: str) -> None:
         path = self.local_path(source)
         with explained("read", path):
             try:
                 self.put_file(path, target)
-            except FileNotFoundError:
+            except MISSING:
                 raise errors.ObjectNotFound(f"{path} does not exist") from None
 
     def delete(self, key: str) -> None:
         path = self.local_path(key)
-        with explained("delete", path), contextlib.suppress(FileNotFoundError):
-            if key.endswith("/"):
-                path.rmdir()
-            else:
-                path.unlink()
+        with explained("delete", path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if not key.endswith("/"):
+                remove_tree(_claim_for(path))
+                if path.is_symlink() or not path.is_dir():
+                    path.unlink()
+            elif not any(self._entries(key)):
+                remove_tree(path)
 
     def delete_tree(self, prefix: str) -> None:
         path = self.local_path(prefix)
         with explained("delete", path):
-            if path.is_symlink():
-                path.unlink()
-            while path.is_dir():
-                # Another process may be removing the same tree.
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.rmtree(path)
+            remove_tree(path)
 
 
 def _publish_once(temporary: pathlib.Path, path: pathlib.Path) -> bool:
     try:
         os.link(temporary, path)
     except FileExistsError:
-        return False
+        # NFS can repeat a link whose reply was lost, and report the repeat's failure.
+        return temporary.stat().st_nlink > 1
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
-        raise
+        return _publish_by_claim(temporary, path)
     return True
+
+
+def _claim_for(path: pathlib.Path) -> pathlib.Path:
+    return path.with_name(f"{TEMPORARY_PREFIX}claim-{xxhash.xxh3_128_hexdigest(os.fsencode(path.name))}")
+
+
+def _publish_by_claim(temporary: pathlib.Path, path: pathlib.Path) -> bool:
+    """Create-only without hard links, and without a lock that a crash could leave held.
+
+    A folder cannot be renamed over one that holds something, so the claim folder holds one
+    writer's finished file at a time. Only that file may be moved to `path`, and anyone may move it.
+    """
+    claim, offer = _claim_for(path), temporary_beside(path)
+    offer.mkdir()
+    try:
+        temporary.rename(offer / temporary.name)
+        while not _take_claim(offer, claim):
+            _publish_claimed(claim, path)
+            if path.exists():
+                return False
+        _publish_claimed(claim, path)
+        try:
+            (claim / temporary.name).unlink()
+        except FileNotFoundError:
+            return True
+        return False
+    finally:
+        shutil.rmtree(offer, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            claim.rmdir()
+
+
+def _take_claim(offer: pathlib.Path, claim: pathlib.Path) -> bool:
+    try:
+        offer.rename(claim)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        # Some filesystems refuse to rename over an empty folder too.
+        with contextlib.suppress(OSError):
+            claim.rmdir()
+        return False
+    return True
+
+
+def _publish_claimed(claim: pathlib.Path, path: pathlib.Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        # In this order: if the file is still there at the rename, nothing was published after the check.
+        for name in os.listdir(claim):
+            if not path.exists():
+                (claim / name).rename(path)

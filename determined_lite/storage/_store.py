@@ -2,8 +2,13 @@
 
 import abc
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+# Unfinished writes carry this name, and listings leave them out.
+TEMPORARY_PREFIX = ".det-lite-tmp-"
+
+Pieces = Sequence[bytes | memoryview]
 
 
 class StoredObject(NamedTuple):
@@ -37,12 +42,31 @@ def check_name(name: object, what: str) -> str:
     raise ValueError(f"{name!r} is not a valid {what}: {problem}. Give a plain name, as for one folder.")
 
 
+class PartedUpload(abc.ABC):
+    """One object on its way in parts. Nothing shows under its key before `complete`."""
+
+    @abc.abstractmethod
+    def put_part(self, index: int, pieces: Pieces) -> None:
+        """Send part `index`, counted from 0. Several threads call this at once."""
+
+    @abc.abstractmethod
+    def complete(self, count: int) -> None:
+        """Join the first `count` parts into the object."""
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """Drop the parts sent so far."""
+
+
 class ObjectStore(abc.ABC):
     """Bytes under `/`-separated keys. Safe to use from several threads and after a fork.
 
     A write is atomic, and durable when it returns. A prefix matches whole path segments and has no
     final `/`. Every failure is a `StorageError`; only a definite absence is `ObjectNotFound`.
     """
+
+    # Where this store's files are staged, if its config says so.
+    temp_dir: str | None = None
 
     @property
     @abc.abstractmethod
@@ -82,11 +106,28 @@ class ObjectStore(abc.ABC):
 
     @abc.abstractmethod
     def delete(self, key: str) -> None:
-        """Remove an object. A missing one is no error."""
+        """Remove an object. A missing one is no error. Its emptied folder may stay listed."""
 
     @abc.abstractmethod
     def delete_tree(self, prefix: str) -> None:
         """Remove everything under `prefix`, unfinished writes included. A missing one is no error."""
+
+    def delete_many(self, keys: Sequence[str]) -> None:
+        """Remove objects that `list` returned."""
+        # Backwards, a folder comes after what it holds.
+        for key in sorted(keys, reverse=True):
+            self.delete(key)
+
+    def put_pieces(self, key: str, pieces: Pieces) -> None:
+        """Like `put`, for data that lies in several buffers."""
+        self.put(key, b"".join(pieces))
+
+    def part_size(self, size: int) -> int:
+        """How many bytes of an object of `size` go in one request. If not all, `begin_upload` is used."""
+        return size
+
+    def begin_upload(self, key: str) -> PartedUpload:
+        raise NotImplementedError(f"{type(self).__name__} takes no uploads in parts")
 
     def local_path(self, key: str) -> pathlib.Path | None:
         """Where `key` is on this machine, if the store is a folder."""
