@@ -52,6 +52,12 @@ def is_event_file(path: pathlib.PurePath) -> bool:
     return "tfevents" in path.name
 
 
+def fingerprint(path: pathlib.Path) -> bytes:
+    """The first record's head and its time, which tell a file from a later one of the same name."""
+    with path.open("rb") as file:
+        return file.read(_HEAD.size + 9)
+
+
 def header(version: int = 2) -> bytes:
     return _frame(_protos().Event(wall_time=time.time(), file_version=f"brain.Event:{version}"))
 

@@ -115,7 +115,7 @@ class GrowingFile:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(offset)
             file.write(data)
-            file.flush()
+            file.truncate()  # An earlier file of this name may have been longer.
             os.fsync(file.fileno())
         if offset == 0:
             _filesystem.sync_folder(path.parent)

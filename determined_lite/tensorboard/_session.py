@@ -63,7 +63,7 @@ class EventSession:
         self._resume = _ResumePoint(None, frozenset())
         self._has_trained = False
         self._sequences: dict[pathlib.Path, EventSequence] = {}
-        self._read_up_to: dict[tuple[int, pathlib.Path], int] = {}
+        self._read_up_to: dict[tuple[int, bytes, pathlib.Path], int] = {}
         self._stored: dict[tuple[pathlib.Path, pathlib.Path], LocalFile] = {}
         self._began = self._last_sync = time.monotonic()
 
@@ -253,9 +253,7 @@ class EventSession:
 
     def _merge(self, file: LocalFile, target: pathlib.Path) -> bool:
         """Add the file's new records to its folder's sequence. False if it is no event file after all."""
-        source = (file.inode, target)
-        if self._read_up_to.get(source, 0) > file.size:
-            del self._read_up_to[source]
+        source = (file.inode, _events.fingerprint(file.path), target.parent)
         while True:
             chunk = _events.read_chunk(file.path, self._read_up_to.get(source, 0), file.size)
             if not chunk.records:
