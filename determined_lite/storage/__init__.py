@@ -1,1 +1,32 @@
 """Where checkpoints live: folders and buckets."""
+
+from determined_lite.storage._build import build, from_string, validate_config, validate_manager
+from determined_lite.storage._managers import (
+    AzureStorageManager,
+    CloudStorageManager,
+    DirectoryStorageManager,
+    GCSStorageManager,
+    Paths,
+    S3StorageManager,
+    SharedFSStorageManager,
+    StorageManager,
+)
+from determined_lite.storage._paths import normalize_prefix
+from determined_lite.storage._scan import Selector
+
+__all__ = [
+    "AzureStorageManager",
+    "CloudStorageManager",
+    "DirectoryStorageManager",
+    "GCSStorageManager",
+    "Paths",
+    "S3StorageManager",
+    "Selector",
+    "SharedFSStorageManager",
+    "StorageManager",
+    "build",
+    "from_string",
+    "normalize_prefix",
+    "validate_config",
+    "validate_manager",
+]

@@ -115,6 +115,10 @@ class FilesystemStore(ObjectStore):
     def url(self) -> str:
         return str(self.root)
 
+    @property
+    def config(self) -> dict[str, str | None]:
+        return {"type": "directory", "container_path": self.url}
+
     def local_path(self, key: str) -> pathlib.Path:
         return self.root / check_key(key)
 

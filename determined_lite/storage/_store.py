@@ -73,6 +73,11 @@ class ObjectStore(abc.ABC):
     def url(self) -> str:
         """The root, as users would write it. It holds no secret."""
 
+    @property
+    def config(self) -> dict[str, str | None]:
+        """The Determined config that opens this store again, secrets included."""
+        raise TypeError(f"{type(self).__name__} cannot be opened from another process")
+
     @abc.abstractmethod
     def put(self, key: str, data: bytes) -> None:
         """Write or replace an object."""

@@ -117,16 +117,29 @@ def _to_bucket(
     tasks = [task for path in sorted(files, key=lambda p: -files[p].size) for task in uploads[path].tasks()]
     for empty_folder in entries.keys() - files.keys() - parents_of(entries):
         tasks.append(Task(functools.partial(store.put, f"{prefix}/{empty_folder}", b"")))
-    try:
+    with _aborting(uploads.values()):
         progress.run(tasks, NETWORK_WORKERS)
+    for path, finished in uploads.items():
+        entries[path] = FileEntry(path, files[path].size, finished.digest.hexdigest())
+
+
+def upload_file(store: ObjectStore, key: str, path: pathlib.Path) -> None:
+    """Send one file to a bucket, with no progress bar."""
+    sending = _FileUpload(store, key, _content.FileContent(path), Progress(key, 0))
+    with _aborting([sending]):
+        run_all(sending.tasks(), NETWORK_WORKERS)
+
+
+@contextlib.contextmanager
+def _aborting(uploads: Iterable["_FileUpload"]) -> Iterator[None]:
+    try:
+        yield
     except BaseException:
         # What cannot be aborted now goes when the prefix is deleted.
         with contextlib.suppress(errors.StorageError):
-            for unfinished in uploads.values():
+            for unfinished in uploads:
                 unfinished.abort()
         raise
-    for path, finished in uploads.items():
-        entries[path] = FileEntry(path, files[path].size, finished.digest.hexdigest())
 
 
 class _FileUpload:

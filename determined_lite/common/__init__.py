@@ -1,0 +1,1 @@
+"""Determined's module paths, as aliases of ours."""

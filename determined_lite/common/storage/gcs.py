@@ -1,0 +1,5 @@
+"""Determined's path to these names of `determined_lite.storage`."""
+
+from determined_lite.storage import GCSStorageManager
+
+__all__ = ["GCSStorageManager"]
