@@ -1,0 +1,100 @@
+"""DataLoader workers that outlive a stop signal, and never their parent."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.util
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+# How a parent ends a worker that no longer heeds SIGTERM. Other processes ignore it by default.
+_DISMISS = signal.SIGURG
+
+
+def worker_init_fn(worker_id: int) -> None:
+    """Keep a `DataLoader` worker alive when a stop signal reaches the whole process group.
+
+    Pass it as `DataLoader(..., worker_init_fn=data.worker_init_fn)`, or call it from your own
+    function. Import `determined_lite.data` in the training process too: that is what ends the
+    workers at exit. A worker also ends when the training process is killed.
+    """
+    parent = multiprocessing.parent_process()
+    if parent is None or not multiprocessing.current_process().daemon:
+        raise RuntimeError(
+            "worker_init_fn was called outside a DataLoader worker. "
+            "Pass it uncalled: DataLoader(..., worker_init_fn=data.worker_init_fn)."
+        )
+    arrived, notify = os.pipe()
+    os.set_blocking(notify, False)
+    signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
+    signal.signal(_DISMISS, lambda *_: os._exit(0))
+    for signum in _STOP_SIGNALS:
+        # Programs that the dataset starts would inherit SIG_IGN.
+        signal.signal(signum, lambda *_: None)
+        signal.siginterrupt(signum, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    threading.Thread(
+        target=_end_with_parent,
+        args=(arrived, parent.sentinel, os.getppid()),
+        name="det-lite: watch the parent",
+        daemon=True,
+    ).start()
+
+
+def _end_with_parent(arrived: int, sentinel: int, parent_pid: int) -> None:
+    """A thread of its own, because the worker's main thread may be stuck in the dataset."""
+    # The sentinel alone is not enough: the parent's later forks hold it open.
+    while os.getppid() == parent_pid:
+        ready = multiprocessing.connection.wait([arrived, sentinel], timeout=1)
+        if sentinel in ready or (ready and _DISMISS in os.read(arrived, 256)):
+            break
+    os._exit(0)
+
+
+@contextlib.contextmanager
+def starting_shielded(start_method: str) -> Iterator[None]:
+    """Workers started in this block hold stop signals back until they run `worker_init_fn`."""
+    if start_method == "forkserver":
+        # The server would pass the blocked signals on to every later process.
+        yield
+        return
+    if start_method == "spawn":
+        from multiprocessing import resource_tracker
+
+        resource_tracker.ensure_running()  # Its start unblocks the signals.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _dismiss_workers() -> None:
+    """Take multiprocessing's next step, terminating and joining daemons, which a shield would hang."""
+    daemons = [
+        child
+        for child in multiprocessing.active_children()
+        # After a bare os.fork() the list still names the original process's children.
+        if child.daemon and getattr(child, "_parent_pid", None) == os.getpid()
+    ]
+    for child in daemons:
+        child.terminate()
+    for child in daemons:
+        while child.is_alive() and child.pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.pid, _DISMISS)
+            child.join(0.05)
+
+
+def _dismiss_at_exit(_: object = None) -> None:
+    # Unlike atexit, this also runs in a training process that multiprocessing started.
+    multiprocessing.util.Finalize(None, _dismiss_workers, exitpriority=0)
+
+
+_dismiss_at_exit()
+os.register_at_fork(after_in_child=_dismiss_at_exit)
+multiprocessing.util.register_after_fork(_dismiss_workers, _dismiss_at_exit)
