@@ -1,0 +1,158 @@
+"""Loading one checkpoint into a state, on all ranks or on none."""
+
+import contextlib
+import logging
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from determined_lite import errors
+from determined_lite.backends._protocols import Ledger
+from determined_lite.core._state_agreement import together
+from determined_lite.ranks._group import Group
+from determined_lite.state import _format, _generators, _overwrites, _reader, _restore, _tree
+from determined_lite.state._format import Index
+from determined_lite.state._saved import SavedEntry
+from determined_lite.state._writer import Previous
+from determined_lite.storage._filesystem import FilesystemStore, explained
+from determined_lite.storage._store import ObjectStore
+from determined_lite.storage._transfer import FileEntry
+
+logger = logging.getLogger(__name__)
+
+CALL = "checkpoint.resume()"
+
+
+class Request(NamedTuple):
+    targets: dict[str, Any]
+    reshard: list[str] | None
+    warm: list[str] | None
+
+
+class Loading:
+    """A checkpoint that has been verified and found to fit, and not applied yet."""
+
+    def __init__(self, reader: _reader.Reader, group: Group, request: Request, *, own: bool) -> None:
+        self._reader, self._group, self._request, self._own = reader, group, request, own
+        self._same_world = reader.index.world_size == group.size
+        # Where the ranks no longer correspond, everyone gets the chief's values, as DDP does at its start.
+        self._rank = group.rank if self._same_world else 0
+        self._restores: list[_restore.Restore] = []
+        self._generators: dict[str, Any] | None = None
+
+    @property
+    def steps_completed(self) -> int:
+        return self._reader.index.steps_completed
+
+    def prepare(self) -> None:
+        reader = self._reader
+        for name in self._names():
+            saved = SavedEntry(reader, self._rank, name)
+            self._restores.append(_restore.prepare(self._request.targets[name], saved, exact=self._own))
+        if self._own and self._same_world:
+            with _format.parsing(_format.rank_file(self._rank), reader.name):
+                self._generators = dict(_tree.decode(reader.rank(self._rank).generators, lambda *_: None))
+                _generators.check(self._generators)
+        reader.fetch(record for restore in self._restores for record in restore.records())
+
+    def warn_of_overwrites(self, changed_hparams: Mapping[str, tuple[Any, Any]]) -> None:
+        if self._group.rank == 0:
+            for message in _overwrites.warnings(self._restores, changed_hparams):
+                logger.warning("%s", message)
+
+    def apply(self) -> None:
+        for restore in self._restores:
+            try:
+                restore.apply()
+            except Exception as error:
+                raise errors.StateMismatch(
+                    f"Loading {_tree.show((restore.saved.name,))} from checkpoint {self._reader.name} failed "
+                    f"with {type(error).__name__}: {error}. The state is now partly loaded and cannot be "
+                    "saved. The checkpoint is intact: correct the cause and start again."
+                ) from error
+        # Last, because loading an entry may draw random numbers.
+        if self._generators is not None:
+            _generators.restore(self._generators)
+
+    def as_previous(self) -> Previous | None:
+        """What the next save may copy files from."""
+        if self._generators is None:
+            return None
+        return Previous(self._reader.name, self._reader.rank(self._rank).tensors, self._reader.index.files)
+
+    def _names(self) -> list[str]:
+        targets, reshard, warm = self._request
+        checkpoint, saved = self._reader.name, self._reader.rank(self._rank).entries
+        chosen = warm if not self._own else None if self._same_world else reshard
+        if self._own and not self._same_world and reshard is None:
+            raise errors.StateMismatch(
+                f"Checkpoint {checkpoint} was saved by {self._reader.index.world_size} rank(s), "
+                f"and this job has {self._group.size}. Start as many, or name the entries to carry over: "
+                f"resume(state, reshard={list(targets)!r}). The run then does not continue bit for bit."
+            )
+        names = [name for name in targets if chosen is None or name in chosen]
+        if missing := [name for name in names if name not in saved and targets[name] is not None]:
+            advice = (
+                "To add an entry to a run, put it into the state after resume()."
+                if self._own
+                else "Name the entries that a warm start loads, as in resume(state, warm=['model'])."
+            )
+            raise errors.StateMismatch(
+                f"Checkpoint {checkpoint} has no {_restore.listed(missing)}; it holds "
+                f"{_restore.listed(saved) or 'nothing'}. {advice}"
+            )
+        if self._own and self._same_world and (forgotten := saved.keys() - targets.keys()):
+            raise errors.StateMismatch(
+                f"Checkpoint {checkpoint} also holds {_restore.listed(forgotten)}, which the state given to "
+                "resume() lacks. Pass the same names as to save(). To drop an entry, pass None for it."
+            )
+        return [name for name in names if targets[name] is not None]
+
+
+def prepare(
+    stack: contextlib.ExitStack,
+    store: ObjectStore,
+    ledger: Ledger,
+    group: Group,
+    checkpoint: str,
+    request: Request,
+    *,
+    own: bool,
+) -> Loading:
+    """`checkpoint` is an id or, for a warm start, a local folder. Every rank raises if any does."""
+    prefix, folder = checkpoint, None
+    if not own and os.sep in checkpoint:
+        folder = os.path.realpath(os.path.expanduser(checkpoint))
+        store, prefix = FilesystemStore(os.path.dirname(folder)), os.path.basename(folder)
+    else:
+        stack.enter_context(ledger.holding(checkpoint))
+
+    def read_index() -> Index:
+        entry = _index_in_manifest(ledger, checkpoint) if folder is None else _index_in_folder(folder)
+        if entry is not None:
+            return _reader.read_index(store, prefix, entry)
+        if own:
+            raise errors.CheckpointCorrupt(f"{_format.INDEX_FILE} of checkpoint {checkpoint} is missing")
+        raise errors.StateMismatch(
+            f"{checkpoint} has no {_format.INDEX_FILE}, so checkpoint.save() did not write it and resume() "
+            "cannot load it. Read its files with checkpoint.restore_path()."
+        )
+
+    reader = _reader.Reader(store, prefix, group.decide(CALL, read_index))
+    stack.callback(reader.close)
+    loading = Loading(reader, group, request, own=own)
+    together(group, CALL, loading.prepare)
+    return loading
+
+
+def _index_in_manifest(ledger: Ledger, uuid: str) -> FileEntry | None:
+    return next((file for file in ledger.manifest(uuid).files if file.path == _format.INDEX_FILE), None)
+
+
+def _index_in_folder(folder: str) -> FileEntry | None:
+    path = pathlib.Path(folder, _format.INDEX_FILE)
+    with explained("read", path):
+        if not path.parent.is_dir():
+            raise errors.CheckpointNotFound(f"warm_start names {folder}, which is not a folder.")
+        return FileEntry(path.name, path.stat().st_size, None) if path.exists() else None

@@ -1,0 +1,88 @@
+"""The part of a save that happens behind the training loop."""
+
+import threading
+import traceback
+from collections.abc import Callable
+
+from determined_lite.backends._protocols import Draft, Ledger
+from determined_lite.core._state_agreement import together
+from determined_lite.ranks._group import Group
+from determined_lite.state import _format, _plan
+from determined_lite.state._capture import Snapshot
+from determined_lite.state._writer import Previous, Writer
+from determined_lite.storage import _transfer
+from determined_lite.storage._store import ObjectStore
+
+_CALL = "checkpoint.save()"
+
+
+class Flight:
+    """One save on a thread of its own."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.error: BaseException | None = None
+        self.reported = False
+        self._work: Callable[[], None] | None = work
+        self._ended = threading.Event()
+        # A daemon, so that an interrupted wait can still end the process.
+        self._thread = threading.Thread(target=self._run, name="det-lite: save", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        # An interrupted Thread.join() takes the thread for ended, so the long wait is on the event.
+        self._ended.wait()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            assert self._work is not None
+            self._work()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            self.error = error
+        finally:
+            self._work = None  # A handle that the user keeps must not keep the snapshot.
+            self._ended.set()
+
+
+def store_snapshot(
+    store: ObjectStore,
+    ledger: Ledger,
+    group: Group,
+    draft: Draft,
+    snapshot: Snapshot,
+    previous: Previous | None,
+) -> Previous | None:
+    """Store and commit every rank's snapshot. Returns what the next save may copy files from."""
+    # In a folder, a copy costs as much as a write, and a link would share its damage.
+    incremental = store.local_path(draft.uuid) is None
+    writer = Writer(store, snapshot, group.rank, previous if incremental else None)
+    offer: list[_plan.Offer] = []
+    together(group, _CALL, lambda: offer.append(writer.offer(compare=incremental or group.size > 1)))
+    offers = group.gather(_CALL, offer[0])
+
+    def begin() -> _plan.Plan:
+        assert offers is not None
+        plan = _plan.plan(offers, fine=incremental and previous is None)
+        ledger.begin(draft)
+        return plan
+
+    def commit() -> None:
+        try:
+            index = _format.dump_index(_format.Index(draft.metadata["steps_completed"], group.size, files))
+            index_entry = _transfer.upload(store, draft.uuid, {_format.INDEX_FILE: [index]})
+        except BaseException:
+            ledger.abandon(draft)
+            raise
+        ledger.commit(draft, [*files.values(), *index_entry])
+
+    plan = group.decide(_CALL, begin)
+    try:
+        stored = together(group, _CALL, lambda: writer.write(draft.uuid, plan))
+    except BaseException:
+        if group.rank == 0:
+            ledger.abandon(draft)
+        raise
+    files = {file.path: file for of_rank in stored for file in of_rank}
+    group.decide(_CALL, commit)
+    return Previous(draft.uuid, writer.records, files) if incremental else None

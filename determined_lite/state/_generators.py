@@ -1,0 +1,95 @@
+"""The state of random generators, as plain values."""
+
+import contextlib
+import random
+import sys
+from typing import Any
+
+from determined_lite import errors
+
+
+def capture() -> dict[str, Any]:
+    """The global generators of the libraries that this process has imported."""
+    states: dict[str, Any] = {"python": random.getstate()}
+    if numpy := sys.modules.get("numpy"):
+        states["numpy"] = _without_arrays(numpy.random.get_state(legacy=False))
+    if torch := sys.modules.get("torch"):
+        states["torch"] = _to_bytes(torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            # The current GPU comes first: after a restart the rank may have another.
+            states["cuda"] = [_to_bytes(torch.cuda.get_rng_state(gpu)) for gpu in _gpus(torch)]
+        if torch.backends.mps.is_available():
+            states["mps"] = _to_bytes(torch.mps.get_rng_state())
+    return states
+
+
+def check(states: dict[str, Any]) -> None:
+    if "numpy" in states and (numpy := sys.modules.get("numpy")):
+        saved, live = (state["bit_generator"] for state in (states["numpy"], numpy.random.get_state(False)))
+        if saved != live:
+            raise errors.StateMismatch(
+                f"NumPy's global generator is {live}, and the checkpoint holds the state of {saved}. "
+                "Call numpy.random.set_bit_generator() as the saving script did."
+            )
+
+
+def restore(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    # A library that is not installed here has no generator to continue.
+    if "numpy" in states:
+        with contextlib.suppress(ModuleNotFoundError):
+            import numpy
+
+            numpy.random.set_state(states["numpy"])
+    if "torch" in states:
+        with contextlib.suppress(ModuleNotFoundError):
+            import torch
+
+            torch.set_rng_state(_from_bytes(states["torch"]))
+            if "cuda" in states and torch.cuda.is_available():
+                for gpu, state in zip(_gpus(torch), states["cuda"], strict=False):
+                    torch.cuda.set_rng_state(_from_bytes(state), gpu)
+            if "mps" in states and torch.backends.mps.is_available():
+                torch.mps.set_rng_state(_from_bytes(states["mps"]))
+
+
+class Adapter:
+    """Gives a generator object the two methods of any other stateful object."""
+
+    def __init__(self, get: Any, put: Any) -> None:
+        self.state_dict, self.load_state_dict = get, put
+
+
+def adapt(value: Any) -> Adapter | None:
+    if isinstance(value, random.Random):
+        return Adapter(value.getstate, value.setstate)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Generator):
+        return Adapter(value.get_state, value.set_state)
+    if module := sys.modules.get("numpy.random"):
+        if isinstance(value, module.RandomState):
+            return Adapter(lambda: value.get_state(legacy=False), value.set_state)
+        if isinstance(value, module.Generator):
+            bits = value.bit_generator
+            return Adapter(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return None
+
+
+def _gpus(torch: Any) -> list[int]:
+    current = torch.cuda.current_device()
+    return [current, *(gpu for gpu in range(torch.cuda.device_count()) if gpu != current)]
+
+
+def _to_bytes(tensor: Any) -> bytes:
+    return bytes(tensor.tolist())
+
+
+def _from_bytes(data: bytes) -> Any:
+    import torch
+
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value

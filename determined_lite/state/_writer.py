@@ -1,0 +1,125 @@
+"""One rank's share of storing a snapshot."""
+
+import collections
+import concurrent.futures
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from determined_lite import errors
+from determined_lite.state import _format, _safetensors
+from determined_lite.state._capture import Snapshot
+from determined_lite.state._format import RankState, TensorRecord
+from determined_lite.state._plan import Candidate, Offer, Plan
+from determined_lite.storage import _transfer
+from determined_lite.storage._store import ObjectStore
+from determined_lite.storage._transfer import FileEntry
+
+logger = logging.getLogger(__name__)
+
+_COPY_THREADS = 8
+
+
+class Previous(NamedTuple):
+    """This rank's part of a checkpoint in the same store, whose files a save may copy."""
+
+    uuid: str
+    tensors: Sequence[TensorRecord]
+    files: Mapping[str, FileEntry]
+
+
+class Writer:
+    """Call `offer`, make a plan from all ranks' offers, and call `write`."""
+
+    def __init__(self, store: ObjectStore, snapshot: Snapshot, rank: int, previous: Previous | None) -> None:
+        self._store = store
+        self._snapshot = snapshot
+        self._rank = rank
+        self._previous = previous
+        self._digests: list[str | None] = [None] * len(snapshot.slots)
+        self._members: dict[str, list[int]] = {}  # the slots in each of this rank's files
+        self.records: list[TensorRecord] = []
+
+    def offer(self, *, compare: bool) -> Offer:
+        """With `compare`, digests are taken, by which equal tensors are recognised."""
+        slots, memory = self._snapshot.slots, self._snapshot.memory
+        if compare:
+            self._digests = [xxhash.xxh3_128_hexdigest(memory[s.offset : s.offset + s.size]) for s in slots]
+        unchanged, steady = self._compare_with(self._previous) if self._previous else ([], set())
+        kept = {index for members in self._members.values() for index in members}
+        steady |= self._snapshot.frozen
+        candidates = [
+            Candidate(slot, self._digests[index], index in steady)
+            for index, slot in enumerate(slots)
+            if index not in kept
+        ]
+        return Offer(unchanged, candidates)
+
+    def write(self, uuid: str, plan: Plan) -> list[FileEntry]:
+        """Store this rank's files durably."""
+        slots = self._snapshot.slots
+        indices = {(slot.entry, slot.name): index for index, slot in enumerate(slots)}
+        for file in plan.new:
+            if self._rank in file.holders:
+                self._members[file.path] = [indices[file.entry, name] for name in file.names]
+        paths = {index: path for path, members in self._members.items() for index in members}
+        self.records = [
+            TensorRecord(paths[index], slot.name, slot.dtype, slot.shape, self._digests[index])
+            for index, slot in enumerate(slots)
+        ]
+
+        to_copy = [path for path, copier in plan.copiers.items() if copier == self._rank]
+        copied = self._copy(to_copy, uuid)
+        to_write = [file.path for file in plan.new if file.writer == self._rank]
+        to_write += [path for path in to_copy if path not in copied]
+        sources = {path: self._pieces(self._members[path]) for path in to_write}
+        own = RankState(self._snapshot.entries, self._snapshot.generators, self.records)
+        sources[_format.rank_file(self._rank)] = [_format.dump_rank(own)]
+        return [*copied.values(), *_transfer.upload(self._store, uuid, sources)]
+
+    def _compare_with(self, previous: Previous) -> tuple[list[FileEntry], set[int]]:
+        """The previous files in which nothing has changed, and all slots that have not changed."""
+        unclaimed = collections.defaultdict(list)
+        for index, slot in enumerate(self._snapshot.slots):
+            unclaimed[slot.name, slot.dtype, slot.shape, self._digests[index]].append(index)
+        found: dict[str, list[int]] = collections.defaultdict(list)
+        changed = set()
+        for record in previous.tensors:
+            if equal := unclaimed.get((record.name, record.dtype, record.shape, record.digest)):
+                found[record.file].append(equal.pop(0))
+            else:
+                changed.add(record.file)
+        self._members = {path: members for path, members in found.items() if path not in changed}
+        steady = {index for members in found.values() for index in members}
+        return [previous.files[path] for path in self._members], steady
+
+    def _copy(self, paths: list[str], uuid: str) -> dict[str, FileEntry]:
+        """Copy on the server what can be copied. The previous checkpoint may be gone or cut short."""
+        previous = self._previous
+        if not paths or previous is None:
+            return {}
+
+        def copy(path: str) -> None:
+            try:
+                self._store.copy(f"{previous.uuid}/{path}", f"{uuid}/{path}")
+            except errors.StorageError as error:
+                logger.debug("Uploading %s, which cannot be copied: %s", path, error)
+
+        with concurrent.futures.ThreadPoolExecutor(_COPY_THREADS, "det-lite: copy") as pool:
+            list(pool.map(copy, paths))
+        sizes = dict(self._store.list(uuid))
+        return {
+            path: file for path in paths if sizes.get(f"{uuid}/{path}") == (file := previous.files[path]).size
+        }
+
+    def _pieces(self, members: Iterable[int]) -> list[bytes | memoryview]:
+        slots = sorted((self._snapshot.slots[index] for index in members), key=lambda slot: slot.offset)
+        runs: list[list[int]] = []
+        for slot in slots:
+            if runs and runs[-1][1] == slot.offset:
+                runs[-1][1] += slot.size
+            elif slot.size:
+                runs.append([slot.offset, slot.offset + slot.size])
+        return [_safetensors.header(slots), *(self._snapshot.memory[start:end] for start, end in runs)]
