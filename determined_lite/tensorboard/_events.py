@@ -111,7 +111,7 @@ def parse(record: bytes) -> Any:
 
 def read_chunk(path: pathlib.Path, start: int, stop: int) -> Chunk:
     """The first whole records between two offsets. One that is still being written is left for later."""
-    records = []
+    records: list[bytes] = []
     end = start
     with path.open("rb") as file:
         file.seek(start)

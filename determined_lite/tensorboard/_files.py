@@ -5,6 +5,7 @@ import os
 import pathlib
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -66,6 +67,18 @@ def unless_removed(file: LocalFile) -> Iterator[None]:
     except Exception:
         if file.path.exists():
             raise
+
+
+def insist(task: Callable[[], None]) -> None:
+    """Try a few times what may get no later chance. S3's plain upload call does not retry by itself."""
+    for pause in (0.1, 0.4, 1.5):
+        try:
+            return task()
+        except (OSError, ValueError):  # The store has already retried, or retrying is no use.
+            raise
+        except Exception:
+            time.sleep(pause)
+    task()
 
 
 def part_key(key: str, offset: int) -> str:

@@ -94,7 +94,7 @@ class TensorboardManager:
             self._thread = self._started_in = None
         if self.sync_on_close:
             self._queue(None, None, 0)
-        self._upload()
+        _files.insist(self._upload)
 
     def __enter__(self: _Self) -> _Self:
         self.start()

@@ -5,7 +5,7 @@ Arguments that follow a constructor's own go to `TensorboardManager`, from `base
 
 import os
 import pathlib
-from typing import Any
+from typing import Any, cast
 
 from determined_lite.storage import _locate
 from determined_lite.storage._filesystem import FilesystemStore
@@ -26,9 +26,10 @@ class DirectoryTensorboardManager(SharedFSTensorboardManager):
 
 class _CloudTensorboardManager(TensorboardManager):
     def __init__(self, config: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        given = {key: value for key, value in config.items() if value is not None}
-        self._cloud: Any = _locate.open_config(given, None)
-        super().__init__(self._cloud, *args, **kwargs)
+        super().__init__(_locate.open_config(config, None), *args, **kwargs)
+        self._cloud = cast(Any, self.store)
+        self.bucket: str = self._cloud.bucket
+        self.prefix: str = self._cloud.prefix
 
     @property
     def client(self) -> Any:
@@ -51,7 +52,6 @@ class S3TensorboardManager(_CloudTensorboardManager):
     ) -> None:
         access = {"access_key": access_key, "secret_key": secret_key, "endpoint_url": endpoint_url}
         super().__init__({"type": "s3", "bucket": bucket, "prefix": prefix, **access}, *args, **kwargs)
-        self.bucket = bucket
 
 
 class GCSTensorboardManager(_CloudTensorboardManager):

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from determined_lite import _background, constants, errors
+from determined_lite import _background, _secrets, constants, errors
 from determined_lite.record._rows import MetricRow
 from determined_lite.storage import _transfer
 from determined_lite.storage._store import ObjectStore, check_key
@@ -110,8 +110,8 @@ class EventSession:
                 "Call upload_tensorboard_files() inside `with core.init()`, in the process that entered it."
             )
         with self._lock:
-            self._take_inbox()
-            self._store_all(self._plan(selector, mangler))
+            self._catch_up()
+            self._store_now(self._plan(selector, mangler))
 
     def close(self) -> None:
         """Store what is left, and remove the local folder. If storing fails, the folder stays."""
@@ -122,10 +122,9 @@ class EventSession:
             try:
                 self._sync()
                 self._mark_untouched_folders()
+                self._store_now([])
             except Exception as error:
-                raise errors.StorageError(
-                    f"Cannot store TensorBoard files in {self._store.url}: {error}\n{self._rescue()}"
-                ) from error
+                raise errors.StorageError(f"{error}\n{self._rescue()}") from error
             finally:
                 self._ended = True
             self._remove_folder()
@@ -161,8 +160,22 @@ class EventSession:
         return now - self._last_sync >= pause or any(each.has_backlog for each in self._sequences.values())
 
     def _sync(self) -> None:
+        self._catch_up()
+        self._store_now(self._plan() if self._automatic else [])
+
+    def _store_now(self, plan: list[tuple[LocalFile, pathlib.Path]]) -> None:
+        try:
+            _files.insist(lambda: self._store_all(plan))
+        except Exception as error:
+            cause = _secrets.mask_text(str(error))
+            raise errors.StorageError(
+                f"Cannot store TensorBoard files in {self._store.url}: {cause}"
+            ) from error
+
+    def _catch_up(self) -> None:
         self._take_inbox()
-        self._store_all(self._plan() if self._automatic else [])
+        if self._folder is not None:
+            _summary_writers.wait_for_queued_events(self._folder)
 
     def _take_inbox(self) -> None:
         for _ in range(len(self._inbox)):
@@ -212,17 +225,16 @@ class EventSession:
     def _plan(
         self, selector: Selector | None = None, mangler: Mangler | None = None
     ) -> list[tuple[LocalFile, pathlib.Path]]:
-        """Each changed file, and where it goes. Event files come first."""
+        """Each changed file, and where it goes."""
         if self._folder is None:
             return []
-        _summary_writers.wait_for_queued_events(self._folder)
         plan = []
         for file in _files.scan(self._folder, selector):
             relative = file.path.relative_to(self._folder)
             target = self._apart_from_other_ranks(relative, _files.mangle(relative, mangler, self._rank))
             if self._stored.get((file.path, target)) != file:
                 plan.append((file, target))
-        return sorted(plan, key=lambda item: not _events.is_event_file(item[0].path))
+        return plan
 
     def _apart_from_other_ranks(self, relative: pathlib.Path, target: pathlib.Path) -> pathlib.Path:
         moved = target.parent != relative.parent if _events.is_event_file(relative) else target != relative
@@ -279,11 +291,11 @@ class EventSession:
         latest: dict[pathlib.Path, int] = {}
         for stored in self._store.list(self._sync_path):
             path = pathlib.Path(stored.key).relative_to(self._sync_path)
-            if (attempt := attempt_of(path.name)) is not None:
+            if (attempt := attempt_of(path.name)) is not None and ".." not in path.parts:
                 latest[path.parent] = max(attempt, latest.get(path.parent, 0))
         for folder, attempt in latest.items():
             if attempt < self._attempt:
-                self._sequence(folder).store()
+                self._sequence(folder)
 
     def _spill(self, *, everything: bool) -> None:
         for folder, sequence in self._sequences.items():

@@ -18,7 +18,10 @@ def wait_for_queued_events(folder: pathlib.Path) -> None:
     for thread in threading.enumerate():
         file = getattr(getattr(thread, "_record_writer", None), "_writer", None)
         name = getattr(file, "filename", None)
-        if isinstance(name, (str, bytes)) and pathlib.Path(os.fsdecode(name)).is_relative_to(folder):
+        if (
+            isinstance(name, (str, bytes))
+            and folder.resolve() in pathlib.Path(os.fsdecode(name)).resolve().parents
+        ):
             queue = getattr(thread, "_queue", None)
             while getattr(queue, "unfinished_tasks", 0) and thread.is_alive() and time.monotonic() < deadline:
                 time.sleep(0.001)

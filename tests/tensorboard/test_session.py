@@ -6,6 +6,7 @@ import shutil
 import threading
 
 import pytest
+from boto3.exceptions import S3UploadFailedError
 
 from determined_lite import errors
 from determined_lite.storage._filesystem import FilesystemStore
@@ -156,6 +157,22 @@ def test_a_failed_last_sync_says_where_the_files_are(bucket):
     assert (session.path / "trace.json").exists()
     [events] = session.path.rglob("*tfevents*")
     assert curves(events.parent) == {"Determined/a": [(1, 1)]}
+
+
+def test_the_last_sync_outlasts_a_failure_that_the_store_does_not_retry(bucket, root):
+    failures = [S3UploadFailedError("SlowDown")]
+    put_file = bucket.put_file
+
+    def flaky_put_file(path, key):
+        if failures:
+            raise failures.pop()
+        put_file(path, key)
+
+    bucket.put_file = flaky_put_file
+    session = begin(bucket)
+    session.report(row(1, {"a": 1}))
+    session.close()
+    assert curves(root / "trial") == {"Determined/a": [(1, 1)]}
 
 
 def test_a_discarded_session_stores_nothing_more(bucket):

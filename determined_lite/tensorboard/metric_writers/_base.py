@@ -52,7 +52,8 @@ class BatchMetricWriter:
             if self.batches_per_step is not None:
                 self._step_size = self.batches_per_step
                 steps_completed = (steps_completed - 1) * self._step_size + len(metrics)
-            metrics, batch_metrics = {}, metrics
+            batch_metrics = metrics
+            metrics = {}
         for step, values in _tags.by_step(steps_completed, metrics, batch_metrics):
             self._write(constants.TRAINING, step, values)
         self.writer.flush()
