@@ -1,0 +1,208 @@
+import contextlib
+import gc
+import hashlib
+import os
+import threading
+
+import pytest
+import torch
+
+from determined_lite.core._distributed import DistributedContext, detect
+from determined_lite.errors import HparamsChanged, RankFailed
+from tests.support.ranks import rank_outcomes, run_ranks
+
+
+def every_collective(rank):
+    with contextlib.closing(detect()) as ranks:
+        return {
+            "place": (ranks.get_rank(), ranks.get_size(), ranks.get_local_rank(), ranks.get_num_agents()),
+            "gather": ranks.gather(rank),
+            "allgather": [each.item() for each in ranks.allgather(torch.tensor(rank))],
+            "broadcast": ranks.broadcast({"from": rank}),
+            "gather_local": ranks.gather_local(rank),
+            "allgather_local": ranks.allgather_local(rank),
+            "broadcast_local": ranks.broadcast_local(rank),
+            "maximum": ranks._team.world.maximum("highest", 255 + rank),
+        }
+
+
+@pytest.mark.parametrize(("size", "machines"), [(1, 1), (2, 1), (3, 1), (2, 2), (4, 2), (6, 2)])
+def test_every_collective_gives_its_result_and_prints_nothing(size, machines):
+    local_size = size // machines
+    for rank, outcome in enumerate(rank_outcomes(every_collective, size, machines=machines)):
+        first = rank - rank % local_size
+        neighbours = list(range(first, first + local_size))
+        assert (outcome.exit_code, outcome.output) == (0, "")
+        assert outcome.result == {
+            "place": (rank, size, rank % local_size, machines),
+            "gather": None if rank else list(range(size)),
+            "allgather": list(range(size)),
+            "broadcast": {"from": 0},
+            "gather_local": neighbours if rank == first else None,
+            "allgather_local": neighbours,
+            "broadcast_local": first,
+            "maximum": 254 + size,
+        }
+
+
+def reversed_local_ranks(rank):
+    ranks = DistributedContext(
+        rank=rank, size=3, local_rank=2 - rank, local_size=3, cross_rank=0, cross_size=1
+    )
+    with contextlib.closing(ranks):
+        return ranks.allgather_local(rank)
+
+
+def test_local_order_follows_local_rank():
+    assert run_ranks(reversed_local_ranks, 3) == [[2, 1, 0]] * 3
+
+
+def payload(rank):
+    return hashlib.sha256(bytes([rank])).digest() * 300_000 + b"end"  # above the store's 8 MB limit
+
+
+def large_payloads(rank, size):
+    with contextlib.closing(detect()) as ranks:
+        everyones = [payload(each) for each in range(size)]
+        keys = ranks._team._circles[0].mailbox._writer.num_keys
+        before = ranks.allgather(keys())[0]
+        assert ranks.gather(payload(rank)) == (None if rank else everyones)
+        assert ranks.allgather(payload(rank)) == everyones
+        ranks.allgather(None)
+        left_in_store = ranks.allgather(keys())[0] - before
+        # The chief closes at once, while the others are still reading.
+        return left_in_store, ranks.broadcast(payload(rank)) == everyones[0]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_large_payloads_arrive_and_leave_the_store(size):
+    assert run_ranks(large_payloads, size, size) == [(0, True)] * size
+
+
+def resident_bytes():
+    gc.collect()
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def many_collectives(rank):
+    with contextlib.closing(detect()) as ranks:
+        for step in range(102_000):
+            if step == 2000:
+                before = resident_bytes()
+            if step % 10:
+                assert ranks._team.world.maximum("highest", step + rank) == step + 1
+            else:
+                assert ranks.allgather(step) == [step, step]
+        return resident_bytes() - before
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads memory use from /proc")
+def test_memory_stays_flat_over_100_000_collectives():
+    assert max(run_ranks(many_collectives, 2, timeout=280)) < 1_000_000
+
+
+class NeedsTwoArguments(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def fail_with(error):
+    raise error
+
+
+def decisions(rank):
+    ranks = detect()
+    world = ranks._team.world
+    assert world.decide("choose", lambda: f"chosen by {rank}") == "chosen by 0"
+    with pytest.raises(RankFailed if rank else NeedsTwoArguments, match="this and that"):
+        world.decide("choose", lambda: fail_with(NeedsTwoArguments("this", "that")))
+    with pytest.raises(TypeError, match="pickle"):
+        world.decide("choose", threading.Lock)
+    with pytest.raises(TypeError, match="pickle"):
+        ranks.allgather(threading.Lock())
+    try:
+        world.decide("choose", lambda: fail_with(HparamsChanged("lr differs")))
+    except HparamsChanged as error:
+        ranks._team.abort(error)
+        return str(error)
+    finally:
+        ranks.close()
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_chiefs_error_reaches_everyone_even_though_it_then_aborts(size):
+    assert run_ranks(decisions, size) == ["lr differs"] * size
+
+
+def two_threads_beside_gloo(rank):
+    torch.distributed.init_process_group("gloo")
+    with contextlib.closing(detect()) as ranks:
+        saves = []
+        background = ranks._team.background
+        thread = threading.Thread(
+            target=lambda: saves.extend(background.allgather("save", (step, rank)) for step in range(200))
+        )
+        thread.start()
+        for step in range(200):
+            total = torch.ones(1)
+            torch.distributed.all_reduce(total)
+            assert (total.item(), ranks.broadcast(step)) == (3, step)
+        thread.join()
+    torch.distributed.destroy_process_group()
+    return saves == [[(step, 0), (step, 1), (step, 2)] for step in range(200)]
+
+
+def test_background_collectives_mix_with_neither_ours_nor_the_users():
+    assert run_ranks(two_threads_beside_gloo, 3) == [True] * 3
+
+
+def resources():
+    return len(os.listdir("/dev/fd")), threading.active_count()
+
+
+def many_sessions(rank):
+    detect().close()  # libuv opens a few descriptors once for the whole process
+    before = resources()
+    for session in range(10):
+        with contextlib.closing(detect()) as ranks:
+            assert ranks.allgather(session) == [session] * 4
+    assert resources() == before
+    with contextlib.closing(detect()) as first, contextlib.closing(detect()) as second:
+        assert (second.broadcast("second"), first.broadcast("first")) == ("second", "first")
+    ranks.close()
+    with pytest.raises(RuntimeError, match=r"allgather\(\) cannot be called after .* closed"):
+        ranks.allgather(None)
+
+
+@pytest.mark.parametrize("machines", [1, 2])
+def test_sessions_never_mix_and_leave_nothing_behind(machines):
+    outcomes = rank_outcomes(many_sessions, 4, machines=machines)
+    assert [(outcome.exit_code, outcome.output) for outcome in outcomes] == [(0, "")] * 4
+
+
+def never_closed(rank):
+    return detect().broadcast(payload(rank)) == payload(0)
+
+
+def test_a_context_that_is_never_closed_ends_quietly():
+    assert [(outcome.result, outcome.output) for outcome in rank_outcomes(never_closed, 3)] == [
+        (True, "")
+    ] * 3
+
+
+def stop_notice(rank):
+    with contextlib.closing(detect()) as ranks:
+        heard = []
+        arrived = threading.Event()
+        if rank == 2:
+            ranks._team.announce_stop(7)
+        ranks.allgather(None)
+        ranks._team.on_stop(lambda reason: (heard.append(reason), arrived.set()))
+        assert arrived.wait(30)
+        ranks.allgather(None)
+        return heard
+
+
+def test_a_stop_notice_reaches_every_rank_even_one_that_listens_late():
+    assert run_ranks(stop_notice, 3) == [[7]] * 3
