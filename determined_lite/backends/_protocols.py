@@ -1,12 +1,35 @@
 """What the sub-contexts need from a backend, so that each is written once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from determined_lite.backends._reader import VerifiedReader
+from determined_lite.backends._stop import Ending
+from determined_lite.info import ClusterInfo
+from determined_lite.record._catalog import Located
+from determined_lite.record._hparams import Changes
 from determined_lite.record._manifest import Kind, Manifest
+from determined_lite.record._retention import Keep
 from determined_lite.record._rows import MetricRow
+from determined_lite.storage._store import ObjectStore
 from determined_lite.storage._transfer import FileEntry
+from determined_lite.tensorboard._session import EventSession
+
+
+class Options(NamedTuple):
+    """The arguments of `core.init()` that a backend acts on, checked."""
+
+    storage: Any
+    run: str | None
+    hparams: dict[str, Any]
+    allow_changed_hparams: bool
+    resume: str
+    warm_start: str | None
+    keep: Keep | None
+    max_length: tuple[str | None, int] | None  # unit and length
+    automatic_tensorboard: bool
+    hooks: tuple[Any, ...]
 
 
 class Draft(NamedTuple):
@@ -24,7 +47,7 @@ class ResumePoints(NamedTuple):
 
 
 class Ledger(Protocol):
-    """Who keeps the list of checkpoints. `manifest` and `metadata` work on every rank, the rest on rank 0."""
+    """Who keeps the list of checkpoints. Only the chief calls `begin`, `commit`, `abandon` and `delete`."""
 
     def draft(self, kind: Kind, metadata: object) -> Draft:
         """Check and copy the metadata, choose an id and note the metric position. No I/O."""
@@ -58,7 +81,10 @@ class Ledger(Protocol):
         For a checkpoint that we did not write, it is made from a listing and has no digests.
         """
 
-    def metadata(self, uuid: str) -> dict[str, Any]: ...
+    def locate(self, storage_id: str) -> Located:
+        """Like `manifest`, but it also takes the path that is this run's warm start."""
+
+    def metadata(self, storage_id: str) -> dict[str, Any]: ...
 
     def delete(self, uuid: str) -> None: ...
 
@@ -96,3 +122,20 @@ class Decisions(Protocol):
     def report_operation_progress(self, done: float, length: int) -> None: ...
 
     def complete_operation(self, length: int, metric: float) -> None: ...
+
+
+class Backend(NamedTuple):
+    """One rank's connection to whoever keeps the run."""
+
+    store: ObjectStore
+    info: ClusterInfo
+    hparams: dict[str, Any]
+    changed_hparams: Changes
+    ledger: Ledger
+    reader: VerifiedReader
+    reports: Reports
+    decisions: Decisions
+    events: EventSession
+    acknowledge_stop: Callable[[], None]
+    flush: Callable[[], None]  # waits until every report is stored
+    end: Callable[[Ending], None]  # records the outcome and ends the backend's threads

@@ -1,16 +1,45 @@
-"""What a checkpoint holds."""
+"""What a checkpoint holds.
+
+A checkpoint's manifest key is written before its first file and again after its deletion, so that
+neither a half-written nor a half-deleted folder can pass for a checkpoint that Determined wrote.
+"""
 
 from typing import Any, Literal, NamedTuple
 
+from determined_lite.record import _codec, _layout
+from determined_lite.storage._store import ObjectStore, check_key
 from determined_lite.storage._transfer import FileEntry
 
 # "state" checkpoints are made by save(); "files" ones by store_path() and upload().
 Kind = Literal["files", "state"]
 
+Stage = Literal["writing", "written", "deleted"]
+
 
 class Manifest(NamedTuple):
     uuid: str
-    run: str | None
+    run: str | None  # whose log says whether it is committed
     kind: Kind
     metadata: dict[str, Any]
     files: list[FileEntry]
+    stage: Stage = "written"
+
+
+def write_manifest(store: ObjectStore, manifest: Manifest) -> None:
+    store.put(_layout.manifest(manifest.uuid), _codec.encode(manifest._asdict()))
+
+
+def write_tombstone(store: ObjectStore, uuid: str, run: str | None) -> None:
+    write_manifest(store, Manifest(uuid, run, "files", {}, [], "deleted"))
+
+
+def read_manifest(store: ObjectStore, uuid: str) -> Manifest | None:
+    key = _layout.manifest(uuid)
+    document = _codec.read(store, key)
+    if document is None:
+        return None
+    with _codec.interpreting(store, key):
+        files = [FileEntry(check_key(path), int(size), digest) for path, size, digest in document["files"]]
+        return Manifest(
+            uuid, document["run"], document["kind"], document["metadata"], files, document["stage"]
+        )

@@ -1,0 +1,82 @@
+"""Turning users' values into plain data that can be stored as JSON."""
+
+import datetime
+import enum
+import numbers
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+SCALAR_TYPES = frozenset({float, int, str, bool, type(None)})
+
+
+def plain(value: Any, where: str) -> Any:
+    """A deep copy made of dicts, lists, strings, numbers and None. `where` names the value in errors."""
+    if type(value) in SCALAR_TYPES:
+        return value
+    if isinstance(value, enum.Enum):
+        return plain(value.value, where)
+    if isinstance(value, float):
+        return float(value)
+    if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy, torch, JAX
+        converted = value.tolist()
+        if type(converted) is not type(value):
+            return plain(converted, where)
+    if isinstance(value, Mapping):
+        return _plain_mapping(value, where)
+    if isinstance(value, list | tuple):
+        return [plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, str | os.PathLike | uuid.UUID):
+        return str(value)
+    if hasattr(value, "numpy"):  # TensorFlow
+        return plain(value.numpy(), where)
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which cannot be stored as JSON. "
+        "Use numbers, strings, lists and dicts."
+    )
+
+
+def plain_dict(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{where} must be a dict, not {type(value).__name__}")
+    return _plain_mapping(value, where)
+
+
+def _plain_mapping(mapping: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    copy = {}
+    for key, item in mapping.items():
+        name = key if type(key) is str else _key_text(key, where)
+        if name in copy:
+            raise ValueError(f"{where} has two keys that are both stored as {name!r}. Rename one.")
+        copy[name] = item if type(item) in SCALAR_TYPES else plain(item, f"{where}[{key!r}]")
+    return copy
+
+
+def _key_text(key: object, where: str) -> str:
+    converted = plain(key, f"a key of {where}")
+    if not isinstance(converted, str | int | float):
+        raise TypeError(f"{where} has the key {key!r}. Keys must be strings or numbers.")
+    return str(converted)
+
+
+def step_count(value: Any, where: str = "steps_completed") -> int:
+    """`value` as an int, if it is a whole number that is not negative."""
+    count = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(count, float) and count.is_integer():
+        count = int(count)
+    if not isinstance(count, int) or isinstance(count, bool):
+        raise TypeError(f"{where} must be a whole number, not {value!r}")
+    if not 0 <= count < 2**63:
+        raise ValueError(f"{where} must be 0 or more and fit in 63 bits, not {value!r}")
+    return int(count)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

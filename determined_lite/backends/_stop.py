@@ -1,0 +1,65 @@
+"""Why a process is asked to stop, and how its attempt ended."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class StopReason(enum.IntEnum):
+    """Of several requests, the greatest counts."""
+
+    NONE = 0
+    DEADLINE = 1
+    SPOT_NOTICE = 2
+    MASTER = 3
+    SUPERVISOR = 4
+    SIGNAL = 5
+    INTERRUPT = 6
+    COMMAND = 7
+    SEARCH = 8
+
+    @property
+    def ending(self) -> "Ending":
+        """How an attempt ends that obeys this request."""
+        return _ENDINGS[self]
+
+
+class Ending(NamedTuple):
+    outcome: str  # completed, preempted, cancelled or failed
+    reason: str | None = None
+    error: BaseException | None = None
+
+
+_ENDINGS = {
+    StopReason.NONE: Ending("completed"),
+    StopReason.DEADLINE: Ending("preempted", "the deadline was near"),
+    StopReason.SPOT_NOTICE: Ending("preempted", "the cloud gave notice"),
+    StopReason.MASTER: Ending("preempted", "the master asked"),
+    StopReason.SUPERVISOR: Ending("preempted", "the supervisor asked"),
+    StopReason.SIGNAL: Ending("preempted", "a signal asked"),
+    StopReason.INTERRUPT: Ending("cancelled", "Ctrl-C was pressed"),
+    StopReason.COMMAND: Ending("cancelled", "a stop was requested"),
+    StopReason.SEARCH: Ending("completed", "the search stopped this trial"),
+}
+
+
+class Interruptions:
+    """What signal handlers and other threads leave for the training thread. It takes no lock."""
+
+    def __init__(self) -> None:
+        self.reason = StopReason.NONE
+        self.error: Exception | None = None
+        self.checks: list[Callable[[], None]] = []  # each raises what failed in its background
+
+    def request_stop(self, reason: int) -> None:
+        self.reason = max(self.reason, StopReason(reason))
+
+    def fail(self, error: Exception) -> None:
+        """Make every later call raise `error`."""
+        self.error = self.error or error
+
+    def raise_pending(self) -> None:
+        for check in self.checks:
+            check()
+        if self.error is not None:
+            raise self.error

@@ -1,0 +1,1 @@
+"""The backend that needs no master: the record in storage keeps the run."""

@@ -1,0 +1,85 @@
+"""The chief's hold on a run: fenced writes to its log, the heartbeat, and the outcome."""
+
+from collections.abc import Callable
+from typing import Any
+
+from determined_lite import _secrets, errors
+from determined_lite._background import Periodic
+from determined_lite.backends._stop import Ending, Interruptions, StopReason
+from determined_lite.record import _heartbeat
+from determined_lite.record._claim import Claim
+from determined_lite.record._holder import Holder
+from determined_lite.record._log import Entry
+from determined_lite.record._state import AttemptEntry, RunState
+
+_LONGEST_REASON = 2000
+
+
+class Attempt:
+    def __init__(self, claim: Claim, interruptions: Interruptions) -> None:
+        self.run = claim.name
+        self.number = claim.attempt
+        self.log = claim.log
+        self.store = claim.log.store
+        # Progress, status and the like: too frequent for the log, so they ride on the heartbeat.
+        self.summary: dict[str, Any] = {}
+        self._interruptions = interruptions
+        interval = self.entry.lease / _heartbeat.BEATS_PER_LEASE
+        self._beating = Periodic("Writing the heartbeat", self._beat, interval, rest=min(interval / 4, 1))
+
+    @property
+    def entry(self) -> AttemptEntry:
+        return self.log.state.attempts[self.number - 1]
+
+    def start(self) -> None:
+        self._beating.start()
+
+    def beat_soon(self) -> None:
+        self._beating.wake()
+
+    def append(self, propose: Callable[[RunState], Entry | None]) -> bool:
+        """Like `Log.append`, but raises `Superseded` once this is no longer the run's live attempt."""
+
+        def fenced(state: RunState) -> Entry | None:
+            self._check_fence(state)
+            entry = propose(state)
+            return entry and {**entry, "attempt": self.number}
+
+        return self.log.append(fenced)
+
+    def end(self, ending: Ending) -> None:
+        self._beating.stop()
+        reason = ending.reason and _secrets.mask_text(ending.reason)[:_LONGEST_REASON]
+        end = {**self.summary, "outcome": ending.outcome, "reason": reason}
+        self.append(lambda state: {"type": "end", "end": end})
+
+    def _check_fence(self, state: RunState) -> None:
+        last = state.attempts[-1]
+        if last.number > self.number:
+            cause = f"attempt {last.number}, {Holder.stored(last.holder)}, has taken it over"
+        elif last.end:
+            cause = f"it is recorded as {last.outcome}"
+        else:
+            return
+        error = errors.Superseded(
+            f"Attempt {self.number} may no longer write to run {self.run!r}: {cause}. "
+            "All that it committed before is kept."
+        )
+        self._interruptions.fail(error)
+        raise error
+
+    def _beat(self) -> None:
+        if isinstance(self._interruptions.error, errors.Superseded):
+            return
+        _heartbeat.write_heartbeat(self.store, self.run, self.number, dict(self.summary))
+        # A slow append elsewhere must not delay the next beat.
+        if self.log.lock.acquire(blocking=False):
+            try:
+                self.log.refresh()
+                self._check_fence(self.log.state)
+                if self.entry.stop_requested:
+                    self._interruptions.request_stop(StopReason.COMMAND)
+            except errors.Superseded:
+                pass  # raised in the training thread at its next call
+            finally:
+                self.log.lock.release()

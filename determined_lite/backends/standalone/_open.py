@@ -1,0 +1,239 @@
+"""Opening the standalone backend: the chief claims a run, and tells the other ranks."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import xxhash
+
+from determined_lite import errors
+from determined_lite.backends._ledger import SHARED_FOLDER_LAG, StoreLedger, newest_whole
+from determined_lite.backends._protocols import Backend, Options
+from determined_lite.backends._reader import VerifiedReader
+from determined_lite.backends._single_trial import SingleTrial
+from determined_lite.backends._stop import Ending, Interruptions
+from determined_lite.backends.standalone._attempt import Attempt
+from determined_lite.backends.standalone._reports import FollowerReports, Objective, RunReports
+from determined_lite.backends.standalone._run_ledger import RunLedger
+from determined_lite.info import ClusterInfo, TrialInfo
+from determined_lite.ranks._team import Team
+from determined_lite.record import _hparams, _layout
+from determined_lite.record._catalog import Catalog
+from determined_lite.record._claim import Request, claim_run
+from determined_lite.record._holder import Holder
+from determined_lite.record._identity import Identity
+from determined_lite.storage._locate import open_store
+from determined_lite.storage._store import ObjectStore
+from determined_lite.tensorboard._session import EventSession
+
+logger = logging.getLogger(__name__)
+
+
+class _Briefing(NamedTuple):
+    """What the chief has decided."""
+
+    run: str
+    attempt: int
+    seed: int
+    changed_hparams: _hparams.Changes
+    tensorboard: str
+    step: int | None
+    candidates: list[str]  # for latest_checkpoint, newest first
+    verified: bool  # whether the first of them is known to be whole
+    warm_start: str | None
+
+
+def open_standalone(options: Options, team: Team, interruptions: Interruptions) -> Backend:
+    store = open_store(options.storage)
+    if team.world.rank != 0:
+        briefing = team.world.decide("core.init()", _chief_only)
+        return _follow(store, options, team, briefing)
+    with contextlib.ExitStack() as on_failure:
+        chief = _Chief(store, options, team, interruptions, on_failure)
+        backend = chief.backend(team.world.decide("core.init()", chief.begin))
+        on_failure.pop_all()
+        return backend
+
+
+def _chief_only() -> _Briefing:
+    raise AssertionError("decide() runs its work on the chief alone")
+
+
+class _Chief:
+    def __init__(
+        self,
+        store: ObjectStore,
+        options: Options,
+        team: Team,
+        interruptions: Interruptions,
+        on_failure: contextlib.ExitStack,
+    ) -> None:
+        self._store = store
+        self._options = options
+        self._team = team
+        self._interruptions = interruptions
+        self._on_failure = on_failure
+        self._reader = VerifiedReader()
+
+    def begin(self) -> _Briefing:
+        options = self._options
+        _warn_if_storage_may_vanish(options, self._store)
+        request = Request(
+            name=options.run,
+            identity=Identity.current(),
+            hparams=_hparams.for_record(options.hparams),
+            resume=options.resume,
+            allow_changed_hparams=options.allow_changed_hparams,
+        )
+        claim = claim_run(self._store, request)
+        tensorboard = _layout.tensorboard(claim.name, "1")
+        self._attempt = attempt = Attempt(claim, self._interruptions)
+        self._events = _events(self._store, options, tensorboard, attempt.number, rank=0)
+        self._reports = RunReports(attempt, self._events, _objective(options))
+        lag = SHARED_FOLDER_LAG if self._team.world.size > 1 else 0
+        self._ledger = RunLedger(attempt, self._reports, self._events, options.keep, lag=lag)
+
+        self._on_failure.push(self._fail)
+        attempt.start()
+        self._reports.start()
+        warm_start = self._ledger.start(options.warm_start)
+        candidates = self._ledger.candidates()
+        # resume() verifies what save() wrote as it loads, and that needs no second reading.
+        verified = not self._ledger.candidates("state")
+        if verified and (newest := self._newest_whole(candidates)):
+            candidates = [newest]
+        base = attempt.entry.base
+        step = base.step if base else None
+        origin = f"from checkpoint {base.uuid}" if base else f"from {warm_start or 'the beginning'}"
+        _announce(
+            f"Run {claim.name}, attempt {attempt.number}, in {self._store.url}: "
+            + (f"resuming at step {step} {origin}" if step is not None else f"starting {origin}")
+        )
+        seed = claim.log.state.about["seed"]
+        return _Briefing(
+            claim.name,
+            attempt.number,
+            seed,
+            claim.changed_hparams,
+            tensorboard,
+            step,
+            candidates,
+            verified,
+            warm_start,
+        )
+
+    def _newest_whole(self, candidates: list[str]) -> str | None:
+        newest = newest_whole(self._ledger, self._reader, candidates)
+        if newest is not None:
+            self._ledger.offer(newest)
+        return newest
+
+    def backend(self, briefing: _Briefing) -> Backend:
+        return Backend(
+            store=self._store,
+            info=_info(briefing, self._options, self._team, self._newest_whole),
+            hparams=self._options.hparams,
+            changed_hparams=briefing.changed_hparams,
+            ledger=self._ledger,
+            reader=self._reader,
+            reports=self._reports,
+            decisions=SingleTrial(
+                self._options.max_length, self._reports, self._reports.note_searcher_metric
+            ),
+            events=self._events,
+            acknowledge_stop=lambda: None,
+            flush=self._reports.history.flush,
+            end=self._end,
+        )
+
+    def _end(self, ending: Ending) -> None:
+        with contextlib.ExitStack() as steps:  # they run from the last to the first, whichever fail
+            steps.callback(self._ledger.housekeeping.stop)
+            steps.callback(self._attempt.end, ending)
+            steps.callback(self._reports.stop)
+            if ending.outcome != "failed":
+                self._ledger.housekeeping.before_end()
+
+    def _fail(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._reader.forget()
+        with contextlib.suppress(errors.Error):
+            self._end(Ending("failed", f"{type(error).__name__}: {error}", error))
+
+
+def _follow(store: ObjectStore, options: Options, team: Team, briefing: _Briefing) -> Backend:
+    ledger = StoreLedger(Catalog(store), briefing.run, briefing.warm_start)
+    reader = VerifiedReader()
+    reports = FollowerReports(store, briefing.run, _objective(options))
+    events = _events(store, options, briefing.tensorboard, briefing.attempt, team.world.rank)
+    events.resume_after(briefing.step)
+    return Backend(
+        store=store,
+        info=_info(briefing, options, team, lambda candidates: newest_whole(ledger, reader, candidates)),
+        hparams=options.hparams,
+        changed_hparams=briefing.changed_hparams,
+        ledger=ledger,
+        reader=reader,
+        reports=reports,
+        decisions=SingleTrial(options.max_length, reports),
+        events=events,
+        acknowledge_stop=lambda: None,
+        flush=lambda: None,
+        end=lambda ending: None,
+    )
+
+
+def _events(store: ObjectStore, options: Options, path: str, attempt: int, rank: int) -> EventSession:
+    return EventSession(store, path, attempt=attempt, rank=rank, automatic=options.automatic_tensorboard)
+
+
+def _objective(options: Options) -> Objective:
+    return (options.keep.metric, options.keep.smaller_is_better) if options.keep else (None, True)
+
+
+def _info(
+    briefing: _Briefing, options: Options, team: Team, verify: Callable[[list[str]], str | None]
+) -> ClusterInfo:
+    def find_latest_checkpoint() -> str | None:
+        if not briefing.candidates:
+            return briefing.warm_start
+        return briefing.candidates[0] if briefing.verified else verify(briefing.candidates)
+
+    number = xxhash.xxh3_64_intdigest(briefing.run.encode()) % (2**31 - 1) + 1
+    places: list[Any] = team.world.allgather("core.init()", (team.machine, os.uname().nodename))
+    hosts = dict(sorted(places))
+    return ClusterInfo(
+        cluster_id=_layout.CLUSTER_ID,
+        task_id=briefing.run,
+        allocation_id=f"{briefing.run}.{briefing.attempt}",
+        run_name=briefing.run,
+        attempt=briefing.attempt,
+        agent_id=os.uname().nodename,
+        slot_ids=list(range(team.local.size)),
+        container_addrs=list(hosts.values()) if len(hosts) > 1 else ["127.0.0.1"],
+        container_slot_counts=[places.count(place) for place in hosts.items()],
+        container_rank=team.machine,
+        _trial=TrialInfo(number, number, briefing.seed, options.hparams),
+        _find_latest_checkpoint=find_latest_checkpoint,
+    )
+
+
+def _warn_if_storage_may_vanish(options: Options, store: ObjectStore) -> None:
+    job = Holder.current().job
+    if job and options.storage is None and not os.environ.get("DET_LITE_STORAGE"):
+        logger.warning(
+            "No storage is configured, so %s uses %s, which may not outlast the job. "
+            "Set checkpoint_storage= or DET_LITE_STORAGE to a shared folder or a bucket.",
+            job,
+            store.url,
+        )
+
+
+def _announce(line: str) -> None:
+    """Python drops INFO records unless logging is configured, and this line should still be seen."""
+    if logger.hasHandlers():
+        logger.info("%s", line)
+    else:
+        print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,167 @@
+"""The chief's list of checkpoints, kept in the run's log."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+
+from determined_lite import errors
+from determined_lite.backends._ledger import StoreLedger
+from determined_lite.backends._protocols import Draft, ResumePoints
+from determined_lite.backends.standalone._attempt import Attempt
+from determined_lite.backends.standalone._housekeeping import Housekeeping
+from determined_lite.backends.standalone._reports import RunReports
+from determined_lite.constants import VALIDATION
+from determined_lite.record import _catalog
+from determined_lite.record._log import Entry
+from determined_lite.record._manifest import Kind
+from determined_lite.record._retention import Keep
+from determined_lite.record._state import RunState
+from determined_lite.storage._transfer import FileEntry
+from determined_lite.tensorboard._session import EventSession
+
+logger = logging.getLogger(__name__)
+
+
+class RunLedger(StoreLedger):
+    def __init__(
+        self, attempt: Attempt, reports: RunReports, events: EventSession, keep: Keep | None, *, lag: float
+    ) -> None:
+        super().__init__(
+            _catalog.Catalog(attempt.store, {attempt.run: attempt.log}), attempt.run, None, lag=lag
+        )
+        self.housekeeping = Housekeeping(attempt, keep, self._held)
+        self._attempt = attempt
+        self._reports = reports
+        self._events = events
+        self._restored: set[str] = set()
+        self._base_is_settled = False
+        reports.on_validation = self.housekeeping.note_validation
+
+    def start(self, warm_start: str | None) -> str | None:
+        """Take up the run where it stands. Returns the warm start, if it applies."""
+        self._show_base()
+        self.housekeeping.start()
+        if warm_start is not None and not self.candidates():
+            self._warm_start = _catalog.pin_warm_start(self._catalog, warm_start, self._attempt.run)
+        return self._warm_start
+
+    def candidates(self, kind: Kind | None = None) -> list[str]:
+        with self._attempt.log.lock:
+            return [commit.uuid for commit in self._attempt.log.state.resume_candidates(kind)]
+
+    def resume_points(self, kind: Kind) -> ResumePoints:
+        own = self.candidates(kind)
+        return ResumePoints(own, None if own else self._warm_start)
+
+    def draft(self, kind: Kind, metadata: object) -> Draft:
+        return super().draft(kind, metadata)._replace(position=self._reports.history.position)
+
+    def begin(self, draft: Draft) -> None:
+        self._settle_base()
+        self._attempt.append(lambda state: {"type": "intent", "uuid": draft.uuid})
+        super().begin(draft)
+
+    def commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+        steps_completed = draft.metadata.get("steps_completed")
+        step = self._reports.last_step if steps_completed is None else steps_completed
+        if step is None and self._attempt.entry.base:
+            step = self._attempt.entry.base.step
+        self._reports.saved_step = -1 if step is None else step
+
+        def propose(state: RunState) -> Entry:
+            return {
+                "type": "commit",
+                "uuid": draft.uuid,
+                "kind": draft.kind,
+                "position": draft.position,
+                "step": step,
+                "steps_completed": steps_completed,
+                "size": sum(entry.size for entry in manifest.files),
+                "validation": self.housekeeping.validation_at(step),
+            }
+
+        try:
+            manifest = self._seal(draft, files)
+            self._reports.flush_for_commit()
+            self._attempt.append(propose)
+        except errors.Superseded:
+            self.abandon(draft)
+            raise
+        except errors.CheckpointCorrupt:
+            # The successor sweeps a stale attempt's files, which is then the real cause.
+            self._attempt.log.refresh()
+            self.abandon(draft)
+            self._attempt.append(lambda state: None)
+            raise
+        self.housekeeping.after_commit()
+
+    def abandon(self, draft: Draft) -> None:
+        with contextlib.suppress(errors.Error):
+            _catalog.sweep(self._attempt.log, [draft.uuid])
+
+    def delete(self, uuid: str) -> None:
+        self._attempt.log.refresh()
+        self._attempt.append(lambda state: None)
+        super().delete(uuid)
+
+    def note_damaged(self, uuid: str, error: Exception) -> None:
+        super().note_damaged(uuid, error)
+        self._attempt.append(lambda state: {"type": "damaged", "uuid": uuid})
+
+    def note_restored(self, uuid: str, *, resumed: bool = False) -> None:
+        if uuid in self._attempt.log.state.checkpoints and (resumed or not self._base_is_settled):
+            self._restored.add(uuid)
+            if resumed:
+                self._base_is_settled = True
+                self.rebase(uuid)
+
+    def offer(self, uuid: str) -> None:
+        """`uuid` is what `latest_checkpoint` says, so the script probably continues from it."""
+        if not self._base_is_settled:
+            self.rebase(uuid)
+
+    def _settle_base(self) -> None:
+        """By its first save a script has shown which checkpoint it continues from, if any."""
+        if self._base_is_settled:
+            return
+        offered = self._attempt.entry.base
+        restored = next((uuid for uuid in self.candidates() if uuid in self._restored), None)
+        if restored is not None:
+            self.rebase(restored)
+        elif offered is not None and not self._restored:
+            logger.warning(
+                "RUN %r HAS STARTED OVER: the script saves without having restored checkpoint %s "
+                "(step %s). That checkpoint is now pinned, and the earlier metrics are set aside. To continue "
+                "a run, call ctx.checkpoint.resume(), or restore ctx.info.latest_checkpoint.",
+                self._run,
+                offered.uuid,
+                offered.step,
+            )
+            with contextlib.suppress(errors.CheckpointNotFound, errors.CheckpointCorrupt):
+                self._catalog.pin(offered.uuid, f"ignored by attempt {self._attempt.number}")
+            self.rebase(None)
+        self._base_is_settled = True
+
+    def rebase(self, uuid: str | None) -> None:
+        def propose(state: RunState) -> Entry | None:
+            base = self._attempt.entry.base
+            if uuid is not None and uuid not in state.checkpoints:
+                return None
+            mended = uuid is not None and state.checkpoints[uuid].damaged
+            return {"type": "base", "base": uuid} if mended or uuid != (base.uuid if base else None) else None
+
+        if self._attempt.append(propose):
+            self._reports.forget_best()
+            self._show_base()
+
+    def _show_base(self) -> None:
+        if self._reports.last_step is not None:
+            return  # TensorBoard has followed the first training step, and a marker now would hide it
+        base = self._attempt.entry.base
+        rows = self._reports.rows_at_base()
+        self._events.resume_after(
+            base.step if base else None, frozenset((row.group, name) for row in rows for name in row.metrics)
+        )
+        for row in rows:
+            if row.group == VALIDATION:
+                self.housekeeping.note_validation(row)

@@ -1,0 +1,32 @@
+"""The Core API: `with core.init() as ctx:`."""
+
+from determined_lite.core._checkpoint import CheckpointContext, DownloadMode
+from determined_lite.core._context import Context
+from determined_lite.core._distributed import DistributedContext, DummyDistributedContext
+from determined_lite.core._init import init
+from determined_lite.core._preempt import PreemptContext, PreemptMode
+from determined_lite.core._searcher import SearcherContext, SearcherMode, SearcherOperation, Unit
+from determined_lite.core._state_handle import SaveHandle
+from determined_lite.core._train import EarlyExitReason, TrainContext
+from determined_lite.record._retention import Keep
+from determined_lite.tensorboard._mode import TensorboardMode
+
+__all__ = [
+    "CheckpointContext",
+    "Context",
+    "DistributedContext",
+    "DownloadMode",
+    "DummyDistributedContext",
+    "EarlyExitReason",
+    "Keep",
+    "PreemptContext",
+    "PreemptMode",
+    "SaveHandle",
+    "SearcherContext",
+    "SearcherMode",
+    "SearcherOperation",
+    "TensorboardMode",
+    "TrainContext",
+    "Unit",
+    "init",
+]

@@ -1,0 +1,183 @@
+"""Storing a checkpoint's files, from one rank or from all of them."""
+
+import contextlib
+import errno
+import logging
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from determined_lite import errors
+from determined_lite.backends._ledger import checked_metadata
+from determined_lite.backends._protocols import Draft, Ledger
+from determined_lite.constants import RECORD_ROOT
+from determined_lite.core import _shards
+from determined_lite.ranks._group import Group, Solo
+from determined_lite.ranks._team import Team
+from determined_lite.storage import _filesystem, _staging, _transfer
+from determined_lite.storage._store import ObjectStore
+from determined_lite.storage._transfer import FileEntry, Selector
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class CheckpointWriter:
+    """One call of `upload` or `store_path`. An unsharded call is a sharded one by a group of one."""
+
+    def __init__(self, store: ObjectStore, ledger: Ledger, team: Team, method: str, shard: bool) -> None:
+        if not shard and team.world.rank != 0:
+            raise RuntimeError(
+                f"Rank {team.world.rank} called checkpoint.{method}(), but only rank 0 may. "
+                "To store files from every rank, call it on all of them with shard=True."
+            )
+        self._store = store
+        self._ledger = ledger
+        self._team = team
+        self._call = f"checkpoint.{method}(shard={bool(shard)})"
+        self._group: Group = team.world if shard else Solo()
+        self._local: Group = team.local if shard else Solo()
+
+    def upload(
+        self, folder: str | os.PathLike[str] | None, metadata: object, selector: Selector | None
+    ) -> str:
+        sources: dict[str, pathlib.Path] = {}
+        self._on_every_rank(lambda: sources.update(self._scan_upload(folder, selector)))
+        draft = self._draft(metadata)
+        with self._abandoned_on_failure(draft):
+            self._begin(draft)
+            mine = self._my_share(sources, origin=self._group.rank)
+            files = self._gather_files(lambda: _transfer.upload(self._store, draft.uuid, mine))
+        self._commit(draft, files)
+        return draft.uuid
+
+    def _scan_upload(
+        self, folder: str | os.PathLike[str] | None, selector: Selector | None
+    ) -> dict[str, pathlib.Path]:
+        if folder is None and self._group is self._team.world:
+            return {}
+        if folder is None or not os.path.isdir(folder):
+            raise FileNotFoundError(f"upload() needs a folder to store, and {folder!r} is not one.")
+        sources = _transfer.scan(pathlib.Path(os.path.abspath(folder)), selector)
+        if self._store.local_path(RECORD_ROOT) in sources.values():
+            raise ValueError(
+                f"{folder} contains the checkpoint storage, {self._store.url}. Upload another folder, "
+                "or leave the storage out with selector=."
+            )
+        return sources
+
+    @contextlib.contextmanager
+    def store_path(self, metadata: object) -> Iterator[tuple[pathlib.Path, str]]:
+        draft = self._draft(metadata)
+        direct = self._store.local_path(draft.uuid)
+        with self._abandoned_on_failure(draft):
+            self._begin(draft)
+            folder = direct or self._staging_folder()
+            with self._being_written(folder):
+                yield folder, draft.uuid
+        with self._kept_on_failure(folder, staged=direct is None):
+            with contextlib.nullcontext() if direct else self._abandoned_on_failure(draft):
+                # The block may have added to the metadata, and reported metrics.
+                draft = self._draft(metadata)._replace(uuid=draft.uuid)
+                files = self._seal(folder) if direct else self._upload_staged(draft, folder)
+            self._commit(draft, files)
+
+    def _staging_folder(self) -> pathlib.Path:
+        """One for each machine, as its ranks would share a folder in a filesystem store."""
+        return self._local.decide(self._call, lambda: _transfer.make_staging_folder(self._store))
+
+    @contextlib.contextmanager
+    def _being_written(self, folder: pathlib.Path) -> Iterator[None]:
+        try:
+            with _filesystem.explained("create", folder):
+                _filesystem.make_folder(folder)
+            yield
+            self._group.allgather(self._call, None)
+        except BaseException as error:
+            if self._group.size > 1:
+                self._team.abort(error)  # the others may be anywhere in their blocks, so do not wait
+            _staging.discard(folder)
+            if type(error) is OSError and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                with _filesystem.explained("write", error.filename or folder):
+                    raise
+            raise
+
+    @contextlib.contextmanager
+    def _kept_on_failure(self, folder: pathlib.Path, *, staged: bool) -> Iterator[None]:
+        """Once the block has ended, its folder is the only copy until the commit."""
+        try:
+            yield
+        except BaseException as error:
+            if not folder.is_dir():
+                raise
+            until = "" if staged else " until the run's next start"
+            where = f"The checkpoint's files are kept in {folder}{until}."
+            if isinstance(error, errors.StorageError):
+                raise type(error)(f"{str(error).rstrip('.')}. {where}") from error
+            logger.warning("The commit failed. %s", where)
+            raise
+        if staged and self._local.rank == 0:
+            _staging.discard(folder)
+
+    def _seal(self, folder: pathlib.Path) -> list[FileEntry]:
+        self._group.decide(self._call, lambda: _transfer.replace_links(folder))
+        mine = self._my_share(self._scan_written(folder), origin=0)
+        return self._gather_files(lambda: _transfer.seal(folder, mine))
+
+    def _upload_staged(self, draft: Draft, folder: pathlib.Path) -> list[FileEntry]:
+        mine = self._my_share(self._scan_written(folder), origin=self._team.machine)
+        return self._gather_files(lambda: _transfer.upload(self._store, draft.uuid, mine))
+
+    def _scan_written(self, folder: pathlib.Path) -> dict[str, pathlib.Path]:
+        sources: dict[str, pathlib.Path] = {}
+        self._on_every_rank(lambda: sources.update(_transfer.scan(folder)))
+        return sources
+
+    def _draft(self, metadata: object) -> Draft:
+        merged = _shards.merge_metadata(self._on_every_rank(lambda: checked_metadata(metadata)))
+        return self._group.decide(self._call, lambda: self._ledger.draft("files", merged))
+
+    def _begin(self, draft: Draft) -> None:
+        self._group.decide(self._call, lambda: self._ledger.begin(draft))
+
+    @contextlib.contextmanager
+    def _abandoned_on_failure(self, draft: Draft) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self._group.rank == 0:
+                self._ledger.abandon(draft)
+            raise
+
+    def _commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+        self._group.decide(self._call, lambda: self._ledger.commit(draft, files))
+
+    def _my_share(self, sources: Mapping[str, pathlib.Path], origin: int) -> dict[str, pathlib.Path]:
+        """The sources that this rank stores. Ranks of one `origin` see the same file under one path."""
+        if self._group.size == 1:
+            return dict(sources)
+        offers = self._group.allgather(self._call, _shards.Offer(origin, list(sources)))
+        contested = [path for path in _shards.contested_paths(offers) if path in sources]
+        described = self._on_every_rank(
+            lambda: [_transfer.describe(path, sources[path]) for path in contested]
+        )
+        _shards.check_agreement(described)
+        return {path: sources[path] for path in _shards.assign(offers)[self._group.rank]}
+
+    def _gather_files(self, store: Callable[[], list[FileEntry]]) -> list[FileEntry]:
+        return [entry for entries in self._on_every_rank(store) for entry in entries]
+
+    def _on_every_rank(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If the work fails on one rank, it fails on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self._group.allgather(self._call, (f"{type(error).__name__}: {error}", None))
+            raise
+        outcomes: list[tuple[str | None, Any]] = self._group.allgather(self._call, (None, result))
+        for rank, (failure, _) in enumerate(outcomes):
+            if failure is not None:
+                raise errors.RankFailed(f"{self._call} failed on rank {rank} with {failure}")
+        return [value for _, value in outcomes]

@@ -1,0 +1,181 @@
+"""`Context`: the sub-contexts of one attempt, and the order in which it ends."""
+
+import atexit
+import logging
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from determined_lite import errors
+from determined_lite.backends._protocols import Backend, Options
+from determined_lite.backends._stop import Ending, Interruptions, StopReason
+from determined_lite.core._checkpoint import CheckpointContext
+from determined_lite.core._distributed import DistributedContext
+from determined_lite.core._preempt import PreemptContext, PreemptMode
+from determined_lite.core._searcher import SearcherContext
+from determined_lite.core._signals import SignalExit
+from determined_lite.core._train import EarlyExitReason, TrainContext
+
+logger = logging.getLogger(__name__)
+
+_ALERT_LEVELS = ("debug", "info", "warn", "error")
+
+
+class Context:
+    """What `core.init()` returns. Use it in a `with` block, or call `start()` and `close()`.
+
+    Attributes:
+        checkpoint, distributed, preempt, searcher, train: The sub-contexts.
+        info: The run's name, the attempt, the latest checkpoint and the rest of `ClusterInfo`.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        options: Options,
+        distributed: DistributedContext,
+        preempt_mode: PreemptMode,
+        interruptions: Interruptions,
+    ) -> None:
+        self._backend = backend
+        self._team = team = distributed._team
+        self._interruptions = interruptions
+        self._pid = os.getpid()
+        self._started = self._closed = False
+        self.info = backend.info
+        self.distributed = distributed
+        self.preempt = PreemptContext(team, preempt_mode, interruptions, backend.acknowledge_stop)
+        self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check)
+        self.checkpoint = CheckpointContext(backend, team, interruptions, self._check, lambda seconds: None)
+        self.searcher = SearcherContext(backend.decisions, team.world, lambda: bool(interruptions.reason))
+        team.on_failure(interruptions.fail)
+        atexit.register(self._close_at_exit)
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        """The `hparams` of `core.init()` as nested dicts, with a search's or master's values merged in."""
+        return self._backend.hparams
+
+    def alert(self, title: str | None = None, description: str | None = None, level: str = "info") -> None:
+        """Tell whoever watches the run. `level` is debug, info, warn or error."""
+        if level not in _ALERT_LEVELS:
+            raise ValueError(f"level must be one of {', '.join(_ALERT_LEVELS)}, not {level!r}")
+        self._backend.reports.alert(title, description, level)
+
+    def _check(self) -> None:
+        if self._closed:
+            raise RuntimeError("This context is closed. Make the call inside the `with core.init()` block.")
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "A forked child cannot report or store anything. Send its results to the process that "
+                "called core.init()."
+            )
+        self._interruptions.raise_pending()
+
+    def start(self) -> None:
+        """Begin to handle signals and to sync TensorBoard files."""
+        if self._closed:
+            raise RuntimeError("This context is closed. Call core.init() again for a new attempt.")
+        if not self._started:
+            self._started = True
+            self._backend.events.start()
+            self.preempt.start()
+
+    def __enter__(self) -> "Context":
+        self.start()
+        return self
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_val: BaseException | None,
+        exc_tb: TracebackType | None,
+    ) -> None:
+        self.close(exc_type, exc_val, exc_tb)
+
+    def close(
+        self,
+        exc_type: type[BaseException] | None = None,
+        exc_val: BaseException | None = None,
+        exc_tb: TracebackType | None = None,
+    ) -> None:
+        """Finish saves, store the metrics and record the outcome. Pass any exception that ends the run."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        self.preempt._shield()
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        error = exc_val or (exc_type() if exc_type else None)
+        failures = self._run_exit_steps(error)
+
+        # An exception of the script's own says more than ours; a plain exit would hide ours.
+        ours = failures.pop(0) if failures and not _is_failure(error) else None
+        for failure in failures:
+            if type(failure) is not type(ours or error):
+                logger.error("While ending the run: %s: %s", type(failure).__name__, failure)
+        if ours is not None:
+            raise ours
+        if isinstance(error, errors.InvalidHP):
+            logger.warning("The script rejected its hyperparameters: %s", error)
+            sys.exit(0)
+
+    def _run_exit_steps(self, error: BaseException | None) -> list[BaseException]:
+        failures: list[BaseException] = []
+
+        def attempt(step: Callable[[], object]) -> None:
+            try:
+                step()
+            except BaseException as failure:
+                failures.append(failure)
+
+        backend = self._backend
+        attempt(self.checkpoint._finish_saves)
+        if failures or not self._leaves_in_good_order(error):
+            attempt(lambda: self._team.abort(failures[0] if failures else error or SystemExit()))
+        attempt(backend.flush)
+        if not failures and self._leaves_in_good_order(error):
+            attempt(self._meet_other_ranks)
+        if isinstance(error, errors.InvalidHP):
+            attempt(lambda: self.train.report_early_exit(EarlyExitReason.INVALID_HP))
+        ending = self._ending(failures[0] if failures and not _is_failure(error) else error)
+        superseded = isinstance(self._interruptions.error, errors.Superseded)
+        attempt(backend.events.discard if superseded else backend.events.close)
+        attempt(lambda: backend.end(ending))
+        attempt(lambda: self._team.on_failure(None))
+        attempt(self.distributed.close)
+        attempt(self.preempt.close)
+        return failures
+
+    def _leaves_in_good_order(self, error: BaseException | None) -> bool:
+        if isinstance(error, SystemExit) and not isinstance(error, SignalExit):
+            return not error.code or bool(self.preempt._acknowledged)
+        return error is None
+
+    def _meet_other_ranks(self) -> None:
+        """The run is complete only if it is so on every rank."""
+        acknowledged = self._team.world.maximum("leaving core.init()", self.preempt._acknowledged)
+        self.preempt._acknowledged = StopReason(acknowledged)
+
+    def _ending(self, error: BaseException | None) -> Ending:
+        if self._leaves_in_good_order(error):
+            return self.preempt._acknowledged.ending
+        if isinstance(error, errors.InvalidHP):
+            return Ending("completed", f"InvalidHP: {error}")
+        if isinstance(error, SignalExit):
+            return Ending("preempted", str(error))
+        if isinstance(error, KeyboardInterrupt):
+            return StopReason.INTERRUPT.ending
+        return Ending("failed", f"{type(error).__name__}: {error}", error)
+
+    def _close_at_exit(self) -> None:
+        """For a script that never closes. Its exit code is unknown here, so its run stays unfinished."""
+        self.close(exc_val=getattr(sys, "last_value", None) or self._unclosed())
+
+    def _unclosed(self) -> BaseException | None:
+        return None if self.preempt._acknowledged else RuntimeError("the script ended without ctx.close()")
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(error, SystemExit | errors.InvalidHP)

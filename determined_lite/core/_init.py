@@ -1,0 +1,111 @@
+"""`core.init()`: checking its arguments, and choosing a backend."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from determined_lite import _values
+from determined_lite.backends._protocols import Options
+from determined_lite.backends._stop import Interruptions
+from determined_lite.backends.standalone._open import open_standalone
+from determined_lite.core import _distributed, _signals
+from determined_lite.core._context import Context
+from determined_lite.core._distributed import DistributedContext
+from determined_lite.core._preempt import PreemptMode
+from determined_lite.record import _hparams
+from determined_lite.record._claim import RESUME_MODES
+from determined_lite.record._retention import Keep
+from determined_lite.storage._store import check_name
+from determined_lite.tensorboard._mode import TensorboardMode
+
+_UNITS = ("batches", "epochs", "records")
+
+
+def init(
+    *,
+    distributed: DistributedContext | None = None,
+    storage_manager: Any = None,
+    checkpoint_storage: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
+    tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
+    run: str | None = None,
+    hparams: Any = None,
+    allow_changed_hparams: bool = False,
+    resume: str = "auto",
+    warm_start: str | os.PathLike[str] | None = None,
+    keep: Keep | None = None,
+    max_length: Mapping[str, int] | int | None = None,
+    hooks: Sequence[Any] = (),
+) -> Context:
+    """Begin an attempt of a run, new or unfinished. Every rank calls this.
+
+    Args:
+        distributed: This process's place among the ranks. By default it is read from torchrun or srun.
+        storage_manager: A `StorageManager`, instead of `checkpoint_storage`.
+        checkpoint_storage: A path, a `file://`, `s3://`, `gs://` or `az://` URL, or a Determined config
+            dict. The default is `DET_LITE_STORAGE`, else the user data folder.
+        preempt_mode: Which ranks call `should_preempt()`.
+        tensorboard_mode: Whether metrics and files reach TensorBoard by themselves.
+        run: The run's name. The default is `DET_LITE_RUN`; with none, the same command continues its run.
+        hparams: A mapping, dataclass, argparse namespace or Hydra config. See `Context.hparams`.
+        allow_changed_hparams: Let a named run continue with other hparams.
+        resume: "auto" continues if it can; "must" and "never" raise rather than start anew or continue;
+            "take_over" evicts a live attempt. `DET_LITE_RESUME` replaces "auto".
+        warm_start: A checkpoint id or a local path, used while the run has no checkpoint of its own.
+        keep: Which checkpoints to keep. By default none is deleted.
+        max_length: The length of the one operation outside a search, such as `{"batches": 1000}`.
+        hooks: Objects that are told how the run goes.
+    """
+    if storage_manager is not None and checkpoint_storage is not None:
+        raise ValueError("Pass either storage_manager or checkpoint_storage, not both.")
+    if keep is not None and not isinstance(keep, Keep):
+        raise TypeError(f"keep must be a core.Keep, such as core.Keep(latest=2), not {keep!r}")
+    if run is None:
+        run = os.environ.get("DET_LITE_RUN") or None
+    options = Options(
+        storage=checkpoint_storage if storage_manager is None else storage_manager,
+        run=None if run is None else check_name(run, "run name"),
+        hparams=_hparams.to_dict(hparams),
+        allow_changed_hparams=allow_changed_hparams,
+        resume=_resume_mode(resume),
+        warm_start=None if warm_start is None else os.fspath(warm_start),
+        keep=keep,
+        max_length=_length(max_length),
+        automatic_tensorboard=TensorboardMode(tensorboard_mode) is TensorboardMode.AUTO,
+        hooks=tuple(hooks),
+    )
+    preempt_mode = PreemptMode(preempt_mode)
+    _signals.configured_signals()
+
+    distributed = distributed or _distributed.detect()
+    interruptions = Interruptions()
+    try:
+        backend = open_standalone(options, distributed._team, interruptions)
+    except BaseException as error:
+        distributed._team.abort(error)
+        distributed.close()
+        raise
+    return Context(backend, options, distributed, preempt_mode, interruptions)
+
+
+def _resume_mode(argument: str) -> str:
+    overridden = argument == "auto" and os.environ.get("DET_LITE_RESUME")
+    mode = overridden or argument
+    if mode not in RESUME_MODES:
+        source = "DET_LITE_RESUME" if overridden else "resume"
+        raise ValueError(f"{source} must be one of {', '.join(RESUME_MODES)}, not {mode!r}")
+    return mode
+
+
+def _length(max_length: Mapping[str, int] | int | None) -> tuple[str | None, int] | None:
+    if max_length is None:
+        return None
+    items = list(max_length.items()) if isinstance(max_length, Mapping) else [(None, max_length)]
+    if len(items) != 1 or items[0][0] not in (*_UNITS, None):
+        raise ValueError(
+            f'max_length must name one of {", ".join(_UNITS)}, like {{"batches": 1000}}: {max_length!r}'
+        )
+    unit, length = items[0][0], _values.step_count(items[0][1], "max_length")
+    if length == 0:
+        raise ValueError("max_length must be 1 or more")
+    return unit, length

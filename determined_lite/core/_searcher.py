@@ -1,0 +1,119 @@
+"""`ctx.searcher`: how long to train."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterator
+
+from determined_lite import _values
+from determined_lite.backends._protocols import Decisions
+from determined_lite.ranks._group import Group, Solo
+
+
+class Unit(enum.Enum):
+    EPOCHS = "EPOCHS"
+    RECORDS = "RECORDS"
+    BATCHES = "BATCHES"
+
+
+class SearcherMode(enum.Enum):
+    """Which ranks iterate over `operations()`.
+
+    Attributes:
+        WorkersAskChief: All ranks do, together.
+        ChiefOnly: Only the chief does, and tells the others by its own means.
+    """
+
+    WorkersAskChief = "WORKERS_ASK_CHIEF"
+    ChiefOnly = "CHEIF_ONLY"  # as Determined spells it
+
+
+class SearcherOperation:
+    """A request to train up to `length`, validate, and report. Only the chief reports."""
+
+    def __init__(self, decisions: Decisions, length: int, rank: int) -> None:
+        self._decisions = decisions
+        self._length = length
+        self._rank = rank
+        self._completed = False
+
+    @property
+    def length(self) -> int:
+        """The total to reach, in the configured unit, counted from the start of the run."""
+        return self._length
+
+    def report_progress(self, length: float) -> None:
+        """Report how much has been trained in total, in the configured unit."""
+        self._check_open("report_progress")
+        self._decisions.report_operation_progress(_number(length, "length"), self._length)
+
+    def report_completed(self, searcher_metric: float) -> None:
+        """Report the searcher's metric at `length`. Call this exactly once."""
+        self._check_open("report_completed")
+        self._decisions.complete_operation(self._length, _number(searcher_metric, "searcher_metric"))
+        self._completed = True
+
+    def _check_open(self, call: str) -> None:
+        if self._rank != 0:
+            raise RuntimeError(f"Rank {self._rank} called op.{call}(), but only rank 0 may.")
+        if self._completed:
+            raise RuntimeError(
+                f"op.{call}() was called after op.report_completed(), which ends the operation."
+            )
+
+
+def _number(value: object, name: str) -> float:
+    number = _values.plain(value, name)
+    if not _values.is_number(number):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(number)
+
+
+class SearcherContext:
+    """Says how long to train."""
+
+    def __init__(self, decisions: Decisions, world: Group, is_stopping: Callable[[], bool]) -> None:
+        self._decisions = decisions
+        self._world = world
+        self._is_stopping = is_stopping
+
+    def operations(
+        self, searcher_mode: SearcherMode = SearcherMode.WorkersAskChief, auto_ack: bool = True
+    ) -> Iterator[SearcherOperation]:
+        """Yield operations until the trial is done. Outside a search there is one, of `max_length`.
+
+        Args:
+            searcher_mode: Which ranks iterate.
+            auto_ack: Call `acknowledge_out_of_ops()` after the last operation.
+        """
+        rank = self._world.rank
+        chief_only = SearcherMode(searcher_mode) is SearcherMode.ChiefOnly
+        if chief_only and rank != 0:
+            raise RuntimeError(
+                f"Rank {rank} called searcher.operations(), but with SearcherMode.ChiefOnly only rank 0 may."
+            )
+        group = Solo() if chief_only else self._world
+        lengths = self._decisions.operations()
+        operation = None
+        while True:
+            length = group.decide("searcher.operations()", functools.partial(self._next, lengths, operation))
+            if length is None:
+                break
+            operation = SearcherOperation(self._decisions, length, rank)
+            yield operation
+        if auto_ack:
+            self.acknowledge_out_of_ops()
+
+    def _next(self, lengths: Iterator[int], previous: SearcherOperation | None) -> int | None:
+        if previous is None or previous._completed:
+            return next(lengths, None)
+        if self._is_stopping():
+            return None
+        raise RuntimeError("Call op.report_completed() on each operation before asking for the next.")
+
+    def get_configured_units(self) -> Unit | None:
+        """The unit of the operations' lengths, or None if the length was given as a bare number."""
+        unit = self._decisions.unit()
+        return None if unit is None else Unit[unit.upper()]
+
+    def acknowledge_out_of_ops(self) -> None:
+        """Kept for Determined's scripts. Leaving the context records that the trial is done."""

@@ -1,0 +1,129 @@
+"""`ctx.train`: metrics, progress and status."""
+
+import enum
+import pathlib
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from determined_lite import _values
+from determined_lite.backends._protocols import Reports
+from determined_lite.constants import TRAINING, VALIDATION
+from determined_lite.record._rows import MetricRow
+from determined_lite.tensorboard._session import EventSession
+
+
+class EarlyExitReason(enum.Enum):
+    INVALID_HP = "EXITED_REASON_INVALID_HP"
+    USER_REQUESTED_STOP = "EXITED_REASON_USER_REQUESTED_STOP"
+
+
+class TrainContext:
+    """Reports how training goes. No call here waits for other ranks, and only the chief's reports are kept.
+
+    A metric may be a Python or NumPy number, a tensor, a string, or a list or dict of those. It is
+    copied during the call, and stored in the background.
+    """
+
+    def __init__(self, reports: Reports, events: EventSession, rank: int, check: Callable[[], None]) -> None:
+        self._reports = reports
+        self._events = events
+        self._is_chief = rank == 0
+        self._check = check
+
+    def report_training_metrics(
+        self,
+        steps_completed: int,
+        metrics: Mapping[str, Any],
+        batch_metrics: Iterable[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Report to the group "training". `batch_metrics` has a dict for each batch up to the step."""
+        batches = None
+        if batch_metrics is not None:
+            batches = [_values.plain_dict(batch, "each of batch_metrics") for batch in batch_metrics]
+        self._report(TRAINING, steps_completed, _values.plain_dict(metrics, "metrics"), batches)
+
+    def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
+        """Report to the group "validation", which scores the checkpoint of that step. Bytes are left out."""
+        if isinstance(metrics, Mapping):
+            metrics = {
+                name: value for name, value in metrics.items() if not isinstance(value, bytes | bytearray)
+            }
+        values = _values.plain_dict(metrics, "metrics")
+        if missing := [name for name, value in values.items() if value is None]:
+            raise RuntimeError(
+                f"The validation metric {missing[0]!r} is None. Give it a value, or leave it out."
+            )
+        self._report(VALIDATION, steps_completed, values, None)
+
+    def report_metrics(self, group: str, steps_completed: int, metrics: Mapping[str, Any]) -> None:
+        """Report to any group. Its name may not be empty or contain a dot."""
+        if not isinstance(group, str) or not group or "." in group:
+            raise ValueError(f"A metric group needs a name without dots, such as 'inference', not {group!r}")
+        if group == VALIDATION:
+            self.report_validation_metrics(steps_completed, metrics)
+        else:
+            self._report(str(group), steps_completed, _values.plain_dict(metrics, "metrics"), None)
+
+    def _report(
+        self, group: str, step: int, metrics: dict[str, Any], batches: list[dict[str, Any]] | None
+    ) -> None:
+        row = MetricRow(group, _values.step_count(step), time.time(), metrics, batches)
+        self._check()
+        if self._is_chief:
+            self._events.report(row)
+        self._reports.report(row)
+
+    def report_progress(self, progress: float) -> None:
+        """Report the share of the work that is done, from 0 to 1."""
+        value = _values.plain(progress, "progress")
+        if not _values.is_number(value) or not 0 <= value <= 1:
+            raise ValueError(f"progress must be a number from 0 to 1, not {progress!r}")
+        self._check()
+        self._reports.set_progress(float(value))
+
+    def set_status(self, status: str) -> None:
+        """Say in free text what the run is doing."""
+        if not isinstance(status, str):
+            raise TypeError(f"status must be a string, not {type(status).__name__}")
+        self._check()
+        self._reports.set_status(status)
+
+    def set_metadata(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        """Replace the run's metadata, which lasts across attempts, and return it. This waits for storage."""
+        self._check()
+        self._reports.set_metadata(_values.plain_dict(metadata, "metadata"))
+        return _values.plain_dict(metadata, "metadata")
+
+    def get_metadata(self) -> dict[str, Any]:
+        """The run's metadata."""
+        return self._reports.get_metadata()
+
+    def report_early_exit(self, reason: EarlyExitReason) -> None:
+        """Record why the script is about to end before its training is done."""
+        self._reports.report_early_exit(EarlyExitReason(reason).name)
+
+    def get_experiment_best_validation(self) -> float | None:
+        """The best value so far of the metric that ranks the run, or None if there is none yet.
+
+        That metric is the searcher's or `Keep.metric`; failing those, the only validation metric
+        with "loss" in its name, else what `report_completed()` was given.
+        """
+        return self._reports.best_validation()
+
+    def get_tensorboard_path(self) -> pathlib.Path:
+        """A local folder for your own TensorBoard writers. Its files are synced to storage."""
+        return self._events.path
+
+    def upload_tensorboard_files(
+        self,
+        selector: Callable[[pathlib.Path], bool] | None = None,
+        mangler: Callable[[pathlib.Path, int], pathlib.Path] | None = None,
+    ) -> None:
+        """In `TensorboardMode.MANUAL`, store the changed files of `get_tensorboard_path()` now.
+
+        Args:
+            selector: Given each file's path, says whether to store it.
+            mangler: Given its relative path and this rank, says where to store it.
+        """
+        self._events.upload(selector, mangler)

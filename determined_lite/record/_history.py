@@ -1,0 +1,120 @@
+"""Metric history: each attempt's rows in chunks, and the rule that rolls them back."""
+
+import collections
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from determined_lite.record import _codec, _layout
+from determined_lite.record._rows import MetricRow
+from determined_lite.record._state import AttemptEntry, Point
+from determined_lite.storage._store import ObjectStore
+
+# The open chunk is rewritten until it is this large, so the number of objects follows the amount
+# of data and not the run's length.
+_CHUNK_BYTES = 128 * 1024
+# Rows encoded in one call, during which the training thread cannot run.
+_ROWS_AT_ONCE = 128
+
+
+def _folder(run: str, attempt: int) -> str:
+    return f"{_layout.attempt(run, attempt)}/metrics"
+
+
+class HistoryWriter:
+    def __init__(self, store: ObjectStore, run: str, attempt: int) -> None:
+        self.position = 0
+        self._store = store
+        self._folder = _folder(run, attempt)
+        self._queue: collections.deque[MetricRow] = collections.deque()
+        self._adding = threading.Lock()
+        self._flushing = threading.Lock()
+        self._chunk: list[bytes] = []
+        self._chunk_start = 0
+        self._encoded = 0
+        self._stored = 0
+
+    def add(self, row: MetricRow) -> int:
+        """Queue a row, and return how many are waiting."""
+        with self._adding:
+            self._queue.append(row)
+            self.position += 1
+        return len(self._queue)
+
+    def flush(self) -> None:
+        """Store every row added so far. After a failure they all stay, for the next call."""
+        with self._flushing:
+            target = self.position
+            while self._stored < target:
+                size = sum(map(len, self._chunk))
+                while self._encoded < target and size < _CHUNK_BYTES:
+                    size += self._encode(min(target - self._encoded, _ROWS_AT_ONCE))
+                body = b'{"rows":[%s]}' % b",".join(self._chunk)
+                self._store.put(f"{self._folder}/{self._chunk_start:012d}.json", _codec.wrap(body))
+                self._stored = self._encoded
+                if size >= _CHUNK_BYTES:
+                    self._chunk, self._chunk_start = [], self._stored
+
+    def _encode(self, count: int) -> int:
+        piece = _codec.to_json([self._queue.popleft() for _ in range(count)])[1:-1]
+        self._chunk.append(piece)
+        self._encoded += count
+        return len(piece)
+
+
+class HistoryRow(NamedTuple):
+    attempt: int
+    abandoned: bool
+    row: MetricRow
+
+
+def survives(position: int, row: MetricRow, point: Point) -> bool:
+    """Whether a row of `point.attempt` is still part of the history after resuming from `point`."""
+    return position < point.position or (point.step is not None and row.steps_completed <= point.step)
+
+
+def lineage(attempts: Sequence[AttemptEntry]) -> dict[int, Point | None]:
+    """The attempts that lead to the last one, each with the point at which its successor left it."""
+    line: dict[int, Point | None] = {len(attempts): None}
+    base = attempts[-1].base
+    while base is not None and base.attempt not in line:
+        line[base.attempt] = base
+        base = attempts[base.attempt - 1].base
+    return line
+
+
+def read_history(
+    store: ObjectStore, run: str, attempts: Sequence[AttemptEntry], *, abandoned: bool = False
+) -> Iterator[HistoryRow]:
+    """The rows that count, in the order reported; with `abandoned`, the others as well."""
+    line = lineage(attempts)
+    for number in range(1, len(attempts) + 1):
+        if number not in line and not abandoned:
+            continue
+        point = line.get(number)
+        for start in _chunk_starts(store, run, number):
+            for position, row in enumerate(_read_chunk(store, run, number, start), start):
+                counts = number in line and (point is None or survives(position, row, point))
+                if counts or abandoned:
+                    yield HistoryRow(number, not counts, row)
+
+
+def rows_at(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
+    """The rows for a checkpoint's own step that were reported around the time it was taken."""
+    starts = _chunk_starts(store, run, point.attempt)
+    before = sum(start < point.position for start in starts)
+    nearby = starts[max(before - 2, 0) : before + 1]
+    rows = (row for start in nearby for row in _read_chunk(store, run, point.attempt, start))
+    return [row for row in rows if row.steps_completed == point.step]
+
+
+def _chunk_starts(store: ObjectStore, run: str, attempt: int) -> list[int]:
+    stems = (name.removesuffix(".json") for name in store.list_names(_folder(run, attempt)))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+def _read_chunk(store: ObjectStore, run: str, attempt: int, start: int) -> list[MetricRow]:
+    key = f"{_folder(run, attempt)}/{start:012d}.json"
+    document = _codec.read(store, key)
+    with _codec.interpreting(store, key):
+        return [MetricRow(*fields) for fields in document["rows"]] if document else []

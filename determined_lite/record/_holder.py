@@ -1,0 +1,71 @@
+"""Who holds an attempt: a process, and the scheduler's job around it."""
+
+import contextlib
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+
+class Holder(NamedTuple):
+    host: str
+    pid_space: str  # equal only where process ids mean the same
+    pid: int
+    process_start: str  # tells the process from a later one with its id
+    job: str | None  # stays the same when the scheduler restarts the job
+    job_start: str  # changes when it does
+
+    @classmethod
+    def current(cls) -> "Holder":
+        pid = os.getpid()
+        return cls(os.uname().nodename, _pid_space(), pid, _process_start(pid) or "", *_scheduler_job())
+
+    @classmethod
+    def stored(cls, fields: dict[str, Any]) -> "Holder":
+        return cls(*(fields[name] for name in cls._fields))
+
+    def is_running_here(self) -> bool | None:
+        """Whether its process still exists, or None if it ran somewhere that we cannot see."""
+        if self.pid_space != _pid_space():
+            return None
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            pass
+        return _process_start(self.pid) in (None, self.process_start)
+
+    def is_restart_of(self, earlier: "Holder") -> bool:
+        return self.job is not None and self.job == earlier.job and self.job_start != earlier.job_start
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}" + (f" ({self.job})" if self.job else "")
+
+
+def _pid_space() -> str:
+    parts = [os.uname().nodename]
+    with contextlib.suppress(OSError):
+        parts.append(pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return " ".join(parts)
+
+
+def _process_start(pid: int) -> str | None:
+    """None where the system does not say."""
+    try:
+        state, *fields = pathlib.Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    return "ended" if state in (b"Z", b"X") else fields[18].decode()
+
+
+def _scheduler_job() -> tuple[str | None, str]:
+    env = os.environ
+    if job := env.get("SLURM_JOB_ID"):
+        if array := env.get("SLURM_ARRAY_JOB_ID"):
+            job = f"{array}_{env.get('SLURM_ARRAY_TASK_ID', '')}"
+        cluster = env.get("SLURM_CLUSTER_NAME")
+        return f"Slurm job {job}" + (f" of {cluster}" if cluster else ""), env.get("SLURM_RESTART_COUNT", "0")
+    if task := env.get("BEAKER_TASK_ID"):
+        return f"Beaker task {task}", env.get("BEAKER_JOB_ID", "")
+    return None, ""

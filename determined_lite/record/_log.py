@@ -1,0 +1,140 @@
+"""An append-only log on create-only puts. Its state is the replay of its entries."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from determined_lite import errors
+from determined_lite.record import _codec, _layout
+from determined_lite.storage._store import ObjectStore
+
+Entry = dict[str, Any]
+
+# Opening a log costs about this many requests at most.
+SNAPSHOT_EVERY = 48
+
+# How long an entry that we collided with may stay invisible, as it can on NFS.
+_VISIBILITY_SECONDS = 70
+
+
+class Replay(Protocol):
+    def apply(self, entry: Entry) -> None: ...
+
+    def to_snapshot(self) -> dict[str, Any]: ...
+
+    def load_snapshot(self, snapshot: dict[str, Any]) -> None: ...
+
+
+State = TypeVar("State", bound=Replay)
+
+
+def probe_exclusive_writes(store: ObjectStore) -> bool:
+    """Check that `store` can be written and read, and tell whether it honours create-only puts."""
+    probe = _codec.encode({"purpose": "shows that this storage can be written and read"})
+    store.put(_layout.PROBE, probe)
+    store.get(_layout.PROBE)
+    return not store.create(_layout.PROBE, probe)
+
+
+class Log(Generic[State]):
+    """Opening replays what is stored. Hold `lock` to read `state` while other threads use the log."""
+
+    def __init__(
+        self, store: ObjectStore, prefix: str, new_state: Callable[[], State], *, exclusive: bool = True
+    ) -> None:
+        """Without `exclusive` writes, looking before each append is the best fence there is."""
+        self.store = store
+        self.lock = threading.RLock()
+        self.length = 0
+        self.state = new_state()
+        self._prefix = prefix
+        self._exclusive = exclusive
+        self._snapshot_key = f"{prefix}/snapshot.json"
+        try:
+            self._load_snapshot()
+        except errors.RecordCorrupt:
+            self.length, self.state = 0, new_state()
+        self._snapshot_length = self.length
+        self.refresh()
+        self._refuse_gap()
+
+    def refresh(self) -> None:
+        """Apply what others have appended."""
+        with self.lock:
+            while (entry := self._read(self.length)) is not None:
+                self._apply(entry)
+
+    def append(self, propose: Callable[[State], Entry | None]) -> bool:
+        """Append the entry that `propose` makes of the current state, if it makes one.
+
+        It is asked again whenever another writer got there first, so an entry always follows
+        exactly the state that it was decided on.
+        """
+        with self.lock:
+            if not self._exclusive:
+                self.refresh()
+            while (proposal := propose(self.state)) is not None:
+                entry = {**proposal, "time": time.time(), "nonce": os.urandom(12).hex()}
+                stored = self._write(entry)
+                self._apply(stored)
+                if stored["nonce"] == entry["nonce"]:
+                    self._save_snapshot_if_due()
+                    return True
+                self.refresh()
+            return False
+
+    def _key(self, number: int) -> str:
+        return f"{self._prefix}/log/{number:010d}.json"
+
+    def _read(self, number: int) -> Entry | None:
+        return _codec.read(self.store, self._key(number))
+
+    def _apply(self, entry: Entry) -> None:
+        with _codec.interpreting(self.store, self._key(self.length)):
+            entry["nonce"]
+            self.state.apply(entry)
+        self.length += 1
+
+    def _write(self, entry: Entry) -> Entry:
+        """Try for the next number, and return the entry that holds it."""
+        try:
+            if self.store.create(self._key(self.length), _codec.encode(entry)):
+                return entry
+        except errors.StorageError:
+            # The write may have landed with only its reply lost.
+            if (stored := self._read(self.length)) is None:
+                raise
+            return stored
+        deadline = time.monotonic() + _VISIBILITY_SECONDS
+        while (stored := self._read(self.length)) is None:
+            if time.monotonic() > deadline:
+                raise errors.StorageError(
+                    f"{self.store.url}/{self._key(self.length)} exists but cannot be read"
+                )
+            time.sleep(0.1)
+        return stored
+
+    def _refuse_gap(self) -> None:
+        """A lost entry would look like the log's end, and the run would silently go back in time."""
+        end = self.length
+        if any(self._read(end + ahead) is not None for ahead in (1, 2, 3)):
+            self.refresh()
+            if self.length == end:
+                raise _codec.damaged(self.store, self._key(end), "it is missing, though later entries exist")
+
+    def _load_snapshot(self) -> None:
+        snapshot = _codec.read(self.store, self._snapshot_key)
+        if snapshot is not None:
+            with _codec.interpreting(self.store, self._snapshot_key):
+                self.state.load_snapshot(snapshot["state"])
+                self.length = int(snapshot["length"])
+
+    def _save_snapshot_if_due(self) -> None:
+        if self.length - self._snapshot_length >= SNAPSHOT_EVERY:
+            snapshot = _codec.encode({"length": self.length, "state": self.state.to_snapshot()})
+            with contextlib.suppress(errors.StorageError):
+                self.store.put(self._snapshot_key, snapshot)
+                self._snapshot_length = self.length

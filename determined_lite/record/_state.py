@@ -1,0 +1,154 @@
+"""What a run's log means: the replay of its entries."""
+
+from typing import Any, NamedTuple
+
+from determined_lite.record import _layout
+from determined_lite.record._log import Entry, Log
+from determined_lite.record._manifest import Kind
+from determined_lite.storage._store import ObjectStore, check_name
+
+
+class Point(NamedTuple):
+    """The place in the metric history at which a checkpoint was taken."""
+
+    uuid: str
+    attempt: int
+    position: int  # the rows that this attempt had reported before it
+    step: int | None  # the checkpoint's steps_completed, else the last step reported before it
+
+
+class Commit(NamedTuple):
+    uuid: str
+    attempt: int
+    position: int
+    step: int | None
+    steps_completed: int | None
+    kind: Kind
+    size: int
+    time: float
+    validation: dict[str, float]  # the numbers reported for its step
+    pins: tuple[str, ...] = ()  # each says who needs it
+    damaged: bool = False  # found so by a resume
+    partial: bool = False  # some of its files were deleted on purpose
+
+    @property
+    def point(self) -> Point:
+        return Point(self.uuid, self.attempt, self.position, self.step)
+
+    @property
+    def usable(self) -> bool:
+        return not (self.damaged or self.partial)
+
+
+class AttemptEntry(NamedTuple):
+    number: int
+    started: float
+    holder: dict[str, Any]
+    lease: float
+    base: Point | None  # where it continued from
+    ended: float | None = None
+    end: dict[str, Any] | None = None  # outcome, reason, error, and what the heartbeat last held
+    stop_requested: bool = False
+
+    @property
+    def outcome(self) -> str | None:
+        return None if self.end is None else str(self.end["outcome"])
+
+
+class RunState:
+    def __init__(self) -> None:
+        self.about: dict[str, Any] = {}  # identity, hparams, seed and the like; later attempts update it
+        self.metadata: dict[str, Any] = {}
+        self.attempts: list[AttemptEntry] = []
+        self.checkpoints: dict[str, Commit] = {}  # in commit order, deleted ones left out
+        self.intents: dict[str, int] = {}  # unfinished saves, each with its attempt
+        self.abandoned: list[str] = []  # swept saves, whose frozen writers could still wake
+        self.deleting: list[str] = []  # logged as deleted, with files perhaps still there
+
+    @property
+    def completed(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].outcome == "completed"
+
+    def resume_candidates(self, kind: Kind | None = None) -> list[Commit]:
+        """Newest first. Damaged ones get another chance: the fault may have been mended."""
+        commits = reversed(self.checkpoints.values())
+        return [commit for commit in commits if not commit.partial and kind in (None, commit.kind)]
+
+    def debris(self) -> list[str]:
+        """Unfinished saves that can never be committed, because their attempt is over."""
+        last = self.attempts[-1]
+        return [uuid for uuid, attempt in self.intents.items() if attempt < last.number or last.end]
+
+    def apply(self, entry: Entry) -> None:
+        uuid = check_name(entry["uuid"], "checkpoint id") if "uuid" in entry else ""
+        uuids = [check_name(item, "checkpoint id") for item in entry.get("uuids", ())]
+        match entry["type"]:
+            case "attempt":
+                base = self._point(entry["base"])
+                number = len(self.attempts) + 1
+                self.attempts.append(
+                    AttemptEntry(number, entry["time"], entry["holder"], entry["lease"], base)
+                )
+                self.about.update(entry["about"])
+            case "base":
+                self._change_attempt(entry, base=self._point(entry["base"]))
+                self._change_commit(entry["base"], damaged=False)
+            case "stop":
+                self._change_attempt(entry, stop_requested=True)
+            case "end":
+                self._change_attempt(entry, ended=entry["time"], end={**entry["end"]})
+            case "metadata":
+                self.metadata = entry["metadata"]
+            case "intent":
+                self.intents[uuid] = entry["attempt"]
+            case "commit":
+                fields = {name: entry[name] for name in Commit._fields if name not in Commit._field_defaults}
+                self.checkpoints[uuid] = Commit(**fields)
+                self.intents.pop(uuid, None)
+            case "abandon":
+                self.abandoned += [item for item in uuids if self.intents.pop(item, None)]
+            case "score":
+                self._change_commit(uuid, validation=entry["validation"])
+            case "damaged":
+                self._change_commit(uuid, damaged=True)
+            case "trim":
+                self._change_commit(uuid, partial=True, size=entry["size"])
+            case "pins":
+                self._change_commit(uuid, pins=tuple(entry["pins"]))
+            case "delete":
+                self.deleting += [item for item in uuids if self.checkpoints.pop(item, None)]
+            case "purged":
+                self.deleting = [item for item in self.deleting if item not in uuids]
+            case other:
+                raise ValueError(f"its type is {other!r}")
+
+    def _point(self, uuid: str | None) -> Point | None:
+        return None if uuid is None else self.checkpoints[uuid].point
+
+    def _change_attempt(self, entry: Entry, **changes: Any) -> None:
+        index = entry["attempt"] - 1
+        self.attempts[index] = self.attempts[index]._replace(**changes)
+
+    def _change_commit(self, uuid: str | None, **changes: Any) -> None:
+        if uuid in self.checkpoints:
+            self.checkpoints[uuid] = self.checkpoints[uuid]._replace(**changes)
+
+    def to_snapshot(self) -> dict[str, Any]:
+        return {**vars(self), "checkpoints": list(self.checkpoints.values())}
+
+    def load_snapshot(self, snapshot: dict[str, Any]) -> None:
+        self.about, self.metadata = snapshot["about"], snapshot["metadata"]
+        self.intents, self.abandoned = snapshot["intents"], snapshot["abandoned"]
+        self.deleting = snapshot["deleting"]
+        attempts = (AttemptEntry(*fields) for fields in snapshot["attempts"])
+        self.attempts = [item._replace(base=item.base and Point(*item.base)) for item in attempts]
+        commits = (Commit(*fields) for fields in snapshot["checkpoints"])
+        self.checkpoints = {item.uuid: item._replace(pins=tuple(item.pins)) for item in commits}
+
+
+RunLog = Log[RunState]
+
+
+def open_log(store: ObjectStore, name: str, *, exclusive: bool = True) -> RunLog:
+    """The log of the run `name`. A run that does not exist has no attempts."""
+    return Log(store, _layout.run(name), RunState, exclusive=exclusive)
