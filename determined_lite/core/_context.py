@@ -48,7 +48,9 @@ class Context:
         self.distributed = distributed
         self.preempt = PreemptContext(team, preempt_mode, interruptions, backend.acknowledge_stop)
         self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check)
-        self.checkpoint = CheckpointContext(backend, team, interruptions, self._check, lambda seconds: None)
+        self.checkpoint = CheckpointContext(
+            backend, team, interruptions, self._check, self.preempt._note_save
+        )
         self.searcher = SearcherContext(backend.decisions, team.world, lambda: bool(interruptions.reason))
         team.on_failure(interruptions.fail)
         atexit.register(self._close_at_exit)

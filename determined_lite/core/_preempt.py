@@ -36,6 +36,7 @@ class PreemptContext:
         self._started = False
         self._votes = mode is PreemptMode.WorkersAskChief and team.world.size > 1
         self._may_ask = False
+        self._longest_save = 0.0
         self._acknowledged = StopReason.NONE
 
     def start(self) -> "PreemptContext":
@@ -94,6 +95,9 @@ class PreemptContext:
                 "rank 0 may. Use PreemptMode.WorkersAskChief to ask on every rank."
             )
         self._may_ask = self._signals.graceful = True
+
+    def _note_save(self, seconds: float) -> None:
+        self._longest_save = max(self._longest_save, seconds)
 
     def _shield(self) -> None:
         """From now on a signal does not interrupt, except a second Ctrl-C."""
