@@ -118,7 +118,12 @@ class AzureStore(BucketStore[ContainerClient]):
             raise ValueError(f"The {setting} for {self.url} is malformed. Copy it again, whole.") from None
 
     def _classify(self, error: Exception) -> Failure:
-        if isinstance(error, _BROKEN_CONNECTION) or _code_of(error) in ("Md5Mismatch", "ConditionNotMet"):
+        damaged_on_the_way = isinstance(error, azure_errors.AzureError) and "MD5" in str(error)
+        if (
+            isinstance(error, _BROKEN_CONNECTION)
+            or damaged_on_the_way
+            or _code_of(error) == "ConditionNotMet"
+        ):
             return Failure.TRANSIENT
         if _code_of(error) in ("BlobNotFound", "ContainerNotFound"):
             return Failure.NO_OBJECT if _code_of(error) == "BlobNotFound" else Failure.NO_BUCKET

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from determined_lite import errors
-from determined_lite.storage import _locate, _managers, _paths
+from determined_lite.storage import _locate, _managers, _paths, _staging
 from determined_lite.storage._managers import StorageManager
 
 _MANAGERS: dict[str, type[StorageManager]] = {
@@ -36,15 +36,20 @@ def from_string(shortcut: str | os.PathLike[str]) -> StorageManager:
 def validate_manager(manager: StorageManager) -> None:
     """Write, read and delete a small checkpoint, and raise if any of that fails."""
     probe = str(uuid.uuid4())
+    path = None
     try:
         with manager.store_path(probe) as path:
             (path / "probe.txt").write_text(probe)
-        with manager.restore_path(probe) as path:
-            if (path / "probe.txt").read_text() != probe:
+        with manager.restore_path(probe) as restored:
+            if (restored / "probe.txt").read_text() != probe:
                 raise errors.StorageError("The storage did not return what was written to it.")
-    except Exception:
+    except Exception as error:
         with contextlib.suppress(Exception):
             manager.delete(probe, [_paths.EVERYTHING])
+        if path is not None and isinstance(error.__cause__, errors.StorageError):
+            # A failed upload keeps its files and says so, but a probe's are of no worth.
+            _staging.discard(path)
+            raise error.__cause__ from None
         raise
     manager.delete(probe, [_paths.EVERYTHING])
 

@@ -70,7 +70,8 @@ class MemoryContent:
     """Buffers that follow one another. Reading them copies nothing."""
 
     def __init__(self, pieces: Pieces) -> None:
-        self._views = [view.cast("B") for view in map(memoryview, pieces) if view.nbytes]
+        views = (memoryview(piece) for piece in pieces)
+        self._views = [view.cast("B") for view in views if view.nbytes]
         self._starts = [0, *itertools.accumulate(map(len, self._views))]
         self.size = self._starts[-1]
 

@@ -16,7 +16,7 @@ from determined_lite.storage._parallel import Task
 from determined_lite.storage._paths import parents_of
 from determined_lite.storage._progress import Progress
 from determined_lite.storage._scan import scan
-from determined_lite.storage._store import TEMPORARY_PREFIX, ObjectStore, check_key
+from determined_lite.storage._store import ObjectStore, check_key
 from determined_lite.storage._upload import DISK_WORKERS, NETWORK_WORKERS
 
 RANGE_SIZE = 8 << 20
@@ -28,7 +28,7 @@ def list_files(store: ObjectStore, prefix: str) -> list[FileEntry]:
     with explained("list", pathlib.Path(store.url, prefix)):
         if folder is not None and folder.is_dir():
             # Determined leaves links in the folders that it writes.
-            found = scan(folder, lambda path: TEMPORARY_PREFIX not in path)
+            found = scan(folder)
             sizes = {path: 0 if path.endswith("/") else found[path].stat().st_size for path in found}
         else:
             sizes = {item.key[len(prefix) + 1 :]: item.size for item in store.list(prefix)}

@@ -1,5 +1,8 @@
 """An ObjectStore on Google Cloud Storage."""
 
+# Google's libraries are only partly annotated.
+# mypy: allow-untyped-calls
+
 import base64
 import functools
 import json
@@ -56,27 +59,30 @@ class _Body:
     def __len__(self) -> int:
         return sum(map(len, self._pieces))
 
-    def __iter__(self) -> Iterator[bytes | memoryview]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self._pieces)
 
 
 def _crc32c(pieces: Pieces) -> str:
-    value = google_crc32c.Checksum()  # type: ignore[no-untyped-call, unused-ignore]
+    value = google_crc32c.Checksum()
     for chunk in _content.MemoryContent(pieces).chunks():
-        value.update(bytes(chunk))  # type: ignore[no-untyped-call, unused-ignore]
-    return base64.b64encode(value.digest()).decode()  # type: ignore[no-untyped-call, unused-ignore]
+        value.update(bytes(chunk))
+    return base64.b64encode(value.digest()).decode()
 
 
 class GCSConnection:
     def __init__(self, bucket: str) -> None:
+        credentials: google.auth.credentials.Credentials
         if os.environ.get("STORAGE_EMULATOR_HOST"):
-            credentials = google.auth.credentials.AnonymousCredentials()  # type: ignore[no-untyped-call, unused-ignore]
+            credentials = google.auth.credentials.AnonymousCredentials()
         else:
             credentials, _ = google.auth.default(scopes=google.cloud.storage.Client.SCOPE)
-        self.session = google.auth.transport.requests.AuthorizedSession(credentials)  # type: ignore[no-untyped-call, unused-ignore]
+        self.session = google.auth.transport.requests.AuthorizedSession(credentials)
         for scheme in ("http://", "https://"):
             self.session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
         self.client = google.cloud.storage.Client(project=None, credentials=credentials, _http=self.session)
+        # This cache only labels traces. Filling it starts a thread that would outlive the run.
+        self.client._bucket_metadata_cache = None
         self.bucket = self.client.bucket(bucket)
         self.bucket_exists = False
 
@@ -218,7 +224,7 @@ class _NoBucket(Exception):
 
 def _check(response: requests.Response) -> None:
     if response.status_code >= 300:
-        raise api_errors.from_http_response(response)  # type: ignore[no-untyped-call, unused-ignore]
+        raise api_errors.from_http_response(response)
 
 
 class _Composite(PartedUpload):

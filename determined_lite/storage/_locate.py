@@ -1,5 +1,6 @@
 """From what users write for `checkpoint_storage` to a store."""
 
+import contextlib
 import json
 import os
 import re
@@ -79,9 +80,8 @@ def location_text(location: Any = None) -> str:
     """
     store = open_store(location)
     config = {key: value for key, value in {**store.config, "temp_dir": store.temp_dir}.items() if value}
-    if config.keys() <= {"type", "container_path", "bucket", "prefix", "container"}:
-        reparsed = parse_location(store.url)
-        if all(reparsed.get(key) == value for key, value in config.items()):
+    with contextlib.suppress(ValueError):
+        if config.items() <= parse_location(store.url).items():
             return store.url
     return json.dumps(config)
 
@@ -148,6 +148,8 @@ def check_config(config: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
             settings[key] = os.fsdecode(value)
     if not settings.get(keys[0], "").strip():
         raise BadConfig(f"The {kind} storage config needs {keys[0]!r}, and it must not be empty.")
+    if settings.get("temp_dir"):
+        settings["temp_dir"] = os.path.abspath(os.path.expanduser(settings["temp_dir"]))
     return kind, settings
 
 

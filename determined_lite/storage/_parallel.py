@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-MEMORY_BUDGET = 192 << 20
+MEMORY_BUDGET = 128 << 20
 
 _worker = threading.local()
 

@@ -121,7 +121,7 @@ class S3Store(BucketStore[S3Connection]):
             return Failure.DENIED
         return Failure.TRANSIENT if isinstance(error, _BROKEN_CONNECTION) else Failure.OTHER
 
-    def ask(self, action: str, name: str, operation: str, **arguments: Any) -> dict[str, Any]:
+    def ask(self, action: str, name: str, operation: str, **arguments: Any) -> Any:
         """Call one of the boto3 client's methods on the bucket."""
         arguments["Bucket"] = self.bucket
         return self.call(action, name, lambda connection: getattr(connection.client, operation)(**arguments))
@@ -261,7 +261,7 @@ class S3Store(BucketStore[S3Connection]):
                 upload.abort()
 
     def _unfinished_uploads(self, folder: str) -> Iterator["_Multipart"]:
-        def page(connection: S3Connection, **arguments: str) -> dict[str, Any]:
+        def page(connection: S3Connection, /, **arguments: str) -> dict[str, Any]:
             try:
                 return dict(connection.client.list_multipart_uploads(Bucket=self.bucket, **arguments))
             except boto_errors.ClientError as error:

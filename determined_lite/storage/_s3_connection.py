@@ -143,7 +143,10 @@ class S3Connection:
             if threading.get_ident() == me:
                 answers.append(http_response)
 
-        watchers = {"before-send.s3.ListObjectsV2": on_send, "after-call.s3.ListObjectsV2": on_answer}
+        watchers: dict[str, object] = {
+            "before-send.s3.ListObjectsV2": on_send,
+            "after-call.s3.ListObjectsV2": on_answer,
+        }
         for event, watcher in watchers.items():
             self.client.meta.events.register(event, watcher)
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from determined_lite import errors
 from determined_lite.storage._filesystem import explained, remove_tree, swapping, temporary_beside
+from determined_lite.storage._store import TEMPORARY_PREFIX
 
 Selector = Callable[[str], bool]
 
@@ -16,6 +17,7 @@ def scan(folder: pathlib.Path, selector: Selector | None = None) -> dict[str, pa
     """Every selected file and folder under `folder`, by relative path, following links.
 
     Whatever is selected and cannot be stored is an error. Folders end in `/` and precede their files.
+    Our own unfinished writes are left out.
     """
     with explained("read the folder", folder):
         top = folder.stat()
@@ -27,7 +29,7 @@ def scan(folder: pathlib.Path, selector: Selector | None = None) -> dict[str, pa
         parent, base, ancestors = pending.pop()
         try:
             with explained("read the folder", parent):
-                names = sorted(os.listdir(parent))
+                names = sorted(name for name in os.listdir(parent) if not name.startswith(TEMPORARY_PREFIX))
         except errors.StorageError:
             if base and base not in found:
                 continue

@@ -1,0 +1,33 @@
+import contextlib
+import os
+import pathlib
+import tempfile
+
+import pytest
+
+from determined_lite.storage import _download
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Parts as small as S3 allows, so that files in parts are cheap."""
+    monkeypatch.setattr("determined_lite.storage._bucket.BucketStore.smallest_part", 5 << 20)
+    monkeypatch.setattr("determined_lite.storage._gcs.GCSStore.smallest_part", 300_000)
+    monkeypatch.setattr(_download, "RANGE_SIZE", 3 << 20)
+
+
+@pytest.fixture
+def staging(tmp_path, monkeypatch):
+    monkeypatch.setenv("DET_LITE_STAGING", str(tmp_path / "staging"))
+    (tmp_path / "staging").mkdir()
+    return tmp_path / "staging"
+
+
+@pytest.fixture
+def unprivileged():
+    """A folder, with permissions in force even if the tests run as root."""
+    with contextlib.ExitStack() as stack:
+        if os.geteuid() == 0:
+            os.seteuid(65534)
+            stack.callback(os.seteuid, 0)
+        yield pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
