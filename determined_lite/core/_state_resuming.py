@@ -153,6 +153,6 @@ def _index_in_manifest(ledger: Ledger, uuid: str) -> FileEntry | None:
 def _index_in_folder(folder: str) -> FileEntry | None:
     path = pathlib.Path(folder, _format.INDEX_FILE)
     with explained("read", path):
-        if not path.parent.is_dir():
-            raise errors.CheckpointNotFound(f"warm_start names {folder}, which is not a folder.")
+        if not path.parent.exists():
+            raise errors.CheckpointNotFound(f"warm_start names {folder}, which does not exist.")
         return FileEntry(path.name, path.stat().st_size, None) if path.exists() else None

@@ -1,7 +1,7 @@
 """Reading a saved state's files. Nothing leaves here unverified."""
 
-import concurrent.futures
 import contextlib
+import functools
 import math
 import mmap
 import os
@@ -18,11 +18,14 @@ from determined_lite import errors
 from determined_lite.state import _dtypes, _format, _safetensors
 from determined_lite.state._format import Index, RankState, TensorRecord
 from determined_lite.storage import _filesystem, _transfer
+from determined_lite.storage._parallel import Task, run_all
 from determined_lite.storage._store import ObjectStore
 from determined_lite.storage._transfer import FileEntry
 
 # How long a rank waits for a file that the chief already sees on a shared filesystem.
-VISIBILITY_SECONDS = 65.0
+VISIBILITY_SECONDS = 60.0
+
+_THREADS = 8
 
 
 def read_index(store: ObjectStore, prefix: str, entry: FileEntry) -> Index:
@@ -82,8 +85,7 @@ class Reader:
             with _format.parsing(entry.path, self.name):
                 self._files[entry.path] = (content, _safetensors.locate(content))
 
-        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "det-lite: verify") as pool:
-            list(pool.map(open_file, range(len(entries))))
+        run_all([Task(functools.partial(open_file, number)) for number in range(len(entries))], _THREADS)
         with _format.parsing("A tensor file", self.name):
             for file, name, dtype, shape, _ in records:
                 if self._files[file][1][name][1] != math.prod(shape) * _dtypes.item_size(dtype):

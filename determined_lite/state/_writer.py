@@ -1,7 +1,7 @@
 """One rank's share of storing a snapshot."""
 
 import collections
-import concurrent.futures
+import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,12 +14,13 @@ from determined_lite.state._capture import Snapshot
 from determined_lite.state._format import RankState, TensorRecord
 from determined_lite.state._plan import Candidate, Offer, Plan
 from determined_lite.storage import _transfer
+from determined_lite.storage._parallel import Task, run_all
 from determined_lite.storage._store import ObjectStore
 from determined_lite.storage._transfer import FileEntry
 
 logger = logging.getLogger(__name__)
 
-_COPY_THREADS = 8
+_COPY_THREADS = 16
 
 
 class Previous(NamedTuple):
@@ -107,8 +108,7 @@ class Writer:
             except errors.StorageError as error:
                 logger.debug("Uploading %s, which cannot be copied: %s", path, error)
 
-        with concurrent.futures.ThreadPoolExecutor(_COPY_THREADS, "det-lite: copy") as pool:
-            list(pool.map(copy, paths))
+        run_all([Task(functools.partial(copy, path)) for path in paths], _COPY_THREADS)
         sizes = dict(self._store.list(uuid))
         return {
             path: file for path in paths if sizes.get(f"{uuid}/{path}") == (file := previous.files[path]).size
