@@ -96,9 +96,12 @@ class CheckpointWriter:
             yield
             self._group.allgather(self._call, None)
         except BaseException as error:
+            earlier = self._team.failure
             if self._group.size > 1:
                 self._team.abort(error)  # the others may be anywhere in their blocks, so do not wait
             _staging.discard(folder)
+            if earlier and isinstance(error, FileNotFoundError):  # the rank that failed removed the folder
+                raise errors.RankFailed(str(earlier)) from error
             if type(error) is OSError and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 with _filesystem.explained("write", error.filename or folder):
                     raise

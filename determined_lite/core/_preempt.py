@@ -1,11 +1,28 @@
 """`ctx.preempt`: whether to save and stop."""
 
 import enum
+import logging
+import os
+import time
 from collections.abc import Callable
 
+from determined_lite._background import Periodic
 from determined_lite.backends._stop import Interruptions, StopReason
-from determined_lite.core._signals import StopSignals
+from determined_lite.core._deadline import SlurmWatch, configured_deadline
+from determined_lite.core._signals import StopSignals, configured_signals
+from determined_lite.core._spot import configured_cloud
 from determined_lite.ranks._team import Team
+
+logger = logging.getLogger(__name__)
+
+_RELAY_INTERVAL = 0.05
+
+
+def check_settings() -> None:
+    """Raise if a variable that governs stopping is wrong."""
+    configured_signals()
+    configured_deadline(os.environ)
+    configured_cloud(os.environ)
 
 
 class PreemptMode(enum.Enum):
@@ -35,20 +52,43 @@ class PreemptContext:
         self._signals = StopSignals(interruptions)
         self._started = False
         self._votes = mode is PreemptMode.WorkersAskChief and team.world.size > 1
+        self._relays = team.world.size > 1 and not self._votes
         self._may_ask = False
-        self._longest_save = 0.0
         self._acknowledged = StopReason.NONE
+        self._relayed: int = StopReason.NONE
+        self._watchers: list[Periodic] = []
+
+        # The chief's clock decides, unless the chief may never ask.
+        self._deadline, slurm_job = None, None
+        if team.world.rank == 0 or mode is PreemptMode.WorkersAskMaster:
+            self._deadline, slurm_job = configured_deadline(os.environ)
+        if self._deadline and slurm_job:
+            self._watchers.append(SlurmWatch(slurm_job, self._deadline))
+        self._cloud = configured_cloud(os.environ)
+        if self._cloud and team.local.rank == 0:
+            self._watchers.append(Periodic("asking for spot notices", self._ask_cloud, self._cloud.interval))
+        if self._relays:
+            self._watchers.append(Periodic("passing on stop requests", self._relay, _RELAY_INTERVAL))
 
     def start(self) -> "PreemptContext":
-        """Begin to handle signals. Entering the context does this."""
+        """Begin to handle signals and to watch for other stop requests. Entering the context does this."""
         if not self._started:
             self._started = True
             self._signals.install()
+            self._team.on_stop(self._hear_stop)
+            for watcher in self._watchers:
+                watcher.wake()
+                watcher.start()
         return self
 
     def close(self) -> None:
         """Put back the signal handlers from before `start()`. Leaving the context does this."""
-        self._signals.restore()
+        try:
+            self._team.on_stop(None)
+            for watcher in self._watchers:
+                watcher.stop()
+        finally:
+            self._signals.restore()
 
     def __enter__(self) -> "PreemptContext":
         return self.start()
@@ -69,6 +109,12 @@ class PreemptContext:
             self._begin_asking()
         interruptions = self._interruptions
         interruptions.raise_pending()
+        deadline = self._deadline
+        if deadline is not None and deadline.is_due(time.time()) and not interruptions.reason:
+            logger.warning(
+                "Stopping, because the job must end in %.0f s.", max(0, deadline.end - time.time())
+            )
+            interruptions.request_stop(StopReason.DEADLINE)
         if self._votes:
             agreed = self._team.world.maximum("should_preempt()", interruptions.reason)
             if not agreed:
@@ -95,9 +141,27 @@ class PreemptContext:
                 "rank 0 may. Use PreemptMode.WorkersAskChief to ask on every rank."
             )
         self._may_ask = self._signals.graceful = True
+        if self._relays:
+            self._team.announce_stop(StopReason.NONE)
+
+    def _hear_stop(self, reason: int) -> None:
+        """Notices pass only once some rank asks, and from then on a signal must not end this one unsaved."""
+        self._signals.graceful = True
+        self._relayed = max(self._relayed, reason)
+        self._interruptions.request_stop(reason)
+
+    def _relay(self) -> None:
+        if self._signals.graceful and (reason := self._interruptions.reason) > self._relayed:
+            self._team.announce_stop(reason)
+
+    def _ask_cloud(self) -> None:
+        if self._cloud and not self._interruptions.reason and (notice := self._cloud.notice()):
+            logger.warning("Stopping, because %s.", notice)
+            self._interruptions.request_stop(StopReason.SPOT_NOTICE)
 
     def _note_save(self, seconds: float) -> None:
-        self._longest_save = max(self._longest_save, seconds)
+        if self._deadline:
+            self._deadline.note_save(seconds)
 
     def _shield(self) -> None:
         """From now on a signal does not interrupt, except a second Ctrl-C."""

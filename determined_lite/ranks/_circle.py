@@ -76,6 +76,7 @@ class Circle:
         self._lock = threading.RLock()
         self._board = WaitBoard(members, settings.warning_interval)
         self._left: list[int] = []
+        self._highest_stop = -1
         self._refusal: str | None = None
         self._store_lost_at: float | None = None
         self._closing_until: float | None = None
@@ -205,6 +206,10 @@ class Circle:
                 if self.failure:
                     return
                 self.failure = (CollectiveMismatch if notice["mismatch"] else RankFailed)(notice["text"])
+            elif kind == "stop":
+                if notice["reason"] <= self._highest_stop:
+                    return
+                self._highest_stop = notice["reason"]
             elif kind == "left":
                 self._left.append(notice["rank"])
                 self._chief_closing = self._chief_closing or notice["rank"] == self.members[0]

@@ -18,7 +18,7 @@ from determined_lite.ranks._team import Team
 from determined_lite.ranks._waits import BACKGROUND, LOCAL, WORLD, Wait, name_ranks
 
 try:
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 except ImportError as error:
     raise MissingExtra.needed_for("A job with several ranks", "torch") from error
 
@@ -51,7 +51,7 @@ class ConnectedTeam(Team):
         self._active = True
         self._aborted = False
         self._stop: int | None = None
-        self._failure: Failure | None = None
+        self.failure: Failure | None = None
         self._on_stop: Callable[[int], None] | None = None
         self._on_failure: Callable[[Exception], None] | None = None
         # Unlike atexit, this also runs at the end of a process that `multiprocessing` started.
@@ -89,7 +89,7 @@ class ConnectedTeam(Team):
 
     def on_failure(self, callback: Callable[[Exception], None] | None) -> None:
         with self._lock:
-            self._on_failure, earlier = callback, self._failure
+            self._on_failure, earlier = callback, self.failure
         if callback and earlier and not self._aborted:
             callback(earlier)
 
@@ -108,8 +108,8 @@ class ConnectedTeam(Team):
         circle = Circle(place, members, members.index(self._rank), names, self._settings, events)
         self._circles.append(circle)
         circle.start()
-        if self._failure:
-            circle.fail(self._failure)
+        if self.failure:
+            circle.fail(self.failure)
         return [
             StoreGroup(circle, channel, functools.partial(self._report_wait, circle, channel.name))
             for channel in circle.channels
@@ -131,9 +131,9 @@ class ConnectedTeam(Team):
 
     def _hear_failure(self, failure: Failure) -> None:
         with self._lock:
-            if self._failure:
+            if self.failure:
                 return
-            self._failure, callback = failure, self._on_failure
+            self.failure, callback = failure, self._on_failure
         self._fail(failure)
         if callback and not self._aborted:
             with _logged("reacting to another rank's failure"):
@@ -141,7 +141,7 @@ class ConnectedTeam(Team):
 
     def _hear_stop(self, reason: int) -> None:
         with self._lock:
-            self._stop, callback = reason, self._on_stop
+            self._stop, callback = max(reason, self._stop or 0), self._on_stop
         if callback:
             with _logged("passing on a stop request"):
                 callback(reason)

@@ -4,6 +4,7 @@ import dataclasses
 import ipaddress
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 Environment = Mapping[str, str]
 
@@ -100,13 +101,13 @@ def srun_layout(environment: Environment) -> Layout | None:
     return _checked([rank, size, local_rank, counts[node], node, len(counts)], ", ".join(names))
 
 
-def tensorflow_layout(config: Mapping[str, Mapping[str, object]]) -> tuple[Layout, str]:
+def tensorflow_layout(config: Mapping[str, Any]) -> tuple[Layout, str]:
     """The layout in a parsed TF_CONFIG, which has one rank a machine, and the chief's host."""
     try:
         tasks = [
             (kind, index, address)
             for kind in ("chief", "worker")
-            for index, address in enumerate(config["cluster"].get(kind, ()))  # type: ignore[arg-type, var-annotated]
+            for index, address in enumerate(config["cluster"].get(kind, ()))
         ]
         rank = [task[:2] for task in tasks].index((config["task"]["type"], config["task"]["index"]))
     except (KeyError, TypeError, ValueError, AttributeError):

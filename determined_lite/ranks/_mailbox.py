@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torch.distributed import DistStoreError, TCPStore
+from torch.distributed import DistStoreError, TCPStore  # type: ignore[attr-defined]
 
 from determined_lite.errors import RankFailed
 from determined_lite.ranks._places import listen, own_address

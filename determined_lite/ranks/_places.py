@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from determined_lite.errors import RankFailed
 from determined_lite.ranks._layout import Environment, Layout, is_loopback, srun_layout

@@ -15,6 +15,7 @@ class Team:
     local: Group = Solo()  # the ranks of this machine, from the training thread
     background: Group = Solo()  # all ranks, from the thread that writes checkpoints
     machine: int = 0  # the cross rank
+    failure: Exception | None = None  # the first error or death on any rank, once we have heard of it
 
     def abort(self, error: BaseException) -> None:
         """Fail the other ranks' current and later collectives with this rank's error. Never waits."""

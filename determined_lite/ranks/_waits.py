@@ -25,7 +25,7 @@ class Wait:
 def name_ranks(ranks: Iterable[int]) -> str:
     """As in "rank 3" or "ranks 0-5, 9"."""
     ordered = sorted(ranks)
-    spans = []
+    spans: list[str] = []
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in pairs]
         spans += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)

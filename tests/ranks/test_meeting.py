@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import multiprocessing
 import os
 import pickle
@@ -190,10 +191,9 @@ def sends_with_another_key(rank, size):
     with contextlib.closing(detect()) as ranks:
         circle = ranks._team._circles[0]
         if rank == 1:
-            mailbox, number = circle.mailbox, circle.channels[0].entered + 1
-            mailbox._seal, right = Seal("another job"), mailbox._seal
+            mailbox, number = copy.copy(circle.mailbox), circle.channels[0].entered + 1
+            mailbox._seal = Seal("another job")
             mailbox.send([0], 0, number, "ggather()", pickle.dumps([Noticed(), bytes(size)]))
-            mailbox._seal = right
         return ranks.gather(rank)
 
 
