@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import operator
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from determined_lite import errors
@@ -64,7 +65,8 @@ class StateCheckpoints:
                 )
             draft = self._ledger.draft("state", _with_step(metadata, steps_completed))
             find_frozen = self._previous is None and self._store.local_path(draft.uuid) is None
-            taken.append((draft, _capture.capture(state, self._staging, find_frozen=find_frozen)))
+            with _collector_paused():
+                taken.append((draft, _capture.capture(state, self._staging, find_frozen=find_frozen)))
             return draft.uuid, draft.metadata["steps_completed"]
 
         uuids, steps = zip(*together(self._team.world, "checkpoint.save()", take), strict=True)
@@ -107,9 +109,10 @@ class StateCheckpoints:
         points = world.decide(call, lambda: self._ledger.resume_points("state"))
         step = None
         if points.own:
-            step = self._resume_newest_good(points.own, requests[0])
+            with _collector_paused():
+                step = self._resume_newest_good(points.own, requests[0])
         elif points.warm_start is not None:
-            with contextlib.ExitStack() as stack:
+            with _collector_paused(), contextlib.ExitStack() as stack:
                 self._apply(self._prepare(stack, points.warm_start, requests[0], own=False))
             if world.rank == 0:
                 logger.info("Warm start from %s", points.warm_start)
@@ -192,6 +195,18 @@ class StateCheckpoints:
     def _check_process(self, action: str) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError(f"A forked process cannot {action}. Do that where core.init() was called.")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A few short-lived objects for each tensor would set off slow, full garbage collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _with_step(metadata: Mapping[str, Any] | None, steps_completed: Any) -> dict[str, Any]:

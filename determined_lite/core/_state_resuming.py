@@ -57,9 +57,14 @@ class Loading:
         reader.fetch(record for restore in self._restores for record in restore.records())
 
     def warn_of_overwrites(self, changed_hparams: Mapping[str, tuple[Any, Any]]) -> None:
-        if self._group.rank == 0:
-            for message in _overwrites.warnings(self._restores, changed_hparams):
-                logger.warning("%s", message)
+        if self._group.rank != 0:
+            return
+        if self._own:
+            messages = _overwrites.warnings(self._restores, changed_hparams)
+        else:
+            messages = _overwrites.warm_start_warnings(self._restores)
+        for message in messages:
+            logger.warning("%s", message)
 
     def apply(self) -> None:
         for restore in self._restores:

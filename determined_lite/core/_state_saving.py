@@ -4,6 +4,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from determined_lite import errors
 from determined_lite.backends._protocols import Draft, Ledger
 from determined_lite.core._state_agreement import together
 from determined_lite.ranks._group import Group
@@ -79,8 +80,9 @@ def store_snapshot(
     plan = group.decide(_CALL, begin)
     try:
         stored = together(group, _CALL, lambda: writer.write(draft.uuid, plan))
-    except BaseException:
-        if group.rank == 0:
+    except BaseException as error:
+        # If a rank died, others may still be writing. The next attempt then sweeps up by the intent.
+        if group.rank == 0 and not isinstance(error, errors.RankFailed):
             ledger.abandon(draft)
         raise
     files = {file.path: file for of_rank in stored for file in of_rank}

@@ -25,7 +25,7 @@ from determined_lite.storage._transfer import FileEntry
 # How long a rank waits for a file that the chief already sees on a shared filesystem.
 VISIBILITY_SECONDS = 60.0
 
-_THREADS = 8
+_THREADS = min(os.cpu_count() or 1, 16)
 
 
 def read_index(store: ObjectStore, prefix: str, entry: FileEntry) -> Index:

@@ -21,10 +21,8 @@ def prepare(target: Any, saved: SavedEntry, *, exact: bool) -> "Restore":
     """Raises `StateMismatch` and changes nothing. Unless `exact`, element types may be converted."""
     if _kinds.is_optimizer(target):
         return _Optimizer(target, saved, exact)
-    if (
-        _kinds.is_module(target)
-        and type(target).load_state_dict is sys.modules["torch"].nn.Module.load_state_dict
-    ):
+    # A module's own load_state_dict may exist to adapt other models' keys, which a warm start needs.
+    if _kinds.is_module(target) and (_loads_as_usual(target) or (exact and isinstance(saved.preview, dict))):
         return _Module(target, saved, exact)
     return (_Stateful if _tree.is_stateful(target) else _Plain)(target, saved, exact)
 
@@ -101,7 +99,7 @@ class _Module(Restore):
             raise self._mismatch((), f"has {listed(missing)}", "does not")
         if unexpected := saved.keys() - live.keys():
             raise self._mismatch((), f"lacks {listed(unexpected)}", "has that")
-        loads = []
+        loads, copies = [], _loads_as_usual(self.target)
         self._borrowing = set()
         for key, value in live.items():
             if _kinds.is_tensor(value) and not _is_extra_state(key):
@@ -112,8 +110,9 @@ class _Module(Restore):
             if _is_settled(like) and len(tensor.path) == 1 and not _is_extra_state(tensor.path[0]):
                 self._check_tensor(like, tensor, dtype=self._exact)
                 self._check_has_data(like, tensor)
-                # load_state_dict copies parameters and buffers, so the file's own memory will do.
-                self._borrowing.add(loads[-1])
+                # torch copies parameters and buffers, so the file's own memory will do.
+                if copies:
+                    self._borrowing.add(loads[-1])
         return loads
 
     def _check_has_data(self, live: Any, saved: SavedTensor) -> None:
@@ -266,6 +265,11 @@ def _kind(value: Any) -> str:
 
 def _dtype(live: Any) -> str:
     return str(live.dtype) if _kinds.is_tensor(live) else str(live.dtype.str)
+
+
+def _loads_as_usual(module: Any) -> bool:
+    usual = sys.modules["torch"].nn.Module.load_state_dict
+    return getattr(module.load_state_dict, "__func__", None) is usual
 
 
 def _is_extra_state(key: object) -> bool:

@@ -59,8 +59,10 @@ class Staging:
                 torch.cuda.synchronize(gpu)  # Another stream may still be writing to the state.
             for index in self._on_device:
                 views[index].copy_(values[index], non_blocking=values[index].is_cuda)
-            for index in self._on_host:
-                views[index].copy_(values[index])
+            if on_host := self._on_host:
+                torch._foreach_copy_(
+                    [views[index] for index in on_host], [values[index] for index in on_host]
+                )
             for gpu in gpus:
                 torch.cuda.synchronize(gpu)
 

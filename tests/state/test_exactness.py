@@ -67,6 +67,19 @@ def test_stopping_after_each_step_changes_no_bit(tmp_path, size, num_workers):
     assert size == 1 or states[0] != states[1]  # each rank has batch-norm statistics of its own
 
 
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_stock_dataloader_is_exact_between_epochs(tmp_path, num_workers):
+    def epoch():
+        loader = torch.utils.data.DataLoader(Augmented(), 4, shuffle=True, num_workers=num_workers)
+        return bits([list(loader), torch.rand(1)])
+
+    epoch()
+    save(tmp_path, {})
+    expected = epoch()
+    resume(tmp_path, {})
+    assert epoch() == expected
+
+
 @pytest.mark.filterwarnings("ignore:.*set_vital")
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_a_stateful_dataloader_keeps_its_place(tmp_path, num_workers):

@@ -226,6 +226,27 @@ def test_a_warm_start_loads_only_what_is_asked_for_and_only_once(tmp_path, by):
     assert resume(tmp_path, state, **options) == 1 and not model.bias.any()
 
 
+def test_a_warm_start_that_overwrites_the_learning_rate_warns(tmp_path, caplog):
+    uuid = save(tmp_path, {"optimizer": trained(nn.Linear(1, 1), lr=0.1)}, run="source")
+    resume(tmp_path, {"optimizer": trained(nn.Linear(1, 1), lr=0.1)}, warm_start=uuid)
+    assert "overwrites" not in caplog.text
+    resume(tmp_path, {"optimizer": trained(nn.Linear(1, 1), lr=0.5)}, warm_start=uuid)
+    assert "['lr'], now 0.5, with the saved 0.1" in caplog.text
+
+
+def test_a_modules_own_load_state_dict_may_adapt_only_a_warm_start(tmp_path):
+    class Lenient(nn.Sequential):
+        def load_state_dict(self, state):
+            super().load_state_dict(state, strict=False)
+
+    source, larger = nn.Sequential(nn.Linear(1, 1)), Lenient(nn.Linear(1, 1), nn.Linear(1, 1))
+    uuid = save(tmp_path, {"model": source})
+    with pytest.raises(errors.StateMismatch, match=r"1\.bias"):
+        resume(tmp_path, {"model": larger})
+    resume(tmp_path, {"model": larger}, run="warm", warm_start=uuid)
+    assert bits(larger[0]) == bits(source[0])
+
+
 def test_a_warm_start_from_something_else_says_what_to_do(tmp_path):
     (tmp_path / "export").mkdir()
     (tmp_path / "export" / "model.pt").write_text("weights")

@@ -211,9 +211,10 @@ def test_a_lazy_module_and_extra_state(tmp_path):
     assert bits(loaded) == bits(saved)
 
 
-def test_a_wrapped_module_loads_without_its_wrapper(tmp_path):
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+def test_a_wrapped_module_loads_without_its_wrapper(tmp_path, wrap):
     saved, loaded = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-    save(tmp_path, {"model": torch.nn.DataParallel(saved)})
+    save(tmp_path, {"model": wrap(saved)})
     resume(tmp_path, {"model": loaded})
     assert bits(loaded) == bits(saved)
 
