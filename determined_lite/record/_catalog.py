@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite.constants import METADATA_FILE
+from determined_lite.constants import METADATA_FILE, RECORD_ROOT
 from determined_lite.record import _layout
 from determined_lite.record._log import Entry
-from determined_lite.record._manifest import Manifest, read_manifest, write_tombstone
+from determined_lite.record._manifest import Manifest, read_manifest, write_manifest, write_tombstone
 from determined_lite.record._state import RunLog, RunState, open_log
-from determined_lite.storage import _transfer
+from determined_lite.storage import _paths, _transfer
 from determined_lite.storage._filesystem import FilesystemStore
-from determined_lite.storage._store import ObjectStore, check_name
+from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -83,32 +83,67 @@ class Catalog:
         if run is not None:
             self._log(run).append(propose)
 
-    def delete(self, uuid: str) -> None:
-        """Delete a checkpoint, pinned or not. Doing it again finishes an interrupted deletion."""
-        run = self._owner_for_deletion(uuid)
-        if run is None:
+    def delete(self, uuid: str, *, any_folder: bool = False) -> None:
+        """Delete a checkpoint, pinned or not. Doing it again finishes an interrupted deletion.
+
+        A folder that is not in the record must look like one of Determined's, unless `any_folder` is set.
+        """
+        owner = self._owner(uuid)
+        if owner is None:
+            self._check_unrecorded(uuid, any_folder)
+            self.store.delete_tree(uuid)
+        elif owner.run is None:
             write_tombstone(self.store, uuid, None)
             self.store.delete_tree(uuid)
-            return
-        log = self._log(run)
-        if uuid in log.state.intents:
-            raise errors.CheckpointNotFound(f"Checkpoint {uuid} was never committed. {_LIST_HINT}")
-        log.append(lambda state: {"type": "delete", "uuids": [uuid]} if uuid in state.checkpoints else None)
-        purge(log, run, [uuid])
+        elif uuid in self._log_without_live_save(owner.run, uuid).state.intents:
+            sweep(self._logs[owner.run], [uuid])
+        else:
+            entry = {"type": "delete", "uuids": [uuid]}
+            self._logs[owner.run].append(lambda state: entry if uuid in state.checkpoints else None)
+            purge(self._logs[owner.run], owner.run, [uuid])
 
-    def _owner_for_deletion(self, uuid: str) -> str | None:
-        check_name(uuid, "checkpoint id")
-        for run, log in self._logs.items():
-            if uuid in log.state.checkpoints:
-                return run
-        if manifest := read_manifest(self.store, uuid):
-            return manifest.run
+    def trim(self, uuid: str, globs: Sequence[str]) -> dict[str, int]:
+        """Delete the files that `globs` match, and return what is left. No run resumes from the rest."""
+        from determined_lite.storage import _managers
+
+        owner = self._owner(uuid)
+        if owner is None:
+            self._check_unrecorded(uuid, any_folder=True)
+            return _managers.delete_matching(self.store, uuid, globs)
+        log = None if owner.run is None else self._log_without_live_save(owner.run, uuid)
+        left = _paths.survivors({entry.path: entry.size for entry in owner.files}, globs)
+        if owner.stage != "written" or not left:
+            self.delete(uuid)
+            return {}
+        if any(entry.path not in left for entry in owner.files):
+            if log is not None:
+                log.append(lambda state: {"type": "trim", "uuid": uuid, "size": sum(left.values())})
+            kept = [entry for entry in owner.files if entry.path in left]
+            write_manifest(self.store, owner._replace(files=kept, partial=True))
+        return _managers.delete_matching(self.store, uuid, globs)
+
+    def _owner(self, uuid: str) -> Manifest | None:
+        """The stored manifest, at any stage. If it is lost, an open log may still know the run."""
+        run = next((run for run, log in self._logs.items() if uuid in log.state.checkpoints), None)
+        stand_in = None if run is None else Manifest(uuid, run, "files", {}, [])
+        try:
+            return read_manifest(self.store, uuid) or stand_in
+        except errors.RecordCorrupt:
+            if stand_in is None:
+                raise
+            return stand_in
+
+    def _log_without_live_save(self, run: str, uuid: str) -> RunLog:
+        log = self._log(run)
+        if uuid in log.state.intents and uuid not in log.state.debris():
+            raise errors.Error(f"Checkpoint {uuid} is not committed: run {run!r} may still be writing it.")
+        return log
+
+    def _check_unrecorded(self, uuid: str, any_folder: bool) -> None:
         paths = [entry.path for entry in self._listing(uuid).files]
-        if METADATA_FILE not in paths and not _UUID.fullmatch(uuid):
-            raise errors.CheckpointNotFound(
-                f"{self.store.url}/{uuid} is not a checkpoint, so it is left alone."
-            )
-        return None
+        holds_more = any(path.startswith(("tensorboard/experiment/", f"{RECORD_ROOT}/")) for path in paths)
+        if holds_more or not (any_folder or METADATA_FILE in paths or _UUID.fullmatch(uuid)):
+            raise errors.Error(f"{self.store.url}/{uuid} is not a checkpoint, so it is left alone.")
 
 
 _LIST_HINT = "open_run(name).checkpoints() lists a run's checkpoints."

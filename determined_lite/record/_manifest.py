@@ -23,6 +23,7 @@ class Manifest(NamedTuple):
     metadata: dict[str, Any]
     files: list[FileEntry]
     stage: Stage = "written"
+    partial: bool = False  # some of its files were deleted on purpose
 
 
 def write_manifest(store: ObjectStore, manifest: Manifest) -> None:
@@ -40,6 +41,4 @@ def read_manifest(store: ObjectStore, uuid: str) -> Manifest | None:
         return None
     with _codec.interpreting(store, key):
         files = [FileEntry(check_key(path), int(size), digest) for path, size, digest in document["files"]]
-        return Manifest(
-            uuid, document["run"], document["kind"], document["metadata"], files, document["stage"]
-        )
+        return Manifest(**{**document, "uuid": uuid, "files": files})

@@ -131,8 +131,8 @@ class RunLedger(StoreLedger):
         elif offered is not None and not self._restored:
             logger.warning(
                 "RUN %r HAS STARTED OVER: the script saves without having restored checkpoint %s "
-                "(step %s). That checkpoint is now pinned, and the earlier metrics are set aside. To continue "
-                "a run, call ctx.checkpoint.resume(), or restore ctx.info.latest_checkpoint.",
+                "(step %s). That checkpoint is now pinned, and the earlier metrics are set aside. "
+                "To continue a run, call ctx.checkpoint.resume(), or restore ctx.info.latest_checkpoint.",
                 self._run,
                 offered.uuid,
                 offered.step,

@@ -1,0 +1,133 @@
+"""Delete checkpoints and TensorBoard files: `python -m determined_lite.exec.gc_checkpoints --help`."""
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from determined_lite import _secrets, errors, storage, tensorboard
+from determined_lite.constants import LOG_FORMAT
+from determined_lite.exec import _gc_arguments
+from determined_lite.record._catalog import Catalog
+from determined_lite.storage import _locate, _paths, _transfer
+
+__all__ = ["DeletionFailed", "delete_checkpoints", "delete_tensorboards", "main"]
+
+logger = logging.getLogger("determined_lite.exec.gc_checkpoints")
+
+Survivors = dict[str, dict[str, int]]
+
+
+class DeletionFailed(errors.StorageError):
+    """Some checkpoints could not be deleted. `survivors` is the result for the others."""
+
+    survivors: Survivors
+
+
+def delete_checkpoints(
+    manager: storage.StorageManager,
+    to_delete: Sequence[str | Mapping[str, Any]],
+    globs: Sequence[str] | bool | None = None,
+    dry_run: bool = False,
+) -> Survivors:
+    """Delete checkpoints, update their runs' records, and return the paths and sizes left of each.
+
+    Without `globs` whole checkpoints go, and with an empty list nothing does. One that is already
+    gone is no error. A dry run only logs, and returns nothing. Every checkpoint is tried before
+    `DeletionFailed` is raised.
+    """
+    if isinstance(globs, bool):  # older releases of Determined have dry_run in this place
+        globs, dry_run = None, globs or dry_run
+    ids = _gc_arguments.checked_ids(to_delete)
+    patterns = [_paths.EVERYTHING] if globs is None else _paths.check_globs(globs)
+    catalog = Catalog(_locate.open_store(manager))
+    survivors: Survivors = {}
+    failed, freed = [], 0
+    for storage_id in ids:
+        try:
+            before = {entry.path: entry.size for entry in _transfer.list_files(catalog.store, storage_id)}
+            left = _paths.survivors(before, patterns)
+            if patterns and not dry_run:
+                left = _delete(catalog, storage_id, patterns)
+        except (errors.Error, ValueError) as error:
+            logger.error("Cannot delete checkpoint %s: %s", storage_id, error)
+            failed.append(storage_id)
+            continue
+        size = sum(before.values()) - sum(left.values())
+        freed += size
+        if not before:
+            logger.info("Checkpoint %s is already gone", storage_id)
+        else:
+            verb = "Would delete" if dry_run else "Deleted"
+            logger.info(
+                "%s %s checkpoint %s: %s bytes", verb, "from" if left else "all of", storage_id, f"{size:,}"
+            )
+        if not dry_run:
+            survivors[storage_id] = left
+    logger.info("%s %s bytes of checkpoints", "Would free" if dry_run else "Freed", f"{freed:,}")
+    if failed:
+        failure = DeletionFailed(
+            f"{len(failed)} of {len(ids)} checkpoints were not deleted: {', '.join(failed)}"
+        )
+        failure.survivors = survivors
+        raise failure
+    return survivors
+
+
+def _delete(catalog: Catalog, storage_id: str, patterns: Sequence[str]) -> dict[str, int]:
+    try:
+        if _paths.EVERYTHING not in patterns:
+            return catalog.trim(storage_id, patterns)
+        catalog.delete(storage_id, any_folder=True)
+    except errors.CheckpointNotFound:
+        catalog.store.delete_tree(storage_id)  # an empty folder or an unfinished upload may be left
+    return {}
+
+
+def delete_tensorboards(manager: tensorboard.TensorboardManager, dry_run: bool = False) -> None:
+    """Delete the stored TensorBoard files of the manager's experiment or trial."""
+    size = sum(item.size for item in manager.store.list(manager.sync_path.as_posix()))
+    if not dry_run:
+        manager.delete()
+    verb = "Would free" if dry_run else "Freed"
+    logger.info("%s %s bytes of TensorBoard files in %s", verb, f"{size:,}", manager.sync_path)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command. It exits with 2 for bad input, having deleted nothing, and 1 if a deletion failed."""
+    parser = _gc_arguments.make_parser()
+    try:
+        arguments = _gc_arguments.check(parser.parse_args(argv))
+        manager = storage.build(arguments.storage_config, None)
+        events = arguments.tensorboards and tensorboard.build(
+            *arguments.tensorboards, None, arguments.storage_config
+        )
+    except (ValueError, TypeError, errors.Error) as error:
+        parser.error(str(error))
+
+    # Only ours: at DEBUG, the cloud clients would log their requests' credentials.
+    logging.basicConfig(format=LOG_FORMAT)
+    logger.setLevel(arguments.log_level)
+    logger.info("Storage: %s", _secrets.mask(arguments.storage_config))
+    root = manager.store.local_path("any")
+    if root is not None and not root.parent.is_dir():
+        parser.error(f"{root.parent} is not a folder. Check the storage config, and that it is mounted.")
+
+    succeeded = True
+    try:
+        delete_checkpoints(manager, arguments.ids, arguments.globs, arguments.dry_run)
+    except errors.Error as error:
+        logger.error("%s", error)
+        succeeded = False
+    try:
+        if events:
+            delete_tensorboards(events, arguments.dry_run)
+    except errors.Error as error:
+        logger.error("Cannot delete the TensorBoard files: %s", error)
+        succeeded = False
+    if not succeeded:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
