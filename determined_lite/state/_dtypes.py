@@ -69,6 +69,11 @@ def item_size(name: str) -> int:
     return int((for_torch(name) if is_torch(name) else for_numpy(name)).itemsize)
 
 
+def alignment(name: str) -> int:
+    """The largest power of two that divides the item size."""
+    return item_size(name) & -item_size(name)
+
+
 def view(memory: Any, offset: int, name: str, shape: tuple[int, ...], size: int) -> Any:
     """A tensor or array that shares `size` bytes of writable `memory`."""
     if not is_torch(name):

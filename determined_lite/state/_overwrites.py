@@ -33,7 +33,7 @@ def warnings(restores: list[_restore.Restore], changed: Mapping[str, tuple[Any, 
 
 
 def warm_start_warnings(restores: list[_restore.Restore]) -> Iterator[str]:
-    """A new run has no earlier hparams to compare with, so any differing optimizer setting counts."""
+    """A new run has no earlier hparams, so any differing optimizer setting counts."""
     for restore in restores:
         if not _kinds.is_optimizer(restore.target):
             continue
@@ -41,8 +41,8 @@ def warm_start_warnings(restores: list[_restore.Restore]) -> Iterator[str]:
         for path, live, saved in _differences(restore.target.param_groups, saved_groups, ("param_groups",)):
             if path[2] != "param_names":
                 yield (
-                    f"The warm start overwrites {_tree.show((restore.saved.name, *path))}, now {live!r}, with "
-                    f"the saved {saved!r}. To keep your settings, set them after resume(), or name only the "
+                    f"The warm start overwrites {_tree.show((restore.saved.name, *path))}, now {live!r}, "
+                    f"with the saved {saved!r}. To keep yours, set it after resume(), or name only the "
                     "entries to load, as in resume(state, warm=['model'])."
                 )
                 break

@@ -89,7 +89,7 @@ def _target_size(total: int, holders: int, *, small: bool) -> int:
 def _packed(slots: list[Slot], target: int) -> Iterator[list[Slot]]:
     file: list[Slot] = []
     size = 0
-    for slot in slots:
+    for slot in sorted(slots, key=lambda slot: slot.offset):
         if file and size + slot.size > target:
             yield file
             file, size = [], 0

@@ -11,8 +11,8 @@ _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 
 
-def header(slots: Iterable[Slot]) -> bytes:
-    """The bytes that come before the data of `slots`, in that order."""
+def header(slots: Iterable[Slot], block: int = 64, shift: int = 0) -> bytes:
+    """What comes before the data of `slots`, padded so that the data begins `shift` bytes into a block."""
     described: dict[str, Any] = {_METADATA: {"format": "pt"}}
     end = 0
     for slot in slots:
@@ -24,7 +24,7 @@ def header(slots: Iterable[Slot]) -> bytes:
         }
         end += slot.size
     text = json.dumps(described, separators=(",", ":")).encode()
-    text += b" " * (-(_LENGTH_BYTES + len(text)) % 64)  # aligns the data
+    text += b" " * ((shift - _LENGTH_BYTES - len(text)) % block)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 

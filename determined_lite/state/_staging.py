@@ -114,17 +114,18 @@ class Staging:
 
 def _place(descriptions: list[Description]) -> list[Slot]:
     """Slots with no gaps, as safetensors demands. Wide types come first, which keeps all of them aligned."""
-    widths = [_dtypes.item_size(description[2]) for description in descriptions]
     slots: dict[int, Slot] = {}
     taken = {(entry, "__metadata__") for entry in {description[0] for description in descriptions}}
     offset = 0
-    for index in sorted(range(len(widths)), key=lambda index: -(widths[index] & -widths[index])):
+    for index in sorted(
+        range(len(descriptions)), key=lambda index: -_dtypes.alignment(descriptions[index][2])
+    ):
         entry, name, dtype, shape, _ = descriptions[index]
         name = (name or entry).encode(errors="replace").decode()
         while (entry, name) in taken:
             name += "'"
         taken.add((entry, name))
-        size = math.prod(shape) * widths[index]
+        size = math.prod(shape) * _dtypes.item_size(dtype)
         slots[index] = Slot(entry, name, dtype, tuple(shape), offset, size)
         offset += size
     return [slots[index] for index in range(len(slots))]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from determined_lite import errors
-from determined_lite.state import _format, _safetensors
+from determined_lite.state import _direct, _dtypes, _format, _safetensors
 from determined_lite.state._capture import Snapshot
 from determined_lite.state._format import RankState, TensorRecord
 from determined_lite.state._plan import Candidate, Offer, Plan
@@ -75,10 +75,17 @@ class Writer:
         copied = self._copy(to_copy, uuid)
         to_write = [file.path for file in plan.new if file.writer == self._rank]
         to_write += [path for path in to_copy if path not in copied]
-        sources = {path: self._pieces(self._members[path]) for path in to_write}
+        images = {path: self._image(self._members[path]) for path in to_write}
+        written = []
+        if (folder := self._store.local_path(uuid)) is not None:
+            written = _direct.write(
+                folder, {path: images.pop(path) for path in to_write if _direct.suits(images[path])}
+            )
+        sources = {path: image.pieces() for path, image in images.items()}
         own = RankState(self._snapshot.entries, self._snapshot.generators, self.records)
         sources[_format.rank_file(self._rank)] = [_format.dump_rank(own)]
-        return [*copied.values(), *_transfer.upload(self._store, uuid, sources)]
+        # This upload also syncs the folder.
+        return [*copied.values(), *written, *_transfer.upload(self._store, uuid, sources)]
 
     def _compare_with(self, previous: Previous) -> tuple[list[FileEntry], set[int]]:
         """The previous files in which nothing has changed, and all slots that have not changed."""
@@ -114,12 +121,17 @@ class Writer:
             path: file for path in paths if sizes.get(f"{uuid}/{path}") == (file := previous.files[path]).size
         }
 
-    def _pieces(self, members: Iterable[int]) -> list[bytes | memoryview]:
+    def _image(self, members: Iterable[int]) -> _direct.Image:
         slots = sorted((self._snapshot.slots[index] for index in members), key=lambda slot: slot.offset)
-        runs: list[list[int]] = []
+        runs: list[range] = []
         for slot in slots:
-            if runs and runs[-1][1] == slot.offset:
-                runs[-1][1] += slot.size
-            elif slot.size:
-                runs.append([slot.offset, slot.offset + slot.size])
-        return [_safetensors.header(slots), *(self._snapshot.memory[start:end] for start, end in runs)]
+            start = runs.pop().start if runs and runs[-1].stop == slot.offset else slot.offset
+            runs.append(range(start, slot.offset + slot.size))
+        longest = max(runs, key=len)
+        # Direct writes need the longest run to lie as far into a block of the file as it does in memory.
+        shift = longest.start - sum(map(len, runs[: runs.index(longest)]))
+        if len(longest) >= _direct.WORTHWHILE and shift % _dtypes.alignment(slots[0].dtype) == 0:
+            header = _safetensors.header(slots, _direct.BLOCK, shift)
+        else:
+            header = _safetensors.header(slots)
+        return _direct.Image(header, self._snapshot.memory, runs)

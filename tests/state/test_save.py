@@ -1,6 +1,7 @@
 """What happens behind the loop."""
 
 import os
+import resource
 import signal
 import sys
 import threading
@@ -8,12 +9,14 @@ import time
 
 import psutil
 import pytest
+import safetensors.torch
 import torch
 
 from determined_lite import core, errors, open_run
+from determined_lite.state import _direct
 from determined_lite.storage import _transfer
 from determined_lite.storage._locate import open_store
-from tests.state.support import bits, resume, saved_steps, start, trained
+from tests.state.support import bits, resume, save, saved_steps, start, trained
 from tests.support.processes import wait_until
 from tests.support.ranks import Ranks, rank_outcomes, run_ranks
 
@@ -60,6 +63,38 @@ def test_every_save_of_a_changing_state_is_its_own(tmp_path):
         tensor = torch.full(shapes[step], -1)
         resume(tmp_path, {"t": tensor}, run=f"reader {step}", warm_start=handle.uuid)
         assert tensor.eq(step).all()
+
+
+@pytest.mark.parametrize("block", [4096, 2])
+def test_large_files_of_odd_sizes_are_written_whole(tmp_path, monkeypatch, block):
+    # With blocks of 2 bytes a disk refuses the direct writes, as some filesystems refuse all.
+    monkeypatch.setattr(_direct, "BLOCK", block)
+    kinds = [torch.int64, torch.float32, torch.bfloat16, torch.uint8]
+    sizes = [3, (1 << 20) + 1, 0, 5, (1 << 18) + 7]
+    state = {
+        name: [(torch.rand(size) * 99).to(kind) for size in sizes for kind in kinds] for name in ("a", "b")
+    }
+    uuid, loaded = save(tmp_path, state), {"a": [], "b": []}
+    resume(tmp_path, loaded)
+    assert bits(loaded) == bits(state)
+    stock = {}
+    for path in (tmp_path / uuid).glob("b-*"):
+        stock |= safetensors.torch.load_file(path)
+    assert bits([stock[str(index)] for index in range(len(stock))]) == bits(state["b"])
+
+
+def save_past_a_size_limit(rank, storage):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    with start(storage) as ctx:
+        ctx.checkpoint.save({"weights": torch.ones(2)}, 1)
+        ctx.checkpoint.save({"weights": torch.ones(1 << 20)}, 2)
+
+
+def test_a_write_that_the_system_cuts_short_fails_the_script(tmp_path):
+    [outcome] = rank_outcomes(save_past_a_size_limit, 1, tmp_path)
+    assert outcome.exit_code == 1 and isinstance(outcome.error, errors.StorageError)
+    assert saved_steps(tmp_path) == [1] and len(list(tmp_path.glob("*/*.safetensors"))) == 1
 
 
 def save_many_slowly(rank, storage):
