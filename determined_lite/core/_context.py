@@ -1,6 +1,7 @@
 """`Context`: the sub-contexts of one attempt, and the order in which it ends."""
 
 import atexit
+import functools
 import logging
 import os
 import sys
@@ -11,12 +12,17 @@ from typing import Any
 from determined_lite import errors
 from determined_lite.backends._protocols import Backend, Options
 from determined_lite.backends._stop import Ending, Interruptions, StopReason
+from determined_lite.core import _hooks
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._distributed import DistributedContext
+from determined_lite.core._experimental import ExperimentalCoreContext
 from determined_lite.core._preempt import PreemptContext, PreemptMode
+from determined_lite.core._profiler import ProfilerContext
 from determined_lite.core._searcher import SearcherContext
 from determined_lite.core._signals import SignalExit
 from determined_lite.core._train import EarlyExitReason, TrainContext
+from determined_lite.hooks._dispatch import Dispatch
+from determined_lite.record._provenance import ProvenanceWriter
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +33,7 @@ class Context:
     """What `core.init()` returns. Use it in a `with` block, or call `start()` and `close()`.
 
     Attributes:
-        checkpoint, distributed, preempt, searcher, train: The sub-contexts.
+        checkpoint, distributed, experimental, preempt, profiler, searcher, train: The sub-contexts.
         info: The run's name, the attempt, the latest checkpoint and the rest of `ClusterInfo`.
     """
 
@@ -47,13 +53,39 @@ class Context:
         self.info = backend.info
         self.distributed = distributed
         self.preempt = PreemptContext(team, preempt_mode, interruptions, backend.acknowledge_stop)
-        self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check)
+        self.profiler = ProfilerContext(backend, distributed.local_rank, self._check)
+        self.experimental = ExperimentalCoreContext(backend.reports)
+        self._hooks: Dispatch | None = None
+        self._provenance: ProvenanceWriter | None = None
+        if distributed.rank == 0:
+            backend = self._begin_as_chief(options)
+        self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check, self._hooks)
         self.checkpoint = CheckpointContext(
             backend, team, interruptions, self._check, self.preempt._note_save
         )
         self.searcher = SearcherContext(backend.decisions, team.world, lambda: bool(interruptions.reason))
-        team.on_failure(interruptions.fail)
+        team.on_failure(self._note_rank_failure)
         atexit.register(self._close_at_exit)
+
+    def _begin_as_chief(self, options: Options) -> Backend:
+        """Start on provenance and hooks. Returns the backend through which the hooks hear of events."""
+        backend, info = self._backend, self.info
+        try:
+            self._provenance = ProvenanceWriter(backend.store, info.run_name, info.attempt, backend.hparams)
+            if not options.hooks:
+                return backend
+            self._hooks = _hooks.open_dispatch(backend)
+            self._hooks.attach(options.hooks, *_hooks.resume_point(backend))
+            return _hooks.watched(backend, self._hooks)
+        except BaseException as error:
+            self._team.abort(error)
+            self._end(self._ending(error), [])
+            raise
+
+    def _note_rank_failure(self, error: Exception) -> None:
+        self._interruptions.fail(error)
+        if self._hooks is not None and not self._closed:
+            self._hooks.rank_failed(error)
 
     @property
     def hparams(self) -> dict[str, Any]:
@@ -65,6 +97,8 @@ class Context:
         if level not in _ALERT_LEVELS:
             raise ValueError(f"level must be one of {', '.join(_ALERT_LEVELS)}, not {level!r}")
         self._backend.reports.alert(title, description, level)
+        if self._hooks is not None and os.getpid() == self._pid:
+            self._hooks.alert(title, description, level)
 
     def _check(self) -> None:
         if self._closed:
@@ -125,14 +159,11 @@ class Context:
 
     def _run_exit_steps(self, error: BaseException | None) -> list[BaseException]:
         failures: list[BaseException] = []
-
-        def attempt(step: Callable[[], object]) -> None:
-            try:
-                step()
-            except BaseException as failure:
-                failures.append(failure)
-
+        attempt = functools.partial(_attempt, failures)
         backend = self._backend
+        if self._hooks is not None:
+            self._hooks.expect_end()
+        attempt(self.profiler.off)
         attempt(self.checkpoint._finish_saves)
         if failures or not self._leaves_in_good_order(error):
             attempt(lambda: self._team.abort(failures[0] if failures else error or SystemExit()))
@@ -142,13 +173,26 @@ class Context:
         if isinstance(error, errors.InvalidHP):
             attempt(lambda: self.train.report_early_exit(EarlyExitReason.INVALID_HP))
         ending = self._ending(failures[0] if failures and not _is_failure(error) else error)
+        self._end(ending, failures)
+        return failures
+
+    def _end(self, ending: Ending, failures: list[BaseException]) -> None:
+        attempt = functools.partial(_attempt, failures)
+        backend, hooks = self._backend, self._hooks
         superseded = isinstance(self._interruptions.error, errors.Superseded)
         attempt(backend.events.discard if superseded else backend.events.close)
+        earlier = len(failures)
         attempt(lambda: backend.end(ending))
+        if hooks is not None:
+            unrecorded = len(failures) > earlier and ending.outcome != "failed"
+            attempt(lambda: hooks.end(*(self._ending(failures[-1]) if unrecorded else ending)))
         attempt(lambda: self._team.on_failure(None))
         attempt(self.distributed.close)
+        if self._provenance is not None:
+            attempt(self._provenance.finish)
+        if hooks is not None:
+            attempt(hooks.wait)
         attempt(self.preempt.close)
-        return failures
 
     def _leaves_in_good_order(self, error: BaseException | None) -> bool:
         if isinstance(error, SystemExit) and not isinstance(error, SignalExit):
@@ -177,6 +221,13 @@ class Context:
 
     def _unclosed(self) -> BaseException | None:
         return None if self.preempt._acknowledged else RuntimeError("the script ended without ctx.close()")
+
+
+def _attempt(failures: list[BaseException], step: Callable[[], object]) -> None:
+    try:
+        step()
+    except BaseException as failure:
+        failures.append(failure)
 
 
 def _is_failure(error: BaseException | None) -> bool:

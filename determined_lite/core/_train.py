@@ -1,6 +1,7 @@
 """`ctx.train`: metrics, progress and status."""
 
 import enum
+import math
 import pathlib
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 from determined_lite import _values
 from determined_lite.backends._protocols import Reports
 from determined_lite.constants import TRAINING, VALIDATION
+from determined_lite.hooks._dispatch import Dispatch
 from determined_lite.record._rows import MetricRow
 from determined_lite.tensorboard._session import EventSession
 
@@ -25,11 +27,19 @@ class TrainContext:
     copied during the call, and stored in the background.
     """
 
-    def __init__(self, reports: Reports, events: EventSession, rank: int, check: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        reports: Reports,
+        events: EventSession,
+        rank: int,
+        check: Callable[[], None],
+        hooks: Dispatch | None = None,
+    ) -> None:
         self._reports = reports
         self._events = events
         self._is_chief = rank == 0
         self._check = check
+        self._hooks = hooks
 
     def report_training_metrics(
         self,
@@ -73,14 +83,30 @@ class TrainContext:
         if self._is_chief:
             self._events.report(row)
         self._reports.report(row)
+        if self._hooks is not None:
+            self._hooks.metrics(row)
 
-    def report_progress(self, progress: float) -> None:
-        """Report the share of the work that is done, from 0 to 1."""
+    def report_progress(
+        self, progress: float, *, epoch: float | None = None, tokens: int | None = None
+    ) -> None:
+        """Report the share of the work that is done, from 0 to 1.
+
+        Args:
+            progress: That share.
+            epoch: For hooks: how many epochs are complete, in all attempts. It may have a fraction.
+            tokens: For hooks: how many tokens have been trained on, in all attempts.
+        """
         value = _values.plain(progress, "progress")
         if not _values.is_number(value) or not 0 <= value <= 1:
             raise ValueError(f"progress must be a number from 0 to 1, not {progress!r}")
+        epochs = _values.plain(epoch, "epoch")
+        if epochs is not None and not (_values.is_number(epochs) and 0 <= epochs < math.inf):
+            raise ValueError(f"epoch must be a number, 0 or more, not {epoch!r}")
+        tokens = None if tokens is None else _values.step_count(tokens, "tokens")
         self._check()
         self._reports.set_progress(float(value))
+        if self._hooks is not None:
+            self._hooks.progress(float(value), epochs, tokens)
 
     def set_status(self, status: str) -> None:
         """Say in free text what the run is doing."""

@@ -90,6 +90,8 @@ class RunState:
                     AttemptEntry(number, entry["time"], entry["holder"], entry["lease"], base)
                 )
                 self.about.update(entry["about"])
+            case "about":
+                self.about.update(entry["about"])
             case "base":
                 self._change_attempt(entry, base=self._point(entry["base"]))
                 self._change_commit(entry["base"], damaged=False)

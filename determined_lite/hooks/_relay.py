@@ -1,0 +1,109 @@
+"""How a supervisor tells the hooks of a death that the process could not report itself.
+
+While its hooks have yet to hear the end, the chief keeps a briefing in the supervisor's private folder.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import pathlib
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+from determined_lite import _secrets
+from determined_lite.hooks import _attached
+from determined_lite.hooks._hook import End, Hook, Position
+from determined_lite.hooks._mailbox import Mailbox
+from determined_lite.hooks._run import HookedRun, Link
+
+logger = logging.getLogger(__name__)
+
+_VARIABLE = "DET_LITE_HOOK_BRIEFING"
+
+
+class Briefing:
+    """The chief's side. Without a supervisor it does nothing."""
+
+    def __init__(self) -> None:
+        self._path = os.environ.get(_VARIABLE)
+        self._lock = threading.Lock()
+        self._withdrawn = False
+
+    def write(self, hooks: Sequence[Hook], run: HookedRun, at: Position) -> None:
+        if self._path:
+            arguments = {name: value for hook in hooks for name, value in _supervised(hook)}
+            briefing = {"hooks": arguments, "name": run.name, "attempt": run.attempt, "links": run.links}
+            self._replace({**briefing, "at": at})
+
+    def withdraw(self) -> None:
+        self._replace({"hooks": {}})
+        self._withdrawn = True
+
+    def _replace(self, briefing: Mapping[str, object]) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._path and not self._withdrawn:
+                # It may hold a webhook's URL.
+                private = os.open(f"{self._path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+                with open(private, "w") as file:
+                    json.dump(briefing, file)
+                os.replace(f"{self._path}.new", self._path)
+
+
+def _supervised(hook: Hook) -> list[tuple[str, object]]:
+    """Numbered, because a run may have two hooks of a kind."""
+    return [(f"{name} {id(hook)}", value) for name, value in (hook._for_supervisor() or {}).items()]
+
+
+class Relay:
+    """The supervisor's side, for one start of its child."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        child_environment: Mapping[str, str],
+        run: str | None,
+        *,
+        first_machine: bool = True,
+    ) -> None:
+        self._path = pathlib.Path(folder, f"hooks-{os.urandom(4).hex()}.json")
+        self._child_environment = child_environment
+        self._run = run
+        self._first_machine = first_machine
+        self.environment = {_VARIABLE: str(self._path)}
+
+    def report(self, outcome: str, reason: str) -> None:
+        """Tell the hooks how the child ended, unless they know. It never raises or waits for long."""
+        try:
+            self._report(outcome, _secrets.mask_text(reason))
+        except Exception as error:
+            logger.warning("The hooks could not be told how the process ended: %s", error)
+
+    def _report(self, outcome: str, reason: str) -> None:
+        if self._path.exists():
+            briefing = json.loads(self._path.read_text())
+            self._path.unlink()
+            hooks = [_attached.build(key.split()[0], value) for key, value in briefing["hooks"].items()]
+        elif self._first_machine and outcome == "failed":
+            # It never came as far as core.init(), so only the launcher's own hooks are known.
+            briefing = {}
+            hooks = [hook for hook in _attached.requested(self._child_environment) if hook._for_supervisor()]
+        else:
+            return
+        links = {name: Link(*link) for name, link in briefing.get("links", {}).items()}
+        run = HookedRun(briefing.get("name", self._run or "unnamed"), briefing.get("attempt", 0), {}, links)
+        at = Position(*briefing.get("at", [0]))._replace(time=time.time())
+        mailboxes = []
+        for hook in hooks:
+            try:
+                hook.check()
+                hook.run = run
+                hook.attach()
+            except Exception as error:
+                logger.warning("The %s hook cannot be told of the end: %s", type(hook).__name__, error)
+                continue
+            mailboxes.append(Mailbox(hook))
+            mailboxes[-1].post_end(End(at, outcome, reason))
+        for mailbox in mailboxes:
+            mailbox.wait()
