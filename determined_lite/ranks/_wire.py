@@ -1,6 +1,7 @@
 """Authenticated bytes, and the socket that ties each rank to its chief."""
 
 import contextlib
+import hashlib
 import hmac
 import json
 import socket
@@ -23,7 +24,8 @@ class Seal:
     """Signs and checks messages with a key made of `parts`."""
 
     def __init__(self, *parts: str) -> None:
-        self._key = hmac.digest(b"determined_lite ranks 1", json.dumps(parts).encode(), "sha256")
+        key = hmac.digest(b"determined_lite ranks 1", json.dumps(parts).encode(), "sha256")
+        self._keyed = hashlib.blake2b(key=key, digest_size=_TAG_SIZE)  # far quicker than HMAC on a few bytes
 
     def name(self, purpose: str) -> str:
         """A word that only holders of the key can work out."""
@@ -40,7 +42,10 @@ class Seal:
         return message
 
     def _tag(self, place: bytes, message: bytes | memoryview) -> bytes:
-        return hmac.digest(self._key, b"".join((place, b"\0", message)), "sha256")
+        tag = self._keyed.copy()
+        tag.update(place + b"\0")
+        tag.update(message)
+        return tag.digest()
 
 
 class Line:

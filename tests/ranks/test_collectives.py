@@ -1,7 +1,9 @@
+import concurrent.futures
 import contextlib
 import gc
 import hashlib
 import os
+import resource
 import threading
 
 import pytest
@@ -206,3 +208,18 @@ def stop_notice(rank):
 
 def test_a_stop_notice_reaches_every_rank_even_one_that_listens_late():
     assert run_ranks(stop_notice, 3) == [[7]] * 3
+
+
+def a_hundred_threads(_):
+    def as_rank(rank):
+        place = {"local_rank": rank % 10, "local_size": 10, "cross_rank": rank // 10, "cross_size": 10}
+        with contextlib.closing(DistributedContext(rank=rank, size=100, **place)) as ranks:
+            return sum(ranks.allgather(rank)), ranks.broadcast_local(rank)
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    with concurrent.futures.ThreadPoolExecutor(100) as threads:
+        return list(threads.map(as_rank, range(100)))
+
+
+def test_a_hundred_ranks_on_ten_machines():
+    assert run_ranks(a_hundred_threads, 1) == [[(4950, rank // 10 * 10) for rank in range(100)]]
