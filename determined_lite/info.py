@@ -2,8 +2,14 @@
 
 import dataclasses
 import functools
+import importlib
+import os
 from collections.abc import Callable
 from typing import Any
+
+from determined_lite import _discovery
+
+SUPERVISOR_VARIABLE = "DET_LITE_SUPERVISOR"
 
 
 @dataclasses.dataclass
@@ -14,6 +20,10 @@ class TrialInfo:
     experiment_id: int
     trial_seed: int
     hparams: dict[str, Any]
+    # Scripts written for Determined read these, private as they are.
+    _config: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    _steps_completed: int = dataclasses.field(default=0, repr=False)
+    _trial_run_id: int = dataclasses.field(default=1, repr=False)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -53,6 +63,18 @@ class ClusterInfo:
         return self._trial
 
 
+def describe_task(task: _discovery.Task) -> ClusterInfo:
+    trial = None if task.trial is None else TrialInfo(**task.trial)
+    return ClusterInfo(**task.cluster, _trial=trial, _find_latest_checkpoint=lambda: task.latest_checkpoint)
+
+
 def get_cluster_info() -> ClusterInfo | None:
     """The task's description if a launcher or a cluster provides one, else None. `ctx.info` is always set."""
-    return None
+    task = _discovery.find_task()
+    if os.environ.get(SUPERVISOR_VARIABLE) and (task is None or task.trial is None):
+        # By name, because the answer comes from storage, which lies in the layers above this one.
+        supervised = importlib.import_module("determined_lite.backends.standalone._supervised")
+        info: ClusterInfo | None = supervised.cluster_info()
+        if info is not None:
+            return info
+    return None if task is None else describe_task(task)

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import xxhash
-
 from determined_lite import errors
 from determined_lite.backends._ledger import SHARED_FOLDER_LAG, StoreLedger, newest_whole
 from determined_lite.backends._protocols import Backend, Options
 from determined_lite.backends._reader import VerifiedReader
 from determined_lite.backends._single_trial import SingleTrial
 from determined_lite.backends._stop import Ending, Interruptions
+from determined_lite.backends._supervision import Orders, watch_stop_file
+from determined_lite.backends.standalone import _supervised
 from determined_lite.backends.standalone._attempt import Attempt
 from determined_lite.backends.standalone._reports import FollowerReports, Objective, RunReports
 from determined_lite.backends.standalone._run_ledger import RunLedger
@@ -47,12 +47,34 @@ class _Briefing(NamedTuple):
 
 
 def open_standalone(options: Options, team: Team, interruptions: Interruptions) -> Backend:
+    orders = Orders.received()
+    backend = _open(
+        _supervised.overridden(options, orders) if orders else options, team, interruptions, orders
+    )
+    if orders:
+        backend = _supervised.attached(backend, orders, is_chief=team.world.rank == 0)
+    return _heeding_stop_file(backend, interruptions)
+
+
+def _heeding_stop_file(backend: Backend, interruptions: Interruptions) -> Backend:
+    watch = watch_stop_file(interruptions)
+    if watch is None:
+        return backend
+
+    def end(ending: Ending) -> None:
+        watch.stop()
+        backend.end(ending)
+
+    return backend._replace(end=end)
+
+
+def _open(options: Options, team: Team, interruptions: Interruptions, orders: Orders | None) -> Backend:
     store = open_store(options.storage)
     if team.world.rank != 0:
         briefing = team.world.decide("core.init()", _chief_only)
         return _follow(store, options, team, briefing)
     with contextlib.ExitStack() as on_failure:
-        chief = _Chief(store, options, team, interruptions, on_failure)
+        chief = _Chief(store, options, team, interruptions, orders, on_failure)
         backend = chief.backend(team.world.decide("core.init()", chief.begin))
         on_failure.pop_all()
         return backend
@@ -69,12 +91,14 @@ class _Chief:
         options: Options,
         team: Team,
         interruptions: Interruptions,
+        orders: Orders | None,
         on_failure: contextlib.ExitStack,
     ) -> None:
         self._store = store
         self._options = options
         self._team = team
         self._interruptions = interruptions
+        self._orders = orders
         self._on_failure = on_failure
         self._reader = VerifiedReader()
 
@@ -88,7 +112,11 @@ class _Chief:
             resume=options.resume,
             allow_changed_hparams=options.allow_changed_hparams,
         )
-        claim = claim_run(self._store, request)
+        if self._orders:
+            claim = _supervised.claim(self._store, request, self._orders)
+            _supervised.report_held(self._orders, self._store, claim.name, claim.attempt)
+        else:
+            claim = claim_run(self._store, request)
         tensorboard = _layout.tensorboard(claim.name, "1")
         self._attempt = attempt = Attempt(claim, self._interruptions)
         self._events = _events(self._store, options, tensorboard, attempt.number, rank=0)
@@ -201,7 +229,7 @@ def _info(
             return briefing.warm_start
         return briefing.candidates[0] if briefing.verified else verify(briefing.candidates)
 
-    number = xxhash.xxh3_64_intdigest(briefing.run.encode()) % (2**31 - 1) + 1
+    number = _supervised.run_number(briefing.run)
     places: list[Any] = team.world.allgather("core.init()", (team.machine, os.uname().nodename))
     hosts = dict(sorted(places))
     return ClusterInfo(
@@ -215,7 +243,14 @@ def _info(
         container_addrs=list(hosts.values()) if len(hosts) > 1 else ["127.0.0.1"],
         container_slot_counts=[places.count(place) for place in hosts.items()],
         container_rank=team.machine,
-        _trial=TrialInfo(number, number, briefing.seed, options.hparams),
+        _trial=TrialInfo(
+            number,
+            number,
+            briefing.seed,
+            options.hparams,
+            _steps_completed=briefing.step or 0,
+            _trial_run_id=briefing.attempt,
+        ),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
 

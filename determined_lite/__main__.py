@@ -1,0 +1,3 @@
+from determined_lite.cli import main
+
+main()

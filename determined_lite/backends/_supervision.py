@@ -1,0 +1,141 @@
+"""What a supervisor and its child tell each other.
+
+Orders go down in one environment variable, so they reach ranks on any machine. Reports come up as lines
+of a file in a private folder, and a stop request is a file too: nothing here needs a signal or a socket.
+"""
+
+import contextlib
+import json
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+from determined_lite._background import Periodic
+from determined_lite.backends._stop import Interruptions, StopReason
+from determined_lite.info import SUPERVISOR_VARIABLE
+from determined_lite.record._identity import Identity
+
+STOP_FILE_VARIABLE = "DET_LITE_STOP_FILE"
+
+_STOP_FILE_INTERVAL = 0.1
+
+
+class Orders(NamedTuple):
+    folder: str
+    slurm_job: str | None
+    launch: dict[str, Any]  # the Identity of the command
+    seed: int  # for a new run
+    run: str | None = None  # these two override the script's arguments
+    storage: str | None = None
+    known_run: str | None = None  # these two are what an earlier child of this launch chose
+    known_storage: str | None = None
+    restarted: bool = False  # an earlier child has held `known_run`
+
+    @classmethod
+    def received(cls) -> "Orders | None":
+        """This process's orders, if it is supervised."""
+        text = os.environ.get(SUPERVISOR_VARIABLE)
+        orders = cls(**json.loads(text)) if text else None
+        # A job that the script submits inherits its environment, but not its supervisor.
+        return orders if orders and orders.slurm_job == os.environ.get("SLURM_JOB_ID") else None
+
+    def to_environment(self) -> dict[str, str]:
+        return {SUPERVISOR_VARIABLE: json.dumps(self._asdict()), STOP_FILE_VARIABLE: str(self.stop_file)}
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(**self.launch)
+
+    @property
+    def stop_file(self) -> pathlib.Path:
+        return pathlib.Path(self.folder, "stop")
+
+    def write_trial(self, trial: dict[str, Any]) -> None:
+        pathlib.Path(self.folder, "trial.json").write_text(json.dumps(trial))
+
+    def read_trial(self) -> dict[str, Any] | None:
+        """A search's description of the trial. It is a file, because it can outgrow a variable."""
+        try:
+            return dict(json.loads(pathlib.Path(self.folder, "trial.json").read_bytes()))
+        except FileNotFoundError:
+            return None
+
+    def report(self, kind: str, **fields: Any) -> None:
+        """Ranks that the command has started on another machine have no folder, and need not report."""
+        line = json.dumps({"kind": kind, **fields}).encode() + b"\n"
+        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/reports", "ab", 0) as file:
+            file.write(line)
+
+    def read_reports(self) -> "Reported":
+        try:
+            *lines, _unfinished = pathlib.Path(self.folder, "reports").read_bytes().split(b"\n")
+        except FileNotFoundError:
+            lines = []
+        return Reported([json.loads(line) for line in lines])
+
+
+class Held(NamedTuple):
+    """An attempt that a child has begun."""
+
+    run: str
+    storage: str  # as for DET_LITE_STORAGE, so it can hold secrets
+    attempt: int
+
+
+class Reported:
+    """What one child has reported so far. It may have called `core.init()` any number of times."""
+
+    def __init__(self, reports: list[dict[str, Any]]) -> None:
+        self.held: list[Held] = []
+        self.ending: dict[str, Any] | None = None  # of the last one held: outcome, reason and orderly
+        self.listening = False  # it has called should_preempt()
+        self.refusal: str | None = None  # an error that another try would only repeat
+        self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
+        self.failed_rank: tuple[int, int] | None = None  # the rank and its return code
+        for report in reports:
+            self._apply(report)
+
+    def _apply(self, report: dict[str, Any]) -> None:
+        match report["kind"]:
+            case "held" if (held := Held(*report["held"])) not in self.held:
+                self.held.append(held)
+                self.ending, self.listening = None, False
+            case "ended":
+                self.ending = report
+            case "listening":
+                self.listening = True
+            case "refused":
+                self.refusal = report["error"]
+            case "correction":
+                self.correction = report["run"], report["storage"]
+            case "rank failed":
+                self.failed_rank = report["rank"], report["code"]
+
+
+def note_listening() -> None:
+    """From now on the stop file is enough, and the supervisor need not signal."""
+    if orders := Orders.received():
+        orders.report("listening")
+
+
+def write_stop_file(path: pathlib.Path, reason: StopReason) -> None:
+    draft = path.with_suffix(".new")
+    draft.write_text(reason.name)
+    draft.replace(path)
+
+
+def watch_stop_file(interruptions: Interruptions) -> Periodic | None:
+    """A started thread that turns the appearance of `DET_LITE_STOP_FILE` into a stop request."""
+    if not (name := os.environ.get(STOP_FILE_VARIABLE)):
+        return None
+    path = pathlib.Path(name).absolute()
+
+    def look() -> None:
+        with contextlib.suppress(FileNotFoundError):
+            named = StopReason.__members__.get(path.read_text(errors="replace").strip())
+            interruptions.request_stop(named or StopReason.SUPERVISOR)
+
+    watch = Periodic("Reading the stop file", look, _STOP_FILE_INTERVAL)
+    watch.wake()
+    watch.start()
+    return watch

@@ -1,0 +1,72 @@
+"""Building the typer app from the table of commands, and showing errors without tracebacks."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import typer
+
+from determined_lite import _secrets, errors
+from determined_lite.constants import VERSION
+
+_SUMMARY = "Run training jobs that can be stopped anywhere and continued exactly."
+
+
+def run_app(commands: Mapping[str, str], groups: Mapping[str, str]) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("det-lite: %(message)s"))
+    logger = logging.getLogger("determined_lite")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        _build(commands, groups, sys.argv[1:])(prog_name="det-lite")
+    except (errors.Error, ValueError, OSError) as error:
+        if os.environ.get("DET_LITE_DEBUG"):
+            raise
+        print(f"det-lite: error: {_secrets.mask_text(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ValueError) else 1)
+
+
+def _build(commands: Mapping[str, str], groups: Mapping[str, str], arguments: Sequence[str]) -> typer.Typer:
+    """With only the command that `arguments` name, or with all of them for help and completion."""
+    app = _new_app(_SUMMARY)
+    app.callback()(_top_options)
+    named = [name for name in commands if name.split() == list(arguments[: len(name.split())])]
+    parents = {"": app}
+    for name in named or commands:
+        group, _, word = name.rpartition(" ")
+        if group not in parents:
+            parents[group] = _new_app(groups[group])
+            app.add_typer(parents[group], name=group)
+        module, _, function = commands[name].rpartition(".")
+        parents[group].command(word)(getattr(importlib.import_module(f"{__package__}.{module}"), function))
+    return app
+
+
+def _new_app(summary: str) -> typer.Typer:
+    return typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,  # It would print local variables, secrets among them.
+        rich_markup_mode=None,  # Users' brackets stay text.
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"det-lite {VERSION}")
+        raise typer.Exit
+
+
+def _top_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass

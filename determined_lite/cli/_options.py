@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+Storage = Annotated[
+    str | None,
+    typer.Option(
+        "--storage",
+        metavar="URL",
+        help="A folder, or an s3://, gs:// or az:// URL. Default: DET_LITE_STORAGE, else your data folder.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+Command = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)]
+RunName = Annotated[
+    str | None,
+    typer.Option(
+        "--run", metavar="NAME", help="The run's name. Default: the same command continues its run."
+    ),
+]
+NprocPerNode = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N", help="Start this many ranks on each machine through torchrun; or gpu, cpu, auto."
+    ),
+]
+MaxRestarts = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="How often to restart after a crash. Default: 5.")
+]
+Grace = Annotated[
+    float | None,
+    typer.Option(
+        min=0, metavar="SECONDS", help="How long a stop may take before signals follow. Default: 300."
+    ),
+]
+
+
+def is_experiment_file(words: Sequence[str]) -> bool:
+    """Whether the arguments name an experiment file, where a command would follow `--`."""
+    return len(words) == 1 and "--" not in sys.argv and words[0].lower().endswith((".yaml", ".yml", ".json"))

@@ -1,0 +1,94 @@
+"""One start of the command on this machine."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+from determined_lite.backends._stop import StopReason
+from determined_lite.backends._supervision import Orders, write_stop_file
+from determined_lite.launch import _processes
+from determined_lite.launch._capture import Capture
+from determined_lite.launch._job import Job
+
+
+class Child:
+    """Starts the command in a session of its own, out of reach of signals for our process group."""
+
+    def __init__(
+        self,
+        job: Job,
+        orders: Orders,
+        mark: str,
+        on_exit: Callable[[int], object],
+        *,
+        node: int = 0,
+        torchrun_options: Sequence[str] = (),
+    ) -> None:
+        """`on_exit` gets the return code, on another thread. Raises `OSError` if nothing can be started."""
+        self.orders = orders
+        self._mark = mark
+        if job.trial is not None:
+            orders.write_trial(job.trial)
+        environment = {
+            "PYTHONUNBUFFERED": "1",
+            **os.environ,
+            **job.environment,
+            **orders.to_environment(),
+            mark: "1",
+        }
+        self._process = subprocess.Popen(
+            _command_line(job, mark, torchrun_options),
+            cwd=job.folder,
+            env=environment,
+            stdin=None if job.echo else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if job.echo and not _share_a_file(1, 2) else subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.output = Capture(orders, node, environment)
+        for pipe, descriptor in ((self._process.stdout, 1), (self._process.stderr, 2)):
+            if pipe:
+                self.output.read(pipe, descriptor if job.echo else None)
+        self._waiter = threading.Thread(
+            target=lambda: on_exit(self._process.wait()), name="det-lite: child", daemon=True
+        )
+        self._waiter.start()
+
+    def request_stop(self, reason: StopReason) -> None:
+        write_stop_file(self.orders.stop_file, reason)
+
+    def send(self, signum: int) -> None:
+        """Signal the command and all that it has started."""
+        _processes.signal_tree(self._mark, signum, self._process.pid if self._waiter.is_alive() else None)
+
+    def sweep(self) -> None:
+        """End whatever is left, and read the last of its output."""
+        if self._process.returncode is None:
+            self.send(signal.SIGKILL)
+        self._waiter.join()
+        _processes.end_tree(self._mark, self._process.pid)
+        self.output.drain()
+
+
+def _command_line(job: Job, mark: str, torchrun_options: Sequence[str]) -> list[str]:
+    command = list(job.command)
+    if command[0].endswith(".py") and not os.access(os.path.join(job.folder or "", command[0]), os.X_OK):
+        command.insert(0, sys.executable)
+    elif command[0].endswith(".py") and "/" not in command[0]:
+        command[0] = f"./{command[0]}"
+    if job.nproc_per_node is None:
+        return command
+    options = torchrun_options or ("--standalone", "--local-addr=127.0.0.1")
+    agent = [sys.executable, "-m", "determined_lite.launch._torchrun", mark]
+    return [*agent, *options, f"--nproc-per-node={job.nproc_per_node}", "--no-python", "--", *command]
+
+
+def _share_a_file(first: int, second: int) -> bool:
+    """If so, one pipe serves both, and keeps their order."""
+    try:
+        return os.path.sameopenfile(first, second)
+    except OSError:
+        return True

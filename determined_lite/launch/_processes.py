@@ -1,0 +1,100 @@
+"""Finding and ending all that a command has started, even after its supervisor was killed.
+
+Descendants can leave their process group and session, as torchrun's ranks do, but they keep their
+environment. So a tree of processes is marked by a variable of its own.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+MARK_PREFIX = "DET_LITE_TREE_"
+
+# A shell costs a millisecond to start. It reads a line on an orderly end, and nothing if we die.
+_GUARDIAN = 'trap "" HUP INT TERM USR1 USR2; read -r _ || exec "$@"'
+
+_LEFTOVER_PATIENCE = 2.0
+_KILL_PATIENCE = 10.0
+
+
+class ProcessTree:
+    """While it is open: a mark for the processes, a private folder, and a guardian for both."""
+
+    def __enter__(self) -> "ProcessTree":
+        self.mark = MARK_PREFIX + os.urandom(8).hex().upper()
+        self.folder = tempfile.mkdtemp(prefix="det-lite-")
+        self._guardian = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARDIAN, "det-lite", sys.executable, "-m", __name__, self.mark, self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        return self
+
+    def new_folder(self) -> str:
+        return tempfile.mkdtemp(dir=self.folder)
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._guardian.communicate(b"\n")
+
+
+def signal_tree(mark: str, signum: int, group: int | None = None) -> bool:
+    """Signal `group` and the groups of the marked processes, once each. False if none is marked."""
+    marked = marked_processes(mark)
+    groups = set() if group is None else {group}
+    for pid in marked:
+        with contextlib.suppress(ProcessLookupError):
+            groups.add(os.getpgid(pid))
+    for found in groups - {os.getpgrp()}:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(found, signum)
+    return bool(marked)
+
+
+def end_tree(mark: str, group: int | None = None, patience: float = _LEFTOVER_PATIENCE) -> None:
+    """Ask what is left to end, and kill what has not after `patience` seconds."""
+    if patience and signal_tree(mark, signal.SIGTERM, group):
+        deadline = time.monotonic() + patience
+        while marked_processes(mark) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while signal_tree(mark, signal.SIGKILL, group) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def marked_processes(mark: str) -> list[int]:
+    # A Slurm job that the command has submitted inherits the mark, and may land on this machine.
+    job = os.environ.get("SLURM_JOB_ID")
+    own_job = b"\0SLURM_JOB_ID=%s\0" % job.encode() if job else None
+    return [
+        pid
+        for pid, environment in _environments()
+        if b"\0%s=" % mark.encode() in environment
+        if b"\0SLURM_JOB_ID=" not in environment or (own_job and own_job in environment)
+    ]
+
+
+def _environments() -> Iterator[tuple[int, bytes]]:
+    if sys.platform == "linux":  # Several times quicker than psutil, which counts in a search.
+        for name in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb", 0) as file:
+                yield int(name), b"\0" + file.readall()
+    else:
+        import psutil
+
+        for process in psutil.process_iter(["environ"]):
+            pairs = (process.info["environ"] or {}).items()
+            yield process.pid, os.fsencode("".join(f"\0{name}={value}" for name, value in pairs) + "\0")
+
+
+if __name__ == "__main__":
+    end_tree(sys.argv[1], patience=0)
+    shutil.rmtree(sys.argv[2], ignore_errors=True)

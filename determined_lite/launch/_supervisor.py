@@ -1,0 +1,244 @@
+"""Seeing one run through: starting its command, stopping it gently, and restarting it after crashes."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import queue
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from determined_lite import _secrets, errors
+from determined_lite.backends._stop import StopReason
+from determined_lite.backends._supervision import Held, Orders, Reported
+from determined_lite.launch._child import Child
+from determined_lite.launch._job import Job, Result
+from determined_lite.launch._nodes import Event, NodeExit, Peers
+from determined_lite.launch._processes import ProcessTree
+from determined_lite.launch._verdict import Exit, Verdict, judge, local_exit, made_progress
+from determined_lite.record._heartbeat import read_heartbeat
+from determined_lite.record._launches import launch_identity
+from determined_lite.record._state import RunState, open_log
+from determined_lite.storage._locate import location_text, open_store
+
+logger = logging.getLogger(__name__)
+
+SECRET_VARIABLE = "DET_LITE_JOB_SECRET"
+
+_TERM_TO_KILL = 10.0
+# When one machine fails, the ranks on the others notice within seconds, and record why.
+_FAILURE_TO_TERM, _FAILURE_TO_KILL = 15.0, 45.0
+_RESTART_PAUSE = 0.5
+
+
+class Supervisor:
+    """Runs a `Job` once. Many can run side by side, each on a thread of its own."""
+
+    def __init__(
+        self, job: Job, *, on_killed: Callable[[Result], object] | None = None, peers: Peers | None = None
+    ) -> None:
+        """`on_killed` hears of each attempt whose outcome we had to record, because its process could not."""
+        secret = job.environment.get(SECRET_VARIABLE) or os.environ.get(SECRET_VARIABLE)
+        secret = peers.secret if peers else secret or os.urandom(24).hex()
+        self._job = dataclasses.replace(job, environment={**job.environment, SECRET_VARIABLE: secret})
+        self._on_killed = on_killed
+        self._peers = peers or Peers()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._stop = StopReason.NONE
+        self._hurried = False
+        self._orders = first_orders(job)
+
+    def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
+        """Ask the command to save and leave. Any thread or signal handler may call this."""
+        self._hurried |= reason == self._stop == StopReason.INTERRUPT
+        self._stop = max(self._stop, reason)
+        self._events.put(None)
+
+    def run(self) -> Result:
+        with ProcessTree() as tree:
+            result = Result("failed", 1)
+            try:
+                self._peers.gather(self._events.put, self.request_stop, lambda: bool(self._stop))
+                result = self._restart_until_done(tree)
+            finally:
+                self._peers.dismiss(result.exit_code)
+        return result
+
+    def _restart_until_done(self, tree: ProcessTree) -> Result:
+        job, restarts, fruitless, corrected = self._job, 0, 0, False
+        result = Result("failed", 1)
+        while True:
+            if self._stop:
+                verdict = judge(Exit(0), Reported([]), self._stop)._replace(reason=self._stop.ending.reason)
+                return Result(*verdict[:3], result.run, result.storage, result.attempt, self._stop)
+            verdict, reported, result = self._start_once(tree)
+            if reported.correction and not corrected:
+                corrected = True
+                run, storage = reported.correction
+                self._orders = self._orders._replace(known_run=run, known_storage=storage)
+                continue
+            if not verdict.may_restart or self._peers.lost:
+                break
+            if reported.held:
+                run, storage, _ = reported.held[0]
+                self._orders = self._orders._replace(known_run=run, known_storage=storage, restarted=True)
+            fruitless = 0 if any(map(_got_further, reported.held)) else fruitless + 1
+            if restarts >= job.max_restarts:
+                break
+            if job.patience is not None and fruitless >= job.patience:
+                logger.warning("Giving up after %d attempts in a row without a new checkpoint.", fruitless)
+                break
+            restarts += 1
+            logger.warning("Restart %d of %d, because %s", restarts, job.max_restarts, result.reason)
+            with contextlib.suppress(queue.Empty):
+                self._events.put(self._events.get(timeout=_RESTART_PAUSE * min(fruitless, 10)))
+        return result
+
+    def _start_once(self, tree: ProcessTree) -> tuple[Verdict, Reported, Result]:
+        orders = self._orders._replace(folder=tree.new_folder())
+        options = self._peers.start(orders)
+        try:
+            child = Child(self._job, orders, tree.mark, self._note_exit, torchrun_options=options)
+        except OSError as error:
+            verdict = Verdict("failed", *cannot_start(error))
+            return verdict, Reported([]), Result(*verdict[:3])
+        last_line = ""
+        try:
+            try:
+                exit = self._wait(child)
+            finally:
+                child.sweep()
+            reported = orders.read_reports()
+            verdict = judge(exit, reported, self._stop)
+            tail = child.output.tail.decode(errors="replace")
+            reason = verdict.reason and _secrets.mask_text(verdict.reason)
+            result = Result(verdict.outcome, verdict.exit_code, reason, stop=self._stop, tail=tail)
+            if reported.held:
+                result = result._replace(**reported.held[-1]._asdict())
+            if reported.held and reported.ending is None:
+                last_line = f"det-lite: {reason}\n"
+                self._record_for_child(reported.held[-1], result)
+            return verdict, reported, result
+        finally:
+            child.output.close(last_line)
+
+    def _note_exit(self, code: int) -> None:
+        self._events.put(NodeExit(0, Exit(code)))
+
+    def _wait(self, child: Child) -> Exit:
+        """Until the command has ended on every machine. Returns the failure that explains the most."""
+        exits: dict[int, Exit] = {}
+        due: dict[int, float] = {signal.SIGTERM: math.inf, signal.SIGKILL: math.inf}
+        told = StopReason.NONE
+
+        def plan(term_in: float, kill_in: float) -> None:
+            for signum, delay in ((signal.SIGTERM, term_in), (signal.SIGKILL, kill_in)):
+                if signum in due:
+                    due[signum] = min(due[signum], time.monotonic() + delay)
+
+        while len(exits) < self._peers.size:
+            if self._stop > told:
+                told = self._stop
+                child.request_stop(told)
+                self._peers.tell(stop=int(told))
+                # A command that does not ask about preemption would never see the file.
+                listening = child.orders.read_reports().listening
+                plan(self._job.grace if listening else 0, self._job.grace + _TERM_TO_KILL)
+            if self._hurried:
+                plan(0, 0)
+            for signum in [signum for signum, moment in due.items() if moment <= time.monotonic()]:
+                del due[signum]
+                if child.orders.read_reports().listening:
+                    logger.warning("The command has not stopped, so it gets %s.", signal.Signals(signum).name)
+                child.send(signum)
+                self._peers.tell(signal=int(signum))
+
+            wait = min(due.values(), default=math.inf) - time.monotonic()
+            with contextlib.suppress(queue.Empty):
+                event = self._events.get(timeout=min(max(wait, 0), 3600))
+                if isinstance(event, NodeExit) and event.node not in exits:
+                    own = event.node == 0
+                    exits[event.node] = (
+                        local_exit(event.exit.code, child.orders.read_reports()) if own else event.exit
+                    )
+                    if event.exit.code and not told and len(exits) < self._peers.size:
+                        plan(_FAILURE_TO_TERM if child.orders.read_reports().held else 0, _FAILURE_TO_KILL)
+        return min(exits.values(), key=lambda exit: (exit.code == 0, exit.code in (-15, 143), exit.code > 0))
+
+    def _record_for_child(self, held: Held, result: Result) -> None:
+        def propose(state: RunState) -> dict[str, Any] | None:
+            if state.attempts[held.attempt - 1].end or len(state.attempts) > held.attempt:
+                return None
+            end = {**summary, "outcome": result.outcome, "reason": result.reason}
+            return {"type": "end", "attempt": held.attempt, "end": end}
+
+        try:
+            store = open_store(held.storage)
+            summary = read_heartbeat(store, held.run, held.attempt)
+            summary.pop("time", None)
+            recorded = open_log(store, held.run).append(propose)
+        except errors.Error as error:
+            logger.warning("The outcome of run %r could not be recorded: %s", held.run, error)
+            return
+        if recorded and self._on_killed:
+            try:
+                self._on_killed(result)
+            except Exception as error:
+                logger.warning("Reporting the end of run %r failed: %s", held.run, error)
+
+
+def first_orders(job: Job) -> Orders:
+    return Orders(
+        folder="",
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
+        launch=launch_identity(job.command, os.path.abspath(job.folder or "."))._asdict(),
+        seed=int.from_bytes(os.urandom(4), "big") >> 1,
+        run=job.run,
+        storage=None if job.storage is None else location_text(job.storage),
+    )
+
+
+def cannot_start(error: OSError) -> tuple[int, str]:
+    """A shell's exit code for it, and the reason."""
+    code = 127 if isinstance(error, FileNotFoundError) else 126
+    return code, f"{error.filename!r} cannot be started: {error.strerror}"
+
+
+def _got_further(held: Held) -> bool:
+    try:
+        return made_progress(open_log(open_store(held.storage), held.run).state, held.attempt)
+    except errors.Error:
+        return False
+
+
+@contextlib.contextmanager
+def stop_on_signals(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
+    """On the main thread, turn signals into stop requests.
+
+    SIGUSR1 and SIGUSR2 are how schedulers warn of a time limit, so they count as a nearing deadline.
+    """
+    reasons = {
+        signal.SIGTERM: StopReason.SUPERVISOR,
+        signal.SIGHUP: StopReason.SUPERVISOR,
+        signal.SIGUSR1: StopReason.DEADLINE,
+        signal.SIGUSR2: StopReason.DEADLINE,
+        signal.SIGINT: StopReason.INTERRUPT,
+    }
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+        del reasons[signal.SIGHUP]
+
+    def handle(signum: int, _frame: object) -> None:
+        if signum == signal.SIGINT:
+            with contextlib.suppress(OSError):
+                os.write(2, b"\ndet-lite: Stopping. Press Ctrl-C again to kill the command.\n")
+        request_stop(reasons[signal.Signals(signum)])
+
+    previous = {signum: signal.signal(signum, handle) for signum in reasons}
+    try:
+        yield
+    finally:
+        for signum, handler in previous.items():
+            signal.signal(signum, handler)
