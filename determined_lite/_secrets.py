@@ -14,11 +14,12 @@ _SECRET_NAME = re.compile(
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _URL_SIGNATURE = re.compile(r"([?&][\w-]*(?:sig|signature|token|credential|key)=)[^&\s]+", re.IGNORECASE)
+_WEBHOOK_PATH = re.compile(r"(?<=://hooks\.slack\.com/)[^\s'\"]+")
 
 
 def mask_text(text: str) -> str:
     """Hide the credentials of any URL in `text`."""
-    return _URL_SIGNATURE.sub(rf"\1{MASK}", _URL_PASSWORD.sub(MASK, text))
+    return _URL_SIGNATURE.sub(rf"\1{MASK}", _URL_PASSWORD.sub(MASK, _WEBHOOK_PATH.sub(MASK, text)))
 
 
 def mask(value: Any, name: str = "") -> Any:

@@ -18,4 +18,6 @@ def _own_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name != "SLURM_CONF" and (name.startswith(_AMBIENT_PREFIXES) or name in _AMBIENT_NAMES):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("user-data")))
+    empty = tmp_path_factory.mktemp("user")
+    monkeypatch.setenv("XDG_DATA_HOME", str(empty / "data"))
+    monkeypatch.setenv("DET_LITE_INFO_DIR", str(empty / "info"))

@@ -12,6 +12,7 @@ from determined_lite.record._hparams import Changes
 from determined_lite.record._manifest import Kind, Manifest
 from determined_lite.record._retention import Keep
 from determined_lite.record._rows import MetricRow
+from determined_lite.record._state import RunLog
 from determined_lite.storage._store import ObjectStore
 from determined_lite.storage._transfer import FileEntry
 from determined_lite.tensorboard._session import EventSession
@@ -95,6 +96,12 @@ class Reports(Protocol):
     def report(self, row: MetricRow) -> None:
         """Never waits."""
 
+    def report_system(self, group: str, metrics: dict[str, Any]) -> None:
+        """The profiler's figures for this machine, from its own thread. Never waits."""
+
+    def note_source(self, uuid: str, model_version: tuple[int, int] | None) -> None:
+        """This run's metrics are about that checkpoint, and maybe a registered model's id and version."""
+
     def set_progress(self, progress: float) -> None: ...
 
     def set_status(self, status: str) -> None: ...
@@ -139,3 +146,4 @@ class Backend(NamedTuple):
     acknowledge_stop: Callable[[], None]
     flush: Callable[[], None]  # waits until every report is stored
     end: Callable[[Ending], None]  # records the outcome and ends the backend's threads
+    log: RunLog | None = None  # the chief's open log, where the record keeps the run

@@ -1,12 +1,12 @@
 """Reading checkpoints' files, verified, without reading the resume point twice."""
 
 import contextlib
+import os
 import pathlib
-import shutil
 from collections.abc import Iterator, Sequence
 
 from determined_lite.record._catalog import Located
-from determined_lite.storage import _transfer
+from determined_lite.storage import _staging, _transfer
 from determined_lite.storage._filesystem import FilesystemStore
 from determined_lite.storage._transfer import FileEntry
 
@@ -31,7 +31,7 @@ class VerifiedReader:
 
     def forget(self) -> None:
         if self._download is not None:
-            shutil.rmtree(self._download, ignore_errors=True)
+            _staging.discard(self._download)
         self._checked = self._download = None
 
     def download(self, checkpoint: Located, entries: Sequence[FileEntry], target: pathlib.Path) -> None:
@@ -44,7 +44,7 @@ class VerifiedReader:
             _transfer.download(checkpoint.store, checkpoint.manifest.uuid, entries, target)
         finally:
             if downloaded:
-                shutil.rmtree(downloaded, ignore_errors=True)
+                _staging.discard(downloaded)
 
     @contextlib.contextmanager
     def opened(self, checkpoint: Located, entries: Sequence[FileEntry]) -> Iterator[pathlib.Path]:
@@ -56,11 +56,13 @@ class VerifiedReader:
             yield folder
             return
         downloaded = self._take_download(checkpoint) or self._stage(checkpoint, entries)
+        owner = os.getpid()
         try:
             _remove_unselected(downloaded, manifest.files, entries)
             yield downloaded
         finally:
-            shutil.rmtree(downloaded, ignore_errors=True)
+            if os.getpid() == owner:  # a forked child leaves the block too
+                _staging.discard(downloaded)
 
     def _take_download(self, checkpoint: Located) -> pathlib.Path | None:
         if self._checked != checkpoint.manifest.uuid or self._download is None:
@@ -73,7 +75,7 @@ class VerifiedReader:
         try:
             _transfer.download(checkpoint.store, checkpoint.manifest.uuid, entries, folder)
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            _staging.discard(folder)
             raise
         return folder
 

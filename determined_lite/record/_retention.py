@@ -70,11 +70,11 @@ def expendable(keep: Keep, commits: Sequence[Commit]) -> list[str]:
         kept.update(uuid for uuid, step in steps if step is not None and step % keep.every == 0)
     if keep.best and keep.metric:
         ranked = rank_by_score([c for c in commits if not c.damaged], keep.metric, keep.smaller_is_better)
-        kept.update(_leaders(ranked, keep.best))
+        kept.update(leaders(ranked, keep.best))
     return [commit.uuid for commit in commits if commit.uuid not in kept]
 
 
-def _leaders(ranked: Sequence[Commit], count: int) -> list[str]:
+def leaders(ranked: Sequence[Commit], count: int) -> list[str]:
     """The first `count` places. A model exported at the step of a saved state shares its place."""
     places: dict[object, dict[str, str]] = {}
     for commit in ranked:

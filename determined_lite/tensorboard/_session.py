@@ -197,6 +197,8 @@ class EventSession:
                 self._resume = _ResumePoint(row.steps_completed - 1, frozenset())
                 if _TOP in self._sequences:
                     self._sequences[_TOP].restart(row.steps_completed)
+        if row.steps_completed == 0 and self._resume.step:
+            return  # A baseline reported at every start; written again, it would hide its tag's later points.
         shown = self._resume.reported if row.steps_completed == self._resume.step else None
         for step, metrics in _tags.by_step(row.steps_completed, row.metrics, row.batch_metrics):
             values = {

@@ -49,7 +49,9 @@ class Attempt:
 
     def end(self, ending: Ending) -> None:
         self._beating.stop()
-        reason = ending.reason and _secrets.mask_text(ending.reason)[:_LONGEST_REASON]
+        early_exit = self.summary.get("early_exit")
+        reason = ending.reason or (early_exit and f"early exit: {early_exit}")
+        reason = reason and _secrets.mask_text(reason)[:_LONGEST_REASON]
         end = {**self.summary, "outcome": ending.outcome, "reason": reason}
         self.append(lambda state: {"type": "end", "end": end})
 

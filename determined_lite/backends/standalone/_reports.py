@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,12 @@ class FollowerReports:
         if row.group not in self._groups_dropped:
             self._groups_dropped.add(row.group)
             logger.warning("Only rank 0's metrics are kept. Gather those of group %r to it.", row.group)
+
+    def report_system(self, group: str, metrics: dict[str, Any]) -> None:
+        """Only the chief's machine is profiled."""
+
+    def note_source(self, uuid: str, model_version: tuple[int, int] | None) -> None:
+        logger.info("Run %s uses checkpoint %s", self._run, uuid)
 
     def set_progress(self, progress: float) -> None:
         """The chief's progress stands for the run."""
@@ -134,6 +141,11 @@ class RunReports(FollowerReports):
             self._events.sync_soon()
         elif waiting >= _FLUSH_ROWS:
             self._flushing.wake()
+
+    def report_system(self, group: str, metrics: dict[str, Any]) -> None:
+        base, now = self._attempt.entry.base, time.time()
+        step = self.last_step or (base.step if base else 0) or 0
+        self.history.add(MetricRow(group, step, now, {**metrics, "time": now}, None))
 
     def flush_for_commit(self) -> None:
         """Store the history up to a checkpoint. A hole in a curve is no reason to give up the weights."""

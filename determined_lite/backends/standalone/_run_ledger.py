@@ -37,12 +37,14 @@ class RunLedger(StoreLedger):
         self._base_is_settled = False
         reports.on_validation = self.housekeeping.note_validation
 
-    def start(self, warm_start: str | None) -> str | None:
+    def start(self, warm_start: str | None, *, is_pinned: bool = False) -> str | None:
         """Take up the run where it stands. Returns the warm start, if it applies."""
         self._show_base()
         self.housekeeping.start()
         if warm_start is not None and not self.candidates():
-            self._warm_start = _catalog.pin_warm_start(self._catalog, warm_start, self._attempt.run)
+            if not is_pinned:
+                warm_start = _catalog.pin_warm_start(self._catalog, warm_start, self._attempt.run)
+            self._warm_start = warm_start
         return self._warm_start
 
     def candidates(self, kind: Kind | None = None) -> list[str]:
