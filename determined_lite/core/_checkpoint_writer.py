@@ -33,6 +33,7 @@ class CheckpointWriter:
                 f"Rank {team.world.rank} called checkpoint.{method}(), but only rank 0 may. "
                 "To store files from every rank, call it on all of them with shard=True."
             )
+        self._pid = os.getpid()
         self._store = store
         self._ledger = ledger
         self._team = team
@@ -94,8 +95,12 @@ class CheckpointWriter:
             with _filesystem.explained("create", folder):
                 _filesystem.make_folder(folder)
             yield
+            if os.getpid() != self._pid:
+                raise RuntimeError("A forked child cannot commit its parent's checkpoint. Exit it sooner.")
             self._group.allgather(self._call, None)
         except BaseException as error:
+            if os.getpid() != self._pid:
+                raise
             earlier = self._team.failure
             if self._group.size > 1:
                 self._team.abort(error)  # the others may be anywhere in their blocks, so do not wait
@@ -150,7 +155,7 @@ class CheckpointWriter:
         try:
             yield
         except BaseException:
-            if self._group.rank == 0:
+            if self._group.rank == 0 and os.getpid() == self._pid:
                 self._ledger.abandon(draft)
             raise
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from determined_lite._background import Periodic
 from determined_lite.backends._stop import Interruptions, StopReason
+from determined_lite.backends._supervision import note_listening
 from determined_lite.core._deadline import SlurmWatch, configured_deadline
 from determined_lite.core._signals import StopSignals, configured_signals
 from determined_lite.core._spot import configured_cloud
@@ -141,6 +142,7 @@ class PreemptContext:
                 "rank 0 may. Use PreemptMode.WorkersAskChief to ask on every rank."
             )
         self._may_ask = self._signals.graceful = True
+        note_listening()
         if self._relays:
             self._team.announce_stop(StopReason.NONE)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import datetime
+import itertools
 import logging
 import os
 import re
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 _HEADER = struct.Struct("!BIQIH")  # channel, sender, number, chunks, length of the call's name
 _LONGEST_INLINE = 1 << 15
 _CHUNK_SIZE = 1 << 20  # The store refuses values above 8 MB.
+_READS_BETWEEN_SWEEPS = 256
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
 # torch prints a warning at each timeout, and counts milliseconds in 31 bits.
 _LONGEST_WAIT = datetime.timedelta(days=20)
@@ -161,8 +163,13 @@ class Mailbox:
         key = f"{self._prefix}/{self._position}"
         place = key.encode()
         warned = False
-        while True:
+        for count in itertools.count(1):
             try:
+                if count % _READS_BETWEEN_SWEEPS == 0:
+                    # The store lists every wait on a queue until the key of that name is set, and walks
+                    # the list at each push. Keys and queues are separate, so no message is touched.
+                    self._reader.set(key, "")
+                    self._reader.delete_key(key)
                 data = self._seal.open(place, self._reader.queue_pop(key, True))
             except Forged:
                 if not warned:

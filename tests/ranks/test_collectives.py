@@ -101,7 +101,7 @@ def many_collectives(rank):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads memory use from /proc")
 def test_memory_stays_flat_over_100_000_collectives():
-    assert max(run_ranks(many_collectives, 2, timeout=280)) < 1_000_000
+    assert max(run_ranks(many_collectives, 2, timeout=280)) < 400_000
 
 
 class NeedsTwoArguments(Exception):

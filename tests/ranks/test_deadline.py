@@ -48,6 +48,13 @@ def test_what_is_no_moment_is_refused(text):
         configured_deadline({"DET_LITE_DEADLINE": text})
 
 
+def test_a_bad_deadline_fails_before_a_run_is_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("DET_LITE_DEADLINE", "3600")
+    with pytest.raises(ValueError, match="DET_LITE_DEADLINE"):
+        core.init(checkpoint_storage=tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_slurms_limit_is_followed_unless_switched_off():
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": "1893456000"}
     deadline, job = configured_deadline(slurm)
