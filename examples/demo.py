@@ -34,8 +34,10 @@ def final_weights(run, scratch):
     from safetensors.numpy import load_file
 
     tensors = {}
-    for path in run.checkpoints()[-1].download(scratch).rglob("*.safetensors"):
-        tensors.update({name: array for name, array in load_file(path).items() if name.startswith("model")})
+    for path in run.checkpoints()[-1].download(scratch).glob("model-*.safetensors"):
+        tensors.update(load_file(path))
+    if not tensors:
+        sys.exit(f"The last checkpoint of {run.name} holds no weights.")
     digest = hashlib.sha256(b"".join(tensors[name].tobytes() for name in sorted(tensors))).hexdigest()
     return f"{sum(array.size for array in tensors.values()):,} weights, SHA-256 {digest[:32]}"
 

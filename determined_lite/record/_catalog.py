@@ -58,10 +58,11 @@ class Catalog:
             raise errors.CheckpointCorrupt(f"The manifest of checkpoint {uuid} is missing")
         files = _transfer.list_files(self.store, uuid)
         if not files:
-            raise errors.CheckpointNotFound(
-                f"There is no checkpoint {uuid!r} in {self.store.url}. {_LIST_HINT}"
-            )
+            raise self._unknown(uuid)
         return Manifest(uuid, None, "files", _stored_metadata(self.store, uuid), files)
+
+    def _unknown(self, uuid: str) -> errors.CheckpointNotFound:
+        return errors.CheckpointNotFound(f"There is no checkpoint {uuid!r} in {self.store.url}. {_LIST_HINT}")
 
     def _log(self, run: str) -> RunLog:
         if run in self._logs:
@@ -140,7 +141,10 @@ class Catalog:
         return log
 
     def _check_unrecorded(self, uuid: str, any_folder: bool) -> None:
-        paths = [entry.path for entry in self._listing(uuid).files]
+        # Not list_files(), which follows links and so fails on a dangling one.
+        paths = [item.key.partition("/")[2] for item in self.store.list(uuid)]
+        if not paths:
+            raise self._unknown(uuid)
         holds_more = any(path.startswith(("tensorboard/experiment/", f"{RECORD_ROOT}/")) for path in paths)
         if holds_more or not (any_folder or METADATA_FILE in paths or _UUID.fullmatch(uuid)):
             raise errors.Error(f"{self.store.url}/{uuid} is not a checkpoint, so it is left alone.")

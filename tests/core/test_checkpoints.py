@@ -371,11 +371,11 @@ def test_a_full_disk_is_named_and_the_run_goes_on_from_its_last_checkpoint(tmp_p
 
         pathlib.Path("big").mkdir()
         pathlib.Path("big/weights").write_bytes(bytes(2 << 20))
-        with pytest.raises(errors.StorageError, match="No space left.*Free some space"):
+        with pytest.raises(errors.StorageError, match="No space left.*free some space"):
             with core.init(checkpoint_storage="disk", run="job") as ctx:
                 with ctx.checkpoint.store_path() as (path, good):
                     (path / "weights").write_text("small")
-                with pytest.raises(errors.StorageError, match="No space left.*Free some space"):
+                with pytest.raises(errors.StorageError, match="No space left.*free some space"):
                     ctx.checkpoint.upload("big")
                 with ctx.checkpoint.store_path() as (path, _):
                     (path / "weights").write_bytes(bytes(2 << 20))

@@ -1,0 +1,16 @@
+PYTHON ?= python3
+TOX := .venv/bin/tox
+
+.PHONY: demo test
+
+# TEXT is the file to train on.
+demo: $(TOX)
+	$(TOX) -q -e demo -- $(if $(TEXT),"$(TEXT)")
+
+# ARGS go to pytest. By default it leaves out the tests that need what .ci/run provides.
+test: $(TOX)
+	$(TOX) -e test -- $(ARGS)
+
+$(TOX):
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet "tox>=4.22"
