@@ -147,3 +147,4 @@ class Backend(NamedTuple):
     flush: Callable[[], None]  # waits until every report is stored
     end: Callable[[Ending], None]  # records the outcome and ends the backend's threads
     log: RunLog | None = None  # the chief's open log, where the record keeps the run
+    note_hparams_read: Callable[[], None] = lambda: None  # a search warns if the script never does

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from determined_lite.cli import _options
+from determined_lite.cli import _experiment_options, _options
+from determined_lite.hooks import _attached
 from determined_lite.launch._job import DEFAULT_GRACE, DEFAULT_MAX_RESTARTS, Job
 from determined_lite.launch._run import run_job
 
@@ -32,17 +33,41 @@ def run(
         int | None,
         typer.Option(min=1, max=65535, metavar="PORT", help="Where machine 0 listens. Default: 29400."),
     ] = None,
+    hook: _options.Hooks = None,
+    offline: _options.Offline = False,
+    workers: _experiment_options.Workers = None,
+    config: _experiment_options.Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="For an experiment file: print JSON.")] = False,
 ) -> None:
     """Supervise a training command: stop it gently, restart it after crashes, and keep its output.
 
     Exits 0 if the run completed, 75 if it was preempted, 130 if it was cancelled, and otherwise with the
     failure's code. The same command continues an unfinished run.
+
+    Given an experiment file in place of a command, it runs that search's trials.
     """
+    environment = _attached.environment(hook, offline=offline)
     if command and _options.is_experiment_file(command):
-        raise ValueError(f"{command[0]} is not a command. Give one after --, such as: -- python train.py")
+        from determined_lite.cli import _experiment
+
+        _experiment_options.refuse_for_experiment(
+            nproc_per_node=nproc_per_node, nodes=nodes, node_rank=node_rank, master_addr=master_addr
+        )
+        code = _experiment.run(
+            command[0],
+            _experiment_options.overrides(config, name, max_restarts),
+            storage=storage,
+            workers=workers or 1,
+            grace=grace,
+            environment=environment,
+            as_json=as_json,
+        )
+        raise typer.Exit(code)
+    _experiment_options.refuse_for_command(workers=workers, config=config, json=as_json)
     job = Job(
         command=command or [],
-        run=name,
+        run=_options.run_named(name, storage),
+        environment=environment,
         storage=storage,
         nproc_per_node=nproc_per_node,
         max_restarts=DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts,

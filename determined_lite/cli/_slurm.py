@@ -5,9 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from determined_lite.cli import _options
+from determined_lite.cli import _experiment_options, _options
+from determined_lite.hooks import _attached, _sync
 from determined_lite.launch import _slurm
 from determined_lite.launch._job import EXIT_CANCELLED
+from determined_lite.launch._sbatch import Resources
+from determined_lite.storage._locate import open_store
 
 
 def slurm(
@@ -55,6 +58,10 @@ def slurm(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Stream the log. Ctrl-C leaves the job running.")
     ] = False,
+    hook: _options.Hooks = None,
+    offline: _options.Offline = False,
+    workers: _experiment_options.Workers = None,
+    config: _experiment_options.Config = None,
 ) -> None:
     """Submit a command to Slurm. On preemption or near its time limit it saves, requeues and continues."""
     resources: dict[str, Any] = {
@@ -71,9 +78,31 @@ def slurm(
         "sbatch": sbatch or (),
         "log_dir": log_dir,
     }
+    environment = _attached.environment(hook, offline=offline)
+    if command and _options.is_experiment_file(command):
+        from determined_lite.launch._run_experiment import submit_experiment
+
+        _experiment_options.refuse_for_experiment(nproc_per_node=nproc_per_node)
+        submitted = submit_experiment(
+            command[0],
+            _experiment_options.overrides(config, name, max_restarts),
+            Resources(**resources),
+            storage=storage,
+            workers=workers or 1,
+            grace=grace,
+            environment=environment,
+            dry_run=dry_run,
+        )
+        if offline:
+            from determined_lite.search._loading import load_experiment
+
+            _show_sync_command(load_experiment(command[0], config or ()).open_store(storage).url)
+        return _show(submitted, follow)
+    _experiment_options.refuse_for_command(workers=workers, config=config)
     job = _slurm.slurm(
         command or [],
-        run=name,
+        run=name if dry_run else _options.run_named(name, storage),
+        environment=environment,
         storage=storage,
         nproc_per_node=nproc_per_node,
         max_restarts=max_restarts,
@@ -81,7 +110,13 @@ def slurm(
         dry_run=dry_run,
         **resources,
     )
+    if offline:
+        _show_sync_command(storage and open_store(storage).url)
     _show(job, follow)
+
+
+def _show_sync_command(storage: str | None) -> None:
+    print(f"To upload to W&B and Comet, run here: {_sync.command(storage, watch=True)}", file=sys.stderr)
 
 
 def _show(job: _slurm.SlurmJob, follow: bool) -> None:

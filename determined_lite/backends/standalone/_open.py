@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite.backends._ledger import SHARED_FOLDER_LAG, StoreLedger, newest_whole
-from determined_lite.backends._protocols import Backend, Options
+from determined_lite.backends._protocols import Backend, Decisions, Options
 from determined_lite.backends._reader import VerifiedReader
 from determined_lite.backends._single_trial import SingleTrial
 from determined_lite.backends._stop import Ending, Interruptions
 from determined_lite.backends._supervision import Orders, watch_stop_file
-from determined_lite.backends.standalone import _supervised
+from determined_lite.backends.standalone import _search_trial, _supervised
 from determined_lite.backends.standalone._attempt import Attempt
 from determined_lite.backends.standalone._reports import FollowerReports, Objective, RunReports
 from determined_lite.backends.standalone._run_ledger import RunLedger
+from determined_lite.backends.standalone._search_trial import SearchTrial, TrialFollowerReports, TrialReports
 from determined_lite.info import ClusterInfo, TrialInfo
 from determined_lite.ranks._team import Team
 from determined_lite.record import _hparams, _layout
@@ -25,6 +26,7 @@ from determined_lite.record._catalog import Catalog
 from determined_lite.record._claim import Request, claim_run
 from determined_lite.record._holder import Holder
 from determined_lite.record._identity import Identity
+from determined_lite.search._trial import TrialLog
 from determined_lite.storage._locate import open_store
 from determined_lite.storage._store import ObjectStore
 from determined_lite.tensorboard._session import EventSession
@@ -48,9 +50,15 @@ class _Briefing(NamedTuple):
 
 def open_standalone(options: Options, team: Team, interruptions: Interruptions) -> Backend:
     orders = Orders.received()
-    backend = _open(
-        _supervised.overridden(options, orders) if orders else options, team, interruptions, orders
-    )
+    trial = _supervised.search_trial(orders) if orders else None
+    if orders:
+        options = _supervised.overridden(options, orders)
+    if trial:
+        options = trial.overridden(options)
+    backend = _open(options, team, interruptions, orders, trial)
+    if trial:
+        info = trial.described(backend.info, options.hparams, _supervised.run_number(trial.spec.experiment))
+        backend = backend._replace(info=info, note_hparams_read=_search_trial.note_hparams_read)
     if orders:
         backend = _supervised.attached(backend, orders, is_chief=team.world.rank == 0)
     return _heeding_stop_file(backend, interruptions)
@@ -68,13 +76,19 @@ def _heeding_stop_file(backend: Backend, interruptions: Interruptions) -> Backen
     return backend._replace(end=end)
 
 
-def _open(options: Options, team: Team, interruptions: Interruptions, orders: Orders | None) -> Backend:
+def _open(
+    options: Options,
+    team: Team,
+    interruptions: Interruptions,
+    orders: Orders | None,
+    trial: SearchTrial | None,
+) -> Backend:
     store = open_store(options.storage)
     if team.world.rank != 0:
         briefing = team.world.decide("core.init()", _chief_only)
-        return _follow(store, options, team, briefing)
+        return _follow(store, options, team, briefing, trial)
     with contextlib.ExitStack() as on_failure:
-        chief = _Chief(store, options, team, interruptions, orders, on_failure)
+        chief = _Chief(store, options, team, interruptions, orders, trial, on_failure)
         backend = chief.backend(team.world.decide("core.init()", chief.begin))
         on_failure.pop_all()
         return backend
@@ -92,6 +106,7 @@ class _Chief:
         team: Team,
         interruptions: Interruptions,
         orders: Orders | None,
+        trial: SearchTrial | None,
         on_failure: contextlib.ExitStack,
     ) -> None:
         self._store = store
@@ -99,35 +114,43 @@ class _Chief:
         self._team = team
         self._interruptions = interruptions
         self._orders = orders
+        self._trial = trial
         self._on_failure = on_failure
         self._reader = VerifiedReader()
 
     def begin(self) -> _Briefing:
-        options = self._options
+        options, trial = self._options, self._trial
         _warn_if_storage_may_vanish(options, self._store)
+        # Before the claim, so that a trial that has passed to another worker evicts nobody.
+        search = TrialLog(self._store, trial.spec) if trial else None
         request = Request(
             name=options.run,
             identity=Identity.current(),
             hparams=_hparams.for_record(options.hparams),
             resume=options.resume,
             allow_changed_hparams=options.allow_changed_hparams,
+            about=trial.about if trial else {},
         )
         if self._orders:
             claim = _supervised.claim(self._store, request, self._orders)
             _supervised.report_held(self._orders, self._store, claim.name, claim.attempt)
         else:
             claim = claim_run(self._store, request)
-        tensorboard = _layout.tensorboard(claim.name, "1")
+        tensorboard = trial.tensorboard if trial else _layout.tensorboard(claim.name, "1")
         self._attempt = attempt = Attempt(claim, self._interruptions)
         self._events = _events(self._store, options, tensorboard, attempt.number, rank=0)
-        self._reports = RunReports(attempt, self._events, _objective(options))
+        self._reports = (
+            TrialReports(attempt, self._events, trial, search, self._interruptions, options.max_length)
+            if trial and search
+            else RunReports(attempt, self._events, _objective(options))
+        )
         lag = SHARED_FOLDER_LAG if self._team.world.size > 1 else 0
         self._ledger = RunLedger(attempt, self._reports, self._events, options.keep, lag=lag)
 
         self._on_failure.push(self._fail)
         attempt.start()
         self._reports.start()
-        warm_start = self._ledger.start(options.warm_start)
+        warm_start = self._ledger.start(options.warm_start, is_pinned=bool(trial and trial.spec.warm_start))
         candidates = self._ledger.candidates()
         # resume() verifies what save() wrote as it loads, and that needs no second reading.
         verified = not self._ledger.candidates("state")
@@ -135,6 +158,8 @@ class _Chief:
             candidates = [newest]
         base = attempt.entry.base
         step = base.step if base else None
+        if isinstance(self._reports, TrialReports):
+            self._reports.resume_search(step)
         origin = f"from checkpoint {base.uuid}" if base else f"from {warm_start or 'the beginning'}"
         _announce(
             f"Run {claim.name}, attempt {attempt.number}, in {self._store.url}: "
@@ -159,6 +184,11 @@ class _Chief:
             self._ledger.offer(newest)
         return newest
 
+    def _decisions(self) -> Decisions:
+        if isinstance(self._reports, TrialReports):
+            return self._reports.referee
+        return SingleTrial(self._options.max_length, self._reports, self._reports.note_searcher_metric)
+
     def backend(self, briefing: _Briefing) -> Backend:
         return Backend(
             store=self._store,
@@ -168,13 +198,12 @@ class _Chief:
             ledger=self._ledger,
             reader=self._reader,
             reports=self._reports,
-            decisions=SingleTrial(
-                self._options.max_length, self._reports, self._reports.note_searcher_metric
-            ),
+            decisions=self._decisions(),
             events=self._events,
             acknowledge_stop=lambda: None,
             flush=self._reports.history.flush,
             end=self._end,
+            log=self._attempt.log,
         )
 
     def _end(self, ending: Ending) -> None:
@@ -182,6 +211,8 @@ class _Chief:
             steps.callback(self._ledger.housekeeping.stop)
             steps.callback(self._attempt.end, ending)
             steps.callback(self._reports.stop)
+            if isinstance(self._reports, TrialReports):
+                steps.callback(self._reports.referee.stop, completed=ending.outcome == "completed")
             if ending.outcome != "failed":
                 self._ledger.housekeeping.before_end()
 
@@ -191,10 +222,16 @@ class _Chief:
             self._end(Ending("failed", f"{type(error).__name__}: {error}", error))
 
 
-def _follow(store: ObjectStore, options: Options, team: Team, briefing: _Briefing) -> Backend:
+def _follow(
+    store: ObjectStore, options: Options, team: Team, briefing: _Briefing, trial: SearchTrial | None
+) -> Backend:
     ledger = StoreLedger(Catalog(store), briefing.run, briefing.warm_start)
     reader = VerifiedReader()
-    reports = FollowerReports(store, briefing.run, _objective(options))
+    reports = (
+        TrialFollowerReports(store, briefing.run, trial)
+        if trial
+        else FollowerReports(store, briefing.run, _objective(options))
+    )
     events = _events(store, options, briefing.tensorboard, briefing.attempt, team.world.rank)
     events.resume_after(briefing.step)
     return Backend(

@@ -13,6 +13,7 @@ from determined_lite.backends._protocols import Backend, Options
 from determined_lite.backends._reader import VerifiedReader
 from determined_lite.backends._stop import Ending, StopReason
 from determined_lite.backends._supervision import Held, Orders
+from determined_lite.backends.standalone._search_trial import SearchTrial
 from determined_lite.info import ClusterInfo, TrialInfo
 from determined_lite.record import _launches, _layout
 from determined_lite.record._catalog import Catalog
@@ -55,6 +56,11 @@ def run_number(run: str) -> int:
 
 def overridden(options: Options, orders: Orders) -> Options:
     return options._replace(run=orders.run or options.run, storage=orders.storage or options.storage)
+
+
+def search_trial(orders: Orders) -> SearchTrial | None:
+    described = orders.read_trial()
+    return None if described is None else SearchTrial(described)
 
 
 def claim(store: ObjectStore, request: Request, orders: Orders) -> Claim:
@@ -155,6 +161,8 @@ def _forecast(orders: Orders) -> ClusterInfo:
     log = open_log(store, run)
     attempt = held.attempt if held else len(log.state.attempts) + 1
 
+    trial = search_trial(orders)
+
     def find_latest_checkpoint() -> str | None:
         if _Told.info is not None and _Told.info is not forecast:
             return _Told.info.latest_checkpoint
@@ -164,7 +172,7 @@ def _forecast(orders: Orders) -> ClusterInfo:
         finally:
             reader.forget()
         _Told.early_answer = _Answer(store.url, run, found)
-        return found
+        return found or (trial.spec.warm_start if trial else None)
 
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     machines = int(os.environ.get("GROUP_WORLD_SIZE") or 1)
@@ -183,4 +191,6 @@ def _forecast(orders: Orders) -> ClusterInfo:
         _trial=TrialInfo(run_number(run), run_number(run), log.state.about.get("seed", orders.seed), {}),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
+    if trial:
+        forecast = trial.described(forecast, trial.spec.hparams, run_number(trial.spec.experiment))
     return forecast

@@ -1,0 +1,106 @@
+"""What `det-lite run` and `det-lite launch slurm` do with an experiment file."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from determined_lite.cli import _trials
+from determined_lite.launch import _run_experiment
+from determined_lite.launch._job import DEFAULT_GRACE
+from determined_lite.record import _hparams
+from determined_lite.search import _names
+from determined_lite.search._experiment import Experiment
+
+logger = logging.getLogger(__name__)
+
+
+def run(
+    path: str,
+    overrides: Sequence[str],
+    *,
+    storage: str | None,
+    workers: int,
+    grace: float | None,
+    environment: Mapping[str, str],
+    as_json: bool,
+) -> int:
+    """Returns the exit code."""
+
+    def display(experiment: Experiment) -> AbstractContextManager[_run_experiment.Watch]:
+        lines = _trials.Lines(experiment, shows_tails=as_json or experiment.state.plan.trials > 1)
+        if as_json or experiment.state.plan.trials == 1 or not sys.stdout.isatty():
+            return nullcontext(lines)
+        return _trials.live_table(experiment, lines)
+
+    experiment, code = _run_experiment.run_experiment(
+        _run_experiment.load(path, overrides),
+        display,
+        storage=storage,
+        workers=workers,
+        grace=DEFAULT_GRACE if grace is None else grace,
+        environment=environment,
+        may_echo=not as_json,
+    )
+    result = _result(experiment)
+    print(json.dumps(_finite(result)) if as_json else "\n".join(_describe(result, was_stopped=code > 1)))
+    return code
+
+
+def _result(experiment: Experiment) -> dict[str, Any]:
+    state, best = experiment.state, None
+    if state.leaders:
+        leader = state.leaders[0]
+        best = {
+            "trial": leader.number,
+            "run": _names.run_name(experiment.name, leader.number),
+            "value": leader.best,
+            "hparams": _hparams.for_record(experiment.file.space.hparams(leader.point)),
+            "checkpoint": state.finish and state.finish["checkpoint"],
+        }
+    return {
+        "experiment": experiment.name,
+        "storage": experiment.store.url,
+        "state": "completed" if state.finish else "failed" if state.is_fruitless else "unfinished",
+        "trials": state.ended,
+        "metric": state.plan.metric,
+        "best": best,
+        "warnings": list(state.warnings.values()),
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return json.loads(json.dumps(value), parse_constant=lambda name: None)
+
+
+def _describe(result: dict[str, Any], *, was_stopped: bool) -> list[str]:
+    name, metric, best = _trials.shown(result["experiment"]), _trials.shown(result["metric"]), result["best"]
+    counts = _trials.counts(result["trials"])
+    lines = [f"Warning: {text}" for text in result["warnings"]]
+    if result["state"] == "failed":
+        return [*lines, f"Experiment {name} failed: {counts}. Mend the script, and run this again."]
+    if result["state"] == "unfinished":
+        rest = "Run this again to continue." if was_stopped else "Other workers are running the last trials."
+        lines.append(f"Experiment {name} is unfinished: {counts}. {rest}")
+    else:
+        lines.append(f"Experiment {name} completed: {counts}.")
+    if best is None:
+        return (
+            [*lines, f"No trial has reported a number for {metric}."]
+            if result["state"] == "completed"
+            else lines
+        )
+    lines.append(f"Best trial: {best['trial']} (run {best['run']}), with {metric} {best['value']:.6g}")
+    lines.append(f"Best hparams: {json.dumps(best['hparams'])}")
+    if checkpoint := best["checkpoint"]:
+        facts = {"step": checkpoint["steps_completed"], metric: checkpoint["value"]}
+        known = ", ".join(
+            f"{key} {_trials.shown(value)}" for key, value in facts.items() if value is not None
+        )
+        lines.append(f"Best checkpoint: {checkpoint['uuid']}" + (f" ({known})" if known else ""))
+    elif result["state"] == "completed":
+        lines.append("That trial has no checkpoint.")
+    return lines

@@ -1,0 +1,229 @@
+"""Taking an experiment's trials from its log, and running them side by side under supervisors."""
+
+import dataclasses
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from determined_lite import errors
+from determined_lite.backends._stop import StopReason
+from determined_lite.launch._devices import Share
+from determined_lite.launch._job import Result
+from determined_lite.launch._supervisor import Supervisor
+from determined_lite.launch._trial_job import trial_job
+from determined_lite.record._holder import Holder
+from determined_lite.record._state import RunState, open_log
+from determined_lite.search import _names
+from determined_lite.search._experiment import Experiment
+from determined_lite.search._presence import Presence
+from determined_lite.search._state import OpenTrial
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+# A trial that stops for one of these says that the whole machine is about to go.
+_MACHINE_WIDE = {reason.ending.reason: reason for reason in (StopReason.DEADLINE, StopReason.SPOT_NOTICE)}
+
+
+class Ended(NamedTuple):
+    """A trial that this process saw to its end."""
+
+    trial: OpenTrial
+    outcome: str
+    reason: str | None
+    tail: str  # the last of its output
+
+
+class _Slot(NamedTuple):
+    share: Share
+    supervisor: Supervisor
+    thread: threading.Thread
+
+
+class _Left(NamedTuple):
+    number: int
+    result: Ended | BaseException | None
+
+
+class SearchWorker:
+    """Runs one trial at a time for each of `shares`, until the experiment is over or it is asked to stop."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        shares: Sequence[Share],
+        grace: float,
+        environment: Mapping[str, str],
+        *,
+        echo: bool,
+    ) -> None:
+        self.stop = StopReason.NONE
+        self.interrupted: list[Result] = []  # of the trials that `stop` left unfinished
+        self._experiment = experiment
+        self._free = list(shares)
+        self._grace = grace
+        self._environment = environment
+        self._echo = echo
+        self._presence = Presence(experiment.store, experiment.name)
+        self._slots: dict[int, _Slot] = {}
+        self._left: queue.SimpleQueue[_Left | None] = queue.SimpleQueue()
+        self._is_cut_off = False
+
+    def request_stop(self, reason: StopReason) -> None:
+        """Any thread or signal handler may call this."""
+        self.stop = max(self.stop, reason)
+        for slot in list(self._slots.values()):
+            slot.supervisor.request_stop(reason)
+        self._left.put(None)
+
+    def run(self, watch: Callable[[Ended | None], object]) -> None:
+        """`watch` is called for each trial that ends here, and now and then with None."""
+        with self._presence:
+            self._refuse_unsafe_company()
+            try:
+                while self._fill():
+                    watch(self._wait())
+            except BaseException:
+                self.request_stop(StopReason.SUPERVISOR)
+                raise
+            finally:
+                for slot in self._slots.values():
+                    slot.thread.join()
+        if not self.stop:
+            self._experiment.finish()
+
+    def _refuse_unsafe_company(self) -> None:
+        while not (self._experiment.exclusive or self.stop) and (
+            alive := set(self._others().values()) - {False}
+        ):
+            if True in alive:
+                self._experiment.require_exclusive_writes()
+            time.sleep(_POLL_SECONDS)
+
+    def _open_trials(self) -> list[OpenTrial]:
+        with self._experiment.log.lock:
+            self._experiment.log.refresh()
+            return list(self._experiment.state.open.values())
+
+    def _others(self) -> dict[str, bool | None]:
+        """Whether each other worker that holds a trial is alive, if we can tell yet."""
+        workers = {trial.worker["id"]: trial.worker for trial in self._open_trials() if trial.worker}
+        workers.pop(self._presence.worker["id"], None)
+        return {name: self._presence.is_alive(worker) for name, worker in workers.items()}
+
+    def _fill(self) -> bool:
+        """Start what there is room for, and tell whether there is anything to wait for."""
+        if self.stop:
+            return bool(self._slots)
+        try:
+            others = self._others()
+            self._release_strays()
+            gone = {name for name, alive in others.items() if alive is False}
+            while (
+                self._free and not self.stop and (trial := self._experiment.take(self._presence.worker, gone))
+            ):
+                self._start(trial, self._free.pop(0))
+        except errors.StorageError as error:
+            if not self._slots:
+                raise
+            if not self._is_cut_off:
+                logger.warning("No trial starts until storage answers again: %s", error)
+            self._is_cut_off = True
+            return True
+        self._is_cut_off = False
+        state = self._experiment.state
+        if self._slots or state.is_over:
+            return bool(self._slots)
+        # An idle worker stands by in case another dies, but not at the price of a scheduler's allocation.
+        holders = [trial.worker and others.get(trial.worker["id"]) for trial in state.open.values()]
+        return not (Holder.current().job and state.is_exhausted and all(holders))
+
+    def _release_strays(self) -> None:
+        """Trials that the log has as ours although we do not run them, as a failed write can leave."""
+        with self._experiment.log.lock:
+            trials = list(self._experiment.state.open.values())
+        for trial in trials:
+            if trial.worker == self._presence.worker and trial.number not in self._slots:
+                self._experiment.release(trial)
+
+    def _start(self, trial: OpenTrial, share: Share) -> None:
+        try:
+            job = trial_job(self._experiment, trial, share, self._environment)
+            earlier = self._run_state(trial) if trial.claims > 1 else RunState()
+        except BaseException:
+            self._free.append(share)
+            raise
+        failures = sum(attempt.outcome == "failed" for attempt in earlier.attempts)
+        restarts = max(job.max_restarts - failures, 0)
+        supervisor = Supervisor(
+            dataclasses.replace(job, max_restarts=restarts, grace=self._grace, echo=self._echo)
+        )
+
+        def see_through() -> None:
+            try:
+                result = Result("completed", 0) if earlier.completed else supervisor.run()
+                self._left.put(_Left(trial.number, self._record(trial, result)))
+            except BaseException as error:
+                self._left.put(_Left(trial.number, error))
+
+        thread = threading.Thread(target=see_through, name=f"det-lite: trial {trial.number}")
+        self._slots[trial.number] = _Slot(share, supervisor, thread)
+        if self.stop:
+            supervisor.request_stop(self.stop)
+        thread.start()
+
+    def _wait(self) -> Ended | None:
+        try:
+            left = self._left.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
+        if left is None:
+            return None
+        slot = self._slots.pop(left.number)
+        slot.thread.join()
+        self._free.append(slot.share)
+        if isinstance(left.result, errors.StorageError):
+            logger.warning("The end of trial %d is not recorded yet: %s", left.number, left.result)
+            return None
+        if isinstance(left.result, BaseException):
+            raise left.result
+        return left.result
+
+    def _run_state(self, trial: OpenTrial) -> RunState:
+        return open_log(self._experiment.store, _names.run_name(self._experiment.name, trial.number)).state
+
+    def _record(self, trial: OpenTrial, result: Result) -> Ended | None:
+        outcome, reason = self._outcome(trial, result)
+        if outcome is None:
+            if self.stop:
+                self.interrupted.append(result)
+            self._experiment.release(trial)
+            return None
+        ended = self._experiment.end(trial, outcome)
+        return ended and Ended(*ended, reason, result.tail)
+
+    def _outcome(self, trial: OpenTrial, result: Result) -> tuple[str | None, str | None]:
+        """None for a trial that is to go on later."""
+        try:
+            run = self._run_state(trial)
+        except errors.RecordCorrupt as error:
+            return "failed", str(error)
+        end = run.attempts[-1].end if run.attempts else None
+        if end and run.completed and (result.attempt or result.outcome == "completed"):
+            return "invalid" if end.get("early_exit") == "INVALID_HP" else "completed", result.reason or end[
+                "reason"
+            ]
+        if self.stop and result.outcome != "completed":
+            return None, None
+        if result.outcome in ("completed", "failed"):
+            return result.outcome, result.reason
+        if self._experiment.state.plan.trials == 1:  # to stop the only trial is to stop the experiment
+            self.request_stop(StopReason.COMMAND if result.outcome == "cancelled" else StopReason.SIGNAL)
+        elif result.outcome == "cancelled":
+            return "cancelled", result.reason
+        elif result.reason in _MACHINE_WIDE:
+            self.request_stop(_MACHINE_WIDE[result.reason])
+        return None, None

@@ -1,0 +1,91 @@
+"""The supervised job that runs one trial."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+
+from determined_lite.launch._devices import Share
+from determined_lite.launch._job import Job
+from determined_lite.search import _names
+from determined_lite.search._errors import BadExperiment
+from determined_lite.search._experiment import Experiment
+from determined_lite.search._loading import ExperimentFile
+from determined_lite.search._state import OpenTrial
+from determined_lite.search._trial import TrialSpec
+
+_STARTUP_HOOK = "startup-hook.sh"
+_LAUNCHER = re.compile(r"\s*\S*python[\d.]*\s+-m\s+determined(_lite)?\.launch\.(?P<name>\w+)(\s+--\s)?\s*")
+_REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)\}", re.ASCII)
+
+
+def trial_job(experiment: Experiment, trial: OpenTrial, share: Share, added: Mapping[str, str]) -> Job:
+    """`added` are further environment variables."""
+    file, about, plan = experiment.file, experiment.state.about, experiment.state.plan
+    config = file.config.model_dump(exclude={"checkpoint_storage", "environment", "hooks"})
+    config["searcher"] = file.config.searcher.model_dump(exclude_none=True)
+    command, ranks = command_of(file)
+    length = plan.length or max(experiment.state.times_of(trial), default=None)
+    spec = TrialSpec(
+        experiment=experiment.name,
+        number=trial.number,
+        claims=trial.claims,
+        seed=_names.trial_seed(about["seed"], trial.number),
+        hparams=file.space.hparams(trial.point),
+        config=config,
+        warm_start=about["warm_start"],
+        max_length=(plan.unit, length) if length else None,
+        gpu_uuids=share.gpu_uuids,
+        exclusive=experiment.exclusive,
+    )
+    return Job(
+        command=command,
+        nproc_per_node=ranks,
+        run=_names.run_name(experiment.name, trial.number),
+        storage=experiment.store,
+        max_restarts=file.config.max_restarts,
+        patience=None,
+        environment={**_environment(file, share), **added},
+        folder=file.folder,
+        trial=spec._asdict(),
+    )
+
+
+def command_of(file: ExperimentFile) -> tuple[list[str], int | None]:
+    """The command, and how many ranks of it to start where the entrypoint names Determined's launcher."""
+    entrypoint, ranks = file.config.entrypoint, None
+    if launcher := _LAUNCHER.match(entrypoint if isinstance(entrypoint, str) else " ".join(entrypoint)):
+        rest = launcher.string[launcher.end() :]
+        if launcher["name"] != "torch_distributed" or rest.startswith("-") or not rest:
+            raise BadExperiment(
+                "Of Determined's launchers, the entrypoint can use only torch_distributed, with no options: "
+                "python3 -m determined.launch.torch_distributed python3 train.py. Otherwise call the "
+                "framework's own launcher, such as torchrun or deepspeed."
+            )
+        entrypoint = rest if isinstance(entrypoint, str) else entrypoint[len(launcher[0].split()) :]
+        ranks = max(file.config.resources.slots_per_trial, 1)
+    command = ["sh", "-c", entrypoint] if isinstance(entrypoint, str) else entrypoint
+    if (file.folder / _STARTUP_HOOK).is_file():
+        command = [
+            shutil.which("bash") or "sh",
+            "-ec",
+            f'. ./{_STARTUP_HOOK}; exec "$@"',
+            "det-lite",
+            *command,
+        ]
+    return command, ranks
+
+
+def _environment(file: ExperimentFile, share: Share) -> dict[str, str]:
+    # Entrypoints say `python`, and ours can serve where no environment is activated.
+    added = {"PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])}
+    added.update(share.environment)
+
+    def known(reference: re.Match[str]) -> str:
+        name = reference[1] or reference[2]
+        return added.get(name, os.environ.get(name, reference[0]))
+
+    for name, value in file.config.environment.variables(share.device):
+        added[name] = _REFERENCE.sub(known, value)
+    return added

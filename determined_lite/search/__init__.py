@@ -1,0 +1,1 @@
+"""Experiment files, and searches that live in a log. Only `det-lite` imports the modules that read files."""

@@ -1,0 +1,404 @@
+"""The keys of an experiment file. Their descriptions end up in the JSON Schema."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import pydantic
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
+from pydantic_core import PydanticCustomError
+from typing_extensions import Self, TypeAliasType
+
+from determined_lite.search._errors import suggestion
+from determined_lite.storage._locate import check_config, parse_location
+
+_HALVING_KEYS = ("max_concurrent_trials", "max_trials", "sampler", "time_metric", "max_time", "divisor")
+# What each searcher takes beyond the keys common to all.
+_SEARCHER_KEYS = {
+    "single": (),
+    "grid": ("max_concurrent_trials",),
+    "random": ("max_concurrent_trials", "max_trials", "sampler"),
+    "async_halving": (*_HALVING_KEYS, "num_rungs"),
+    "adaptive_asha": (*_HALVING_KEYS, "mode", "max_rungs", "bracket_rungs"),
+}
+_HPARAM_TYPES = ("const", "int", "double", "log", "categorical")
+
+
+def problem(message: str, *path: str | int) -> PydanticCustomError:
+    """An error about what lies at `path` within the value being checked."""
+    return PydanticCustomError("explained", "{message}", {"message": message, "path": path})
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise problem(f"should be a number, not {str(value).lower()}.")
+    return value
+
+
+_NUMERIC = BeforeValidator(_not_boolean)
+Whole = Annotated[int, Field(ge=-(2**53), le=2**53), _NUMERIC]
+Count = Annotated[int, Field(ge=0, le=2**53), _NUMERIC]
+Positive = Annotated[int, Field(ge=1, le=2**53), _NUMERIC]
+Rungs = Annotated[int, Field(ge=1, le=32), _NUMERIC]
+Real = Annotated[float, Field(allow_inf_nan=False), _NUMERIC]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+    # Determined's keys that mean something only on a cluster, and how the list of those names them.
+    ignored: ClassVar[tuple[str, ...]] = ()
+    dotted: ClassVar[str] = ""
+
+    @classmethod
+    def unused(cls, given: Mapping[str, Any]) -> tuple[str, ...]:
+        return cls.ignored
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_keys(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            return given
+        unused, kept = cls.unused(given), {}
+        for key, value in given.items():
+            if key in unused:
+                if value is not None and info.context is not None:
+                    info.context.append(cls.dotted + key)
+            elif key not in cls.model_fields:
+                near = suggestion(key, [*cls.model_fields, *cls.ignored])
+                advice = near if near.endswith("?") else suggestion(key, cls.model_fields)
+                raise problem(f"is not a known key. {advice}", key)
+            elif value is not None or key == "val":  # elsewhere null asks for the default
+                kept[key] = value
+        return kept
+
+
+class Const(Section):
+    """One value for every trial."""
+
+    type: Literal["const"]
+    val: Any
+
+
+class _Range(Section):
+    minval: Real
+    maxval: Real
+    count: Positive | None = None
+    """How many evenly spaced values a grid search tries."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.minval >= self.maxval:
+            raise problem(f"must be below maxval ({self.maxval:g}). For one value, use type const.", "minval")
+        return self
+
+
+class Int(_Range):
+    """Whole numbers, both ends included."""
+
+    type: Literal["int"]
+    minval: Whole
+    maxval: Whole
+
+
+class Double(_Range):
+    """Real numbers."""
+
+    type: Literal["double"]
+
+
+class Log(_Range):
+    """`base` to the power of a number from `minval` to `maxval`."""
+
+    type: Literal["log"]
+    base: Annotated[Real, Field(gt=0)]
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        for key in ("minval", "maxval"):
+            if abs(getattr(self, key) * math.log10(self.base)) > 300:
+                raise problem("is an exponent, and too large. For 0.001 in base 10, write -3.", key)
+        return self
+
+
+class Categorical(Section):
+    """One of the values listed."""
+
+    type: Literal["categorical"]
+    vals: Annotated[list[Any], Field(min_length=1)]
+
+
+def _spell_out(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return {"type": "const", "val": value}
+    as_const = "To pass this mapping on as it is, write {type: const, val: ...} around it."
+    if "type" in value and value["type"] not in _HPARAM_TYPES:
+        advice = suggestion(str(value["type"]).replace("float", "double"), _HPARAM_TYPES)
+        raise problem(f"is not a type of hyperparameter. {advice} {as_const}", "type")
+    if "type" not in value and ("vals" in value or {"minval", "maxval"} <= value.keys()):
+        raise problem(f"looks like a range, but has no key 'type'. {as_const}")
+    return value
+
+
+def _hparam_tag(value: Any) -> str:
+    kind = value.get("type", "nested") if isinstance(value, dict) else value.type
+    return f"<{kind}>"
+
+
+Hyperparameter = TypeAliasType(  # type: ignore[misc]
+    "Hyperparameter",
+    Annotated[
+        Annotated[Const, Tag("<const>")]
+        | Annotated[Int, Tag("<int>")]
+        | Annotated[Double, Tag("<double>")]
+        | Annotated[Log, Tag("<log>")]
+        | Annotated[Categorical, Tag("<categorical>")]
+        | Annotated[dict[str, "Hyperparameter"], Tag("<nested>")],  # type: ignore[misc]
+        Discriminator(_hparam_tag),
+        BeforeValidator(_spell_out),
+    ],
+)
+
+
+def _shape(value: Any) -> str:
+    if isinstance(value, dict | pydantic.BaseModel):
+        return "<mapping>"
+    return "<list>" if isinstance(value, list) else "<scalar>"
+
+
+def _by_shape(expected: str) -> Discriminator:
+    return Discriminator(_shape, custom_error_type="shape", custom_error_message=f"should be {expected}")
+
+
+class Length(Section):
+    """A length in exactly one unit."""
+
+    batches: Positive | None = None
+    epochs: Positive | None = None
+    records: Positive | None = None
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise problem("needs exactly one of batches, epochs and records.")
+        return self
+
+
+class Searcher(Section):
+    """Which trials run, and for how long."""
+
+    ignored = ("stop_once",)
+    dotted = "searcher."
+
+    name: Literal["single", "grid", "random", "async_halving", "adaptive_asha"]
+    metric: Text
+    """The validation metric that ranks trials and checkpoints."""
+    smaller_is_better: bool = True
+    max_trials: Positive | None = None
+    """How many trials to run. It may be raised later."""
+    max_concurrent_trials: Count = 16
+    """The most trials that run at once, over all workers. With 0, the searcher decides."""
+    sampler: Literal["random", "tpe"] = "random"
+    """How points are chosen. tpe needs the optuna extra."""
+    time_metric: Text | None = None
+    """The validation metric that says how far a trial has trained."""
+    max_time: Positive | None = None
+    """The value of time_metric at which a trial is fully trained."""
+    max_length: (
+        Annotated[
+            Annotated[Positive, Tag("<scalar>")] | Annotated[Length, Tag("<mapping>")],
+            _by_shape("a number, or a mapping such as {batches: 1000}"),
+        ]
+        | None
+    ) = None
+    """The full length, for scripts that loop over searcher.operations()."""
+    divisor: Annotated[Real, Field(gt=1, le=1e6)] = 4.0
+    """One trial in this many goes on from each rung."""
+    num_rungs: Rungs | None = None
+    mode: Literal["aggressive", "standard", "conservative"] = "standard"
+    """How eagerly adaptive_asha stops trials."""
+    max_rungs: Rungs = 5
+    bracket_rungs: list[Rungs] = []
+    """The number of rungs in each bracket, instead of what mode gives."""
+    source_checkpoint_uuid: Text | None = None
+    """A checkpoint from which every trial starts."""
+    source_trial_id: Count | None = None
+    """Only a cluster knows trials by id. Use source_checkpoint_uuid."""
+
+    @classmethod
+    def unused(cls, given: Mapping[str, Any]) -> tuple[str, ...]:
+        """Other searchers' keys too, so that `--config searcher.name=random` works on any file."""
+        own = _SEARCHER_KEYS.get(str(given.get("name")), _HALVING_KEYS)
+        return (*cls.ignored, *(key for keys in _SEARCHER_KEYS.values() for key in keys if key not in own))
+
+    @property
+    def halves(self) -> bool:
+        return self.name in ("async_halving", "adaptive_asha")
+
+    @property
+    def length(self) -> tuple[str | None, int] | None:
+        """The unit and number of `max_length`."""
+        if isinstance(self.max_length, Length):
+            return next(iter(self.max_length.model_dump(exclude_none=True).items()))
+        return None if self.max_length is None else (None, self.max_length)
+
+    @model_validator(mode="after")
+    def _check_needs(self) -> Self:
+        needed = [key for key in ("max_trials", "num_rungs") if key in _SEARCHER_KEYS[self.name]]
+        if self.halves and (self.max_length is None or self.max_time):
+            needed += ["time_metric", "max_time"]
+        for key in needed:
+            if getattr(self, key) is None:
+                raise problem(f"is missing, and {self.name} needs it.", key)
+        if self.source_trial_id is not None:
+            advice = "Give that trial's checkpoint as source_checkpoint_uuid."
+            raise problem(f"names a trial on a cluster. {advice}", "source_trial_id")
+        return self
+
+
+class CheckpointStorage(Section):
+    """Where checkpoints and the record go, and which checkpoints outlast the experiment."""
+
+    ignored = ("propagation",)
+    dotted = "checkpoint_storage."
+
+    type: Literal["shared_fs", "directory", "s3", "gcs", "azure"] | None = None
+    host_path: str | None = None
+    storage_path: str | None = None
+    container_path: str | None = None
+    checkpoint_path: str | None = None
+    tensorboard_path: str | None = None
+    bucket: str | None = None
+    prefix: str | None = None
+    endpoint_url: str | None = None
+    access_key: str | None = Field(None, repr=False)
+    secret_key: str | None = Field(None, repr=False)
+    container: str | None = None
+    account_url: str | None = Field(None, repr=False)
+    connection_string: str | None = Field(None, repr=False)
+    credential: str | None = Field(None, repr=False)
+    temp_dir: str | None = None
+    save_experiment_best: Count = 0
+    """Keep this many of the whole experiment's best checkpoints."""
+    save_trial_best: Count = 1
+    """Keep this many of each trial's best checkpoints."""
+    save_trial_latest: Count = 1
+    """Keep this many of each trial's newest checkpoints."""
+
+    @property
+    def location(self) -> dict[str, str]:
+        return {key: value for key, value in self if isinstance(value, str)}
+
+    @model_validator(mode="after")
+    def _check_location(self) -> Self:
+        try:
+            if self.location:
+                check_config(self.location)
+        except ValueError as error:
+            raise problem(f"is not a storage location: {error}") from None
+        return self
+
+
+class Resources(Section):
+    ignored = (
+        *("agent_label", "devices", "is_single_node", "max_slots", "native_parallel", "priority"),
+        *("resource_pool", "shm_size", "slots", "weight"),
+    )
+    dotted = "resources."
+
+    slots_per_trial: Annotated[int, Field(ge=0, le=4096), _NUMERIC] = 1
+    """How many GPUs each trial sees."""
+
+
+def _assignment(text: Any) -> Any:
+    if not isinstance(text, str) or not re.fullmatch(r"[^=\s\0]+=[^\0]*", text):
+        raise problem("should have the form NAME=value.")
+    return text
+
+
+Variables = list[Annotated[str, BeforeValidator(_assignment)]]
+
+
+class VariablesByDevice(Section):
+    """The list that applies depends on the trial's devices."""
+
+    cpu: Variables = []
+    cuda: Variables = []
+    rocm: Variables = []
+    gpu: Variables = []
+    """An older name for cuda."""
+
+
+class Environment(Section):
+    ignored = (
+        *("add_capabilities", "drop_capabilities", "force_pull_image", "image", "pod_spec", "ports"),
+        *("proxy_ports", "registry_auth"),
+    )
+    dotted = "environment."
+
+    environment_variables: Annotated[
+        Annotated[Variables, Tag("<list>")] | Annotated[VariablesByDevice, Tag("<mapping>")],
+        _by_shape("a list of NAME=value"),
+    ] = Field([], repr=False)
+    """NAME=value, in which $OTHER stands for another variable."""
+
+    def variables(self, device: str) -> list[tuple[str, str]]:
+        given = self.environment_variables
+        if isinstance(given, VariablesByDevice):
+            given = getattr(given, device) or (given.gpu if device == "cuda" else [])
+        return [(name, value) for name, _, value in (text.partition("=") for text in given)]
+
+
+class Reproducibility(Section):
+    experiment_seed: Count | None = None
+    """Decides the points and each trial's seed. By default one is drawn when the experiment begins."""
+
+
+def _storage_shortcut(value: Any) -> Any:
+    try:
+        return parse_location(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise problem(f"is not a storage location: {error}") from None
+
+
+class ExperimentConfig(Section):
+    """An experiment for `det-lite run`, in Determined's format."""
+
+    ignored = (
+        *("bind_mounts", "checkpoint_policy", "data_layer", "debug", "description", "integrations"),
+        *("internal", "labels", "log_policies", "min_checkpoint_period", "min_validation_period"),
+        *("optimizations", "pbs", "perform_initial_validation", "preemption_timeout", "profiling", "project"),
+        *("records_per_epoch", "retention_policy", "scheduling_unit", "security", "slurm"),
+        *("tensorboard_storage", "workspace"),
+    )
+
+    name: Text | None = None
+    """The same name in the same storage is the same experiment. The default is the folder's and file's."""
+    entrypoint: Annotated[
+        Annotated[Text, Tag("<scalar>")] | Annotated[list[Text], Field(min_length=1), Tag("<list>")],
+        _by_shape("a command, as text or as a list"),
+    ]
+    """The command of a trial, run in the file's folder: text under `sh -c`, or a list of arguments."""
+    searcher: Searcher
+    hyperparameters: dict[str, Hyperparameter] = {}
+    checkpoint_storage: Annotated[CheckpointStorage, BeforeValidator(_storage_shortcut)] = Field(
+        default_factory=lambda: CheckpointStorage.model_validate({})
+    )
+    resources: Resources = Field(default_factory=Resources)
+    environment: Environment = Field(default_factory=lambda: Environment.model_validate({}))
+    reproducibility: Reproducibility = Field(default_factory=Reproducibility)
+    max_restarts: Count = 5
+    """How often a failing trial is started again."""
+    data: dict[str, Any] = Field({}, repr=False)
+    """Anything. Trials find it in `info.user_data`."""
+    hooks: dict[str, dict[str, Any] | None] = Field({}, repr=False)
+    """Built-in hooks to attach to every trial, each with its settings."""
+
+    @model_validator(mode="after")
+    def _check_entrypoint(self) -> Self:
+        if isinstance(self.entrypoint, str) and re.fullmatch(r"[\w.]+:[\w.]+", self.entrypoint.strip()):
+            advice = "Give a command whose script uses the Core API, such as `python train.py`."
+            raise problem(f"names a Trial class, which only Determined can run. {advice}", "entrypoint")
+        return self

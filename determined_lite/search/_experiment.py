@@ -1,0 +1,157 @@
+"""A worker's side of an experiment's log: joining it, and taking and ending trials."""
+
+import logging
+import os
+from collections.abc import Callable, Container
+from typing import Any
+
+from determined_lite import errors
+from determined_lite.record import _catalog, _hparams
+from determined_lite.record._log import Entry, probe_exclusive_writes
+from determined_lite.search import _names, _plan, _retention, _tpe
+from determined_lite.search._errors import ExperimentChanged
+from determined_lite.search._loading import ExperimentFile
+from determined_lite.search._space import Point
+from determined_lite.search._state import ExperimentState, OpenTrial
+from determined_lite.storage._store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+_MAX_TRIALS = "searcher.max_trials"
+
+
+class Experiment:
+    """Making one begins the experiment, or checks that it is still the same. Threads may share it."""
+
+    def __init__(self, file: ExperimentFile, store: ObjectStore, workers: int = 1) -> None:
+        self.file = file
+        self.name = file.name
+        self.store = store
+        if file.config.searcher.sampler == "tpe":
+            _tpe.require_optuna()
+        self.exclusive = probe_exclusive_writes(store)
+        if workers > 1:
+            self.require_exclusive_writes()
+        self.log = _names.open_log(store, file.name, exclusive=self.exclusive)
+        self._recorded = _plan.recorded_config(file)
+        self.log.append(self._propose_plan)
+        if self.log.append(lambda state: {"type": "retry"} if state.is_fruitless else None):
+            logger.warning("No trial of experiment %r has succeeded, so they are tried again.", self.name)
+
+    @property
+    def state(self) -> ExperimentState:
+        return self.log.state
+
+    def require_exclusive_writes(self) -> None:
+        if not self.exclusive:
+            raise errors.StorageError(
+                f"{self.store.url} ignores create-only writes, so several workers could take the same "
+                "trial. Run one worker, or use other storage."
+            )
+
+    def _propose_plan(self, state: ExperimentState) -> Entry | None:
+        if not state.about:
+            seed = self.file.config.reproducibility.experiment_seed
+            about = {
+                "name": self.name,
+                "seed": int.from_bytes(os.urandom(4), "big") >> 1 if seed is None else seed,
+                "warm_start": self._pin_warm_start(),
+            }
+            plan = _plan.make_plan(self.file)
+        elif self._raises_max_trials(state):
+            about, plan = state.about, _plan.make_plan(self.file, state.plan)
+        else:
+            return None
+        return {"type": "plan", "plan": plan._asdict(), "about": {**about, "config": self._recorded}}
+
+    def _pin_warm_start(self) -> str | None:
+        """Once for all trials: a pin for each would make every trial dearer than the one before."""
+        source = self.file.config.searcher.source_checkpoint_uuid
+        if source is not None:
+            _catalog.Catalog(self.store).pin(source, f"warm start of experiment {self.name}")
+        return source
+
+    def _raises_max_trials(self, state: ExperimentState) -> bool:
+        changes = _hparams.differences(state.about["config"], self._recorded)
+        if not changes:
+            return False
+        if changes.keys() == {_MAX_TRIALS} and changes[_MAX_TRIALS][1] > changes[_MAX_TRIALS][0]:
+            return True
+        lines = "".join(f"\n  {_hparams.describe({key: change})}" for key, change in changes.items())
+        raise ExperimentChanged(
+            f"Experiment {self.name!r} in {self.store.url} began with another config:{lines}\n"
+            f"Restore that, or choose another name, as with --config name=NEW. Only {_MAX_TRIALS} may "
+            "change, and only upwards."
+        )
+
+    def _append(self, propose: Callable[[ExperimentState], Entry | None]) -> bool:
+        with self.log.lock:
+            self.log.refresh()
+            return self.log.append(propose)
+
+    def take(self, worker: dict[str, Any], gone: Container[str] = ()) -> OpenTrial | None:
+        """An interrupted trial, else a new one, if there is room. `gone` has the ids of dead workers."""
+        number = 0
+
+        def propose(state: ExperimentState) -> Entry | None:
+            nonlocal number
+            for number, trial in state.open.items():
+                if trial.worker is None or trial.worker["id"] in gone:
+                    return {"type": "claim", "trial": number, "worker": worker}
+            if (bracket := state.bracket_with_room()) is None:
+                return None
+            number = state.created + 1
+            point = self._point(state, number)
+            return {"type": "create", "trial": number, "bracket": bracket, "point": point, "worker": worker}
+
+        with self.log.lock:
+            return self.state.open[number] if self._append(propose) else None
+
+    def _point(self, state: ExperimentState, trial: int) -> Point:
+        space = self.file.space
+        if self.file.config.searcher.name == "grid":
+            return space.grid_point(trial)
+        if state.plan.observes:
+            return _tpe.suggest(space, state, trial)
+        return space.random_point(state.about["seed"], trial)
+
+    def release(self, trial: OpenTrial) -> None:
+        """Leave an unfinished trial to the next worker."""
+        entry = {"type": "release", "trial": trial.number}
+        self._append(lambda state: entry if _is_current(state, trial) else None)
+
+    def end(self, trial: OpenTrial, outcome: str) -> tuple[OpenTrial, str] | None:
+        """Returns the trial as it last was and its outcome, or None if another worker has taken it."""
+        ended = trial, outcome
+
+        def propose(state: ExperimentState) -> Entry | None:
+            nonlocal ended
+            if not _is_current(state, trial):
+                return None
+            last = state.open[trial.number]
+            ended = last, "stopped" if outcome == "completed" and state.has_lost(last) else outcome
+            return {"type": "end", "trial": trial.number, "outcome": ended[1]}
+
+        return ended if self._append(propose) else None
+
+    def finish(self) -> None:
+        """Once every trial has ended, apply retention and record the result. Any worker may, or several."""
+        with self.log.lock:
+            state, length = self.state, self.log.length
+            if not state.is_over or state.is_fruitless or state.finish is not None:
+                return
+            runs = [_names.run_name(self.name, number) for number in range(1, state.created + 1)]
+            best_run = _names.run_name(self.name, state.leaders[0].number) if state.leaders else None
+        policy = self.file.config.checkpoint_storage
+        saves = _retention.Saves(
+            policy.save_experiment_best, policy.save_trial_best, policy.save_trial_latest
+        )
+        _retention.apply(self.store, runs, saves, state.plan, exclusive=self.exclusive)
+        best = _retention.best_checkpoint(self.store, best_run, state.plan) if best_run else None
+        entry = {"type": "finish", "finish": {"checkpoint": best}}
+        self._append(lambda _: entry if self.log.length == length else None)
+
+
+def _is_current(state: ExperimentState, trial: OpenTrial) -> bool:
+    now = state.open.get(trial.number)
+    return now is not None and (now.claims, now.worker) == (trial.claims, trial.worker)

@@ -1,0 +1,99 @@
+"""Which checkpoints outlast an experiment, and deleting the others."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from determined_lite import errors
+from determined_lite.record import _catalog, _retention
+from determined_lite.record._log import Entry
+from determined_lite.record._state import Commit, RunLog, RunState, open_log
+from determined_lite.search._plan import Plan
+from determined_lite.storage._store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+_THREADS = 8
+
+
+class Saves(NamedTuple):
+    experiment_best: int
+    trial_best: int
+    trial_latest: int
+
+
+def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is_better: bool) -> set[str]:
+    """The ids that any rule keeps."""
+
+    def best(commits: Sequence[Commit], count: int) -> list[str]:
+        sound = [commit for commit in commits if not commit.damaged]
+        return _retention.leaders(_retention.rank_by_score(sound, metric, smaller_is_better), count)
+
+    kept: set[str] = set()
+    pooled = []
+    attempts = 0
+    for state in trials.values():
+        commits = list(state.checkpoints.values())
+        kept.update(commit.uuid for commit in commits if commit.pins)
+        kept.update(best(commits, saves.trial_best))
+        # A run that did not complete keeps its resume point.
+        if saves.trial_latest or not state.completed:
+            older = set(_retention.expendable(_retention.Keep(latest=saves.trial_latest), commits))
+            kept.update(commit.uuid for commit in commits if commit.uuid not in older)
+        # Checkpoints of one attempt and step share a place, so attempts are numbered through.
+        pooled += [commit._replace(attempt=attempts + commit.attempt) for commit in commits]
+        attempts += len(state.attempts)
+    kept.update(best(sorted(pooled, key=lambda commit: commit.time), saves.experiment_best))
+    return kept
+
+
+def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, exclusive: bool) -> None:
+    """Doing it again, or in two processes at once, deletes nothing more."""
+
+    def open_if_readable(run: str) -> RunLog | None:
+        try:
+            return open_log(store, run, exclusive=exclusive)
+        except errors.RecordCorrupt as error:
+            logger.warning("All checkpoints of run %r are kept: %s", run, error)
+            return None
+
+    with ThreadPoolExecutor(1 if store.local_path("any") else _THREADS) as pool:
+        opened = zip(runs, pool.map(open_if_readable, runs), strict=True)
+        logs = {run: log for run, log in opened if log and (log.state.checkpoints or log.state.deleting)}
+    commits = [commit for log in logs.values() for commit in log.state.checkpoints.values()]
+    kept = wanted({run: log.state for run, log in logs.items()}, saves, plan.metric, plan.smaller_is_better)
+    unwanted = {commit.uuid for commit in commits} - kept
+    ranks_them = saves.experiment_best or saves.trial_best
+    if unwanted and ranks_them and not any(plan.metric in commit.validation for commit in commits):
+        logger.warning(
+            "No checkpoint is deleted, because the validation metric %r was never reported for the "
+            "steps_completed of one.",
+            plan.metric,
+        )
+        unwanted = set()
+
+    def propose(state: RunState) -> Entry | None:
+        uuids = [uuid for uuid, commit in state.checkpoints.items() if uuid in unwanted and not commit.pins]
+        return {"type": "delete", "uuids": uuids} if uuids else None
+
+    def delete(run: str) -> None:
+        logs[run].append(propose)
+        _catalog.purge(logs[run], run, logs[run].state.deleting)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(delete, logs))
+
+
+def best_checkpoint(store: ObjectStore, run: str, plan: Plan) -> dict[str, Any] | None:
+    try:
+        commits = [commit for commit in open_log(store, run).state.checkpoints.values() if not commit.damaged]
+    except errors.RecordCorrupt:
+        return None
+    for commit in _retention.rank_by_score(commits, plan.metric, plan.smaller_is_better):
+        return {
+            "uuid": commit.uuid,
+            "steps_completed": commit.step,
+            "value": commit.validation.get(plan.metric),
+        }
+    return None

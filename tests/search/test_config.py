@@ -1,0 +1,254 @@
+import json
+import pathlib
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+import determined_lite.search
+from determined_lite.search._errors import BadExperiment
+from determined_lite.search._loading import load_experiment
+from determined_lite.search._schema import json_schema
+from tests.search.support import load_text
+
+CLEAN = """\
+name: café
+entrypoint: python train.py
+searcher:
+  name: random
+  metric: accuracy
+  smaller_is_better: false
+  max_trials: 1000
+hyperparameters:
+  lr: 0.001
+  augment: true
+  decay:
+    type: double
+    minval: 0.00001
+    maxval: 500.0
+"""
+SINGLE = "entrypoint: python train.py\nsearcher: {name: single, metric: loss}\n"
+
+SAVED = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "CR": CLEAN.replace("\n", "\r").encode(),
+    "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "exponents": CLEAN.replace("0.001", "1e-3").replace("0.00001", "1E-5").replace("500.0", ".5e3").encode(),
+    "a count as an exponent": CLEAN.replace("1000", "1e3").encode(),
+    "yes and no": CLEAN.replace("true", "yes").replace("false", "No").encode(),
+    "Python's booleans": CLEAN.replace("true", "True").replace("false", "False").encode(),
+    "document markers": f"%YAML 1.1\n---\n{CLEAN}...\n---\n".encode(),
+    "nulls": f"{CLEAN}max_restarts: null\nresources:\ndata: ~\n".encode(),
+    "anchors": (
+        "shared: &range {type: double, minval: 0.00001, maxval: 3}\n"
+        + CLEAN.replace("    type: double\n    minval: 0.00001\n", "    <<: *range\n")
+    ).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_files_as_people_save_them_equal_the_clean_one(tmp_path, form):
+    (tmp_path / "saved.yaml").write_bytes(SAVED[form])
+    saved, clean = load_experiment(tmp_path / "saved.yaml"), load_text(tmp_path, CLEAN)
+    assert repr(saved.config.model_dump()) == repr(clean.config.model_dump())
+
+
+def test_defaults_are_determineds(tmp_path):
+    file = load_text(tmp_path, SINGLE)
+    config, storage = file.config, file.config.checkpoint_storage
+    assert (config.max_restarts, config.resources.slots_per_trial) == (5, 1)
+    assert (storage.save_experiment_best, storage.save_trial_best, storage.save_trial_latest) == (0, 1, 1)
+    assert config.searcher.smaller_is_better and config.searcher.max_concurrent_trials == 16
+    assert file.name == f"{tmp_path.name}-experiment"
+
+
+def test_text_stays_text(tmp_path):
+    file = load_text(
+        tmp_path,
+        """
+        name: 1.10
+        entrypoint: [python, train.py, --lr, 1e-3, yes]
+        searcher: {name: grid, metric: no}
+        checkpoint_storage: {type: s3, bucket: b, prefix: 007}
+        hyperparameters:
+          quoted: "1e-3"
+          tagged: !!str 1e-3
+          date: 2024-01-02
+          on: 'no'
+          precision: {type: categorical, vals: [no, fp16]}
+          flag: {type: categorical, vals: [no, yes]}
+          lr: {type: categorical, vals: [1e-3]}
+        """,
+    )
+    assert (file.name, file.config.searcher.metric) == ("1.10", "no")
+    assert file.config.entrypoint[-2:] == ["1e-3", "yes"]
+    assert file.config.checkpoint_storage.prefix == "007"
+    texts = {"quoted": "1e-3", "tagged": "1e-3", "date": "2024-01-02", "on": "no", "precision": "no"}
+    assert file.space.hparams([0, 0, 0]) == {**texts, "flag": False, "lr": 0.001}
+
+
+def test_overrides_set_replace_and_create(tmp_path):
+    overrides = ["hyperparameters.lr=1e-4", "hyperparameters.decay=null", "data.a.b=[1, x=y]", "name=12"]
+    file = load_text(tmp_path, CLEAN, *overrides)
+    assert file.space.hparams([]) == {"lr": 0.0001, "augment": True, "decay": None}
+    assert (file.config.data, file.name) == ({"a": {"b": [1, "x=y"]}}, "12")
+
+
+def test_an_override_leaves_other_uses_of_an_anchor_alone(tmp_path):
+    file = load_text(tmp_path, SINGLE + "data: {a: &a {n: 1}, b: *a}", "data.a.n=2")
+    assert file.config.data == {"a": {"n": 2}, "b": {"n": 1}}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("searcher.max_trial=3", "--config searcher.max_trial: .* Did you mean 'max_trials'"),
+        ("searcher.max_trials=many", "--config searcher.max_trials: .* a whole number, not 'many'"),
+        ("max_restarts", "key.path=value"),
+        ("name.first=x", "name has no keys"),
+        ("data={", "--config data: this is not valid YAML"),
+    ],
+)
+def test_bad_overrides(tmp_path, override, message):
+    with pytest.raises(BadExperiment, match=message):
+        load_text(tmp_path, CLEAN, override)
+
+
+def test_cluster_keys_are_listed(tmp_path):
+    cluster = "bind_mounts: []\nresources: {resource_pool: a}\nenvironment: {image: b}\nlabels: null\n"
+    file = load_text(tmp_path, SINGLE + cluster, "searcher.max_trials=3")
+    assert sorted(file.ignored) == [
+        "bind_mounts",
+        "environment.image",
+        "resources.resource_pool",
+        "searcher.max_trials",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("searcher:", "sercher:", "line 3: sercher is not a known key. Did you mean 'searcher'"),
+        ("  max_trials", "  max_trails", "line 7: searcher.max_trails .* Did you mean 'max_trials'"),
+        ("  max_trials: 1000\n", "", "line 3: searcher.max_trials is missing, and random needs it"),
+        ("minval", "minvalue", "line 13: hyperparameters.decay.minvalue .* Did you mean 'minval'"),
+        ("name: café", "bind_mount: []", "line 1: .* Did you mean 'bind_mounts'"),
+        ("name: random", "name: adaptive", "line 4: .* Did you mean 'adaptive_asha'"),
+        ("name: random", "name: adaptive_asha", "searcher.time_metric is missing"),
+        ("name: random", "name: grid", "line 11: hyperparameters.decay.count is missing"),
+        ("type: double", "type: float", "line 12: .* Did you mean 'double'"),
+        ("type: double", "type: [a]", "line 12: .* is not a type of hyperparameter"),
+        ("type: double", "typ: double", "line 11: hyperparameters.decay looks like a range"),
+        ("type: double", "type: log", "hyperparameters.decay.base is missing"),
+        ("type: double", "type: log\n    base: 10", "line 15: .*maxval is an exponent"),
+        ("type: double", "type: int", "line 13: .* should be a whole number"),
+        ("500.0", "0.00001", "line 13: .* must be below maxval"),
+        ("500.0", ".inf", "line 14: .* finite"),
+        ("1000", "true", "line 7: .* should be a number, not true"),
+        ("1000", "0", "line 7: .* greater than or equal to 1"),
+        ("1000", "1,000", "line 7: .* not '1,000'"),
+        ("false", "maybe", "line 6: .* true or false"),
+        ("  augment: true", "  lr: 2", "line 10: 'lr' is already set on line 9"),
+        ("  metric", "\tmetric", "line 5: .* not tabs"),
+        ("0.001", "{{ lr }}", "line 9: .* template"),
+        ("0.001", "!!python/object/apply:os.getcwd []", "line 9: the tag"),
+        ("0.001", "*nowhere", "line 9: .* undefined alias"),
+        ("0.001", "&a [*a]", "line 9: an alias contains itself"),
+        ("python train.py", "model_def:MyTrial", "line 2: entrypoint names a Trial class"),
+        ("python train.py", "{a: b}", "line 2: entrypoint should be a command"),
+        ("max_trials: 1000", "max_trials: 1\n  source_trial_id: 4", "line 8: .* source_checkpoint_uuid"),
+        (
+            "max_trials: 1000",
+            "max_trials: 1\n  max_length: {epochs: 1, batches: 2}",
+            "line 8: .* exactly one",
+        ),
+        ("name: café", "name: a\n---", "line 3: a second document"),
+        ("name: café", "checkpoint_storage: ftp://x/y", "line 1: .* Unknown storage scheme"),
+        ("name: café", "checkpoint_storage: {type: s3}", "line 1: .* needs 'bucket'"),
+        ("name: café", "checkpoint_storage: {bucket: b}", "line 1: .* 'type'"),
+        (CLEAN, "# nothing\n", "is empty"),
+        (CLEAN, "- a\n", "holds no `key: value` lines"),
+    ],
+)
+def test_mistakes_are_named_with_their_line(tmp_path, old, new, message):
+    with pytest.raises(BadExperiment, match=message):
+        load_text(tmp_path, CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "environment: {environment_variables: [KEY hunter2]}",
+        "environment: {environment_variables: [{KEY: hunter2}]}",
+        "checkpoint_storage: {type: s3, bucket: b, secret_key: [hunter2]}",
+        "checkpoint_storage: {type: s3, secret_key: hunter2 bucket: b",
+    ],
+)
+def test_errors_quote_no_secret(tmp_path, line):
+    with pytest.raises(BadExperiment, match="line 3") as caught:
+        load_text(tmp_path, SINGLE + line)
+    assert "hunter2" not in str(caught.value)
+
+
+def _bomb(first, pattern):
+    levels = (f"  l{n}: &l{n} " + pattern % ", ".join([f"*l{n - 1}"] * 9) for n in range(1, 12))
+    return f"data:\n  l0: &l0 {first}\n" + "\n".join(levels)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 300_000, "larger than 256 KiB"),
+        (_bomb("[a]", "[%s]"), "aliases written out"),
+        (_bomb("{}", "{<<: [%s]}"), "aliases written out"),
+        (f"data: {{a: &a {'x' * 100_000}, b: [{'*a, ' * 100}]}}", "aliases written out"),
+        ("data: " + "[" * 100_000, "levels deep"),
+        ("data: " + "[a, " * 50_000, "levels deep"),
+    ],
+    ids=["size", "aliases", "merges", "long aliases", "brackets", "lists"],
+)
+def test_oversized_input_is_refused(tmp_path, text, message):
+    with pytest.raises(BadExperiment, match=message):
+        load_text(tmp_path, SINGLE + text)
+
+
+def test_a_huge_grid_is_refused(tmp_path):
+    ranges = [f"hyperparameters.{name}={{type: double, minval: 0, maxval: 1, count: 1e9}}" for name in "abc"]
+    with pytest.raises(BadExperiment, match="grid of over 100,000 points"):
+        load_text(tmp_path, SINGLE, "searcher.name=grid", *ranges)
+
+
+def test_storage_comes_from_the_flag_then_the_file_then_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("DET_LITE_STORAGE", "/from/environment")
+    assert load_text(tmp_path, SINGLE + "checkpoint_storage: {save_trial_best: 2}").open_store().url == (
+        "/from/environment"
+    )
+    file = load_text(
+        tmp_path, SINGLE + "checkpoint_storage: {type: shared_fs, host_path: /a, storage_path: b}"
+    )
+    assert (file.open_store().url, file.open_store("/flag").url) == ("/a/b", "/flag")
+    assert load_text(tmp_path, SINGLE + "checkpoint_storage: runs").open_store().url == str(tmp_path / "runs")
+
+
+def test_the_published_schema_is_current_and_agrees_with_the_loader():
+    package = pathlib.Path(determined_lite.search.__file__).parent
+    schema = json.loads((package / "experiment.schema.json").read_text())
+    assert schema == json_schema(), "print a new one with: python -m determined_lite.search._schema"
+    jsonschema.Draft202012Validator.check_schema(schema)
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
+    read = YAML(typ="safe").load
+    assert is_valid(read(CLEAN + "  deep: {er: [1]}\nbind_mounts: []\ncheckpoint_storage: runs\ndata: null"))
+    for old, new in [("max_trials", "max_trails"), ("minval", "min"), ("1000", "0"), ("random", "best")]:
+        assert not is_valid(read(CLEAN.replace(old, new))), new
+
+
+def test_a_trial_imports_no_parser():
+    modules = "determined_lite.core, determined_lite.backends.standalone._search_trial"
+    check = f"import sys, {modules}; print([n for n in ('pydantic', 'ruamel', 'optuna') if n in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
