@@ -4,6 +4,7 @@
 COMMANDS = {
     "run": "_run.run",
     "launch slurm": "_slurm.slurm",
+    "sync": "_sync.sync",
 }
 
 GROUPS = {

@@ -38,6 +38,25 @@ Grace = Annotated[
         min=0, metavar="SECONDS", help="How long a stop may take before signals follow. Default: 300."
     ),
 ]
+Hooks = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--hook",
+        metavar="NAME[:KEY=VALUE,...]",
+        help="Attach a hook: slack, beaker, wandb or comet, as in wandb:project=lm. Repeatable.",
+    ),
+]
+Offline = Annotated[
+    bool, typer.Option("--offline", help="Have W&B and Comet write files, for det-lite sync to upload.")
+]
+
+
+def run_named(name: str | None, storage: str | None) -> str | None:
+    """The run that `--run` means: it also takes a W&B id that the record knows."""
+    from determined_lite.record._trackers import resolve_run
+    from determined_lite.storage._locate import open_store
+
+    return name and resolve_run(open_store(storage), name)
 
 
 def is_experiment_file(words: Sequence[str]) -> bool:

@@ -12,6 +12,7 @@ from determined_lite.backends._supervision import Orders, write_stop_file
 from determined_lite.launch import _processes
 from determined_lite.launch._capture import Capture
 from determined_lite.launch._job import Job
+from determined_lite.launch._torchrun import ONE_MACHINE
 
 
 class Child:
@@ -40,7 +41,7 @@ class Child:
             mark: "1",
         }
         self._process = subprocess.Popen(
-            _command_line(job, mark, torchrun_options),
+            _command_line(job, torchrun_options),
             cwd=job.folder,
             env=environment,
             stdin=None if job.echo else subprocess.DEVNULL,
@@ -73,7 +74,7 @@ class Child:
         self.output.drain()
 
 
-def _command_line(job: Job, mark: str, torchrun_options: Sequence[str]) -> list[str]:
+def _command_line(job: Job, torchrun_options: Sequence[str]) -> list[str]:
     command = list(job.command)
     if command[0].endswith(".py") and not os.access(os.path.join(job.folder or "", command[0]), os.X_OK):
         command.insert(0, sys.executable)
@@ -81,8 +82,8 @@ def _command_line(job: Job, mark: str, torchrun_options: Sequence[str]) -> list[
         command[0] = f"./{command[0]}"
     if job.nproc_per_node is None:
         return command
-    options = torchrun_options or ("--standalone", "--local-addr=127.0.0.1")
-    agent = [sys.executable, "-m", "determined_lite.launch._torchrun", mark]
+    options = torchrun_options or ONE_MACHINE
+    agent = [sys.executable, "-m", "determined_lite.launch._torchrun"]
     return [*agent, *options, f"--nproc-per-node={job.nproc_per_node}", "--no-python", "--", *command]
 
 

@@ -38,7 +38,7 @@ def run_job(
     secret = os.environ.get(SECRET_VARIABLE) or None
     if node_rank is not None or master_addr is not None:
         if nodes is None or node_rank is None or not master_addr or not 0 <= node_rank < nodes:
-            raise ValueError("Give --nodes, --master-addr and --node-rank together. The ranks count from 0.")
+            raise ValueError("Give --nodes, --master-addr and --node-rank (from 0) together.")
         cluster = Cluster(nodes, node_rank, master_addr, master_port or DEFAULT_PORT) if nodes > 1 else None
         job = dataclasses.replace(job, nproc_per_node=job.nproc_per_node or 1)
     elif cluster := _allocation.step_cluster():

@@ -14,11 +14,12 @@ from typing import Any
 from determined_lite import _secrets, errors
 from determined_lite.backends._stop import StopReason
 from determined_lite.backends._supervision import Held, Orders, Reported
+from determined_lite.hooks._relay import Relay
 from determined_lite.launch._child import Child
 from determined_lite.launch._job import Job, Result
 from determined_lite.launch._nodes import Event, NodeExit, Peers
 from determined_lite.launch._processes import ProcessTree
-from determined_lite.launch._verdict import Exit, Verdict, judge, local_exit, made_progress
+from determined_lite.launch._verdict import Exit, Verdict, blame, judge, local_exit, made_progress
 from determined_lite.record._heartbeat import read_heartbeat
 from determined_lite.record._launches import launch_identity
 from determined_lite.record._state import RunState, open_log
@@ -37,14 +38,10 @@ _RESTART_PAUSE = 0.5
 class Supervisor:
     """Runs a `Job` once. Many can run side by side, each on a thread of its own."""
 
-    def __init__(
-        self, job: Job, *, on_killed: Callable[[Result], object] | None = None, peers: Peers | None = None
-    ) -> None:
-        """`on_killed` hears of each attempt whose outcome we had to record, because its process could not."""
+    def __init__(self, job: Job, *, peers: Peers | None = None) -> None:
         secret = job.environment.get(SECRET_VARIABLE) or os.environ.get(SECRET_VARIABLE)
         secret = peers.secret if peers else secret or os.urandom(24).hex()
         self._job = dataclasses.replace(job, environment={**job.environment, SECRET_VARIABLE: secret})
-        self._on_killed = on_killed
         self._peers = peers or Peers()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stop = StopReason.NONE
@@ -100,10 +97,13 @@ class Supervisor:
     def _start_once(self, tree: ProcessTree) -> tuple[Verdict, Reported, Result]:
         orders = self._orders._replace(folder=tree.new_folder())
         options = self._peers.start(orders)
+        relay = Relay(orders.folder, {**os.environ, **self._job.environment}, orders.run or orders.known_run)
+        job = dataclasses.replace(self._job, environment={**self._job.environment, **relay.environment})
         try:
-            child = Child(self._job, orders, tree.mark, self._note_exit, torchrun_options=options)
+            child = Child(job, orders, tree.mark, self._note_exit, torchrun_options=options)
         except OSError as error:
             verdict = Verdict("failed", *cannot_start(error))
+            relay.report(verdict.outcome, verdict.reason)
             return verdict, Reported([]), Result(*verdict[:3])
         last_line = ""
         try:
@@ -121,6 +121,8 @@ class Supervisor:
             if reported.held and reported.ending is None:
                 last_line = f"det-lite: {reason}\n"
                 self._record_for_child(reported.held[-1], result)
+            if not reported.correction:
+                relay.report(result.outcome, result.reason)
             return verdict, reported, result
         finally:
             child.output.close(last_line)
@@ -166,7 +168,7 @@ class Supervisor:
                     )
                     if event.exit.code and not told and len(exits) < self._peers.size:
                         plan(_FAILURE_TO_TERM if child.orders.read_reports().held else 0, _FAILURE_TO_KILL)
-        return min(exits.values(), key=lambda exit: (exit.code == 0, exit.code in (-15, 143), exit.code > 0))
+        return min(exits.values(), key=lambda exit: blame(exit.code))
 
     def _record_for_child(self, held: Held, result: Result) -> None:
         def propose(state: RunState) -> dict[str, Any] | None:
@@ -179,15 +181,9 @@ class Supervisor:
             store = open_store(held.storage)
             summary = read_heartbeat(store, held.run, held.attempt)
             summary.pop("time", None)
-            recorded = open_log(store, held.run).append(propose)
+            open_log(store, held.run).append(propose)
         except errors.Error as error:
             logger.warning("The outcome of run %r could not be recorded: %s", held.run, error)
-            return
-        if recorded and self._on_killed:
-            try:
-                self._on_killed(result)
-            except Exception as error:
-                logger.warning("Reporting the end of run %r failed: %s", held.run, error)
 
 
 def first_orders(job: Job) -> Orders:

@@ -1,4 +1,4 @@
-"""torchrun as the supervisor needs it: deaf to stop signals, and passing on the failed rank's exit code.
+"""torchrun, passing on the failed rank's exit code, and leaving stop signals to a supervisor if there is one.
 
 Slurm signals every process of a job. On SIGTERM torchrun would kill its ranks 30 s later, and on SIGUSR1
 it would die and orphan them.
@@ -11,55 +11,54 @@ from collections.abc import Sequence
 
 from determined_lite.backends._supervision import Orders
 from determined_lite.errors import MissingExtra
-from determined_lite.launch._processes import marked_processes
+from determined_lite.launch._verdict import blame, shell_code
+
+ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
 
 
-def run_agent(arguments: Sequence[str], *, leave_signals: bool = False) -> tuple[int, int] | None:
-    """Run torchrun in this process. If ranks fail, return the likeliest culprit and its return code."""
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+def run_torchrun(arguments: Sequence[str]) -> int:
+    """Run it in this process, and return the exit code."""
+    orders = Orders.received()
+    if orders:
+        for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(signum, _leave_if_alone)
+    try:
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    except ImportError:
+        missing = str(MissingExtra.needed_for("Starting several ranks", "torch"))
+        if orders:
+            orders.report("refused", error=missing)
+        raise SystemExit(missing) from None
 
     options = run.parse_args(list(arguments))  # type: ignore[no-untyped-call]
-    if leave_signals:
-        options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Releases before 2.9 take no notice.
+    if orders:
+        options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Older releases take no notice.
     try:
         run.run(options)  # type: ignore[no-untyped-call]
     except ChildFailedError as error:
-        # A rank that was killed is the cause, unless torchrun ended it; the others then fail in its wake.
-        ended_by_torchrun = (-signal.SIGTERM, 128 + signal.SIGTERM)
         rank, failure = min(
-            error.failures.items(),
-            key=lambda item: (item[1].exitcode in ended_by_torchrun, item[1].exitcode > 0, item[1].timestamp),
+            error.failures.items(), key=lambda item: (blame(item[1].exitcode), item[1].timestamp)
         )
-        return rank, failure.exitcode
-    return None
+        if orders:
+            orders.report("rank failed", rank=rank, code=failure.exitcode)
+        return shell_code(failure.exitcode)
+    return 0
 
 
-def shell_code(return_code: int) -> int:
-    return 128 - return_code if return_code < 0 else return_code
-
-
-def _main(mark: str, arguments: Sequence[str]) -> int:
-    def leave_if_alone(signum: int, _frame: object) -> None:
-        if marked_processes(mark) == [os.getpid()]:
+def _leave_if_alone(signum: int, _frame: object) -> None:
+    """While it has ranks, they get the signal too, and their end is torchrun's."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
             os._exit(128 + signum)
+    else:
+        import psutil
 
-    for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(signum, leave_if_alone)
-    orders = Orders.received()
-    assert orders is not None
-    try:
-        failure = run_agent(arguments, leave_signals=True)
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        orders.report("refused", error=str(MissingExtra.needed_for("--nproc-per-node", "torch")))
-        return 1
-    if failure is None:
-        return 0
-    orders.report("rank failed", rank=failure[0], code=failure[1])
-    return shell_code(failure[1])
+        if not psutil.Process().children():
+            os._exit(128 + signum)
 
 
 if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1], sys.argv[2:]))
+    sys.exit(run_torchrun(sys.argv[1:]))

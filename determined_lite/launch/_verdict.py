@@ -6,7 +6,6 @@ from typing import NamedTuple
 from determined_lite.backends._stop import StopReason
 from determined_lite.backends._supervision import Reported
 from determined_lite.launch._job import EXIT_CANCELLED, EXIT_PREEMPTED
-from determined_lite.launch._torchrun import shell_code
 from determined_lite.record._state import RunState
 
 _STOPPED_BY_SIGNAL = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)
@@ -30,6 +29,16 @@ class Verdict(NamedTuple):
     exit_code: int
     reason: str | None
     may_restart: bool = False
+
+
+def shell_code(return_code: int) -> int:
+    return 128 - return_code if return_code < 0 else return_code
+
+
+def blame(return_code: int) -> int:
+    """Lowest for the likeliest cause: a killed process makes others fail, and the rest are then ended."""
+    code = shell_code(return_code)
+    return 3 if code == 0 else 2 if code == 128 + signal.SIGTERM else 0 if code > 128 else 1
 
 
 def local_exit(code: int, reported: Reported, who: str = "the command") -> Exit:

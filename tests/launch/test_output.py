@@ -1,0 +1,61 @@
+import random
+
+import pytest
+
+from determined_lite import errors
+from determined_lite.record._output import CHUNK, OutputBuffer, OutputReader, OutputWriter, output_nodes
+from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite.storage._locate import open_store
+
+
+@pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
+def test_a_follower_gets_every_byte_once(any_storage):
+    store, generator = open_store(any_storage), random.Random(0)
+    buffer, writer, reader = OutputBuffer(), OutputWriter(store, "r", 1, 2), OutputReader(store, "r", 1, 2)
+    assert output_nodes(store, "r", 1) == []
+    for size in (0, 1, CHUNK - 1, 0, CHUNK, 5, 2 * CHUNK + 7):
+        buffer.add(data := generator.randbytes(size))
+        writer.flush(buffer)
+        assert b"".join(reader.read()) == data
+        assert not reader.finished
+    buffer.add(b"last")
+    writer.close(buffer)
+    assert (b"".join(reader.read()), reader.finished) == (b"last", True)
+    assert output_nodes(store, "r", 1) == [2]
+
+
+class Metered(FilesystemStore):
+    sent = 0
+    refusing = False
+
+    def put(self, key, data):
+        if self.refusing:
+            raise errors.StorageError("away")
+        self.sent += len(data)
+        super().put(key, data if key.endswith("end") or b"!" in data or b"[" in data else b"")
+
+
+def test_a_flood_is_bounded_and_its_end_is_kept(tmp_path):
+    store, buffer = Metered(tmp_path), OutputBuffer()
+    writer = OutputWriter(store, "r", 1, 0)
+    for _ in range(50):
+        buffer.add(bytes(4 << 20))
+        writer.flush(buffer)
+    buffer.add(b"the error!")
+    writer.close(buffer)
+    assert store.sent < 70 << 20
+    assert max(tmp_path.rglob("0*.txt")).read_bytes().endswith(b"the error!")
+
+
+def test_while_storage_is_away_memory_is_bounded_and_the_gap_is_named(tmp_path):
+    store, buffer = Metered(tmp_path), OutputBuffer()
+    writer = OutputWriter(store, "r", 1, 0)
+    store.refusing = True
+    for data in (b"first!", *[b"!" * (1 << 20)] * 10):
+        buffer.add(data)
+        with pytest.raises(errors.StorageError):
+            writer.flush(buffer)
+    store.refusing = False
+    writer.close(buffer)
+    kept = b"".join(OutputReader(store, "r", 1).read())
+    assert kept == b"first!\n[det-lite: %d bytes of output were left out]\n%s" % (6 << 20, b"!" * (4 << 20))
