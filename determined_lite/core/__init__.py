@@ -3,8 +3,20 @@
 from determined_lite.core._checkpoint import CheckpointContext, DownloadMode
 from determined_lite.core._context import Context
 from determined_lite.core._distributed import DistributedContext, DummyDistributedContext
+from determined_lite.core._dummies import (
+    DummyCheckpointContext,
+    DummyExperimentalCoreContext,
+    DummyPreemptContext,
+    DummyProfilerContext,
+    DummySearcherContext,
+    DummySearcherOperation,
+    DummyTrainContext,
+    SearcherContextMissing,
+)
+from determined_lite.core._experimental import ExperimentalCoreContext
 from determined_lite.core._init import init
 from determined_lite.core._preempt import PreemptContext, PreemptMode
+from determined_lite.core._profiler import ProfilerContext
 from determined_lite.core._searcher import SearcherContext, SearcherMode, SearcherOperation, Unit
 from determined_lite.core._state_handle import SaveHandle
 from determined_lite.core._train import EarlyExitReason, TrainContext
@@ -16,13 +28,23 @@ __all__ = [
     "Context",
     "DistributedContext",
     "DownloadMode",
+    "DummyCheckpointContext",
     "DummyDistributedContext",
+    "DummyExperimentalCoreContext",
+    "DummyPreemptContext",
+    "DummyProfilerContext",
+    "DummySearcherContext",
+    "DummySearcherOperation",
+    "DummyTrainContext",
     "EarlyExitReason",
+    "ExperimentalCoreContext",
     "Keep",
     "PreemptContext",
     "PreemptMode",
+    "ProfilerContext",
     "SaveHandle",
     "SearcherContext",
+    "SearcherContextMissing",
     "SearcherMode",
     "SearcherOperation",
     "TensorboardMode",

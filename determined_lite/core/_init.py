@@ -4,14 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from determined_lite import _values
-from determined_lite.backends._protocols import Options
+from determined_lite import _discovery, _values
+from determined_lite.backends._protocols import Backend, Options
 from determined_lite.backends._stop import Interruptions
 from determined_lite.backends.standalone._open import open_standalone
-from determined_lite.core import _distributed, _signals
+from determined_lite.core import _distributed, _preempt
 from determined_lite.core._context import Context
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._preempt import PreemptMode
+from determined_lite.hooks import Hook, _attached
+from determined_lite.ranks._team import Team
 from determined_lite.record import _hparams
 from determined_lite.record._claim import RESUME_MODES
 from determined_lite.record._retention import Keep
@@ -35,9 +37,12 @@ def init(
     warm_start: str | os.PathLike[str] | None = None,
     keep: Keep | None = None,
     max_length: Mapping[str, int] | int | None = None,
-    hooks: Sequence[Any] = (),
+    hooks: Sequence[Hook] = (),
 ) -> Context:
     """Begin an attempt of a run, new or unfinished. Every rank calls this.
+
+    In a trial on a Determined cluster the master keeps the run. `run`, `resume`, `keep` and
+    `allow_changed_hparams` then do not apply, and the default storage is the experiment's.
 
     Args:
         distributed: This process's place among the ranks. By default it is read from torchrun or srun.
@@ -72,20 +77,44 @@ def init(
         keep=keep,
         max_length=_length(max_length),
         automatic_tensorboard=TensorboardMode(tensorboard_mode) is TensorboardMode.AUTO,
-        hooks=tuple(hooks),
+        hooks=_attached.checked_types(hooks),
     )
     preempt_mode = PreemptMode(preempt_mode)
-    _signals.configured_signals()
+    _preempt.check_settings()
+    task = _discovery.find_task()
 
-    distributed = distributed or _distributed.detect()
+    distributed = distributed or _detect_ranks(task)
     interruptions = Interruptions()
     try:
-        backend = open_standalone(options, distributed._team, interruptions)
+        options = options._replace(hooks=_attached.prepare(options.hooks) if distributed.rank == 0 else ())
+        backend = _open_backend(task, options, distributed._team, interruptions)
     except BaseException as error:
         distributed._team.abort(error)
         distributed.close()
         raise
     return Context(backend, options, distributed, preempt_mode, interruptions)
+
+
+def _detect_ranks(task: _discovery.Task | None) -> DistributedContext:
+    distributed = _distributed.detect()
+    if task is not None and distributed.size == 1:
+        several_slots = len(task.cluster["slot_ids"]) > 1 and not os.environ.get("WORLD_SIZE")
+        if several_slots or len(task.cluster["container_addrs"]) > 1:
+            raise ValueError(
+                "you must provide a valid DistributedContext for a multi-slot task: start the script with "
+                "torchrun, or pass core.init(distributed=...)"
+            )
+    return distributed
+
+
+def _open_backend(
+    task: _discovery.Task | None, options: Options, team: Team, interruptions: Interruptions
+) -> Backend:
+    if task is None:
+        return open_standalone(options, team, interruptions)
+    from determined_lite.backends.master._open import open_master
+
+    return open_master(task, options, team, interruptions)
 
 
 def _resume_mode(argument: str) -> str:

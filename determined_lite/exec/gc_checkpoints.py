@@ -1,13 +1,16 @@
 """Delete checkpoints and TensorBoard files: `python -m determined_lite.exec.gc_checkpoints --help`."""
 
+import contextlib
 import logging
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from determined_lite import _secrets, errors, storage, tensorboard
+from determined_lite import _discovery, _secrets, errors, storage, tensorboard
+from determined_lite.backends.master._storage import mount_of
 from determined_lite.constants import LOG_FORMAT
 from determined_lite.exec import _gc_arguments
+from determined_lite.info import describe_task
 from determined_lite.record._catalog import Catalog
 from determined_lite.storage import _locate, _paths, _transfer
 
@@ -93,14 +96,28 @@ def delete_tensorboards(manager: tensorboard.TensorboardManager, dry_run: bool =
     logger.info("%s %s bytes of TensorBoard files in %s", verb, f"{size:,}", manager.sync_path)
 
 
+def _mount(config: object, task: _discovery.Task | None) -> str | None:
+    return None if task is None or not isinstance(config, Mapping) else mount_of(config, task)
+
+
+def _tell_master(task: _discovery.Task, survivors: Survivors) -> None:
+    from determined_lite.backends.master._ledger import report_survivors
+    from determined_lite.backends.master._session import Session
+
+    with contextlib.closing(Session(describe_task(task))) as session:
+        report_survivors(session, survivors)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command. It exits with 2 for bad input, having deleted nothing, and 1 if a deletion failed."""
     parser = _gc_arguments.make_parser()
     try:
         arguments = _gc_arguments.check(parser.parse_args(argv))
-        manager = storage.build(arguments.storage_config, None)
+        task = _discovery.find_task()
+        mount = _mount(arguments.storage_config, task)
+        manager = storage.build(arguments.storage_config, mount)
         events = arguments.tensorboards and tensorboard.build(
-            *arguments.tensorboards, None, arguments.storage_config
+            *arguments.tensorboards, None, arguments.storage_config, mount
         )
     except (ValueError, TypeError, errors.Error) as error:
         parser.error(str(error))
@@ -115,9 +132,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     succeeded = True
     try:
-        delete_checkpoints(manager, arguments.ids, arguments.globs, arguments.dry_run)
+        survivors = delete_checkpoints(manager, arguments.ids, arguments.globs, arguments.dry_run)
     except errors.Error as error:
         logger.error("%s", error)
+        survivors = error.survivors if isinstance(error, DeletionFailed) else {}
+        succeeded = False
+    try:
+        if task is not None:
+            _tell_master(task, survivors)
+    except errors.Error as error:
+        logger.error("The master has not been told what was deleted, so run this again. %s", error)
         succeeded = False
     try:
         if events:

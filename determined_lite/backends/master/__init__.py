@@ -1,0 +1,1 @@
+"""The backend of a task on a Determined cluster."""
