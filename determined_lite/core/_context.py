@@ -90,6 +90,7 @@ class Context:
     @property
     def hparams(self) -> dict[str, Any]:
         """The `hparams` of `core.init()` as nested dicts, with a search's or master's values merged in."""
+        self._backend.note_hparams_read()
         return self._backend.hparams
 
     def alert(self, title: str | None = None, description: str | None = None, level: str = "info") -> None:

@@ -16,7 +16,7 @@ def open_dispatch(backend: Backend) -> Dispatch:
     info = backend.info
     # Under a master, the log holds nothing but what hooks must remember between attempts.
     log = backend.log or open_log(backend.store, info.run_name)
-    return Dispatch(info.run_name, info.attempt, _hparams.for_record(dict.copy(backend.hparams)), log)
+    return Dispatch(info.run_name, info.attempt, _hparams.for_record(backend.hparams), log)
 
 
 def resume_point(backend: Backend) -> tuple[str | None, int | None]:

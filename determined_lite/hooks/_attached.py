@@ -12,6 +12,7 @@ VARIABLE = "DET_LITE_HOOKS"
 OFFLINE_VARIABLE = "DET_LITE_OFFLINE"
 
 _CLASSES = {"slack": "Slack", "beaker": "Beaker", "wandb": "WandB", "comet": "Comet"}
+_NO_HOOKS = "none"  # switches off the script's own, too
 _NOT_TEXT = ("enabled", "update_interval")
 
 Settings = Mapping[str, Mapping[str, Any] | None]
@@ -30,6 +31,8 @@ def checked_types(hooks: object) -> tuple[Hook, ...]:
 
 def prepare(own: Sequence[Hook]) -> tuple[Hook, ...]:
     """Add the launcher's hooks, unless the script has one of that kind, and check them all."""
+    if os.environ.get(VARIABLE) == _NO_HOOKS:
+        return ()
     added = [hook for hook in requested(os.environ) if not any(isinstance(h, type(hook)) for h in own)]
     hooks = (*own, *added)
     for hook in hooks:
@@ -40,6 +43,8 @@ def prepare(own: Sequence[Hook]) -> tuple[Hook, ...]:
 def requested(variables: Mapping[str, str]) -> list[Hook]:
     """The variable holds JSON as in an experiment file, or `--hook` values with spaces between them."""
     text = variables.get(VARIABLE, "").strip()
+    if text == _NO_HOOKS:
+        return []
     try:
         settings = json.loads(text) if text.startswith("{") else _parse(text.split())
         return [build(name, arguments) for name, arguments in settings.items()]

@@ -87,9 +87,9 @@ class Beaker(Hook):
                 ClientProcess.encode("start", workload=self._workload, description=self._description)
             )
 
-    def _for_supervisor(self) -> dict[str, Any] | None:
+    def _for_supervisor(self) -> tuple[str, dict[str, Any]] | None:
         arguments = {"experiment_id": self._experiment_id, "description": self._description}
-        return {"beaker": {**arguments, "enabled": self._enabled}}
+        return "beaker", {**arguments, "enabled": self._enabled}
 
     def on_start(self, start: Start) -> None:
         self._at = start.at
@@ -178,7 +178,8 @@ def _client_config() -> dict[str, Any]:
             # The library would silently turn to the public service.
             raise ValueError(f"BEAKER_CONFIG names {path}, which does not exist. Correct or unset it.")
         return {}
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
         config = YAML(typ="safe").load(path)

@@ -39,8 +39,9 @@ def command(client: str, folder: pathlib.Path | None, offline: bool) -> list[str
 def environment() -> dict[str, str]:
     search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     variables = {**_QUIET, **os.environ, "PYTHONPATH": search_path}
-    variables.pop("WANDB_SERVICE", None)  # the script's own W&B service would end with the script
-    return variables
+    # The script's own W&B service ends with the script, and a supervisor ends whatever carries its mark.
+    tied = ("WANDB_SERVICE", "DET_LITE_TREE_")
+    return {name: value for name, value in variables.items() if not name.startswith(tied)}
 
 
 class ClientProcess:

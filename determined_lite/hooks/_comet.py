@@ -24,6 +24,8 @@ class Comet(Tracker):
 
     _tracker = "comet"
     _module = "comet_ml"
+    _key_variables = ("COMET_API_KEY", "COMET_CONFIG", "COMET_INI")
+    _key_files = ("~/.comet.config", ".comet.config", ".env")
     _variables: ClassVar[dict[str, str]] = {
         "id": "COMET_EXPERIMENT_KEY",
         "project": "COMET_PROJECT_NAME",

@@ -33,7 +33,7 @@ class Client:
             log_code=False,
             log_graph=False,
             parse_args=False,
-            auto_output_logging=False,
+            auto_output_logging=False,  # type: ignore[arg-type]
             log_git_patch=False,
             display_summary_level=0,
         )
@@ -56,11 +56,10 @@ class Client:
     def configure(self, config: dict[str, Any]) -> None:
         self._experiment.log_others(config)
 
-    def log(self, rows: list[tuple[int, dict[str, Any]]]) -> None:
-        for step, values in rows:
-            for name, value in _flattened(values):
-                if value is not None:
-                    self._experiment.log_metric(name, value, step=step)
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        for name, value in _flattened(values):
+            if value is not None:
+                self._experiment.log_metric(name, value, step=step)
 
     def finish(self, outcome: str) -> None:
         self.configure({"outcome": outcome})

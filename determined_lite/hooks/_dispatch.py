@@ -36,7 +36,8 @@ class Dispatch:
         self._tokens: int | None = None
         self._epochs_told = 0
         self._lock = threading.Lock()
-        self._ended = False
+        self._outcome: str | None = None
+        self._told: str | None = None
         self._rank_failure: Exception | None = None
         self._grace: threading.Timer | None = None
         self._briefing = _relay.Briefing()
@@ -111,9 +112,9 @@ class Dispatch:
     def end(self, outcome: str, reason: str | None, error: BaseException | None) -> None:
         """Only the first call counts."""
         with self._lock:
-            if self._ended:
+            if self._outcome is not None:
                 return
-            self._ended = True
+            self._outcome = outcome
             cause = self._rank_failure
             if outcome == "failed" and cause is not None and not isinstance(error, type(cause)):
                 # The chief's own error, such as a broken connection, only follows from it.
@@ -132,7 +133,8 @@ class Dispatch:
         for mailbox in self._mailboxes:
             mailbox.wait()
         self._mailboxes = []
-        self._briefing.withdraw()
+        self._told = self._outcome
+        self._brief_supervisor()
 
     def _position(self) -> Position:
         return Position(time.time(), self._step, self._progress, self._epoch, self._tokens)
@@ -142,7 +144,7 @@ class Dispatch:
             mailbox.post(method, event)
 
     def _brief_supervisor(self) -> None:
-        self._briefing.write(self._hooks, self._run, self._position())
+        self._briefing.write(self._hooks, self._run, self._position(), self._told)
 
 
 def _slurm_link() -> dict[str, Link]:

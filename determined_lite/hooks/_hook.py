@@ -107,6 +107,6 @@ class Hook:
     def on_end(self, end: End) -> None:
         """The attempt is over. No call follows."""
 
-    def _for_supervisor(self) -> dict[str, Any] | None:
+    def _for_supervisor(self) -> tuple[str, dict[str, Any]] | None:
         """A built-in hook's name and arguments, with which a supervisor can report this process's death."""
         return None

@@ -1,6 +1,6 @@
 """How a supervisor tells the hooks of a death that the process could not report itself.
 
-While its hooks have yet to hear the end, the chief keeps a briefing in the supervisor's private folder.
+The chief keeps a briefing in the supervisor's private folder: its hooks, and what they have been told.
 """
 
 import contextlib
@@ -29,31 +29,19 @@ class Briefing:
     def __init__(self) -> None:
         self._path = os.environ.get(_VARIABLE)
         self._lock = threading.Lock()
-        self._withdrawn = False
 
-    def write(self, hooks: Sequence[Hook], run: HookedRun, at: Position) -> None:
-        if self._path:
-            arguments = {name: value for hook in hooks for name, value in _supervised(hook)}
-            briefing = {"hooks": arguments, "name": run.name, "attempt": run.attempt, "links": run.links}
-            self._replace({**briefing, "at": at})
-
-    def withdraw(self) -> None:
-        self._replace({"hooks": {}})
-        self._withdrawn = True
-
-    def _replace(self, briefing: Mapping[str, object]) -> None:
+    def write(self, hooks: Sequence[Hook], run: HookedRun, at: Position, told: str | None) -> None:
+        """`told` is the outcome that the hooks have heard, if any."""
+        if not self._path:
+            return
+        recipes = [recipe for hook in hooks if (recipe := hook._for_supervisor())]
+        briefing = {"hooks": recipes, "name": run.name, "attempt": run.attempt, "links": run.links}
         with self._lock, contextlib.suppress(OSError):
-            if self._path and not self._withdrawn:
-                # It may hold a webhook's URL.
-                private = os.open(f"{self._path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-                with open(private, "w") as file:
-                    json.dump(briefing, file)
-                os.replace(f"{self._path}.new", self._path)
-
-
-def _supervised(hook: Hook) -> list[tuple[str, object]]:
-    """Numbered, because a run may have two hooks of a kind."""
-    return [(f"{name} {id(hook)}", value) for name, value in (hook._for_supervisor() or {}).items()]
+            # It may hold a webhook's URL.
+            private = os.open(f"{self._path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            with open(private, "w") as file:
+                json.dump({**briefing, "at": at, "told": told}, file)
+            os.replace(f"{self._path}.new", self._path)
 
 
 class Relay:
@@ -64,28 +52,28 @@ class Relay:
         folder: str | os.PathLike[str],
         child_environment: Mapping[str, str],
         run: str | None,
-        *,
-        first_machine: bool = True,
     ) -> None:
         self._path = pathlib.Path(folder, f"hooks-{os.urandom(4).hex()}.json")
         self._child_environment = child_environment
         self._run = run
-        self._first_machine = first_machine
         self.environment = {_VARIABLE: str(self._path)}
 
-    def report(self, outcome: str, reason: str) -> None:
+    def report(self, outcome: str, reason: str | None) -> None:
         """Tell the hooks how the child ended, unless they know. It never raises or waits for long."""
         try:
-            self._report(outcome, _secrets.mask_text(reason))
+            self._report(outcome, reason and _secrets.mask_text(reason))
         except Exception as error:
             logger.warning("The hooks could not be told how the process ended: %s", error)
 
-    def _report(self, outcome: str, reason: str) -> None:
+    def _report(self, outcome: str, reason: str | None) -> None:
         if self._path.exists():
             briefing = json.loads(self._path.read_text())
             self._path.unlink()
-            hooks = [_attached.build(key.split()[0], value) for key, value in briefing["hooks"].items()]
-        elif self._first_machine and outcome == "failed":
+            # A chief that is ended because another rank died takes that for a preemption.
+            if briefing["told"] is not None and (outcome != "failed" or briefing["told"] == "failed"):
+                return
+            hooks = [_attached.build(*recipe) for recipe in briefing["hooks"]]
+        elif outcome == "failed":
             # It never came as far as core.init(), so only the launcher's own hooks are known.
             briefing = {}
             hooks = [hook for hook in _attached.requested(self._child_environment) if hook._for_supervisor()]

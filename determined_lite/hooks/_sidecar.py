@@ -60,7 +60,11 @@ class Sidecar:
             if call[0] == "finish":
                 ending = call[1]
                 break
-            self._call(client, *call)
+            if call[0] == "log":  # row by row, so that one which is refused costs no other
+                for step, values in call[1]["rows"]:
+                    self._call(client, "log", {"step": step, "values": values})
+            else:
+                self._call(client, *call)
         if self._call(client, "finish", ending) and self.folder:
             (self.folder / files.FINISHED).touch()
 

@@ -48,7 +48,7 @@ class Slack(Hook):
         _settings.check_choice("notifications", notifications, _LEVELS)
         self._name = name
         self._level = notifications if enabled else "none"
-        self._given_url = webhook_url
+        self._given_url = self._url = webhook_url or ""
 
     def check(self) -> None:
         self._url = (self._given_url or os.environ.get("SLACK_WEBHOOK_URL", "")).strip()
@@ -69,8 +69,8 @@ class Slack(Hook):
         self._paused_until = 0.0
         self._failures = 0
 
-    def _for_supervisor(self) -> dict[str, Any] | None:
-        return {"slack": {"name": self._name, "notifications": self._level, "webhook_url": self._given_url}}
+    def _for_supervisor(self) -> tuple[str, dict[str, Any]] | None:
+        return "slack", {"name": self._name, "notifications": self._level, "webhook_url": self._url}
 
     def on_start(self, start: Start) -> None:
         self._add_routine(start)

@@ -28,6 +28,9 @@ class Tracker(Hook, abc.ABC):
     _tracker: ClassVar[str]  # also the name of its extra
     _module: ClassVar[str]
     _variables: ClassVar[dict[str, str]]  # where the client library looks for each setting
+    # Where it looks for an API key: variables, the usual one first, and files.
+    _key_variables: ClassVar[tuple[str, ...]]
+    _key_files: ClassVar[tuple[str, ...]]
 
     def __init__(self, mode: str | None, dir: str | os.PathLike[str] | None, **given: str | None) -> None:
         if mode is not None:
@@ -47,6 +50,13 @@ class Tracker(Hook, abc.ABC):
         if os.environ.get(OFFLINE_VARIABLE, "").lower() not in ("", "0", "false"):
             self._mode = "offline"
         _settings.check_installed(self, self._module, self._tracker)
+        keys = [os.environ.get(name) for name in self._key_variables]
+        keys += [path for path in self._key_files if os.path.isfile(os.path.expanduser(path))]
+        if self._mode == "online" and not any(keys):
+            raise ValueError(
+                f"The {self._title} hook has no API key. Set {self._key_variables[0]}, run "
+                f'`{self._tracker} login`, or pass mode="offline" and upload later with `det-lite sync`.'
+            )
         self._wanted = {name: value for name in ("id", "project", "owner") if (value := self._setting(name))}
         if "id" in self._wanted:
             _trackers.check_id(self._tracker, self._wanted["id"])

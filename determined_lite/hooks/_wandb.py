@@ -20,6 +20,8 @@ class WandB(Tracker):
     """
 
     _tracker = _module = "wandb"
+    _key_variables = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "NETRC")
+    _key_files = ("~/.netrc", "~/_netrc")
     _variables: ClassVar[dict[str, str]] = {
         "id": "WANDB_RUN_ID",
         "project": "WANDB_PROJECT",

@@ -1,5 +1,6 @@
 """The calls to the W&B library. Only a `ClientProcess` imports this."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import wandb
@@ -28,12 +29,12 @@ class Client:
         folder = self._sidecar.folder
         assert folder is not None
         (folder / files.OUTPUT).mkdir(exist_ok=True)
+        sys.argv = arguments  # W&B shows these as the run's command
         settings = wandb.Settings(
             console="off",
             symlink=False,
             save_code=False,
             program=arguments[0],
-            x_args=arguments[1:],
             finish_timeout=100,
         )
         self._run = wandb.init(
@@ -55,11 +56,10 @@ class Client:
             self._sidecar.tell(url=self._run.url)
 
     def configure(self, config: dict[str, Any]) -> None:
-        self._run.config.update(config, allow_val_change=True)
+        self._run.config.update(config, allow_val_change=True)  # type: ignore[no-untyped-call]
 
-    def log(self, rows: list[tuple[int, dict[str, Any]]]) -> None:
-        for step, values in rows:
-            self._run.log({**values, _AXIS: step})
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        self._run.log({**values, _AXIS: step})
 
     def finish(self, outcome: str) -> None:
         self._run.summary["outcome"] = outcome

@@ -61,7 +61,7 @@ class ProvenanceWriter:
         self._key = _key(run, attempt)
         self._git_deadline = time.monotonic() + _GIT_PATIENCE
         # These three are read at once, because the script may change them.
-        self._hparams = _hparams.for_record(dict.copy(hparams))
+        self._hparams = _hparams.for_record(hparams)
         self._directory = _working_directory()
         self._command = list(sys.orig_argv)
         self._thread = threading.Thread(target=self._write, name="det-lite: provenance", daemon=True)

@@ -1,0 +1,64 @@
+import json
+
+from determined_lite import hooks
+from determined_lite.record._state import open_log
+from determined_lite.storage._locate import open_store
+from tests.support.processes import run_script
+
+
+class Recorder(hooks.Hook):
+    def __init__(self):
+        self.events = []
+
+    def of(self, kind):
+        return [event for name, event in self.events if name == kind]
+
+    def on_start(self, start):
+        self.events.append(("start", start))
+
+    def on_metrics(self, report):
+        self.events.append(("metrics", report))
+
+    def on_progress(self, at):
+        self.events.append(("progress", at))
+
+    def on_epoch(self, at):
+        self.events.append(("epoch", at))
+
+    def on_checkpoint(self, checkpoint):
+        self.events.append(("checkpoint", checkpoint))
+
+    def on_alert(self, alert):
+        self.events.append(("alert", alert))
+
+    def on_end(self, end):
+        self.events.append(("end", end))
+
+
+def patient(hook):
+    """A loaded test machine needs longer than a user would wait."""
+    hook.exit_timeout = 120
+    return hook
+
+
+def save(ctx, step):
+    with ctx.checkpoint.store_path({"steps_completed": step}) as (folder, uuid):
+        (folder / "weights").write_text(str(step))
+    return uuid
+
+
+def restore(ctx):
+    if ctx.info.latest_checkpoint is None:
+        return 0
+    with ctx.checkpoint.restore_path(ctx.info.latest_checkpoint) as folder:
+        return int((folder / "weights").read_text())
+
+
+def about(storage, run="lm"):
+    return open_log(open_store(storage), run).state.about
+
+
+def sync(folder, *arguments, expect=0):
+    """What `det-lite sync` says of each attempt."""
+    output = run_script(folder, "-m", "determined_lite", "sync", "--json", *arguments, expect=expect)
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
