@@ -4,7 +4,7 @@
 
 times     the loop's wait, the time until the checkpoint is durable, and loading it into the model
 training  how much longer a fixed number of training steps takes with one save at their start
-memory    one first save and one load each, with the peak of the memory that they add (Linux)
+memory    two saves and one load each, with the peak of the memory that they add (Linux)
 
 Every load is from the page cache. Determined does not fsync, so the benchmark does that for it.
 It needs determined, psutil and safetensors.
@@ -12,6 +12,7 @@ It needs determined, psutil and safetensors.
 
 import argparse
 import contextlib
+import ctypes
 import logging
 import os
 import pathlib
@@ -195,6 +196,7 @@ def measure_memory(contender):
 
     @contextlib.contextmanager
     def peak(name):
+        ctypes.CDLL(None).malloc_trim(0)  # Otherwise what an earlier contender freed would come free.
         before, samples, done = own_memory(), [], threading.Event()
 
         def sample():
@@ -210,6 +212,10 @@ def measure_memory(contender):
 
     found = {}
     with peak("save peak (GiB)"):
+        found["first loop blocked (s)"], wait = timed(contender.save)
+        wait()
+        contender.discard()
+        os.sync()
         found["loop blocked (s)"], wait = timed(contender.save)
         found["until durable (s)"] = found["loop blocked (s)"] + timed(wait)[0]
     fill_page_cache(contender.folder)
@@ -229,6 +235,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--state", choices=STATES, default="large")
     parser.add_argument("--measure", choices=["times", "training", "memory"], default="times")
+    parser.add_argument("--without", choices=["Determined", "AsyncSave"], help="leave out one peer")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to write (default: the temporary folder)")
     arguments = parser.parse_args()
@@ -238,6 +245,7 @@ def main():
     count, elements = STATES[arguments.state]
     model = Weights(count, elements)
     kinds = [*([Limits] if arguments.measure == "times" else []), Determined, AsyncSave, Ours]
+    kinds = [kind for kind in kinds if kind.__name__ != arguments.without]
     results = {kind.name: [] for kind in kinds}
     with tempfile.TemporaryDirectory(dir=arguments.folder) as root, contextlib.ExitStack() as stack:
         if arguments.measure == "memory":
