@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that a script pays only for what it touches.
-_SUBPACKAGES = ("common", "core", "data", "hooks", "storage", "tensorboard", "testing")
+_SUBPACKAGES = ("common", "core", "data", "hooks", "launch", "storage", "tensorboard", "testing")
 _HOMES = {
     "EnvContext": "_env_context",
     "Run": "record._runs",

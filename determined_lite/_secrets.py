@@ -14,6 +14,7 @@ _SECRET_NAME = re.compile(
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _URL_SIGNATURE = re.compile(r"([?&][\w-]*(?:sig|signature|token|credential|key)=)[^&\s]+", re.IGNORECASE)
+_SHELL_WORDS = re.compile(r"""((?:"[^"]*"|'[^']*'|\S)+)""")
 _WEBHOOK_PATH = re.compile(r"(?<=://hooks\.slack\.com/)[^\s'\"]+")
 
 
@@ -34,15 +35,19 @@ def mask(value: Any, name: str = "") -> Any:
 
 
 def mask_arguments(arguments: Sequence[str]) -> list[str]:
-    """A command line with the values of `--api-key X` and `password=X` hidden."""
+    """A command line with the values of `--api-key X` and `password=X` hidden, also inside `sh -c "..."`."""
     masked = []
     flag = ""
     for argument in arguments:
         name, equals, value = argument.partition("=")
-        if flag and not argument.startswith("-"):
-            shown = mask(argument, flag)
-        elif equals:
-            shown = mask_text(f"{name}={mask(value, name)}")
+        words = _SHELL_WORDS.split(argument)
+        if _SECRET_NAME.search(flag) and not argument.startswith("-"):
+            shown = MASK
+        elif equals and value and " " not in name and _SECRET_NAME.search(name):
+            shown = f"{name}={MASK}"
+        elif len(words) > 3:
+            words[1::2] = mask_arguments(words[1::2])
+            shown = "".join(words)
         else:
             shown = mask_text(argument)
         masked.append(shown)

@@ -6,7 +6,7 @@ from tests.support.offline import OFFLINE_ENVIRONMENT
 
 os.environ.update(OFFLINE_ENVIRONMENT)
 
-pytest_plugins = ["tests.support.stores"]
+pytest_plugins = ["determined_lite.testing.pytest_plugin", "pytester", "tests.support.stores"]
 
 _AMBIENT_PREFIXES = ("DET_", "SLURM_", "BEAKER_", "TORCHELASTIC_")
 _AMBIENT_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")

@@ -106,6 +106,9 @@ class StoreLedger:
     def note_damaged(self, uuid: str, error: Exception) -> None:
         logger.warning("CHECKPOINT %s IS DAMAGED, and the one before it is tried instead: %s", uuid, error)
 
+    def note_blocked(self, seconds: float) -> None:
+        """Only the record keeps count."""
+
     @contextlib.contextmanager
     def holding(self, uuid: str) -> Iterator[None]:
         self._held[uuid] += 1

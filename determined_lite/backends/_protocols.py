@@ -73,6 +73,9 @@ class Ledger(Protocol):
     def note_damaged(self, uuid: str, error: Exception) -> None:
         """Automatic resume passes over this checkpoint. Warns loudly."""
 
+    def note_blocked(self, seconds: float) -> None:
+        """The training loop has waited this long for a save."""
+
     def holding(self, uuid: str) -> AbstractContextManager[None]:
         """Keep retention away from a checkpoint while it is read. Any rank may call it."""
 

@@ -73,8 +73,9 @@ class CheckpointContext:
             metadata: Plain data for `get_metadata()`.
         """
         self._backend.reader.forget()
+        began = time.monotonic()
         handle = self._state_checkpoints().save(state, steps_completed, metadata)
-        self._last_save = time.monotonic()
+        self._note_saved(began)
         return handle
 
     def resume(
@@ -156,8 +157,12 @@ class CheckpointContext:
         self._backend.reader.forget()
         began = time.monotonic()
         yield writer
+        self._on_saved(self._note_saved(began))
+
+    def _note_saved(self, began: float) -> float:
         self._last_save = time.monotonic()
-        self._on_saved(self._last_save - began)
+        self._ledger.note_blocked(self._last_save - began)
+        return self._last_save - began
 
     def download(
         self,

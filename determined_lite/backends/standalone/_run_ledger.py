@@ -117,6 +117,9 @@ class RunLedger(StoreLedger):
                 self._base_is_settled = True
                 self.rebase(uuid)
 
+    def note_blocked(self, seconds: float) -> None:
+        self._attempt.summary["save_seconds"] = self._attempt.summary.get("save_seconds", 0.0) + seconds
+
     def offer(self, uuid: str) -> None:
         """`uuid` is what `latest_checkpoint` says, so the script probably continues from it."""
         if not self._base_is_settled:
