@@ -1,7 +1,7 @@
 """What `det-lite run` and `det-lite launch slurm` do with an experiment file."""
 
+import io
 import json
-import logging
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,8 +13,6 @@ from determined_lite.launch._job import DEFAULT_GRACE
 from determined_lite.record import _hparams
 from determined_lite.search import _names
 from determined_lite.search._experiment import Experiment
-
-logger = logging.getLogger(__name__)
 
 
 def run(
@@ -45,6 +43,8 @@ def run(
         may_echo=not as_json,
     )
     result = _result(experiment)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(json.dumps(_finite(result)) if as_json else "\n".join(_describe(result, was_stopped=code > 1)))
     return code
 

@@ -246,7 +246,7 @@ class Searcher(Section):
 
     @model_validator(mode="after")
     def _check_needs(self) -> Self:
-        needed = [key for key in ("max_trials", "num_rungs") if key in _SEARCHER_KEYS[self.name]]
+        needed: list[str] = [key for key in ("max_trials", "num_rungs") if key in _SEARCHER_KEYS[self.name]]
         if self.halves and (self.max_length is None or self.max_time):
             needed += ["time_metric", "max_time"]
         for key in needed:
@@ -401,4 +401,6 @@ class ExperimentConfig(Section):
         if isinstance(self.entrypoint, str) and re.fullmatch(r"[\w.]+:[\w.]+", self.entrypoint.strip()):
             advice = "Give a command whose script uses the Core API, such as `python train.py`."
             raise problem(f"names a Trial class, which only Determined can run. {advice}", "entrypoint")
+        if isinstance(self.entrypoint, str) and "\xa0" in self.entrypoint:
+            raise problem("has a no-break space, at which no shell splits. Type a plain one.", "entrypoint")
         return self

@@ -32,7 +32,8 @@ _BYTE_ORDER_MARKS = (
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # YAML's own rule leaves out forms such as .5e3.
 _EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", re.ASCII)
-_ODD_INDENT = re.compile(r"^ *[\t\xa0]\s*[^#\s]")
+# Text from a web page has no-break spaces where YAML needs plain ones: up to the start of a line's value.
+_LINE_STRUCTURE = re.compile(r"^[ \xa0-]*([\w.-]+\xa0*:[ \xa0]*)?", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -92,7 +93,7 @@ class Document:
 
     def _refuse_deep_nesting(self, text: str) -> None:
         # The scanner takes quadratic time in the number of open brackets.
-        if re.search(r"([\[{]\s*){%d}" % DEEPEST, text):  # noqa: UP031
+        if re.search(rf"([\[{{]\s*){{{DEEPEST}}}", text):
             raise BadExperiment(f"{self._file} is nested more than {DEEPEST} levels deep.")
         depth = 0
         for event in YAML(typ="safe", pure=True).parse(text):
@@ -108,8 +109,11 @@ class Document:
         problem = getattr(error, "problem", None) or getattr(error, "reason", "it cannot be read")
         if begun := getattr(error, "context_mark", None):
             problem += f" ({getattr(error, 'context', '')} from line {begun.line + 1})"
-        if any(_ODD_INDENT.match(source) for source in text.split("\n")[line : line + 1]):
+        source = "".join(text.split("\n")[line : line + 1]).lstrip(" ")
+        if source.startswith("\t"):
             problem = "indent with plain spaces, not tabs"
+        elif source.startswith("```"):
+            problem = "remove Markdown's ``` lines"
         return BadExperiment(f"{self._place(line)}: this is not valid YAML: {problem}.")
 
     def _error(self, node: Any, problem: str) -> BadExperiment:
@@ -165,8 +169,6 @@ class Document:
                     merged = {**self._pairs(source, depth + 1), **merged}
             elif not isinstance(key, ScalarNode):
                 raise self._error(key, "a key must be a word. If this is a template, fill it in first")
-            elif key.value.startswith("\xa0"):
-                raise self._error(key, "indent with plain spaces, not no-break spaces")
             elif key.value in own:
                 first = own[key.value][0].start_mark.line + 1
                 raise self._error(key, f"{key.value!r} is already set on line {first}. Remove one")
@@ -213,4 +215,5 @@ def _read_text(file: str) -> str:
             raise BadExperiment(f"{file} is not a text file. Save it as UTF-8.") from None
         logger.warning("%s is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 to be sure.", file)
         text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    return _LINE_STRUCTURE.sub(lambda found: found[0].replace("\xa0", " "), text)

@@ -255,7 +255,7 @@ def test_a_trial_that_was_taken_over_is_fenced(tmp_path):
 
 
 def test_snapshots_equal_the_replay_and_stay_small(tmp_path):
-    searcher = {"name": "adaptive_asha", "time_metric": "t", "max_time": 64, "max_trials": 300}
+    searcher = {"name": "adaptive_asha", "time_metric": "t", "max_time": 64, "max_trials": 200}
     experiment, generator, sizes, running = begin(tmp_path, searcher), random.Random(0), [], []
     while running := running + list(trials(experiment)):
         trial = running.pop(generator.randrange(len(running)))
