@@ -12,7 +12,7 @@ from determined_lite.constants import LOG_FORMAT
 from determined_lite.exec import _gc_arguments
 from determined_lite.info import describe_task
 from determined_lite.record._catalog import Catalog
-from determined_lite.storage import _locate, _paths, _transfer
+from determined_lite.storage import _locate, _paths
 
 __all__ = ["DeletionFailed", "delete_checkpoints", "delete_tensorboards", "main"]
 
@@ -48,7 +48,7 @@ def delete_checkpoints(
     failed, freed = [], 0
     for storage_id in ids:
         try:
-            before = {entry.path: entry.size for entry in _transfer.list_files(catalog.store, storage_id)}
+            before = {key[len(storage_id) + 1 :]: size for key, size in catalog.store.list(storage_id)}
             left = _paths.survivors(before, patterns)
             if patterns and not dry_run:
                 left = _delete(catalog, storage_id, patterns)

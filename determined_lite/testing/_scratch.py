@@ -16,6 +16,8 @@ from determined_lite.record._rows import MetricRow
 from determined_lite.record._runs import Run, open_run
 from determined_lite.testing import _environment
 
+_RUN_NAME = "test"
+
 
 class ScratchRun:
     """Inside its `with` block, `core.init()` continues one run in `folder`, wherever the tests are run.
@@ -36,7 +38,7 @@ class ScratchRun:
     def __enter__(self) -> "ScratchRun":
         variables = {
             "DET_LITE_STORAGE": str(self.storage),
-            "DET_LITE_RUN": "test",
+            "DET_LITE_RUN": _RUN_NAME,
             "DET_LITE_INFO_DIR": str(self.storage / ".no-cluster"),
         }
         self._stack.enter_context(_environment.replaced(variables, ambient=True))
@@ -69,6 +71,8 @@ class ScratchRun:
     @property
     def run(self) -> Run:
         """The record of the latest attempt's run, with all that has been reported and saved so far."""
+        if not self._contexts:  # other processes may have made it
+            return open_run(_RUN_NAME, self.storage)
         context = self._latest()
         if not context._closed:
             context.checkpoint.wait()
@@ -81,7 +85,7 @@ class ScratchRun:
 
     def _latest(self) -> core.Context:
         if not self._contexts:
-            raise RuntimeError("core.init() has not been called yet.")
+            raise RuntimeError("core.init() has not been called yet in this process.")
         return self._contexts[-1]
 
     def _make_context(self, backend: Backend, *others: Any) -> core.Context:

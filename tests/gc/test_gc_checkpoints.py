@@ -215,3 +215,14 @@ def test_the_function_returns_survivors_and_takes_the_older_call(folder_storage)
         FilesystemStore(folder_storage).put("nested/.det-lite/probe.json", b"")
         gc_checkpoints.delete_checkpoints(manager, ["nested", first])
     assert failure.value.survivors == {first: {}}
+
+
+def test_a_dangling_link_does_not_protect_a_checkpoint(tmp_path, gc):
+    folder = tmp_path / "storage" / "0c1f7a52-6d0e-4f0b-9d55-3f2a1b7c9e10"
+    folder.mkdir(parents=True)
+    (folder / "weights").write_text("weights")
+    (folder / "latest").symlink_to(tmp_path / "gone")
+
+    assert gc(str(folder.parent), delete=[folder.name]) == 0
+
+    assert not folder.exists()

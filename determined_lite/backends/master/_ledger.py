@@ -192,7 +192,7 @@ class MasterLedger(StoreLedger):
         return manifest
 
     def metadata(self, storage_id: str) -> dict[str, Any]:
-        known = {} if "/" in storage_id else self._look_up(storage_id)
+        known = {} if "/" in str(storage_id) else self._look_up(storage_id)
         return dict(known.get("metadata") or {}) if known else super().metadata(storage_id)
 
     def delete(self, uuid: str) -> None:
