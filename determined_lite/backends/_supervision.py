@@ -61,9 +61,9 @@ class Orders(NamedTuple):
             return None
 
     def report(self, kind: str, **fields: Any) -> None:
-        """Ranks that the command has started on another machine have no folder, and need not report."""
+        """It never fails: the record says what matters, and ranks on another machine have no folder."""
         line = json.dumps({"kind": kind, **fields}).encode() + b"\n"
-        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/reports", "ab", 0) as file:
+        with contextlib.suppress(OSError), open(f"{self.folder}/reports", "ab", 0) as file:
             file.write(line)
 
     def read_reports(self) -> "Reported":

@@ -68,7 +68,14 @@ def step_on_other_nodes(
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")  # From 22.05, srun does not inherit it.
     step = subprocess.Popen(
-        ["srun", *options, f"--exclude={os.environ['SLURMD_NODENAME']}", "--job-name=det-lite", *command],
+        [
+            "srun",
+            "--quiet",
+            *options,
+            f"--exclude={os.environ['SLURMD_NODENAME']}",
+            "--job-name=det-lite",
+            *command,
+        ],
         env={**os.environ, **environment},
         stdin=subprocess.DEVNULL,
         start_new_session=True,

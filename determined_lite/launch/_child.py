@@ -58,8 +58,13 @@ class Child:
         )
         self._waiter.start()
 
-    def request_stop(self, reason: StopReason) -> None:
-        write_stop_file(self.orders.stop_file, reason)
+    def request_stop(self, reason: StopReason) -> bool:
+        """False if the stop file cannot be written, as on a full disk."""
+        try:
+            write_stop_file(self.orders.stop_file, reason)
+        except OSError:
+            return False
+        return True
 
     def send(self, signum: int) -> None:
         """Signal the command and all that it has started."""
@@ -84,7 +89,7 @@ def _command_line(job: Job, torchrun_options: Sequence[str]) -> list[str]:
         return command
     options = torchrun_options or ONE_MACHINE
     agent = [sys.executable, "-m", "determined_lite.launch._torchrun"]
-    return [*agent, *options, f"--nproc-per-node={job.nproc_per_node}", "--no-python", "--", *command]
+    return [*agent, *options, f"--nproc-per-node={job.nproc_per_node}", "--", *command]
 
 
 def _share_a_file(first: int, second: int) -> bool:

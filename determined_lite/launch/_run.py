@@ -48,8 +48,8 @@ def run_job(
     elif (count := nodes or (_allocation.node_count() if job.nproc_per_node else 1)) > 1:
         if count > _allocation.node_count():
             raise ValueError(
-                f"--nodes {count} needs a Slurm job with that many nodes. Elsewhere, run this command on each "
-                "machine with --node-rank and --master-addr."
+                f"--nodes {count} needs a Slurm job with that many nodes. Elsewhere, run this command "
+                "on each machine with --node-rank and --master-addr."
             )
         job = dataclasses.replace(job, nproc_per_node=job.nproc_per_node or 1)
         return _lead(

@@ -16,6 +16,12 @@ ARRAY_TASK = variable("SLURM_ARRAY_TASK_ID")
 _TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}")
 _ARRAY = re.compile(r"\d+(-\d+(:\d+)?)?(,\d+(-\d+(:\d+)?)?)*(%\d+)?")
 _LONGEST_WARNING = 65535
+_VARIABLE_SPELLINGS = {
+    "array": "array_inx",
+    "mem": "mem_per_node",
+    "requeue": "no_requeue",
+    "time": "timelimit",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,8 +66,8 @@ class Resources:
                 raise ValueError(
                     f"--sbatch takes an option with its dashes, like --qos=long, not {option!r}."
                 )
-            if owned := re.match(r"--(array|output|wrap|wait)(?![\w-])|-[aoW]", option):
-                advice = "Use --array, --log-dir or --follow."
+            if owned := re.match(r"--(array|nodes|output|time|wrap|wait)(?![\w-])|-[aNotW]", option):
+                advice = "Use --array, --nodes, --time, --log-dir or --follow."
                 raise ValueError(f"{owned[0]} cannot be passed on to sbatch. {advice}")
 
     @property
@@ -117,6 +123,12 @@ def render(
     lines += [f"export {shlex.quote(key)}={_shell_word(value)}" for key, value in environment.items()]
     # With exec, signals reach the supervisor and not a shell that would die of them.
     return "\n".join([*lines, f"exec {' '.join(map(_shell_word, command))}", ""])
+
+
+def overriding_variables(script: str) -> list[str]:
+    """sbatch lets these beat the script's directives, and sites often set them as defaults."""
+    options = re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE)
+    return [f"SBATCH_{_VARIABLE_SPELLINGS.get(name, name).replace('-', '_').upper()}" for name in options]
 
 
 def _other_directive(option: str) -> str:

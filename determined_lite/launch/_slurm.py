@@ -19,9 +19,10 @@ from determined_lite.info import SUPERVISOR_VARIABLE
 from determined_lite.launch._job import DEFAULT_GRACE, Job
 from determined_lite.launch._nodes import holds_secret
 from determined_lite.launch._processes import MARK_PREFIX
-from determined_lite.launch._sbatch import ARRAY_TASK, Resources, render, variable
+from determined_lite.launch._sbatch import ARRAY_TASK, Resources, overriding_variables, render, variable
 from determined_lite.ranks._layout import TORCHRUN_NAMES
 from determined_lite.record import _launches
+from determined_lite.record._identity import Identity
 from determined_lite.storage._locate import location_text, open_store
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ def slurm(
     wanted = Resources(**resources)
     if nproc_per_node is None and (wanted.nodes > 1 or wanted.gpu_count > 1):
         nproc_per_node = wanted.gpu_count or 1
-    run = run or os.environ.get("DET_LITE_RUN") or None
+    ambient = submission_environment(os.environ).get("DET_LITE_RUN") or None
+    run = run or (ambient if wanted.array else None)
     if not isinstance(command, str):
         command = [os.fspath(word) for word in command]
     Job(
@@ -127,7 +129,7 @@ def slurm(
     if run is None and wanted.array:
         run = f"{launch.name_prefixes({})[0]}{ARRAY_TASK}"
     elif run is None and not dry_run:
-        run = _launches.choose_run(open_store(storage), launch).name
+        run = ambient or _forecast_run(storage, launch)
     job = submit(
         ["run", *arguments, "--", *command],
         wanted,
@@ -137,6 +139,14 @@ def slurm(
         dry_run=dry_run,
     )
     return dataclasses.replace(job, run=run and run.replace(ARRAY_TASK, "*"))
+
+
+def _forecast_run(storage: Any, launch: Identity) -> str | None:
+    try:
+        return _launches.choose_run(open_store(storage), launch).name
+    except errors.StorageError as error:  # The nodes may have credentials that this machine lacks.
+        logger.warning("Storage cannot be read from here, so only the log will name the run: %s", error)
+        return None
 
 
 def submit(
@@ -174,11 +184,12 @@ def submit(
     if shutil.which("sbatch") is None:
         raise errors.Error("There is no sbatch on this machine. Submit from a login node, or try --dry-run.")
 
+    inherited = submission_environment(os.environ)
+    for variable_name in overriding_variables(script):
+        inherited.pop(variable_name, None)
     folder.mkdir(parents=True)
     (folder / "job.sh").write_text(script, errors="surrogateescape")
-    done = _call(
-        ["sbatch", "--parsable", str(folder / "job.sh")], {**submission_environment(os.environ), **hidden}
-    )
+    done = _call(["sbatch", "--parsable", str(folder / "job.sh")], {**inherited, **hidden})
     found = re.search(r"^(\d+)(;\S+)?$", done.stdout, re.MULTILINE)
     if done.returncode or found is None:
         shutil.rmtree(folder)

@@ -45,12 +45,16 @@ class Supervisor:
         self._peers = peers or Peers()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stop = StopReason.NONE
-        self._hurried = False
+        self._interrupts = 0
         self._orders = first_orders(job)
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
         """Ask the command to save and leave. Any thread or signal handler may call this."""
-        self._hurried |= reason == self._stop == StopReason.INTERRUPT
+        self._interrupts += reason == StopReason.INTERRUPT
+        self._note_stop(reason)
+
+    def _note_stop(self, reason: StopReason) -> None:
+        """One Ctrl-C can reach every machine, so only this one's are counted."""
         self._stop = max(self._stop, reason)
         self._events.put(None)
 
@@ -58,7 +62,7 @@ class Supervisor:
         with ProcessTree() as tree:
             result = Result("failed", 1)
             try:
-                self._peers.gather(self._events.put, self.request_stop, lambda: bool(self._stop))
+                self._peers.gather(self._events.put, self._note_stop, lambda: bool(self._stop))
                 result = self._restart_until_done(tree)
             finally:
                 self._peers.dismiss(result.exit_code)
@@ -72,7 +76,7 @@ class Supervisor:
                 verdict = judge(Exit(0), Reported([]), self._stop)._replace(reason=self._stop.ending.reason)
                 return Result(*verdict[:3], result.run, result.storage, result.attempt, self._stop)
             verdict, reported, result = self._start_once(tree)
-            if reported.correction and not corrected:
+            if reported.correction and not corrected and not self._peers.lost:
                 corrected = True
                 run, storage = reported.correction
                 self._orders = self._orders._replace(known_run=run, known_storage=storage)
@@ -112,6 +116,8 @@ class Supervisor:
             finally:
                 child.sweep()
             reported = orders.read_reports()
+            if reported.held and (exit.code or reported.ending is None):
+                self._consult_record(reported)
             verdict = judge(exit, reported, self._stop)
             tail = child.output.tail.decode(errors="replace")
             reason = verdict.reason and _secrets.mask_text(verdict.reason)
@@ -126,6 +132,16 @@ class Supervisor:
             return verdict, reported, result
         finally:
             child.output.close(last_line)
+
+    def _consult_record(self, reported: Reported) -> None:
+        """A child can die before it reports its recorded outcome, or before it obeys `det-lite stop`."""
+        held = reported.held[-1]
+        with contextlib.suppress(errors.Error):
+            entry = open_log(open_store(held.storage), held.run).state.attempts[held.attempt - 1]
+            if entry.end and reported.ending is None:
+                reported.ending = {**entry.end, "orderly": False}
+            if entry.stop_requested:
+                self._note_stop(StopReason.COMMAND)
 
     def _note_exit(self, code: int) -> None:
         self._events.put(NodeExit(0, Exit(code)))
@@ -144,12 +160,12 @@ class Supervisor:
         while len(exits) < self._peers.size:
             if self._stop > told:
                 told = self._stop
-                child.request_stop(told)
+                written = child.request_stop(told)
                 self._peers.tell(stop=int(told))
                 # A command that does not ask about preemption would never see the file.
-                listening = child.orders.read_reports().listening
+                listening = written and child.orders.read_reports().listening
                 plan(self._job.grace if listening else 0, self._job.grace + _TERM_TO_KILL)
-            if self._hurried:
+            if self._interrupts > 1:
                 plan(0, 0)
             for signum in [signum for signum, moment in due.items() if moment <= time.monotonic()]:
                 del due[signum]

@@ -16,7 +16,7 @@ from determined_lite.launch._verdict import blame, shell_code
 ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
 
 
-def run_torchrun(arguments: Sequence[str]) -> int:
+def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     """Run it in this process, and return the exit code."""
     orders = Orders.received()
     if orders:
@@ -31,7 +31,10 @@ def run_torchrun(arguments: Sequence[str]) -> int:
             orders.report("refused", error=missing)
         raise SystemExit(missing) from None
 
-    options = run.parse_args(list(arguments))  # type: ignore[no-untyped-call]
+    # The command bypasses torchrun's parser, and is escaped for the templates that it takes arguments for.
+    options = run.parse_args([*arguments, "--no-python", "command"])  # type: ignore[no-untyped-call]
+    options.training_script = command[0]
+    options.training_script_args = [word.replace("$", "$$") for word in command[1:]]
     if orders:
         options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Older releases take no notice.
     try:
@@ -61,4 +64,5 @@ def _leave_if_alone(signum: int, _frame: object) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(run_torchrun(sys.argv[1:]))
+    split = sys.argv.index("--")
+    sys.exit(run_torchrun(sys.argv[1:split], sys.argv[split + 1 :]))

@@ -67,7 +67,9 @@ def judge(exit: Exit, reported: Reported, stop: StopReason) -> Verdict:
             return _verdict(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
         return Verdict("failed", code, f"the run completed, but then {exit}")
     # When one rank fails, torchrun ends the others with SIGTERM, which looks like a preemption to them.
-    collateral = outcome == "preempted" and not (ending["orderly"] or stop or code in _STOPPED_BY_SIGNAL)
+    collateral = outcome == "preempted" and not (
+        ending["orderly"] or stop or code in (0, *_STOPPED_BY_SIGNAL)
+    )
     if outcome == "failed" or collateral:
         cause = str(exit) if collateral or exit.code < 0 else reason
         return Verdict("failed", code or 1, cause, may_restart=not stop)

@@ -48,7 +48,7 @@ def main(override_args: Sequence[str], script: Sequence[str]) -> int:
     else:
         place = list(ONE_MACHINE)
         os.environ.setdefault("DET_LITE_JOB_SECRET", os.urandom(24).hex())
-    return run_torchrun([*place, f"--nproc-per-node={_slots(info)}", *override_args, "--no-python", *command])
+    return run_torchrun([*place, f"--nproc-per-node={_slots(info)}", *override_args], command)
 
 
 def _slots(info: ClusterInfo | None) -> int:

@@ -103,9 +103,9 @@ def test_cluster_info_is_the_same_before_and_after_init_through_restarts_and_dam
             trial = info.trial
             return [info.latest_checkpoint, info.attempt, info.run_name, trial.trial_seed, trial.trial_id]
 
-        before = describe()
-        with det.core.init() as ctx:
-            assert det.get_cluster_info() is ctx.info
+        before, kept = describe(), det.get_cluster_info()
+        with det.core.init(hparams={"lr": 1}) as ctx:
+            assert det.get_cluster_info() is ctx.info and kept.trial.hparams == {"lr": 1}
             saved = []
             if ctx.info.attempt == 1:
                 for step in (1, 2):

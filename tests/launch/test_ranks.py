@@ -101,10 +101,17 @@ def test_losing_a_supervisor_ends_the_other_machine(tmp_path):
 
 
 def test_torch_distributed_prefixes_output_and_passes_the_exit_code_on(tmp_path):
-    script = 'echo "$WORLD_SIZE $1"; touch "$RANK"; until [ -e 0 -a -e 1 ]; do sleep 0.1; done; sleep 0.5; exit $((RANK * 9))'
+    script = """
+        echo "$WORLD_SIZE $1"
+        until [ -e both-have-spoken ]; do sleep 0.1; done
+        exit $((RANK * 9))
+    """
     entry = ["-m", "determined_lite.launch.torch_distributed", "--nproc_per_node", "2", "--"]
-    output = run_script(tmp_path, *entry, "sh", "-c", script, "sh", "--x", expect=9, env=NO_DNS)
-    assert "[rank=0] 2 --x\n" in output and "[rank=1] 2 --x\n" in output
+    with Job(tmp_path, *entry, "sh", "-c", script, "sh", "--n $$ ${local_rank}", env=NO_DNS) as job:
+        for rank in (0, 1):
+            job.wait_for(f"[rank={rank}] 2 --n $$ ${{local_rank}}\n")
+        (tmp_path / "both-have-spoken").touch()
+        assert job.wait() == 9
 
 
 def test_torch_distributed_starts_no_more_ranks_under_a_supervisor_that_has(tmp_path):
@@ -115,7 +122,12 @@ def test_torch_distributed_starts_no_more_ranks_under_a_supervisor_that_has(tmp_
 
 def test_wrap_rank(tmp_path):
     wrap = ["-m", "determined_lite.launch.wrap_rank"]
-    script = r"printf 'a\rb\r\n\377\n'; trap 'printf end; exit 5' TERM; echo ready >&2; while :; do sleep 0.05; done"
+    script = r"""
+        printf 'a\rb\r\n\377\n'
+        trap 'printf end; exit 5' TERM
+        echo ready >&2
+        while :; do sleep 0.05; done
+    """
     with Job(tmp_path, *wrap, "NONE,MINE", "--", "sh", "-c", script, env={"MINE": 3}) as job:
         job.wait_for("ready")
         job.send(signal.SIGTERM)

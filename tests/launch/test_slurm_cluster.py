@@ -71,12 +71,37 @@ def _check_resumed_exactly(job, weights):
 
 @scenario
 def two_node_ddp_survives_preemption(cluster, folder, weights):
-    half = CPUS_PER_NODE // 2
-    command = ["--", PYTHON, write_paced_ddp(folder), "--steps=300"]
-    job = Submitted(cluster, folder, "--nodes=2", "--partition=low", f"--cpus={half + 1}", *command)
+    """So does a job on one node, which has no step of its own for Slurm to warn."""
+    low = ["--partition=low", f"--cpus={CPUS_PER_NODE // 4 + 1}"]
+    job = Submitted(cluster, folder, *low, "--nodes=2", "--", PYTHON, write_paced_ddp(folder), "--steps=300")
+    single = Submitted(cluster, folder, *low, "--", PYTHON, write_counter(folder, done=SECOND_ATTEMPT))
     job.wait_for("training", 6)
-    cluster.call("sbatch", "-p", "high", "-N2", f"-c{half}", "-o", "/dev/null", "--wrap", "true")
+    single.wait_for("listening")
+    high = ["--partition=high", "--nodes=2", f"--cpus-per-task={CPUS_PER_NODE * 3 // 4}"]
+    cluster.call("sbatch", *high, "--output=/dev/null", "--wrap=true")
+    assert states(single.finish(restarts=1)) == ["preempted", "completed"]
+    assert "Requeueing" in single.output()  # by itself, long before the grace time was over
     _check_resumed_exactly(job, weights)
+
+
+@scenario
+def scancel_leaves_two_nodes_time_for_a_last_save(cluster, folder, _):
+    source = """
+        import time
+        from determined_lite import core
+        with core.init() as ctx:
+            while not ctx.preempt.should_preempt():
+                print("listening")
+                time.sleep(0.3)
+            with ctx.checkpoint.store_path(shard=True) as (path, _):
+                time.sleep(3)
+                (path / str(ctx.distributed.rank)).write_text("saved")
+    """
+    job = Submitted(cluster, folder, "--nodes=2", "--", PYTHON, write_script(folder / "ranks.py", source))
+    job.wait_for("listening", 2)
+    cluster.call("scancel", job.id)
+    run = job.finish("CANCELLED")
+    assert (run.state, len(run.checkpoints())) == ("preempted", 1), job.output()
 
 
 @scenario
@@ -87,12 +112,15 @@ def two_node_ddp_survives_the_time_limit_warning(cluster, folder, weights):
     cluster.call(
         "scontrol", "update", f"JobId={job.id}", "TimeLimit=4"
     )  # The warning is due 5 minutes ahead.
+    job.wait_for("Requeueing")
+    cluster.call("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
     assert _check_resumed_exactly(job, weights).attempts[0].reason == "the deadline was near"
 
 
 @scenario
 def scancel_saves_and_never_requeues(cluster, folder, _):
-    job = Submitted(cluster, folder, "--", PYTHON, write_counter(folder))
+    command = ["--partition=main", "--", PYTHON, write_counter(folder)]
+    job = Submitted(cluster, folder, *command, env={"SBATCH_PARTITION": "a-sites-default"})
     job.wait_for("listening")
     cluster.call("scancel", job.id)
     assert len(job.finish("CANCELLED").checkpoints()) == 1

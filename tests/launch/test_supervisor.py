@@ -1,6 +1,7 @@
 import concurrent.futures
 import os
 import re
+import shutil
 import signal
 import threading
 
@@ -9,6 +10,8 @@ import pytest
 from determined_lite import list_runs, open_run
 from determined_lite.launch._job import Job
 from determined_lite.launch._supervisor import Supervisor
+from determined_lite.record._state import open_log
+from determined_lite.storage._locate import open_store
 from tests.launch.support import PYTHON, det_lite, is_alive, start, states, stored_output, write_counter
 from tests.support.processes import Job as Process
 from tests.support.processes import wait_until, write_script
@@ -137,9 +140,31 @@ def test_an_evicted_attempt_does_not_fight_back(tmp_path):
     assert len(only_run(tmp_path).attempts) == 2
 
 
+def test_a_crash_after_a_stop_was_requested_in_the_record_is_not_restarted(tmp_path):
+    write_counter(tmp_path, inside="print('busy'); time.sleep(600)")
+    with start(tmp_path, "run", "--run=one", *TRAIN) as job:
+        job.wait_for("busy")
+        open_log(open_store(tmp_path / "storage"), "one").append(lambda _: {"type": "stop", "attempt": 1})
+        os.kill(*pids(job.output), signal.SIGKILL)
+        assert job.wait() == 130
+    assert states(only_run(tmp_path)) == ["cancelled"]
+
+
+def test_the_last_save_survives_a_cleaner_of_temporary_folders(tmp_path):
+    write_counter(tmp_path)
+    (tmp_path / "temp").mkdir()
+    with start(tmp_path, "run", *TRAIN, env={"TMPDIR": tmp_path / "temp"}) as job:
+        job.wait_for("listening")
+        (reports,) = (tmp_path / "temp").glob("*/*/reports")
+        shutil.rmtree(reports.parents[1])
+        job.send(signal.SIGTERM)
+        assert job.wait() == 75, job.output
+    assert len(only_run(tmp_path).checkpoints()) == 1
+
+
 LEAVES_PROCESSES = """
 import subprocess
-deaf = "import os, signal, time; signal.signal(15, signal.SIG_IGN); print('pid', os.getpid()); time.sleep(600)"
+deaf = "import os, signal as s; s.signal(15, s.SIG_IGN); print('pid', os.getpid()); s.pause()"
 for options in ({"start_new_session": True}, {}):
     print(subprocess.Popen([sys.executable, "-c", deaf], stdout=subprocess.PIPE, **options).stdout.readline())
 """

@@ -15,7 +15,7 @@ from tests.support.servers import free_port
 
 _SCRIPT = pathlib.Path(__file__).parents[2] / ".ci/slurm-up.sh"
 
-CPUS_PER_NODE = 48
+CPUS_PER_NODE = 96
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL")
 
 
@@ -32,19 +32,12 @@ class Slurm:
         return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", job)))
 
     def wait(self, job, describe=lambda: "", timeout=150):
-        """Until the job and all its tasks have ended, skipping the delay after a requeue. Returns the states."""
+        """Until the job, or every task of an array, has ended for good. Returns their states."""
 
         def ended():
-            lines = self.call("squeue", "-h", "-r", "-t", "all", "-j", job, "-o", "%i %T %r").splitlines()
-            rows = [line.split()[:3] for line in lines]
-            for name, state, reason in rows:
-                if (state, reason) == ("PENDING", "BeginTime"):
-                    subprocess.run(
-                        ["scontrol", "update", f"JobId={name}", "StartTime=now"], capture_output=True
-                    )
-            if all(state in ENDED for _, state, _ in rows):
-                return {state for _, state, _ in rows}
             time.sleep(0.3)
+            states = set(self.call("squeue", "-h", "-t", "all", "-j", job, "-o", "%T").split())
+            return states if states <= set(ENDED) else None
 
         return wait_until(ended, timeout, describe)
 

@@ -46,6 +46,7 @@ class _Told:
     """What this process has been told of its run."""
 
     info: ClusterInfo | None = None
+    forecast: ClusterInfo | None = None
     early_answer: _Answer | None = None
 
 
@@ -129,7 +130,9 @@ def report_held(orders: Orders, store: ObjectStore, run: str, attempt: int) -> N
 
 def attached(backend: Backend, orders: Orders, *, is_chief: bool) -> Backend:
     """`backend`, described by `get_cluster_info()` and telling the supervisor how it ends."""
-    _Told.info, _Told.early_answer = backend.info, None
+    if _Told.forecast is not None:
+        vars(_Told.forecast).update(vars(backend.info))  # The script may have kept it.
+    _Told.info, _Told.forecast, _Told.early_answer = backend.info, None, None
     if not is_chief:
         report_held(orders, backend.store, backend.info.run_name, backend.info.attempt)
         return backend
@@ -149,7 +152,7 @@ def attached(backend: Backend, orders: Orders, *, is_chief: bool) -> Backend:
 def cluster_info() -> ClusterInfo | None:
     """`ctx.info` once there is one, and until then a forecast of it."""
     if _Told.info is None and (orders := Orders.received()):
-        _Told.info = _forecast(orders)
+        _Told.info = _Told.forecast = _forecast(orders)
     return _Told.info
 
 
@@ -164,8 +167,6 @@ def _forecast(orders: Orders) -> ClusterInfo:
     trial = search_trial(orders)
 
     def find_latest_checkpoint() -> str | None:
-        if _Told.info is not None and _Told.info is not forecast:
-            return _Told.info.latest_checkpoint
         reader, candidates = VerifiedReader(), [commit.uuid for commit in log.state.resume_candidates()]
         try:
             found = newest_whole(StoreLedger(Catalog(store, {run: log}), run, None), reader, candidates)
