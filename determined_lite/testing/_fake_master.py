@@ -66,7 +66,6 @@ class FakeMaster(MasterState):
         self.token = secrets.token_hex(16)
         self.requests: list[Request] = []
         self._faults: list[_Fault] = []
-        self._away = False
         self._tls = tls
         self._server: _Server | None = None
 

@@ -56,6 +56,7 @@ class MasterState:
         self._timed_rows: list[tuple[str, Json]] = []
         self._groups_of_run: set[str] = set()
         self._changed = threading.Condition()
+        self._away = False
         self._epoch = 0  # held answers are let go when it changes
 
     def preempt(self) -> None:
@@ -131,7 +132,7 @@ class MasterState:
 
     def _hold_until_preempted(self, request: Request) -> Json:
         epoch, seconds = self._epoch, int(request.query.get("timeout_seconds", 0))
-        self._changed.wait_for(lambda: self._preempting or self._epoch != epoch, seconds)
+        self._changed.wait_for(lambda: self._preempting or self._away or self._epoch != epoch, seconds)
         return {"preempt": self._preempting and self._epoch == epoch}
 
     def _add_metrics(self, request: Request) -> None:

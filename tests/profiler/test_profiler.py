@@ -1,3 +1,4 @@
+import collections
 import math
 import sys
 import threading
@@ -36,7 +37,7 @@ def test_the_machines_load_joins_the_record(core_context, scratch_run):
     assert profiling_threads() == []
     (cpu,), (memory,), (disk,), (network,) = map(scratch_run.metrics, ("cpu", "memory", "disk", "network"))
     assert cpu["steps_completed"] == 3
-    assert 0 < cpu["cpu_util_simple"] <= 100
+    assert 0 <= cpu["cpu_util_simple"] <= 100
     assert 0 < memory["memory_free"] <= psutil.virtual_memory().total
     assert disk[str(scratch_run.storage)]["disk_util"] == pytest.approx(
         psutil.disk_usage(str(scratch_run.storage)).percent, abs=5
@@ -73,6 +74,13 @@ def test_levels_are_averaged_totals_become_rates_and_the_rest_is_reported(monkey
     reports = reports_of(2, 3)
     assert [values["memory_free"] for group, values in reports if group == "memory"] == [20, 70]
     assert [values["net_throughput_sent"] for group, values in reports if group == "network"] == [2000, 0]
+
+
+def test_cpu_use_is_the_busy_share_of_the_time_since_the_last_report(monkeypatch):
+    times = collections.namedtuple("times", "user system idle iowait guest")
+    readings = iter([times(100, 50, 900, 10, 7), times(102, 51, 904, 11, 8)])
+    monkeypatch.setattr(psutil, "cpu_times", lambda: next(readings))
+    assert dict(reports_of(1, 1))["cpu"] == {"cpu_util_simple": pytest.approx(100 * 3 / 8)}
 
 
 def test_what_cannot_be_read_is_left_out_with_one_warning(monkeypatch, caplog):

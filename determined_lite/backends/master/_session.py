@@ -21,7 +21,7 @@ LONGEST_PAUSE = 5.0
 _jitter = random.SystemRandom()
 
 # The master passes these refusals on with status 500, like faults that go away.
-_DUPLICATE = re.compile(r"overwriting|duplicate|already (exists|been|complete|reported)", re.IGNORECASE)
+_DUPLICATE = re.compile(r"overwrit|duplicate|already (exists|been|complete|reported)", re.IGNORECASE)
 
 ErrorTest = Callable[[_errors.BadRequestException], bool]
 
