@@ -10,14 +10,20 @@ from typing import Annotated
 import typer
 
 from determined_lite import _secrets, errors
+from determined_lite.cli._text import plain_lines
 from determined_lite.constants import VERSION
 
 _SUMMARY = "Run training jobs that can be stopped anywhere and continued exactly."
 
 
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain_lines(super().format(record))
+
+
 def run_app(commands: Mapping[str, str], groups: Mapping[str, str]) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("det-lite: %(message)s"))
+    handler.setFormatter(_PlainFormatter("det-lite: %(message)s"))
     logger = logging.getLogger("determined_lite")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -27,7 +33,7 @@ def run_app(commands: Mapping[str, str], groups: Mapping[str, str]) -> None:
     except (errors.Error, ValueError, OSError) as error:
         if os.environ.get("DET_LITE_DEBUG"):
             raise
-        print(f"det-lite: error: {_secrets.mask_text(str(error))}", file=sys.stderr)
+        print(f"det-lite: error: {plain_lines(_secrets.mask_text(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ValueError) else 1)
 
 

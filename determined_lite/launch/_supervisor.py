@@ -7,11 +7,13 @@ import math
 import os
 import queue
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from determined_lite import _secrets, errors
+from determined_lite._background import Periodic
 from determined_lite.backends._stop import StopReason
 from determined_lite.backends._supervision import Held, Orders, Reported
 from determined_lite.hooks._relay import Relay
@@ -23,6 +25,7 @@ from determined_lite.launch._verdict import Exit, Verdict, blame, judge, local_e
 from determined_lite.record._heartbeat import read_heartbeat
 from determined_lite.record._launches import launch_identity
 from determined_lite.record._state import RunState, open_log
+from determined_lite.record._stops import StopLookout
 from determined_lite.storage._locate import location_text, open_store
 
 logger = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ _TERM_TO_KILL = 10.0
 # When one machine fails, the ranks on the others notice within seconds, and record why.
 _FAILURE_TO_TERM, _FAILURE_TO_KILL = 15.0, 45.0
 _RESTART_PAUSE = 0.5
+_LOOKOUT_INTERVAL = 3.0
 
 
 class Supervisor:
@@ -47,6 +51,8 @@ class Supervisor:
         self._stop = StopReason.NONE
         self._interrupts = 0
         self._orders = first_orders(job)
+        self._lookout, self._looking = StopLookout(), threading.Lock()
+        self._last_held: Held | None = None
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
         """Ask the command to save and leave. Any thread or signal handler may call this."""
@@ -61,12 +67,23 @@ class Supervisor:
     def run(self) -> Result:
         with ProcessTree() as tree:
             result = Result("failed", 1)
+            looking = Periodic("Looking for stop requests", self._look_for_stop, _LOOKOUT_INTERVAL)
+            looking.start()
             try:
                 self._peers.gather(self._events.put, self._note_stop, lambda: bool(self._stop))
                 result = self._restart_until_done(tree)
             finally:
+                looking.stop()
                 self._peers.dismiss(result.exit_code)
         return result
+
+    def _look_for_stop(self) -> None:
+        """Heed `det-lite stop`, so that it also ends a script that cannot, and nothing is restarted."""
+        with self._looking, contextlib.suppress(errors.Error):
+            if self._orders.folder and (held := self._orders.read_reports().held):
+                self._last_held = held[-1]
+            if (last := self._last_held) and self._lookout.is_asked(last.storage, last.run, last.attempt):
+                self._note_stop(StopReason.COMMAND)
 
     def _restart_until_done(self, tree: ProcessTree) -> Result:
         job, restarts, fruitless, corrected = self._job, 0, 0, False
@@ -99,7 +116,7 @@ class Supervisor:
         return result
 
     def _start_once(self, tree: ProcessTree) -> tuple[Verdict, Reported, Result]:
-        orders = self._orders._replace(folder=tree.new_folder())
+        orders = self._orders = self._orders._replace(folder=tree.new_folder())
         options = self._peers.start(orders)
         relay = Relay(orders.folder, {**os.environ, **self._job.environment}, orders.run or orders.known_run)
         job = dataclasses.replace(self._job, environment={**self._job.environment, **relay.environment})
@@ -116,8 +133,10 @@ class Supervisor:
             finally:
                 child.sweep()
             reported = orders.read_reports()
-            if reported.held and (exit.code or reported.ending is None):
-                self._consult_record(reported)
+            if reported.held and reported.ending is None:
+                reported.ending = _recorded_ending(reported.held[-1])
+            if exit.code or (reported.ending or {}).get("outcome") != "completed":
+                self._look_for_stop()
             verdict = judge(exit, reported, self._stop)
             tail = child.output.tail.decode(errors="replace")
             reason = verdict.reason and _secrets.mask_text(verdict.reason)
@@ -126,22 +145,13 @@ class Supervisor:
                 result = result._replace(**reported.held[-1]._asdict())
             if reported.held and reported.ending is None:
                 last_line = f"det-lite: {reason}\n"
-                self._record_for_child(reported.held[-1], result)
+                if not reported.refusal:  # The run, or this attempt's number, is another's by now.
+                    self._record_for_child(reported.held[-1], result)
             if not reported.correction:
                 relay.report(result.outcome, result.reason)
             return verdict, reported, result
         finally:
             child.output.close(last_line)
-
-    def _consult_record(self, reported: Reported) -> None:
-        """A child can die before it reports its recorded outcome, or before it obeys `det-lite stop`."""
-        held = reported.held[-1]
-        with contextlib.suppress(errors.Error):
-            entry = open_log(open_store(held.storage), held.run).state.attempts[held.attempt - 1]
-            if entry.end and reported.ending is None:
-                reported.ending = {**entry.end, "orderly": False}
-            if entry.stop_requested:
-                self._note_stop(StopReason.COMMAND)
 
     def _note_exit(self, code: int) -> None:
         self._events.put(NodeExit(0, Exit(code)))
@@ -188,7 +198,7 @@ class Supervisor:
 
     def _record_for_child(self, held: Held, result: Result) -> None:
         def propose(state: RunState) -> dict[str, Any] | None:
-            if state.attempts[held.attempt - 1].end or len(state.attempts) > held.attempt:
+            if len(state.attempts) != held.attempt or state.attempts[-1].end:
                 return None
             end = {**summary, "outcome": result.outcome, "reason": result.reason}
             return {"type": "end", "attempt": held.attempt, "end": end}
@@ -219,9 +229,18 @@ def cannot_start(error: OSError) -> tuple[int, str]:
     return code, f"{error.filename!r} cannot be started: {error.strerror}"
 
 
+def _recorded_ending(held: Held) -> dict[str, Any] | None:
+    """A child can die between recording its outcome and reporting it."""
+    with contextlib.suppress(errors.Error, IndexError):
+        if end := open_log(open_store(held.storage), held.run).state.attempts[held.attempt - 1].end:
+            return {**end, "orderly": False}
+    return None
+
+
 def _got_further(held: Held) -> bool:
     try:
-        return made_progress(open_log(open_store(held.storage), held.run).state, held.attempt)
+        state = open_log(open_store(held.storage), held.run).state
+        return held.attempt <= len(state.attempts) and made_progress(state, held.attempt)
     except errors.Error:
         return False
 

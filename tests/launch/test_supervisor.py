@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ from determined_lite import list_runs, open_run
 from determined_lite.launch._job import Job
 from determined_lite.launch._supervisor import Supervisor
 from determined_lite.record._state import open_log
+from determined_lite.record._stops import request_stop
 from determined_lite.storage._locate import open_store
 from tests.launch.support import PYTHON, det_lite, is_alive, start, states, stored_output, write_counter
 from tests.support.processes import Job as Process
@@ -144,8 +146,9 @@ def test_a_crash_after_a_stop_was_requested_in_the_record_is_not_restarted(tmp_p
     write_counter(tmp_path, inside="print('busy'); time.sleep(600)")
     with start(tmp_path, "run", "--run=one", *TRAIN) as job:
         job.wait_for("busy")
-        open_log(open_store(tmp_path / "storage"), "one").append(lambda _: {"type": "stop", "attempt": 1})
-        os.kill(*pids(job.output), signal.SIGKILL)
+        request_stop(open_log(open_store(tmp_path / "storage"), "one"))
+        with contextlib.suppress(ProcessLookupError):  # The supervisor may have seen the request already.
+            os.kill(*pids(job.output), signal.SIGKILL)
         assert job.wait() == 130
     assert states(only_run(tmp_path)) == ["cancelled"]
 
