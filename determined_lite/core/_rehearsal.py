@@ -1,0 +1,146 @@
+"""The script's side of `det-lite check-resume`: interruptions that land on a chosen call, not at a time."""
+
+import contextlib
+import json
+import os
+import pathlib
+import signal
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from determined_lite import errors
+from determined_lite.backends._protocols import Options
+from determined_lite.backends._stop import StopReason
+from determined_lite.core._checkpoint import CheckpointContext
+from determined_lite.core._checkpoint_writer import CheckpointWriter
+from determined_lite.core._preempt import PreemptContext
+from determined_lite.core._state_handle import SaveHandle
+from determined_lite.record import _catalog
+from determined_lite.storage import _transfer
+from determined_lite.storage._locate import open_store
+
+VARIABLE = "DET_LITE_REHEARSAL"
+
+
+class Calls(NamedTuple):
+    """A number for each kind of call that an interruption can land on. They count from 1 in each attempt."""
+
+    should_preempt: int = 0  # from this call on, the answer is true
+    is_due: int = 0  # only at this call is the answer true
+    checkpoint: int = 0  # the chief is killed as it begins this one
+
+
+class Rehearsal(NamedTuple):
+    folder: str
+    cues: Calls
+
+    @classmethod
+    def received(cls) -> "Rehearsal":
+        folder, cues = json.loads(os.environ[VARIABLE])
+        return cls(folder, Calls(*cues))
+
+    def to_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(self)}
+
+    def note_calls(self, kind: str, count: int) -> None:
+        pathlib.Path(self.folder, f"{kind}.count").write_text(str(count))
+
+    def take_calls(self) -> Calls:
+        """How many calls the chief of the last attempt made."""
+        counts = {}
+        for path in pathlib.Path(self.folder).glob("*.count"):
+            counts[path.stem] = int(path.read_text() or 0)
+            path.unlink()
+        return Calls(**counts)
+
+
+def context_types() -> tuple[type[PreemptContext], type[CheckpointContext]]:
+    rehearsing = os.environ.get(VARIABLE)
+    return (RehearsedPreempt, RehearsedCheckpoints) if rehearsing else (PreemptContext, CheckpointContext)
+
+
+def confined(options: Options) -> Options:
+    """The chief's options. In a rehearsal the run must begin in empty storage, and write to no other."""
+    if not os.environ.get(VARIABLE):
+        return options
+    warm_start = options.warm_start and _private_copy(options.warm_start, options.storage)
+    return options._replace(resume="auto", warm_start=warm_start)
+
+
+def _private_copy(warm_start: str, storage: Any) -> str:
+    """Using the original would pin it, in the user's own storage."""
+    copy = pathlib.Path(Rehearsal.received().folder, "warm-start")
+    if copy.exists():
+        return str(copy)
+    path, source = pathlib.Path(warm_start).expanduser(), None
+    if "/" not in warm_start and not warm_start.startswith((".", "~")):
+        store = open_store(storage)
+        try:
+            source = _catalog.Located(store, _catalog.Catalog(store).manifest(warm_start))
+        except errors.CheckpointNotFound:
+            if not path.exists():
+                raise
+    if source is None:
+        source = _catalog.locate_path(path) if path.is_dir() else None
+        if source is None or source.manifest.run is None:
+            return warm_start
+    _transfer.download(source.store, source.manifest.uuid, source.manifest.files, copy)
+    return str(copy)
+
+
+class RehearsedPreempt(PreemptContext):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rehearsal = Rehearsal.received()
+        self._questions = 0
+
+    def should_preempt(self, auto_ack: bool = True) -> bool:
+        self._questions += 1
+        if self._questions == self._rehearsal.cues.should_preempt:
+            self._interruptions.request_stop(StopReason.SUPERVISOR)
+        return super().should_preempt(auto_ack)
+
+    def close(self) -> None:
+        super().close()
+        if self._team.world.rank == 0:
+            self._rehearsal.note_calls("should_preempt", self._questions)
+
+
+class RehearsedCheckpoints(CheckpointContext):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rehearsal = Rehearsal.received()
+        self._questions = self._begun = 0
+
+    def is_due(self, seconds: float) -> bool:
+        super().is_due(seconds)
+        self._questions += 1
+        return self._questions == self._rehearsal.cues.is_due
+
+    def save(
+        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None = None
+    ) -> SaveHandle:
+        self._count_checkpoint()
+        return super().save(state, steps_completed, metadata)
+
+    @contextlib.contextmanager
+    def _writing(self, method: str, shard: bool) -> Iterator[CheckpointWriter]:
+        self._count_checkpoint()
+        with super()._writing(method, shard) as writer:
+            yield writer
+
+    def _count_checkpoint(self) -> None:
+        if self._team.world.rank != 0:
+            return
+        self._begun += 1
+        self._rehearsal.note_calls("checkpoint", self._begun)
+        if self._begun == self._rehearsal.cues.checkpoint:
+            # What the next attempt finds must not depend on how fast the background threads were.
+            self.wait()
+            self._backend.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def _finish_saves(self) -> None:
+        super()._finish_saves()
+        if self._team.world.rank == 0:
+            self._rehearsal.note_calls("is_due", self._questions)
