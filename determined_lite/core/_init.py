@@ -8,7 +8,7 @@ from determined_lite import _discovery, _values
 from determined_lite.backends._protocols import Backend, Options
 from determined_lite.backends._stop import Interruptions
 from determined_lite.backends.standalone._open import open_standalone
-from determined_lite.core import _distributed, _preempt
+from determined_lite.core import _distributed, _preempt, _rehearsal
 from determined_lite.core._context import Context
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._preempt import PreemptMode
@@ -87,6 +87,7 @@ def init(
     interruptions = Interruptions()
     try:
         options = options._replace(hooks=_attached.prepare(options.hooks) if distributed.rank == 0 else ())
+        options = _rehearsal.confined(options) if distributed.rank == 0 else options
         backend = _open_backend(task, options, distributed._team, interruptions)
     except BaseException as error:
         distributed._team.abort(error)
