@@ -149,6 +149,8 @@ def newest_whole(ledger: Ledger, reader: VerifiedReader, candidates: Sequence[st
             with ledger.holding(uuid):
                 reader.check(ledger.locate(uuid))
             return uuid
+        except _catalog.Deleted:
+            return uuid  # asked late: retention has taken it since the attempt began
         except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
             ledger.note_damaged(uuid, error)
             problems.append(error)

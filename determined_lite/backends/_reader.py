@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pathlib
+import shutil
 from collections.abc import Iterator, Sequence
 
 from determined_lite.record._catalog import Located
@@ -25,8 +26,10 @@ class VerifiedReader:
         if (folder := store.local_path(manifest.uuid)) is not None:
             self._fingerprint = _fingerprint(folder, manifest.files)
             _transfer.verify(store, manifest.uuid, manifest.files)
-        else:
+        elif _fits_in_staging(checkpoint):
             self._download = self._stage(checkpoint, manifest.files)
+        else:
+            _transfer.verify(store, manifest.uuid, manifest.files)
         self._checked = manifest.uuid
 
     def forget(self) -> None:
@@ -78,6 +81,14 @@ class VerifiedReader:
             _staging.discard(folder)
             raise
         return folder
+
+
+def _fits_in_staging(checkpoint: Located) -> bool:
+    """The script may want only a part of it, so a download in advance must leave room to spare."""
+    folder = _transfer.make_staging_folder(checkpoint.store)
+    free = shutil.disk_usage(folder).free
+    _staging.discard(folder)
+    return sum(entry.size for entry in checkpoint.manifest.files) <= free // 4
 
 
 def _fingerprint(folder: pathlib.Path, entries: Sequence[FileEntry]) -> object:

@@ -1,7 +1,8 @@
 """Why a process is asked to stop, and how its attempt ended."""
 
+import contextlib
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 
@@ -50,6 +51,8 @@ class Interruptions:
         self.reason = StopReason.NONE
         self.error: Exception | None = None
         self.checks: list[Callable[[], None]] = []  # each raises what failed in its background
+        self._committing = False
+        self._deferred: BaseException | None = None
 
     def request_stop(self, reason: int) -> None:
         self.reason = max(self.reason, StopReason(reason))
@@ -57,6 +60,24 @@ class Interruptions:
     def fail(self, error: Exception) -> None:
         """Make every later call raise `error`."""
         self.error = self.error or error
+
+    def end_script(self, error: BaseException) -> None:
+        """For signal handlers: raise `error` now, or once the commit in progress is over."""
+        if not self._committing:
+            raise error
+        self._deferred = error
+
+    @contextlib.contextmanager
+    def committing(self) -> Iterator[None]:
+        """Finished files are worth the wait for their commit."""
+        self._committing = True
+        try:
+            yield
+        finally:
+            self._committing = False
+            deferred, self._deferred = self._deferred, None
+            if deferred is not None:
+                raise deferred
 
     def raise_pending(self) -> None:
         for check in self.checks:

@@ -152,7 +152,9 @@ class CheckpointContext:
     @contextlib.contextmanager
     def _writing(self, method: str, shard: bool) -> Iterator[CheckpointWriter]:
         self._check()
-        writer = CheckpointWriter(self._backend.store, self._ledger, self._team, method, shard)
+        writer = CheckpointWriter(
+            self._backend.store, self._ledger, self._team, self._interruptions, method, shard
+        )
         self.wait()  # checkpoints are committed in the order in which they were asked for
         self._backend.reader.forget()
         began = time.monotonic()

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from determined_lite import errors
 from determined_lite.backends._ledger import checked_metadata
 from determined_lite.backends._protocols import Draft, Ledger
+from determined_lite.backends._stop import Interruptions
 from determined_lite.constants import RECORD_ROOT
-from determined_lite.core import _shards
+from determined_lite.core import _open_files, _shards
 from determined_lite.ranks._group import Group, Solo
 from determined_lite.ranks._team import Team
 from determined_lite.storage import _filesystem, _staging, _transfer
@@ -27,7 +28,15 @@ T = TypeVar("T")
 class CheckpointWriter:
     """One call of `upload` or `store_path`. An unsharded call is a sharded one by a group of one."""
 
-    def __init__(self, store: ObjectStore, ledger: Ledger, team: Team, method: str, shard: bool) -> None:
+    def __init__(
+        self,
+        store: ObjectStore,
+        ledger: Ledger,
+        team: Team,
+        interruptions: Interruptions,
+        method: str,
+        shard: bool,
+    ) -> None:
         if not shard and team.world.rank != 0:
             raise RuntimeError(
                 f"Rank {team.world.rank} called checkpoint.{method}(), but only rank 0 may. "
@@ -37,6 +46,7 @@ class CheckpointWriter:
         self._store = store
         self._ledger = ledger
         self._team = team
+        self._interruptions = interruptions
         self._call = f"checkpoint.{method}(shard={bool(shard)})"
         self._group: Group = team.world if shard else Solo()
         self._local: Group = team.local if shard else Solo()
@@ -51,7 +61,8 @@ class CheckpointWriter:
             self._begin(draft)
             mine = self._my_share(sources, origin=self._group.rank)
             files = self._gather_files(lambda: _transfer.upload(self._store, draft.uuid, mine))
-        self._commit(draft, files)
+        with self._interruptions.committing():
+            self._commit(draft, files)
         return draft.uuid
 
     def _scan_upload(
@@ -78,7 +89,7 @@ class CheckpointWriter:
             folder = direct or self._staging_folder()
             with self._being_written(folder):
                 yield folder, draft.uuid
-        with self._kept_on_failure(folder, staged=direct is None):
+        with self._interruptions.committing(), self._kept_on_failure(folder, staged=direct is None):
             with contextlib.nullcontext() if direct else self._abandoned_on_failure(draft):
                 # The block may have added to the metadata, and reported metrics.
                 draft = self._draft(metadata)._replace(uuid=draft.uuid)
@@ -105,6 +116,8 @@ class CheckpointWriter:
             if self._group.size > 1:
                 self._team.abort(error)  # the others may be anywhere in their blocks, so do not wait
             _staging.discard(folder)
+            if type(error) is SystemExit:
+                logger.warning("sys.exit() inside a store_path block discards its checkpoint. Exit after it.")
             if earlier and isinstance(error, FileNotFoundError):  # the rank that failed removed the folder
                 raise errors.RankFailed(str(earlier)) from error
             if type(error) is OSError and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -140,7 +153,12 @@ class CheckpointWriter:
 
     def _scan_written(self, folder: pathlib.Path) -> dict[str, pathlib.Path]:
         sources: dict[str, pathlib.Path] = {}
-        self._on_every_rank(lambda: sources.update(_transfer.scan(folder)))
+
+        def scan() -> None:
+            sources.update(_transfer.scan(folder))
+            _open_files.flush_open_files(sources.values())
+
+        self._on_every_rank(scan)
         return sources
 
     def _draft(self, metadata: object) -> Draft:

@@ -123,6 +123,7 @@ class PreemptContext:
             interruptions.request_stop(agreed)
         elif not interruptions.reason:
             return False
+        self._signals.note_heard()
         if auto_ack:
             self.acknowledge_preemption_signal()
         return True
@@ -167,4 +168,6 @@ class PreemptContext:
 
     def _shield(self) -> None:
         """From now on a signal does not interrupt, except a second Ctrl-C."""
+        if self._signals.passed_on and not self._may_ask:  # the script leaves by its own handler's doing
+            self.acknowledge_preemption_signal()
         self._signals.graceful = True

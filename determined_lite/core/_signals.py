@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from types import FrameType
@@ -45,6 +46,9 @@ def configured_signals() -> list[signal.Signals]:
 
 
 class StopSignals:
+    # A signal that came after one context's last question still stands for the process's next one.
+    _unheard = False
+
     def __init__(self, interruptions: Interruptions) -> None:
         self.graceful = False  # true once the script asks about preemption, or is leaving anyway
         self._interruptions = interruptions
@@ -53,6 +57,8 @@ class StopSignals:
         self._dumps_stacks = False
         self._interrupted = False
         self._last_exit = -math.inf
+        self._exit: SignalExit | None = None
+        self.passed_on = False  # to the script's own handler
 
     def install(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -62,12 +68,17 @@ class StopSignals:
             )
             return
         _installed.append(self)
+        if StopSignals._unheard:
+            self._interruptions.request_stop(StopReason.SIGNAL)
         for signum in self._signals:
             self._previous[signum] = signal.signal(signum, self._handle)
         if signal.SIGUSR1 not in self._signals and len(_installed) == 1:
             # In C, so that it also works while the main thread is stuck. Descriptor 2 outlives sys.stderr.
             faulthandler.register(signal.SIGUSR1, file=2, chain=callable(signal.getsignal(signal.SIGUSR1)))
             self._dumps_stacks = True
+
+    def note_heard(self) -> None:
+        StopSignals._unheard = False
 
     def restore(self) -> None:
         if self not in _installed or threading.current_thread() is not threading.main_thread():
@@ -79,19 +90,38 @@ class StopSignals:
         if self._dumps_stacks:
             faulthandler.unregister(signal.SIGUSR1)
 
-    def _handle(self, signum: int, _frame: FrameType | None) -> None:
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
+        previous = self._previous.get(signal.Signals(signum))
+        if not self.graceful and callable(previous) and previous is not signal.default_int_handler:
+            # A script that never asks, and has a handler of its own, stops by that.
+            reason = StopReason.INTERRUPT if signum == signal.SIGINT else StopReason.SIGNAL
+            self._interruptions.request_stop(reason)
+            self.passed_on = True
+            previous(signum, frame)
+            return
         if signum == signal.SIGINT:
             repeated, self._interrupted = self._interrupted, True
             self._interruptions.request_stop(StopReason.INTERRUPT)
-            if repeated or not self.graceful:
+            if repeated:
                 raise KeyboardInterrupt
+            if not self.graceful:
+                return self._interruptions.end_script(KeyboardInterrupt())
             with contextlib.suppress(OSError):
                 os.write(2, b"\nStopping at the next should_preempt(). Press Ctrl-C again to interrupt.\n")
             return
+        first = not self._interruptions.reason
         self._interruptions.request_stop(StopReason.SIGNAL)
-        if not self.graceful and time.monotonic() - self._last_exit > _REPEAT_SECONDS:
-            self._last_exit = time.monotonic()
-            raise SignalExit(signum)
+        if self.graceful:
+            StopSignals._unheard |= first
+        elif time.monotonic() - self._last_exit > _REPEAT_SECONDS:
+            self._last_exit, self._exit = time.monotonic(), SignalExit(signum)
+            self._interruptions.checks.append(self._exit_again_if_lost)
+            self._interruptions.end_script(self._exit)
+
+    def _exit_again_if_lost(self) -> None:
+        """Python drops an exception that is raised inside a finalizer or a weak reference's callback."""
+        if self._exit and not self.graceful and sys.exc_info()[1] is None:
+            raise self._exit
 
 
 def _restore_in_child() -> None:

@@ -23,6 +23,10 @@ logger = logging.getLogger(__name__)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
+class Deleted(errors.CheckpointNotFound):
+    """It was there, and was deleted on purpose."""
+
+
 class Located(NamedTuple):
     """A checkpoint's files lie in `store` under `manifest.uuid`."""
 
@@ -46,9 +50,7 @@ class Catalog:
             return self._listing(uuid)
         log = None if manifest.run is None else self._log(manifest.run)
         if manifest.stage == "deleted" or (log and uuid in log.state.deleting):
-            raise errors.CheckpointNotFound(
-                f"Checkpoint {uuid} was deleted from {self.store.url}. {_LIST_HINT}"
-            )
+            raise Deleted(f"Checkpoint {uuid} was deleted from {self.store.url}. {_LIST_HINT}")
         if manifest.stage == "writing" or (log and uuid not in log.state.checkpoints):
             raise errors.CheckpointNotFound(f"Checkpoint {uuid} was never committed. {_LIST_HINT}")
         return manifest
@@ -91,7 +93,7 @@ class Catalog:
         """
         owner = self._owner(uuid)
         if owner is None:
-            self._check_unrecorded(uuid, any_folder)
+            self.check_unrecorded(uuid, any_folder)
             self.store.delete_tree(uuid)
         elif owner.run is None:
             write_tombstone(self.store, uuid, None)
@@ -109,7 +111,7 @@ class Catalog:
 
         owner = self._owner(uuid)
         if owner is None:
-            self._check_unrecorded(uuid, any_folder=True)
+            self.check_unrecorded(uuid, any_folder=True)
             return _managers.delete_matching(self.store, uuid, globs)
         log = None if owner.run is None else self._log_without_live_save(owner.run, uuid)
         left = _paths.survivors({entry.path: entry.size for entry in owner.files}, globs)
@@ -140,12 +142,16 @@ class Catalog:
             raise errors.Error(f"Checkpoint {uuid} is not committed: run {run!r} may still be writing it.")
         return log
 
-    def _check_unrecorded(self, uuid: str, any_folder: bool) -> None:
+    def check_unrecorded(self, uuid: str, any_folder: bool) -> None:
         # Not list_files(), which follows links and so fails on a dangling one.
         paths = [item.key.partition("/")[2] for item in self.store.list(uuid)]
         if not paths:
             raise self._unknown(uuid)
-        holds_more = any(path.startswith(("tensorboard/experiment/", f"{RECORD_ROOT}/")) for path in paths)
+        holds_more = any(
+            inside in f"/{path}"
+            for path in paths
+            for inside in ("/tensorboard/experiment/", f"/{RECORD_ROOT}/")
+        )
         if holds_more or not (any_folder or METADATA_FILE in paths or _UUID.fullmatch(uuid)):
             raise errors.Error(f"{self.store.url}/{uuid} is not a checkpoint, so it is left alone.")
 

@@ -1,10 +1,12 @@
 """Choosing the run that a process belongs to, and beginning a new attempt of it."""
 
+import collections
 import dataclasses
+import json
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from determined_lite import errors
@@ -20,6 +22,8 @@ RESUME_MODES = ("auto", "must", "never", "take_over")
 
 _NEAR_MATCHES_EXAMINED = 20
 
+_begun_in_this_process: collections.Counter[tuple[str, str]] = collections.Counter()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
@@ -29,6 +33,7 @@ class Request:
     resume: str = "auto"
     allow_changed_hparams: bool = False
     about: dict[str, Any] = dataclasses.field(default_factory=dict)  # further facts for RunState.about
+    check: Callable[[str, RunLog], None] = lambda name, log: None  # may refuse the run that was chosen
 
 
 class Claim(NamedTuple):
@@ -39,8 +44,14 @@ class Claim(NamedTuple):
 
 
 def claim_run(store: ObjectStore, request: Request) -> Claim:
+    alike = (store.url, json.dumps(request.hparams, sort_keys=True))
+    if request.identity:
+        identity = request.identity._replace(call=_begun_in_this_process[alike])
+        request = dataclasses.replace(request, identity=identity)
     claimant = _Claimant(store, request)
-    return claimant.unnamed() if request.name is None else claimant.named(request.name)
+    claim = claimant.unnamed() if request.name is None else claimant.named(request.name)
+    _begun_in_this_process[alike] += 1
+    return claim
 
 
 class _Claimant:
@@ -152,8 +163,10 @@ class _Claimant:
         if stored is None:
             return ["it was not started by this script"]
         found = [f"{path} changed" for path in stored.changed_files()]
-        if not stored.same_command(identity):
-            found.append("the command differs")
+        if stored.call != identity.call:
+            found.append("it belongs to another call of core.init() in this script")
+        elif not stored.same_command(identity):
+            found.append("the command or its working folder differs")
         if changes := self._changed_hparams(state):
             found.append(f"hparams differ ({_hparams.describe(changes)})")
         return found
@@ -194,15 +207,25 @@ class _Claimant:
         """Append the next attempt, unless somebody else does so first."""
         request = self._request
         earlier = len(log.state.attempts)
+        request.check(name, log)
+        log.check_complete()
+        identity, stored = request.identity, _stored_identity(log.state)
+        if identity and stored and stored.same_command(identity):
+            identity = identity.with_files(stored.files)
         changes = self._changed_hparams(log.state) if earlier else {}
         about: dict[str, Any] = {
             "hparams": request.hparams,
-            "identity": request.identity and request.identity._asdict(),
+            "identity": identity and identity._asdict(),
         }
         if not earlier:
             about["seed"] = int.from_bytes(os.urandom(4), "big") >> 1
 
         def propose(state: RunState) -> _log.Entry | None:
+            if state.removing is not None:
+                raise errors.RunExists(
+                    f"Run {name!r} is being removed from {self._store.url}, and cannot be continued. "
+                    "Finish that with `det-lite gc`, or choose another name."
+                )
             if len(state.attempts) != earlier:
                 return None
             return {
@@ -232,6 +255,8 @@ class _Claimant:
         return self._holder.is_restart_of(Holder.stored(state.attempts[-1].holder))
 
     def _changed_hparams(self, state: RunState) -> _hparams.Changes:
+        if state.about.get("imported", {}).get("attempt") == len(state.attempts):
+            return {}  # nobody knows what an imported checkpoint was trained with
         return _hparams.differences(state.about["hparams"], self._request.hparams)
 
 

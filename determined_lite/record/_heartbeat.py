@@ -69,8 +69,8 @@ def is_held(log: RunLog, run: str, newcomer: Holder) -> bool:
     while time.monotonic() < deadline:
         time.sleep(min(attempt.lease / BEATS_PER_LEASE, 0.5))
         log.refresh()
-        if len(log.state.attempts) > attempt.number:
-            return is_held(log, run, newcomer)
+        if len(log.state.attempts) != attempt.number:
+            return bool(log.state.attempts) and is_held(log, run, newcomer)
         if log.state.attempts[-1].end or holder.is_running_here() is False:
             return False
         if read_heartbeat(log.store, run, attempt.number) != first:

@@ -56,9 +56,11 @@ class HistoryWriter:
                     self._chunk, self._chunk_start = [], self._stored
 
     def _encode(self, count: int) -> int:
-        piece = _codec.to_json([self._queue.popleft() for _ in range(count)])[1:-1]
+        piece = _codec.to_json([self._queue[index] for index in range(count)])[1:-1]
         self._chunk.append(piece)
         self._encoded += count
+        for _ in range(count):
+            self._queue.popleft()
         return len(piece)
 
 
@@ -75,12 +77,21 @@ def survives(position: int, row: MetricRow, point: Point) -> bool:
 
 def lineage(attempts: Sequence[AttemptEntry]) -> dict[int, Point | None]:
     """The attempts that lead to the last one, each with the point at which its successor left it."""
-    line: dict[int, Point | None] = {len(attempts): None}
-    base = attempts[-1].base
+    last = len(attempts)
+    line: dict[int, Point | None] = {last: None}
+    # Reopening a completed run without training, say to add a test score, takes nothing back.
+    while last > 1 and attempts[last - 2].outcome == "completed" and _never_trained(attempts[last - 1]):
+        last -= 1
+        line[last] = None
+    base = attempts[last - 1].base
     while base is not None and base.attempt not in line:
         line[base.attempt] = base
         base = attempts[base.attempt - 1].base
     return line
+
+
+def _never_trained(attempt: AttemptEntry) -> bool:
+    return attempt.end is not None and attempt.end.get("trained") is False
 
 
 def read_history(
@@ -99,13 +110,19 @@ def read_history(
                     yield HistoryRow(number, not counts, row)
 
 
-def rows_at(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
-    """The rows for a checkpoint's own step that were reported around the time it was taken."""
+def rows_near(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
+    """The surviving rows that were reported around the time when a checkpoint was taken."""
     starts = _chunk_starts(store, run, point.attempt)
     before = sum(start < point.position for start in starts)
     nearby = starts[max(before - 2, 0) : before + 1]
-    rows = (row for start in nearby for row in _read_chunk(store, run, point.attempt, start))
-    return [row for row in rows if row.steps_completed == point.step]
+    chunks = (enumerate(_read_chunk(store, run, point.attempt, start), start) for start in nearby)
+    return [row for chunk in chunks for position, row in chunk if survives(position, row, point)]
+
+
+def last_rows(store: ObjectStore, run: str, attempt: int) -> list[MetricRow]:
+    """The rows of an attempt's last chunk."""
+    starts = _chunk_starts(store, run, attempt)
+    return _read_chunk(store, run, attempt, starts[-1]) if starts else []
 
 
 def _chunk_starts(store: ObjectStore, run: str, attempt: int) -> list[int]:

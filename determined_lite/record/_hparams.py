@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import os
 import re
 import sys
 import types
@@ -9,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from determined_lite import _secrets, _values
+from determined_lite.record import _hydra
 
 
 class _Absent:
@@ -36,7 +38,7 @@ def _nested(value: Any) -> Any:
     # Whoever passes one of these has imported its package, and we need not.
     omegaconf, argparse = sys.modules.get("omegaconf"), sys.modules.get("argparse")
     if omegaconf and omegaconf.OmegaConf.is_config(value):
-        return omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=True, enum_to_str=True)
+        return _hydra.resolve(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, types.SimpleNamespace) or (argparse and isinstance(value, argparse.Namespace)):
@@ -61,6 +63,8 @@ def for_record(hparams: dict[str, Any]) -> dict[str, Any]:
 
 def _stable(value: Any) -> Any:
     value = _nested(value)
+    if type(value) is str or isinstance(value, os.PathLike):
+        return _hydra.stable_form(str(value))
     if isinstance(value, dict):
         return {str(key): _stable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -24,14 +24,24 @@ class Identity(NamedTuple):
     arguments: list[str]  # with secrets masked
     array_task: str | None
     files: dict[str, str]  # digest by path; a config file's path is as typed
+    folder: str | None = None  # the working folder, if an argument is a path relative to it
+    call: int = 0  # how many runs with these hparams the process had begun before, as in a loop over folds
 
     @classmethod
     def of_command(cls, script: str, arguments: Sequence[str], modules: Iterable[str] = ()) -> "Identity":
-        words = (part for argument in arguments for part in (argument, argument.rpartition("=")[2]))
+        words = [part for argument in arguments for part in (argument, argument.rpartition("=")[2])]
         configs = [word.lstrip("@") for word in words if word.lower().endswith(_CONFIG_SUFFIXES)]
-        files = {path: digest for path in (script, *modules, *configs) if (digest := _digest(path))}
+        is_relative = any(not os.path.isabs(word) and os.path.exists(word) for word in words)
         array_task = os.environ.get("SLURM_ARRAY_TASK_ID")
-        return cls(_user(), script, _secrets.mask_arguments(arguments), array_task, files)
+        masked, folder = _secrets.mask_arguments(arguments), os.getcwd() if is_relative else None
+        return cls(_user(), script, masked, array_task, {}, folder).with_files([script, *modules, *configs])
+
+    def with_files(self, paths: Iterable[str]) -> "Identity":
+        added = {path: digest for path in paths if path not in self.files and (digest := _digest(path))}
+        return self._replace(files={**self.files, **added})
+
+    def with_later_imports(self) -> "Identity":
+        return self.with_files(_project_modules())
 
     @classmethod
     def current(cls) -> "Identity | None":
@@ -43,7 +53,9 @@ class Identity(NamedTuple):
         return cls.of_command(os.path.abspath(script), sys.argv[1:], _project_modules())
 
     def same_command(self, other: "Identity") -> bool:
-        return self._replace(files={}) == other._replace(files={})
+        # A path may be an output, which does not exist yet at the first start.
+        same_folder = None in (self.folder, other.folder) or self.folder == other.folder
+        return same_folder and self._replace(files={}, folder=None) == other._replace(files={}, folder=None)
 
     def changed_files(self) -> list[str]:
         """Which of a stored identity's files differ now.

@@ -14,7 +14,7 @@ from determined_lite.storage._store import ObjectStore
 Entry = dict[str, Any]
 
 # Opening a log costs about this many requests at most.
-SNAPSHOT_EVERY = 48
+SNAPSHOT_EVERY = 32
 
 # How long an entry that we collided with may stay invisible, as it can on NFS.
 _VISIBILITY_SECONDS = 70
@@ -59,7 +59,13 @@ class Log(Generic[State]):
             self.length, self.state = 0, new_state()
         self._snapshot_length = self.length
         self.refresh()
-        self._refuse_gap()
+        if self._read(self.length + 1) is not None:
+            self._refuse_gap(self.length + 1)
+
+    def check_complete(self) -> None:
+        """Look for lost entries thoroughly, as a new writer must. It costs a listing of the log."""
+        stems = (name.removesuffix(".json") for name in self.store.list_names(f"{self._prefix}/log"))
+        self._refuse_gap(max((int(stem) for stem in stems if stem.isdecimal()), default=-1))
 
     def refresh(self) -> None:
         """Apply what others have appended."""
@@ -117,13 +123,13 @@ class Log(Generic[State]):
             time.sleep(0.1)
         return stored
 
-    def _refuse_gap(self) -> None:
+    def _refuse_gap(self, last: int) -> None:
         """A lost entry would look like the log's end, and the run would silently go back in time."""
-        end = self.length
-        if any(self._read(end + ahead) is not None for ahead in (1, 2, 3)):
+        if self.length <= last:
             self.refresh()
-            if self.length == end:
-                raise _codec.damaged(self.store, self._key(end), "it is missing, though later entries exist")
+        if self.length <= last:
+            cause = "it is missing, though later entries exist"
+            raise _codec.damaged(self.store, self._key(self.length), cause)
 
     def _load_snapshot(self) -> None:
         snapshot = _codec.read(self.store, self._snapshot_key)

@@ -71,7 +71,7 @@ class Run:
 
     @property
     def hparams(self) -> dict[str, Any]:
-        self._log.refresh()
+        self._attempt_entries()
         return dict(copy.deepcopy(self._log.state.about["hparams"]))
 
     @property
@@ -138,6 +138,8 @@ class Run:
 
     def _attempt_entries(self) -> list[AttemptEntry]:
         self._log.refresh()
+        if not self._log.state.attempts:
+            raise errors.RunNotFound(f"Run {self.name!r} has been removed from {self._log.store.url}.")
         return list(self._log.state.attempts)
 
     def _state_of(self, entry: AttemptEntry) -> str:

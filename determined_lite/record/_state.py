@@ -64,6 +64,10 @@ class RunState:
         self.intents: dict[str, int] = {}  # unfinished saves, each with its attempt
         self.abandoned: list[str] = []  # swept saves, whose frozen writers could still wake
         self.deleting: list[str] = []  # logged as deleted, with files perhaps still there
+        self.removals = 0  # how often a run of this name was removed; attempts then count from 1 again
+        self.removing: dict[str, Any] | None = (
+            None  # of an unfinished removal: the run's experiment and trial
+        )
 
     @property
     def completed(self) -> bool:
@@ -76,8 +80,8 @@ class RunState:
 
     def debris(self) -> list[str]:
         """Unfinished saves that can never be committed, because their attempt is over."""
-        last = self.attempts[-1]
-        return [uuid for uuid, attempt in self.intents.items() if attempt < last.number or last.end]
+        count = len(self.attempts)
+        return [uuid for uuid, number in self.intents.items() if number < count or self.attempts[-1].end]
 
     def apply(self, entry: Entry) -> None:
         uuid = check_name(entry["uuid"], "checkpoint id") if "uuid" in entry else ""
@@ -121,6 +125,13 @@ class RunState:
                 self.deleting += [item for item in uuids if self.checkpoints.pop(item, None)]
             case "purged":
                 self.deleting = [item for item in self.deleting if item not in uuids]
+            case "remove":
+                self.abandoned += self.intents
+                self.attempts, self.intents, self.about, self.metadata = [], {}, {}, {}
+                self.removals += 1
+                self.removing = {**entry["about"]}
+            case "removed":
+                self.removing = None
             case other:
                 raise ValueError(f"its type is {other!r}")
 
@@ -142,6 +153,7 @@ class RunState:
         self.about, self.metadata = snapshot["about"], snapshot["metadata"]
         self.intents, self.abandoned = snapshot["intents"], snapshot["abandoned"]
         self.deleting = snapshot["deleting"]
+        self.removals, self.removing = snapshot["removals"], snapshot["removing"]
         attempts = (AttemptEntry(*fields) for fields in snapshot["attempts"])
         self.attempts = [item._replace(base=item.base and Point(*item.base)) for item in attempts]
         commits = (Commit(*fields) for fields in snapshot["checkpoints"])

@@ -52,7 +52,7 @@ _MODULES = (
 
 def __getattr__(name: str) -> Any:
     # `core` imports this package for its sessions, and should not pay for the managers and writers.
-    if name in ("util", "metric_writers"):
+    if name in ("util", "metric_writers", "azure", "base", "directory", "gcs", "s3", "shared"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
         for module in _MODULES:

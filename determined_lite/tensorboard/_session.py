@@ -25,6 +25,9 @@ _TOP = pathlib.Path()
 _UNSENT = f"{_files.PRIVATE_PREFIX}unsent"
 _LARGEST_STEP = 2**63 - 2
 
+# To resume after it hides nothing, until a tag is written again at an earlier step.
+UNKNOWN_STEP = _LARGEST_STEP
+
 
 class _ResumePoint(NamedTuple):
     step: int | None
@@ -197,7 +200,7 @@ class EventSession:
                 self._resume = _ResumePoint(row.steps_completed - 1, frozenset())
                 if _TOP in self._sequences:
                     self._sequences[_TOP].restart(row.steps_completed)
-        if row.steps_completed == 0 and self._resume.step:
+        if row.steps_completed == 0 and self._resume.step not in (None, 0, UNKNOWN_STEP):
             return  # A baseline reported at every start; written again, it would hide its tag's later points.
         shown = self._resume.reported if row.steps_completed == self._resume.step else None
         for step, metrics in _tags.by_step(row.steps_completed, row.metrics, row.batch_metrics):

@@ -390,3 +390,47 @@ def test_a_full_disk_is_named_and_the_run_goes_on_from_its_last_checkpoint(tmp_p
     command = ["unshare", "--mount", "sh", "-c", in_namespace, "sh", sys.executable, script]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_file_left_open_is_flushed_before_its_checksum(ctx, caplog):
+    with ctx.checkpoint.store_path() as (path, uuid):
+        file = (path / "state").open("w")
+        file.write("buffered")
+    file.close()
+    with ctx.checkpoint.restore_path(uuid) as path:
+        assert (path / "state").read_text() == "buffered"
+    assert "state is still open for writing" in caplog.text
+
+
+def test_an_exit_inside_the_block_says_that_the_checkpoint_is_discarded(ctx, caplog):
+    with pytest.raises(SystemExit), ctx.checkpoint.store_path():
+        sys.exit()
+    assert "discards its checkpoint" in caplog.text
+
+
+def test_an_export_before_the_first_save_does_not_end_the_warm_start(root):
+    with core.init(checkpoint_storage=root, run="base") as ctx:
+        source = ctx.checkpoint.save({"weights": [7]}, 5).uuid
+    for _ in range(2):
+        with core.init(checkpoint_storage=root, run="tune", warm_start=source) as ctx:
+            state = {"weights": [0]}
+            assert ctx.checkpoint.resume(state) == 0 and state == {"weights": [7]}
+            save(ctx, 0)
+
+
+def test_starting_over_pins_the_saved_state_as_well_as_a_later_export(root):
+    for step in (100, 1):
+        with core.init(checkpoint_storage=root, run="job", keep=core.Keep(latest=1)) as ctx:
+            ctx.checkpoint.save({"weights": [step]}, step)
+            save(ctx, step)
+    assert saved_steps(root) == [100, 100, 1, 1]
+
+
+def test_latest_checkpoint_can_be_read_after_retention_has_taken_it(root):
+    saved = [None]
+    for step in (1, 2):
+        with core.init(checkpoint_storage=root, run="job", keep=core.Keep(latest=1)) as ctx:
+            ctx.checkpoint.resume({"weights": []})
+            saved.append(ctx.checkpoint.save({"weights": []}, step).uuid)
+            ctx.checkpoint.wait()
+            assert ctx.info.latest_checkpoint == saved[-2]

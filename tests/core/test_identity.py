@@ -243,3 +243,50 @@ def test_info_describes_the_attempt(folder_storage):
     assert [item[:2] for item in seen] == [("my run [1]", 1), ("my run [1]", 2)] and seen[0][2:] == seen[1][
         2:
     ]
+
+
+def test_each_call_of_init_in_a_script_continues_its_own_run(folder_storage, tmp_path):
+    script = write_script(
+        tmp_path / "folds.py",
+        """
+        from determined_lite import core
+
+        for fold in range(3):
+            with core.init() as ctx:
+                if uuid := ctx.info.latest_checkpoint:
+                    ctx.checkpoint.download(uuid, "restored")
+                    print("fold", fold, "restored", ctx.checkpoint.get_metadata(uuid)["fold"])
+                with ctx.checkpoint.store_path({"fold": fold}):
+                    pass
+                assert (fold, ctx.info.attempt) != (1, 1)
+        """,
+    )
+    run_script(tmp_path, script, env={"DET_LITE_STORAGE": folder_storage}, expect=1)
+    output = run_script(tmp_path, script, env={"DET_LITE_STORAGE": folder_storage})
+    assert re.findall("fold . restored .", output) == ["fold 1 restored 1"]
+
+
+def test_relative_inputs_in_another_folder_and_late_imports_count(folder_storage, tmp_path):
+    script = write_script(
+        tmp_path / "train.py",
+        """
+        from determined_lite import core
+
+        with core.init() as ctx:
+            import late
+            ctx.checkpoint.resume({"counts": []})
+            ctx.checkpoint.save({"counts": []}, 1)
+            ctx.preempt.acknowledge_preemption_signal()
+        """,
+    )
+
+    def attempt_in(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "data.txt").touch()
+        output = run_script(tmp_path / name, script, "data.txt", env={"DET_LITE_STORAGE": folder_storage})
+        return int(re.search(r"attempt (\d)", output)[1])
+
+    (tmp_path / "late.py").touch()
+    assert [attempt_in("a"), attempt_in("b"), attempt_in("a")] == [1, 1, 2]
+    (tmp_path / "late.py").write_text("WIDTH = 2")
+    assert attempt_in("a") == 1

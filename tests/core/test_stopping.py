@@ -235,3 +235,54 @@ def test_a_run_leaves_the_process_as_it_found_it(tmp_path):
         """,
     )
     assert len(run_script(tmp_path, script).splitlines()) == 2
+
+
+def test_a_signal_before_the_first_question_waits_for_a_commit_in_progress(folder_storage, run):
+    class Signalled(FilesystemStore):
+        def put(self, key, data):
+            if b'"written"' in data:
+                signal.raise_signal(signal.SIGTERM)
+            super().put(key, data)
+
+    with pytest.raises(SystemExit) as leaving:
+        with core.init(checkpoint_storage=Signalled(folder_storage), run="job") as ctx:
+            save(ctx, 1)
+            pytest.fail("the script went on")
+    assert (leaving.value.code, run().state, saved_steps(folder_storage)) == (143, "preempted", [1])
+
+
+def test_an_exit_that_python_drops_is_raised_again_but_a_handler_may_still_save(folder_storage):
+    with pytest.raises(SystemExit), core.init(checkpoint_storage=folder_storage, run="job") as ctx:
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except SystemExit:
+            save(ctx, 1)
+        save(ctx, 2)
+    assert saved_steps(folder_storage) == [1]
+
+
+def test_a_script_that_never_asks_keeps_its_own_handler(launch, run, folder_storage):
+    source = """
+        import signal
+        from determined_lite import core
+
+        heard = []
+        signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+        with core.init(run="job") as ctx:
+            signal.raise_signal(signal.SIGTERM)
+            with ctx.checkpoint.store_path({"steps_completed": len(heard)}):
+                pass
+    """
+    with launch(source) as job:
+        assert job.wait() == 0, job.output
+    assert run().state == "preempted" and saved_steps(folder_storage) == [1]
+
+
+def test_a_signal_after_the_last_question_stands_for_the_next_context_only(folder_storage):
+    answers = []
+    for number in range(3):
+        with core.init(checkpoint_storage=folder_storage) as ctx:
+            answers.append(ctx.preempt.should_preempt())
+            if number == 0:
+                signal.raise_signal(signal.SIGTERM)
+    assert answers == [False, True, False]

@@ -25,7 +25,7 @@ def run(folder_storage):
 
 
 def events_folder(root):
-    return pathlib.Path(root, "local/tensorboard/experiment/job/trial/1")
+    return pathlib.Path(root, "local/tensorboard/experiment/job/trial/0")
 
 
 def curves(root):
@@ -308,3 +308,33 @@ def test_an_early_exit_is_the_attempts_reason(start, run):
     with start() as ctx:
         ctx.train.report_early_exit(core.EarlyExitReason.USER_REQUESTED_STOP)
     assert (run().state, run().attempts[-1].reason) == ("completed", "early exit: USER_REQUESTED_STOP")
+
+
+def test_checkpoints_that_count_epochs_hide_no_batches(start, folder_storage):
+    for epoch in (1, 2):
+        with start() as ctx:
+            restore(ctx)
+            for batch in range(epoch * 5 - 4, epoch * 5 + 1):
+                ctx.train.report_training_metrics(batch, {"loss": 1.0})
+            save(ctx, epoch)
+    assert [step for step, _ in curves(folder_storage)["Determined/loss"]] == list(range(1, 11))
+
+
+def test_checkpoints_without_a_step_hide_nothing_of_the_users_own_writer(start, folder_storage):
+    from torch.utils.tensorboard import SummaryWriter
+
+    for steps in ([1, 2], [3, 4]):
+        with start() as ctx, SummaryWriter(ctx.train.get_tensorboard_path()) as writer:
+            restore(ctx)
+            for step in steps:
+                writer.add_scalar("own", 1.0, step)
+            save(ctx, step, steps_completed=None)
+    assert [step for step, _ in curves(folder_storage)["own"]] == [1, 2, 3, 4]
+
+
+def test_reopening_a_completed_run_to_add_a_score_takes_nothing_back(start, run):
+    with start() as ctx:
+        ctx.train.report_training_metrics(1, {"loss": 1.0})
+    with start() as ctx:
+        ctx.train.report_metrics("test", 1, {"accuracy": 0.5})
+    assert len(run().metrics()) == len(run().metrics("test")) == 1

@@ -175,3 +175,12 @@ def test_the_readers_view(folder_storage, tmp_path):
     assert [(attempt.number, attempt.resumed_from) for attempt in run.attempts] == [(1, None), (2, uuid)]
     assert [run.name for run in list_runs(folder_storage)] == ["job", "another"]
     assert list_runs(folder_storage, experiment="none") == []
+
+
+@pytest.mark.parametrize("lost", [range(3, 9), range(4)])
+def test_a_long_gap_in_the_log_is_found_too(folder_storage, lost):
+    make_run(folder_storage, range(1, 7))
+    for number in lost:
+        entry_path(folder_storage, number).unlink()
+    with pytest.raises(errors.RecordCorrupt, match="missing, though later entries exist"):
+        resumed_step(folder_storage)

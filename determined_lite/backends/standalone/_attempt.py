@@ -6,6 +6,7 @@ from typing import Any
 from determined_lite import _secrets, errors
 from determined_lite._background import Periodic
 from determined_lite.backends._stop import Ending, Interruptions, StopReason
+from determined_lite.constants import TRAINING
 from determined_lite.record import _heartbeat
 from determined_lite.record._claim import Claim
 from determined_lite.record._holder import Holder
@@ -13,6 +14,7 @@ from determined_lite.record._log import Entry
 from determined_lite.record._state import AttemptEntry, RunState
 
 _LONGEST_REASON = 2000
+_KEPT = "All that it committed before is kept"
 
 
 class Attempt:
@@ -24,12 +26,16 @@ class Attempt:
         # Progress, status and the like: too frequent for the log, so they ride on the heartbeat.
         self.summary: dict[str, Any] = {}
         self._interruptions = interruptions
+        self._removals = claim.log.state.removals
+        self._entry = claim.log.state.attempts[self.number - 1]
         interval = self.entry.lease / _heartbeat.BEATS_PER_LEASE
         self._beating = Periodic("Writing the heartbeat", self._beat, interval, rest=min(interval / 4, 1))
 
     @property
     def entry(self) -> AttemptEntry:
-        return self.log.state.attempts[self.number - 1]
+        if self.log.state.removals == self._removals:
+            self._entry = self.log.state.attempts[self.number - 1]
+        return self._entry
 
     def start(self) -> None:
         self._beating.start()
@@ -52,21 +58,24 @@ class Attempt:
         early_exit = self.summary.get("early_exit")
         reason = ending.reason or (early_exit and f"early exit: {early_exit}")
         reason = reason and _secrets.mask_text(reason)[:_LONGEST_REASON]
-        end = {**self.summary, "outcome": ending.outcome, "reason": reason}
+        end = {
+            **self.summary,
+            "outcome": ending.outcome,
+            "reason": reason,
+            "trained": TRAINING in self.summary,
+        }
         self.append(lambda state: {"type": "end", "end": end})
 
     def _check_fence(self, state: RunState) -> None:
-        last = state.attempts[-1]
-        if last.number > self.number:
-            cause = f"attempt {last.number}, {Holder.stored(last.holder)}, has taken it over"
+        if state.removals != self._removals:
+            cause = "it has been removed"
+        elif (last := state.attempts[-1]).number > self.number:
+            cause = f"attempt {last.number}, {Holder.stored(last.holder)}, has taken it over. {_KEPT}"
         elif last.end:
-            cause = f"it is recorded as {last.outcome}"
+            cause = f"it is recorded as {last.outcome}. {_KEPT}"
         else:
             return
-        error = errors.Superseded(
-            f"Attempt {self.number} may no longer write to run {self.run!r}: {cause}. "
-            "All that it committed before is kept."
-        )
+        error = errors.Superseded(f"Attempt {self.number} may no longer write to run {self.run!r}: {cause}.")
         self._interruptions.fail(error)
         raise error
 

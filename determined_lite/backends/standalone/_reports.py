@@ -189,11 +189,11 @@ class RunReports(FollowerReports):
         best = values.best(self._objective)
         return self._searcher_metric if best is None else best
 
-    def rows_at_base(self) -> list[MetricRow]:
-        """What earlier attempts reported for the step that this one continues from."""
+    def rows_near_base(self) -> list[MetricRow]:
+        """What was reported around the checkpoint that this attempt continues from."""
         base = self._attempt.entry.base
         try:
-            return _history.rows_at(self._store, self._run, base) if base else []
+            return _history.rows_near(self._store, self._run, base) if base else []
         except errors.RecordCorrupt as error:
             logger.warning("Some earlier metrics cannot be read: %s", error)
             return []

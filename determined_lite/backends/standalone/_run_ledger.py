@@ -10,14 +10,15 @@ from determined_lite.backends._protocols import Draft, ResumePoints
 from determined_lite.backends.standalone._attempt import Attempt
 from determined_lite.backends.standalone._housekeeping import Housekeeping
 from determined_lite.backends.standalone._reports import RunReports
-from determined_lite.constants import VALIDATION
+from determined_lite.constants import TRAINING, VALIDATION
 from determined_lite.record import _catalog
+from determined_lite.record._identity import Identity
 from determined_lite.record._log import Entry
 from determined_lite.record._manifest import Kind
 from determined_lite.record._retention import Keep
 from determined_lite.record._state import RunState
 from determined_lite.storage._transfer import FileEntry
-from determined_lite.tensorboard._session import EventSession
+from determined_lite.tensorboard._session import UNKNOWN_STEP, EventSession
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +35,24 @@ class RunLedger(StoreLedger):
         self._reports = reports
         self._events = events
         self._restored: set[str] = set()
-        self._base_is_settled = False
+        self._base_is_settled = self._imports_are_noted = False
         reports.on_validation = self.housekeeping.note_validation
 
     def start(self, warm_start: str | None, *, is_pinned: bool = False) -> str | None:
         """Take up the run where it stands. Returns the warm start, if it applies."""
         self._show_base()
         self.housekeeping.start()
-        if warm_start is not None and not self.candidates():
-            if not is_pinned:
-                warm_start = _catalog.pin_warm_start(self._catalog, warm_start, self._attempt.run)
+        if self._attempt.log.state.checkpoints and not self.candidates():
+            logger.warning("RUN %r STARTS OVER: each of its checkpoints has been partly deleted.", self._run)
+        # An export before the first save() leaves resume() still in need of the warm start.
+        if warm_start is not None and not self.candidates("state"):
             self._warm_start = warm_start
+            try:
+                if not is_pinned:
+                    self._warm_start = _catalog.pin_warm_start(self._catalog, warm_start, self._attempt.run)
+            except (errors.CheckpointNotFound, errors.CheckpointCorrupt):
+                if not self.candidates():
+                    raise
         return self._warm_start
 
     def candidates(self, kind: Kind | None = None) -> list[str]:
@@ -60,6 +68,8 @@ class RunLedger(StoreLedger):
 
     def begin(self, draft: Draft) -> None:
         self._settle_base()
+        if not self._imports_are_noted:
+            self._note_later_imports()
         self._attempt.append(lambda state: {"type": "intent", "uuid": draft.uuid})
         super().begin(draft)
 
@@ -71,6 +81,11 @@ class RunLedger(StoreLedger):
         self._reports.saved_step = -1 if step is None else step
 
         def propose(state: RunState) -> Entry:
+            if draft.uuid not in state.intents:
+                raise errors.CheckpointCorrupt(
+                    f"Checkpoint {draft.uuid} is not committed: this process gave no sign of life, so "
+                    "`det-lite gc` removed its files. Earlier checkpoints are kept."
+                )
             return {
                 "type": "commit",
                 "uuid": draft.uuid,
@@ -137,15 +152,33 @@ class RunLedger(StoreLedger):
             logger.warning(
                 "RUN %r HAS STARTED OVER: the script saves without having restored checkpoint %s "
                 "(step %s). That checkpoint is now pinned, and the earlier metrics are set aside. "
-                "To continue a run, call ctx.checkpoint.resume(), or restore ctx.info.latest_checkpoint.",
+                "To continue a run, call ctx.checkpoint.resume(), or restore ctx.info.latest_checkpoint. "
+                "get_cluster_info() has it only under `det-lite run`.",
                 self._run,
                 offered.uuid,
                 offered.step,
             )
-            with contextlib.suppress(errors.CheckpointNotFound, errors.CheckpointCorrupt):
-                self._catalog.pin(offered.uuid, f"ignored by attempt {self._attempt.number}")
+            self._pin_resume_points()
             self.rebase(None)
         self._base_is_settled = True
+
+    def _pin_resume_points(self) -> None:
+        with self._attempt.log.lock:
+            newest = {c.kind: c.uuid for c in self._attempt.log.state.checkpoints.values() if c.usable}
+        for uuid in newest.values():
+            with contextlib.suppress(errors.CheckpointNotFound, errors.CheckpointCorrupt):
+                self._catalog.pin(uuid, f"ignored by attempt {self._attempt.number}")
+
+    def _note_later_imports(self) -> None:
+        """Modules imported inside the `with` block are part of the run's identity too."""
+
+        def propose(state: RunState) -> Entry | None:
+            known = state.about.get("identity")
+            now = known and Identity(**known).with_later_imports()._asdict()
+            return None if now == known else {"type": "about", "about": {"identity": now}}
+
+        self._attempt.append(propose)
+        self._imports_are_noted = True
 
     def rebase(self, uuid: str | None) -> None:
         def propose(state: RunState) -> Entry | None:
@@ -163,10 +196,16 @@ class RunLedger(StoreLedger):
         if self._reports.last_step is not None:
             return  # TensorBoard has followed the first training step, and a marker now would hide it
         base = self._attempt.entry.base
-        rows = self._reports.rows_at_base()
-        self._events.resume_after(
-            base.step if base else None, frozenset((row.group, name) for row in rows for name in row.metrics)
+        rows = self._reports.rows_near_base()
+        # A checkpoint may count epochs, or nothing, where the curves count batches.
+        steps = [row.steps_completed for row in rows if row.group == TRAINING][-1:]
+        if base and base.step is not None:
+            steps.append(base.step)
+        step = max(steps, default=UNKNOWN_STEP) if base else None
+        shown = frozenset(
+            (row.group, name) for row in rows if row.steps_completed == step for name in row.metrics
         )
+        self._events.resume_after(step, shown)
         for row in rows:
-            if row.group == VALIDATION:
+            if row.group == VALIDATION and base and row.steps_completed == base.step:
                 self.housekeeping.note_validation(row)
