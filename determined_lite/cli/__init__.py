@@ -3,7 +3,16 @@
 # Each command's function as "module.function". A module is imported only when its command is needed.
 COMMANDS = {
     "run": "_run.run",
+    "check-resume": "_check_resume.check_resume",
     "launch slurm": "_slurm.slurm",
+    "runs": "_runs.runs",
+    "show": "_show.show",
+    "metrics": "_metrics.metrics",
+    "logs": "_logs.logs",
+    "checkpoints": "_checkpoints.checkpoints",
+    "stop": "_stop.stop",
+    "gc": "_gc.gc",
+    "tensorboard": "_tensorboard.tensorboard",
     "sync": "_sync.sync",
 }
 

@@ -15,7 +15,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from determined_lite import _secrets, errors
 from determined_lite.storage import _parallel, _upload
 from determined_lite.storage._paths import normalize_prefix
-from determined_lite.storage._store import TEMPORARY_PREFIX, ObjectStore, Pieces, StoredObject, check_key
+from determined_lite.storage._store import (
+    TEMPORARY_PREFIX,
+    ObjectStore,
+    Pieces,
+    StoredObject,
+    UnfinishedWrite,
+    check_key,
+)
 
 Connection = TypeVar("Connection")
 Result = TypeVar("Result")
@@ -257,6 +264,14 @@ class BucketStore(ObjectStore, Generic[Connection]):
             for name, size in page.objects:
                 if name != folder and f"/{TEMPORARY_PREFIX}" not in name[len(folder) - 1 :]:
                     yield StoredObject(f"{prefix}/{name[len(folder) :]}", size)
+
+    def list_unfinished(self, prefix: str) -> Iterator[UnfinishedWrite]:
+        folder = f"{self.name_of(prefix)}/"
+        for page in self._pages(folder, shallow=False):
+            for name, size in page.objects:
+                if f"/{TEMPORARY_PREFIX}" in name[len(folder) - 1 :]:
+                    discard = functools.partial(self.delete_name, name)
+                    yield UnfinishedWrite(f"{prefix}/{name[len(folder) :]}", size, time.time(), discard)
 
     def delete(self, key: str) -> None:
         self.delete_name(self.name_of(key))

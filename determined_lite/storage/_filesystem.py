@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import pathlib
 import shutil
@@ -11,7 +12,13 @@ from typing import BinaryIO
 import xxhash
 
 from determined_lite import errors
-from determined_lite.storage._store import TEMPORARY_PREFIX, ObjectStore, StoredObject, check_key
+from determined_lite.storage._store import (
+    TEMPORARY_PREFIX,
+    ObjectStore,
+    StoredObject,
+    UnfinishedWrite,
+    check_key,
+)
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV}
 _ADVICE = {
@@ -173,6 +180,17 @@ class FilesystemStore(ObjectStore):
 
     def list_names(self, prefix: str) -> Iterator[str]:
         return (entry.name for entry in self._entries(prefix))
+
+    def list_unfinished(self, prefix: str) -> Iterator[UnfinishedWrite]:
+        for folder, folders, names in os.walk(self.local_path(prefix)):
+            # Emptying a claim would tell its writer that it had won.
+            folders[:] = [name for name in folders if not name.startswith(TEMPORARY_PREFIX)]
+            for path in (pathlib.Path(folder, name) for name in names if name.startswith(TEMPORARY_PREFIX)):
+                with explained("read", path), contextlib.suppress(FileNotFoundError):
+                    status, key = path.lstat(), path.relative_to(self.root).as_posix()
+                    yield UnfinishedWrite(
+                        key, status.st_size, status.st_mtime, functools.partial(self.delete, key)
+                    )
 
     def _entries(self, prefix: str) -> Iterator[os.DirEntry[str]]:
         folder = self.local_path(prefix)

@@ -5,6 +5,7 @@ import functools
 import math
 import pathlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from determined_lite import _secrets, errors
 from determined_lite.storage import _content, _parallel
 from determined_lite.storage._bucket import BucketStore, Failure, Page, failure_for_status
 from determined_lite.storage._s3_connection import S3Connection, checksum, code_of, status_of
-from determined_lite.storage._store import PartedUpload, Pieces, StoredObject
+from determined_lite.storage._store import PartedUpload, Pieces, StoredObject, UnfinishedWrite
 
 Result = TypeVar("Result")
 
@@ -260,6 +261,12 @@ class S3Store(BucketStore[S3Connection]):
             with contextlib.suppress(errors.NoDirectStorageAccess):
                 upload.abort()
 
+    def list_unfinished(self, prefix: str) -> Iterator[UnfinishedWrite]:
+        folder = f"{self.name_of(prefix)}/"
+        for upload in self._unfinished_uploads(folder):
+            key = f"{prefix}/{upload.name[len(folder) :]}"
+            yield UnfinishedWrite(key, upload.stored_size(), time.time(), upload.abort)
+
     def _unfinished_uploads(self, folder: str) -> Iterator["_Multipart"]:
         def page(connection: S3Connection, /, **arguments: str) -> dict[str, Any]:
             try:
@@ -292,6 +299,26 @@ class _Multipart(PartedUpload):
         self._crc32 = crc32
         self._parts: dict[int, dict[str, Any]] = {}
         self._sizes: dict[int, int] = {}
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def stored_size(self) -> int:
+        """The bytes that the server holds. 0 if it will not say, or the upload is over."""
+
+        def count(connection: S3Connection) -> int:
+            pages = connection.client.get_paginator("list_parts").paginate(
+                Bucket=self._store.bucket, Key=self._name, UploadId=self._id
+            )
+            try:
+                return sum(part["Size"] for page in pages for part in page.get("Parts", ()))
+            except boto_errors.ClientError as error:
+                if _unsupported(error) or status_of(error) in (403, 404):
+                    return 0
+                raise
+
+        return self._store.call("list", self._name, count)
 
     def put_part(self, index: int, pieces: Pieces) -> None:
         check = checksum(pieces, self._crc32)

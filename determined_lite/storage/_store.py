@@ -2,7 +2,7 @@
 
 import abc
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 # Unfinished writes carry this name, and listings leave them out.
@@ -14,6 +14,15 @@ Pieces = Sequence[bytes | memoryview]
 class StoredObject(NamedTuple):
     key: str
     size: int
+
+
+class UnfinishedWrite(NamedTuple):
+    """A temporary file or a multipart upload. Discarding one that is still going on makes it fail."""
+
+    key: str
+    size: int
+    modified: float  # at the latest
+    discard: Callable[[], None]
 
 
 def check_key(key: str) -> str:
@@ -116,6 +125,10 @@ class ObjectStore(abc.ABC):
     @abc.abstractmethod
     def delete_tree(self, prefix: str) -> None:
         """Remove everything under `prefix`, unfinished writes included. A missing one is no error."""
+
+    def list_unfinished(self, prefix: str) -> Iterator[UnfinishedWrite]:
+        """The writes under `prefix` that `list` leaves out, as far as the store shows them."""
+        return iter(())
 
     def delete_many(self, keys: Sequence[str]) -> None:
         """Remove objects that `list` returned."""

@@ -1,0 +1,150 @@
+"""`det-lite gc`."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from determined_lite import errors
+from determined_lite.cli import _naming, _options, _text
+from determined_lite.record import _gc, _gc_plan, _lookup
+from determined_lite.record._gc_plan import Item
+from determined_lite.record._gc_rules import Wishes
+from determined_lite.record._retention import Keep
+from determined_lite.record._state import RunState
+from determined_lite.storage._locate import open_store
+from determined_lite.storage._store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+
+def gc(
+    runs: _naming.Runs = None,
+    storage: _options.Storage = None,
+    experiment: _naming.Experiment = None,
+    keep_latest: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Keep each run's N newest checkpoints. With other rules: 1."),
+    ] = None,
+    keep_best: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Also keep the N best by --metric.")
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option("--metric", metavar="NAME", help="The validation metric for --keep-best.")
+    ] = None,
+    larger_is_better: Annotated[
+        bool, typer.Option("--larger-is-better", help="The direction of --metric.")
+    ] = False,
+    keep_every: Annotated[
+        int | None, typer.Option(min=1, metavar="STEPS", help="Also keep those at multiples of STEPS.")
+    ] = None,
+    remove: Annotated[
+        bool, typer.Option("--remove", help="Remove the named runs whole: checkpoints, metrics and output.")
+    ] = False,
+    ignore_pins: Annotated[
+        bool, typer.Option("--ignore-pins", help="With --remove: delete pinned checkpoints too.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Print the plan, and stop.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    as_json: _options.Json = False,
+) -> None:
+    """Free storage: crash debris always, checkpoints by the --keep rules, and whole runs with --remove.
+
+    It covers the named runs, or else all. It prints its plan and asks before it deletes, and is safe beside
+    live runs.
+    """
+    if bool(keep_best) != bool(metric) or (larger_is_better and not metric):
+        raise ValueError("--keep-best and --metric go together, and --larger-is-better needs both.")
+    keep = None
+    if keep_latest or keep_best or keep_every:
+        keep = Keep(keep_latest or 1, keep_best or 0, metric, not larger_is_better, keep_every)
+    if remove and (keep or not (runs or experiment)):
+        raise ValueError("--remove needs the runs' names or --experiment, and takes no --keep rule.")
+    if ignore_pins and not remove:
+        raise ValueError("--ignore-pins goes with --remove. For retention, unpin the checkpoint.")
+
+    store = open_store(storage)
+    plan = _gc_plan.make_plan(
+        store, _scope(store, runs, experiment, remove), Wishes(keep, remove, ignore_pins)
+    )
+    items, deleted, problems = plan.items, None, plan.unreadable
+    if not as_json:
+        _text.write([*_listed(items), *map(_text.plain, plan.notes), _total(items)])
+    refused = bool(items) and not dry_run and not (yes or (not as_json and _is_confirmed()))
+    if items and not dry_run and not refused:
+        deleted, failures = _gc.carry_out(plan)
+        problems = [*problems, *failures]
+
+    if as_json:
+        _text.write_json(
+            {
+                "plan": [item._asdict() for item in items],
+                "size": _size(items),
+                "notes": plan.notes,
+                "deleted": [item._asdict() for item in deleted or ()],
+                "freed": _size(deleted or ()),
+                "errors": problems,
+            }
+        )
+    elif deleted is not None:
+        left = len(items) - len(deleted)
+        why = "" if problems else ", because their runs have changed since the plan was made"
+        kept = f" Left {_text.counted(left, 'item')}{why}." if left else ""
+        _text.write([f"Freed {_text.size(_size(deleted))}.{kept}"])
+    for problem in problems:
+        logger.error("error: %s", _text.plain(problem))
+    if refused:
+        logger.info("Nothing was deleted. --yes deletes without asking.")
+    if problems or refused:
+        raise typer.Exit(1)
+
+
+def _scope(
+    store: ObjectStore, typed: Sequence[str] | None, experiment: str | None, remove: bool
+) -> list[str] | None:
+    if not typed and experiment is None:
+        return None
+    names = []
+    for word in [*(typed or ()), *(_naming.trials_of(store, experiment) if experiment is not None else ())]:
+        name, log = _lookup.find_run(store, word, half_removed=True)
+        if remove and name != word:
+            raise ValueError(f"--remove takes only whole names. For {word!r}, did you mean {name!r}?")
+        if remove:
+            _refuse_open_trial(store, name, log.state)
+        names.append(name)
+    return list(dict.fromkeys(names))
+
+
+def _refuse_open_trial(store: ObjectStore, name: str, state: RunState) -> None:
+    from determined_lite.search import _names
+
+    experiment = state.about.get("experiment")
+    if experiment and state.about.get("trial") in _names.open_log(store, experiment).state.open:
+        raise errors.RunInUse(
+            f"Run {name!r} is an unfinished trial of experiment {experiment!r}, which would start it over. "
+            "Finish the experiment first, or free most of the space with --keep-latest 1."
+        )
+
+
+def _size(items: Sequence[Item]) -> int:
+    return sum(item.size for item in items)
+
+
+def _listed(items: Sequence[Item]) -> list[str]:
+    rows = [(item.run, item.kind, item.step, _text.size(item.size), item.id) for item in items]
+    return _text.table(("RUN", "DELETE", "STEP", "SIZE", "ID"), rows, right=(2, 3)) if rows else []
+
+
+def _total(items: Sequence[Item]) -> str:
+    if not items:
+        return "There is nothing to delete."
+    return f"Deleting {_text.counted(len(items), 'item')} would free {_text.size(_size(items))}."
+
+
+def _is_confirmed() -> bool:
+    if sys.stdin is None or not sys.stdin.isatty():
+        return False
+    print("Delete? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,0 +1,65 @@
+"""The arguments that name runs, with their shell completion."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from determined_lite import errors
+from determined_lite.record import _lookup, _overview
+from determined_lite.record._state import RunLog, open_log
+from determined_lite.storage._locate import open_store
+from determined_lite.storage._store import ObjectStore
+
+_MOST_CHECKED = 50
+
+
+def complete_run(ctx: typer.Context, incomplete: str) -> list[str]:
+    with contextlib.suppress(errors.Error, ValueError):
+        store = open_store(ctx.params.get("storage"))
+        names = [name for name in _lookup.run_names(store) if name.startswith(incomplete)]
+        # Shells expand what they are offered, so names with their special characters are left out.
+        names = [name for name in names if all(char.isalnum() or char in "._-+=@,%" for char in name)]
+        if len(names) > _MOST_CHECKED:
+            return names
+        exist = _lookup.for_each(store, lambda name: bool(open_log(store, name).state.attempts), names)
+        return [name for name, exists in zip(names, exist, strict=True) if exists]
+    return []
+
+
+Run = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN",
+        help="A run's name, or its unique start.",
+        autocompletion=complete_run,
+        show_default=False,
+    ),
+]
+Runs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RUN]...",
+        help="Runs' names, or their unique starts.",
+        autocompletion=complete_run,
+        show_default=False,
+    ),
+]
+Experiment = Annotated[
+    str | None, typer.Option("--experiment", metavar="NAME", help="The trials of this experiment.")
+]
+
+
+def trials_of(store: ObjectStore, experiment: str) -> list[str]:
+    names = [run.name for run in _overview.overviews(store, experiment)]
+    if not names:
+        raise errors.RunNotFound(f"No run in {store.url} is a trial of an experiment {experiment!r}.")
+    return names
+
+
+def find_runs(store: ObjectStore, typed: Sequence[str] | None, experiment: str | None) -> dict[str, RunLog]:
+    names = [*(typed or ()), *(trials_of(store, experiment) if experiment is not None else ())]
+    if not names:
+        raise ValueError("Name at least one run, or give --experiment. `det-lite runs` lists them.")
+    return dict(_lookup.for_each(store, lambda name: _lookup.find_run(store, name), names))

@@ -1,0 +1,135 @@
+"""`det-lite show`."""
+
+import logging
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from determined_lite import _secrets, errors
+from determined_lite.cli import _naming, _options, _runs, _text
+from determined_lite.record import _lookup
+from determined_lite.record._overview import Overview, Stint, overview, timeline
+from determined_lite.record._provenance import read_provenance
+from determined_lite.record._state import RunState
+from determined_lite.storage._locate import open_store
+from determined_lite.storage._store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+_NO_OUTCOME = "it recorded no outcome"
+
+Pairs = Sequence[tuple[str, object]]
+
+
+def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.Json = False) -> None:
+    """Describe a run: hparams, provenance, links, and its attempts with what each one cost."""
+    store = open_store(storage)
+    name, log = _lookup.find_run(store, run)
+    summary, stints, state = overview(name, log), timeline(name, log), log.state
+    provenances = _lookup.for_each(store, lambda stint: _provenance(store, name, stint.number), stints)
+    if as_json:
+        attempts = [
+            {**stint._asdict(), "started": _text.iso_time(stint.started), "provenance": provenance}
+            for stint, provenance in zip(stints, provenances, strict=True)
+        ]
+        _text.write_json(
+            {
+                **_runs.described(summary),
+                "storage": store.url,
+                "hparams": state.about["hparams"],
+                "metadata": _secrets.mask(state.metadata),
+                "links": state.about.get("links", {}),
+                "steps_redone": sum(stint.steps_redone for stint in stints),
+                "save_seconds": sum(stint.save_seconds or 0 for stint in stints),
+                "attempts": attempts,
+            }
+        )
+        return
+    links = state.about.get("links", {})
+    lines = _text.table((), _present(_headline(store, summary, state, stints)))
+    lines += _section("Hparams", list(_flattened(state.about["hparams"])))
+    lines += _section("Metadata", list(_flattened(_secrets.mask(state.metadata))))
+    lines += _section("Links", [(title, link["url"] or link["id"]) for title, link in links.items()])
+    if known := [(stint.number, found) for stint, found in zip(stints, provenances, strict=True) if found]:
+        lines += _section(f"Provenance of attempt {known[-1][0]}", _present(_origin(known[-1][1])))
+    _text.write([*lines, "", "Attempts", *(f"  {line}" for line in _attempts(stints))])
+
+
+def _provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | None:
+    try:
+        return read_provenance(store, run, attempt)
+    except errors.RecordCorrupt as error:
+        logger.warning("%s", error)
+        return None
+
+
+def _headline(store: ObjectStore, run: Overview, state: RunState, stints: Sequence[Stint]) -> Pairs:
+    stored = sum(commit.size for commit in state.checkpoints.values())
+    total = sum(stint.seconds for stint in stints)
+    saving = sum(stint.save_seconds or 0 for stint in stints)
+    share = f" ({min(saving / total, 1):.1%} of the time)" if total else ""
+    stopping = run.state == "running" and state.attempts[-1].stop_requested
+    return [
+        ("Run", run.name),
+        ("Storage", store.url),
+        ("Experiment", run.experiment and f"{run.experiment}, trial {state.about.get('trial')}"),
+        ("State", run.state + ", asked to stop" * stopping),
+        ("Status", run.status),
+        ("Step", run.steps_completed),
+        ("Progress", _runs.percent(run.progress)),
+        ("Metrics", _runs.latest_metrics(run)),
+        ("Checkpoints", f"{run.checkpoints} ({_text.size(stored)})"),
+        ("Time", f"{_text.duration(total)} in {_text.counted(len(stints), 'attempt')}"),
+        ("Lost to saves", _text.duration(saving) + share),
+        ("Steps redone", sum(stint.steps_redone for stint in stints)),
+    ]
+
+
+def _origin(provenance: dict[str, Any]) -> Pairs:
+    git = provenance["git"] or {}
+    changes = {True: "with uncommitted changes", False: "clean", None: None}[git.get("dirty")]
+    packages = provenance["packages"]
+    versions = [f"Python {provenance['python']}", f"determined_lite {provenance['determined_lite']}"]
+    versions += [f"torch {packages['torch']}"] if "torch" in packages else []
+    return [
+        ("Command", shlex.join(provenance["command"])),
+        ("Directory", provenance["directory"]),
+        ("Git", ", ".join(filter(None, (git.get("commit"), git.get("branch"), changes)))),
+        ("Versions", f"{', '.join(versions)} (--json lists {_text.counted(len(packages), 'package')})"),
+        ("Machine", f"{provenance['host']}, {provenance['system']}"),
+        ("Job", " ".join(f"{name}={value}" for name, value in provenance["job"].items())),
+    ]
+
+
+def _attempts(stints: Sequence[Stint]) -> list[str]:
+    rows = [
+        (
+            stint.number,
+            _text.local_time(stint.started),
+            _text.duration(stint.seconds),
+            stint.host,
+            f"{stint.first_step}-{stint.last_step}",
+            stint.steps_redone,
+            None if stint.save_seconds is None else _text.duration(stint.save_seconds),
+            ": ".join(filter(None, (stint.state, stint.reason or _NO_OUTCOME * (stint.state == "lost")))),
+        )
+        for stint in stints
+    ]
+    headings = ("#", "STARTED", "TOOK", "HOST", "STEPS", "REDONE", "SAVING", "OUTCOME")
+    return _text.table(headings, rows, right=(0, 2, 5, 6))
+
+
+def _present(pairs: Pairs) -> Pairs:
+    return [(label, value) for label, value in pairs if value not in (None, "")]
+
+
+def _section(title: str, pairs: Pairs) -> list[str]:
+    return ["", title, *(f"  {line}" for line in _text.table((), pairs))] if pairs else []
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", repr(value) if isinstance(value, float | None) or value == "" else value

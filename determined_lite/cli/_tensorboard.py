@@ -1,0 +1,87 @@
+"""`det-lite tensorboard`."""
+
+import logging
+import pathlib
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from determined_lite import errors
+from determined_lite.cli import _naming, _options, _text
+from determined_lite.cli._event_copy import EventCopy
+from determined_lite.record import _lookup
+from determined_lite.storage import _staging
+from determined_lite.storage._locate import open_store
+from determined_lite.storage._store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+
+
+def tensorboard(
+    runs: _naming.Runs = None,
+    storage: _options.Storage = None,
+    experiment: _naming.Experiment = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            "--port", min=0, max=65535, metavar="PORT", help="Default: the first free one from 6006. 0: any."
+        ),
+    ] = None,
+    interval: Annotated[
+        float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="The pause between looks for news.")
+    ] = 5,
+) -> None:
+    """Serve TensorBoard for runs on this machine's loopback address, with new points as they are stored."""
+    store = open_store(storage)
+    logs = _naming.find_runs(store, runs, experiment)
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, lambda number, _frame: sys.exit(128 + number))
+    folder = _staging.make_staging_folder(store)
+    try:
+        copies = [
+            EventCopy(store, _lookup.tensorboard_folder(name, log.state.about), folder / name)
+            for name, log in logs.items()
+        ]
+        _lookup.for_each(store, EventCopy.update, copies)
+        url = _serve(folder, port, interval)
+        _text.write([f"TensorBoard is at {url} with {_text.counted(len(logs), 'run')}. Ctrl-C stops it."])
+        _keep_current(store, copies, interval)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        _staging.discard(folder)
+
+
+def _serve(folder: pathlib.Path, port: int | None, interval: float) -> str:
+    """On a thread, so that no server outlives this process. Its data server ends when our pipe closes."""
+    from tensorboard import program
+
+    for noisy in ("werkzeug", "tensorboard"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    arguments = [f"--logdir={folder}", f"--host={_LOOPBACK}", f"--reload_interval={max(round(interval), 1)}"]
+    board = program.TensorBoard()
+    board.configure(["tensorboard", *arguments, *([] if port is None else [f"--port={port}"])])
+    try:
+        return str(board.launch())
+    except program.TensorBoardServerException as error:
+        raise errors.Error(f"{error.msg}. Choose another --port.") from None
+
+
+def _keep_current(store: ObjectStore, copies: Sequence[EventCopy], interval: float) -> None:
+    failing = False
+    while True:
+        time.sleep(interval)
+        try:
+            _lookup.for_each(store, EventCopy.update, copies)
+            failing = False
+        except errors.StorageError as error:
+            if not failing:
+                logger.warning("New points cannot be fetched, and will be tried again: %s", error)
+            failing = True
