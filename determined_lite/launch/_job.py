@@ -30,6 +30,7 @@ class Job:
         environment: Variables to add for the command.
         folder: Where the command runs.
         trial: A search's description of the trial, which the child gets from `Orders.read_trial()`.
+        seed: A new run's `trial_seed`. By default it is drawn at random.
         echo: Pass the command's output on to ours, as well as storing it, and let it read our input.
     """
 
@@ -43,6 +44,7 @@ class Job:
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     folder: str | os.PathLike[str] | None = None
     trial: dict[str, Any] | None = None
+    seed: int | None = None
     echo: bool = True
 
     def __post_init__(self) -> None:

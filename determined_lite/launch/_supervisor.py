@@ -217,7 +217,7 @@ def first_orders(job: Job) -> Orders:
         folder="",
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         launch=launch_identity(job.command, os.path.abspath(job.folder or "."))._asdict(),
-        seed=int.from_bytes(os.urandom(4), "big") >> 1,
+        seed=int.from_bytes(os.urandom(4), "big") >> 1 if job.seed is None else job.seed,
         run=job.run,
         storage=None if job.storage is None else location_text(job.storage),
     )
