@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from determined_lite.hooks._hook import Hook
+from determined_lite.record._state import RunLog
 
 VARIABLE = "DET_LITE_HOOKS"
 OFFLINE_VARIABLE = "DET_LITE_OFFLINE"
@@ -38,6 +39,11 @@ def prepare(own: Sequence[Hook]) -> tuple[Hook, ...]:
     for hook in hooks:
         hook.check()
     return hooks
+
+
+def check_run(hooks: Sequence[Hook], name: str, log: RunLog) -> None:
+    for hook in hooks:
+        hook._check_run(name, log)
 
 
 def requested(variables: Mapping[str, str]) -> list[Hook]:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from determined_lite.hooks._run import HookedRun
+from determined_lite.record._state import RunLog
 
 
 class Position(NamedTuple):
@@ -106,6 +107,9 @@ class Hook:
 
     def on_end(self, end: End) -> None:
         """The attempt is over. No call follows."""
+
+    def _check_run(self, name: str, log: RunLog) -> None:
+        """Raise if this hook cannot go with the run, before an attempt of it is recorded."""
 
     def _for_supervisor(self) -> tuple[str, dict[str, Any]] | None:
         """A built-in hook's name and arguments, with which a supervisor can report this process's death."""

@@ -117,7 +117,7 @@ class Slack(Hook):
         text = _slack_text.compose(self._name or self.run.name, self.run.attempt, events, self.run.links)
         status, reply, retry_after = _post(self._url, text, timeout)
         if status == 429:
-            self._paused_until = time.monotonic() + retry_after
+            self._paused_until, self._failures = time.monotonic() + retry_after, 0
             return
         problem = self._hide_url(reply if status is None else f"{status} {reply}")
         if status is None or status >= 500:
@@ -158,7 +158,7 @@ def _post(url: str, text: str, timeout: float) -> tuple[int | None, str, float]:
     import urllib.request as web
 
     opener = web.OpenerDirector()  # with no handlers for redirects or errors
-    for handler in (web.ProxyHandler(), web.HTTPSHandler() if url.startswith("https") else web.HTTPHandler()):
+    for handler in (web.ProxyHandler(), web.HTTPHandler(), web.HTTPSHandler()):
         opener.add_handler(handler)
     body = json.dumps({"text": text, "unfurl_links": False, "unfurl_media": False}).encode()
     try:

@@ -61,12 +61,15 @@ class Tracker(Hook, abc.ABC):
         if "id" in self._wanted:
             _trackers.check_id(self._tracker, self._wanted["id"])
 
+    def _check_run(self, name: str, log: RunLog) -> None:
+        if self._mode != "disabled":
+            _trackers.check_adoption(log, name, self._tracker, self._wanted)
+
     def attach(self) -> None:
         self._client: ClientProcess | None = None
         if self._mode == "disabled":
             return
         run, log = self.run, self._log
-        _trackers.check_adoption(log, run.name, self._tracker, self._wanted)
         self._place = {"id": os.urandom(16).hex(), **_trackers.recorded(log, self._tracker), **self._wanted}
         tracker_id = self._place.pop("id")
         _trackers.adopt(log, run.name, self._tracker, tracker_id, **self._place)

@@ -1,6 +1,9 @@
 """The calls to the W&B library. Only a `ClientProcess` imports this."""
 
+import collections
+import contextlib
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import wandb
@@ -11,11 +14,17 @@ if TYPE_CHECKING:
     from determined_lite.hooks._sidecar import Sidecar
 
 _AXIS = "steps_completed"
+_ROWS_KEPT = 20_000  # W&B sends what it has every 15 s
 
 
 class Client:
     def __init__(self, sidecar: "Sidecar") -> None:
+        assert sidecar.folder is not None
         self._sidecar = sidecar
+        self._folder = sidecar.folder
+        self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=_ROWS_KEPT)
+        # W&B's own step counts a run's rows, but tells the count only once a row has been added.
+        self._rows: int | None = None
 
     def start(
         self,
@@ -26,42 +35,84 @@ class Client:
         config: dict[str, Any],
         arguments: list[str],
     ) -> None:
-        folder = self._sidecar.folder
-        assert folder is not None
-        (folder / files.OUTPUT).mkdir(exist_ok=True)
         sys.argv = arguments  # W&B shows these as the run's command
-        settings = wandb.Settings(
-            console="off",
-            symlink=False,
-            save_code=False,
-            program=arguments[0],
-            finish_timeout=100,
-        )
-        self._run = wandb.init(
-            id=id,
-            entity=owner,
-            project=project,
-            name=name,
-            dir=folder / files.OUTPUT,
-            mode="offline" if self._sidecar.offline else "online",
-            resume="allow",  # offline too, or the upload of a later attempt would not append
-            settings=settings,
-        )
-        self.configure(config)
-        # W&B drops what is logged below its highest `step=`, as is normal after a resume.
-        self._run.define_metric(_AXIS)
-        self._run.define_metric("*", step_metric=_AXIS)
+        self._identity: dict[str, Any] = {"id": id, "entity": owner, "project": project, "name": name}
+        self._config = config
+        (self._folder / files.OUTPUT).mkdir(exist_ok=True)
+        self._open()
         if not self._run.offline:
-            (folder / files.ONLINE).touch()
+            (self._folder / files.ONLINE).touch()
             self._sidecar.tell(url=self._run.url)
 
     def configure(self, config: dict[str, Any]) -> None:
-        self._run.config.update(config, allow_val_change=True)  # type: ignore[no-untyped-call]
+        self._config |= config
+        self._persistently(self._send_config)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
-        self._run.log({**values, _AXIS: step})
+        row = {**values, _AXIS: step}
+        self._persistently(lambda: self._run.log(row))
+        self._recent.append(row)
+        if self._rows is not None:
+            self._rows += 1
+        else:
+            with contextlib.suppress(Exception):  # a lost service is dealt with at the next call
+                self._rows = self._run.step
 
     def finish(self, outcome: str) -> None:
-        self._run.summary["outcome"] = outcome
-        self._run.finish(exit_code=int(outcome in ("failed", "killed")))
+        def finish() -> None:
+            self._run.summary["outcome"] = outcome
+            self._run.finish(exit_code=int(outcome in ("failed", "killed")))
+
+        self._persistently(finish)
+        _end_service()
+
+    def _open(self) -> None:
+        settings = wandb.Settings(
+            console="off", symlink=False, save_code=False, program=sys.argv[0], finish_timeout=100
+        )
+        self._run = wandb.init(
+            **self._identity,
+            dir=self._folder / files.OUTPUT,
+            mode="offline" if self._sidecar.offline else "online",
+            resume="allow",  # offline too, or the upload of a later attempt would not append
+            reinit="create_new",
+            settings=settings,
+        )
+        self._send_config()
+        # W&B drops what is logged below its highest `step=`, as is normal after a resume.
+        self._run.define_metric(_AXIS)
+        self._run.define_metric("*", step_metric=_AXIS)
+
+    def _send_config(self) -> None:
+        self._run.config.update(self._config, allow_val_change=True)  # type: ignore[no-untyped-call]
+
+    def _persistently(self, call: Callable[[], object]) -> None:
+        """W&B's own background process ends on Slurm's SIGTERM, before the last save and its rows.
+
+        Offline, `det-lite sync` makes the files again from the journal.
+        """
+        try:
+            call()
+        except ConnectionError:
+            if self._sidecar.offline:
+                raise
+            _end_service()
+            self._open()
+            self._send_missing_rows()
+            call()
+
+    def _send_missing_rows(self) -> None:
+        if not self._recent:
+            return
+        self._run.log({_AXIS: self._recent[-1][_AXIS]})
+        arrived = self._run.step - 1
+        while self._rows is not None and len(self._recent) > max(self._rows - arrived, 0):
+            self._recent.popleft()
+        for row in self._recent:
+            self._run.log(row)
+        self._rows = arrived + 1 + len(self._recent)
+
+
+def _end_service() -> None:
+    with contextlib.suppress(ConnectionError, SystemExit):  # it exits if the service ended badly
         wandb.teardown()

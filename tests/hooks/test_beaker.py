@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 
 import pytest
 
@@ -26,6 +27,7 @@ def make_hook(tmp_path):
 
 def test_the_description_follows_the_run_and_keeps_the_users_words(init, beaker, make_hook, wandb, tmp_path):
     tracker = patient(hooks.WandB("p", "team", id="abc", mode="online"))
+    began = time.monotonic()
     link = f"{wandb.address}/team/p/runs/abc"
     with (
         pytest.raises(OSError),
@@ -38,6 +40,7 @@ def test_the_description_follows_the_run_and_keeps_the_users_words(init, beaker,
         raise OSError
     assert beaker.updates[0] == ("01JOB", "[running] [big] my words")
     assert beaker.updates[-1] == ("01JOB", f"[failed at 42%] [big] my words {link}")
+    assert len(beaker.updates) <= 2 + (time.monotonic() - began) // 10
     config = wandb.config("abc")
     assert config["beaker_experiment_url"] == f"{beaker.url}/ex/01JOB"
     assert config["beaker_experiment_id"] == "01JOB"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import determined_lite as det
-from determined_lite import core, errors, hooks
+from determined_lite import core, errors, hooks, testing
 from determined_lite.backends.standalone._run_ledger import RunLedger
 from determined_lite.hooks import _attached, _mailbox
 from tests.hooks.support import Recorder, about, patient, restore, save
@@ -214,6 +214,25 @@ def test_launchers_attach_hooks_unless_the_script_has_its_own(init, slack, monke
 def test_a_launcher_refuses_a_wrong_hook(wrong, words):
     with pytest.raises(ValueError, match=words):
         _attached.environment(wrong)
+
+
+def test_hooks_work_alike_under_a_master(tmp_path):
+    heard = patient(Recorder())
+    with testing.FakeMaster(tmp_path) as master:
+        with pytest.raises(KeyError), master.task(), core.init(hooks=[heard]) as ctx:
+            ctx.train.report_training_metrics(5, {"loss": 1.0})
+            ctx.train.report_progress(0.5, epoch=1)
+            uuid = save(ctx, 5)
+            raise KeyError
+        with master.task(), core.init(hooks=[heard]) as ctx:
+            ctx.train.report_progress(0.6, epoch=1.2)
+    kinds = " ".join(kind for kind, _ in heard.events)
+    assert kinds == "start metrics progress epoch checkpoint end start progress end"
+    assert [(start.checkpoint, start.at.steps_completed) for start in heard.of("start")] == [
+        (None, None),
+        (uuid, 5),
+    ]
+    assert [end.outcome for end in heard.of("end")] == ["failed", "completed"]
 
 
 class Printing(hooks.Hook):

@@ -130,6 +130,22 @@ def test_a_killed_attempt_loses_nothing_and_a_live_one_is_left_alone(wandb, stor
     assert wandb.runs["abc"]["exit_codes"] == [1]
 
 
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
+def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum):
+    hook = patient(hooks.WandB(id="abc", mode="online"))
+    with init(hooks=[hook]) as ctx:
+        ctx.train.report_training_metrics(1, {"loss": 1.0})
+        wait_until(lambda: "W&B" in hook.run.links and hook.run.links["W&B"].url)
+        client = psutil.Process(hook._client._process.pid)
+        [service] = client.children()
+        client.terminate()  # Slurm signals every process of a job
+        service.send_signal(signum)
+        wait_until(lambda: not service.is_running() or service.status() == psutil.STATUS_ZOMBIE)
+        ctx.train.report_training_metrics(2, {"loss": 2.0})
+    assert losses(wandb, "abc") == [(1, 1.0), (2, 2.0)]
+    assert wandb.runs["abc"]["exit_codes"][-1] == 0
+
+
 def test_what_the_service_refused_can_be_uploaded_later(init, wandb, tmp_path, monkeypatch, caplog):
     wandb.refusing = True
     with init(hooks=[patient(hooks.WandB(id="abc", mode="online"))]) as ctx:
@@ -156,6 +172,7 @@ def test_a_conflicting_id_or_project_is_an_error(init, storage, monkeypatch):
     with pytest.raises(ValueError, match="belongs to run 'lm'"):
         init(run="other", hooks=[hooks.WandB()])
     assert about(storage)["trackers"] == {"wandb": {"id": "abc", "project": "p"}}
+    assert [(run.name, run.state) for run in det.list_runs(storage)] == [("lm", "completed")]
 
     assert [_trackers.resolve_run(store, name) for name in ("abc", "xyz", "a b")] == ["lm", "xyz", "a b"]
     with init(run="abc"):
