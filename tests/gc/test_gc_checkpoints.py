@@ -146,7 +146,14 @@ def test_shared_fs_means_host_path_and_cannot_leave_it(tmp_path, gc):
     assert saved_steps(host / "inner") == [] and saved_steps(tmp_path / "host_sibling") == [1]
 
 
-def test_a_missing_bucket_is_a_failure_and_secrets_are_masked(moto_storage, gc, caplog):
+def test_a_missing_bucket_is_a_failure(bucket_storage, gc, caplog):
+    config = config_of(bucket_storage)
+    config = {**config, "container" if config["type"] == "azure" else "bucket": "no-such-bucket"}
+    assert gc(config, delete=["some-id"]) == 1
+    assert "Cannot delete checkpoint some-id" in caplog.text
+
+
+def test_secrets_are_masked(moto_storage, gc, caplog):
     caplog.set_level(logging.INFO)
     config = {"type": "s3", "bucket": "no-such-bucket", "access_key": "key-id-1", "secret_key": "hunter2"}
     assert gc(config, "--log-level", "debug", delete=["some-id"]) == 1
@@ -156,12 +163,12 @@ def test_a_missing_bucket_is_a_failure_and_secrets_are_masked(moto_storage, gc, 
 @pytest.mark.parametrize(
     ("value", "code", "kept"), [("false", 0, True), ("0", 0, True), ("nah", 2, True), ("true", 0, False)]
 )
-def test_the_tensorboard_variable_is_a_boolean(folder_storage, gc, monkeypatch, value, code, kept):
-    store = FilesystemStore(folder_storage)
+def test_the_tensorboard_variable_is_a_boolean(any_storage, gc, monkeypatch, value, code, kept):
+    store = _locate.open_store(any_storage)
     store.put("c1/tensorboard/experiment/1/trial/1/events", b"x")
     monkeypatch.setenv("DET_CLUSTER_ID", "c1")
     monkeypatch.setenv("DET_DELETE_TENSORBOARDS", value)
-    assert gc(folder_storage, "--experiment-id", "1") == code
+    assert gc(any_storage, "--experiment-id", "1") == code
     assert bool(keys(store, "c1/tensorboard/experiment/1")) == kept
 
 
@@ -185,7 +192,10 @@ def test_one_failure_does_not_stop_the_others_and_a_live_save_is_left_alone(fold
         ctx.train.report_training_metrics(1, {"loss": 1.0})
         with ctx.checkpoint.store_path({"steps_completed": 1}) as (path, live):
             (path / "weights").write_text("w")
+            assert gc(folder_storage, "--dry-run", delete=[live]) == 1
+            assert gc(folder_storage, "--dry-run", delete=[first, "never-existed"]) == 0
             assert gc(folder_storage, delete=[live, first]) == 1
+    assert gc(folder_storage, "--dry-run", delete=["local"]) == 1
     assert gc(folder_storage, delete=["local"]) == 1  # where the TensorBoard files are
 
     assert saved_steps(folder_storage, "other") == [2] and saved_steps(folder_storage) == [1]

@@ -172,6 +172,16 @@ def test_deleting_tells_the_master(fake_master):
     assert not (fake_master.storage / second).exists()
 
 
+def test_a_deletion_that_the_master_never_heard_of_is_passed_over(fake_master):
+    first, second = save_steps(fake_master, 1, 2)
+    fake_master.fail("/checkpoints", 403)
+    with fake_master.task(), core.init() as ctx, pytest.raises(errors.Error, match="403"):
+        ctx.checkpoint.delete(second)
+    assert fake_master.latest_checkpoint == second
+    with fake_master.task(), core.init() as ctx:
+        assert (ctx.info.latest_checkpoint, ctx.checkpoint.resume({"values": []})) == (first, 1)
+
+
 def test_what_the_clusters_own_gc_removed_is_not_taken_for_damage(fake_master):
     with fake_master.task(), core.init() as ctx:
         uuid = store(ctx, 1)

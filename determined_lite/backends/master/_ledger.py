@@ -19,7 +19,7 @@ from determined_lite.backends.master._reports import MasterReports, timestamp
 from determined_lite.backends.master._session import Session
 from determined_lite.info import ClusterInfo
 from determined_lite.record._catalog import Catalog, pin_warm_start
-from determined_lite.record._manifest import Kind, Manifest
+from determined_lite.record._manifest import Kind, Manifest, read_manifest
 from determined_lite.state import _format
 from determined_lite.storage import _transfer
 from determined_lite.storage._store import ObjectStore, check_name
@@ -86,12 +86,21 @@ class MasterLedger(StoreLedger):
         """The master's choice, unless that is damaged and an older checkpoint is not."""
         if self._latest is None:
             return self._warm_start
-        with contextlib.suppress(errors.CheckpointCorrupt):
-            return newest_whole(self, reader, [self._latest])
+        if not self._was_deleted_earlier(self._latest):
+            with contextlib.suppress(errors.CheckpointCorrupt):
+                return newest_whole(self, reader, [self._latest])
         older = [uuid for uuid in self._history() if uuid != self._latest and uuid not in self._committed]
+        older = [uuid for uuid in older if not self._was_deleted_earlier(uuid)]
         with contextlib.suppress(errors.CheckpointCorrupt):
             return newest_whole(self, reader, older) or self._latest
         return self._latest  # restoring it will fail, where None would start the trial over
+
+    def _was_deleted_earlier(self, uuid: str) -> bool:
+        """A deletion may not have lived to tell the master."""
+        with contextlib.suppress(errors.RecordCorrupt):
+            manifest = read_manifest(self._store, uuid)
+            return uuid not in self._deleted and manifest is not None and manifest.stage == "deleted"
+        return False
 
     def resume_points(self, kind: Kind) -> ResumePoints:
         of_kind = (uuid for uuid in self._history() if self.kind_of(uuid) in (kind, None))
