@@ -12,7 +12,7 @@ from typing import Any
 from determined_lite import errors
 from determined_lite.backends._protocols import Backend, Options
 from determined_lite.backends._stop import Ending, Interruptions, StopReason
-from determined_lite.core import _hooks
+from determined_lite.core import _hooks, _rehearsal
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._experimental import ExperimentalCoreContext
@@ -52,7 +52,10 @@ class Context:
         self._started = self._closed = False
         self.info = backend.info
         self.distributed = distributed
-        self.preempt = PreemptContext(team, preempt_mode, interruptions, backend.acknowledge_stop)
+        preempt_type, checkpoint_type = _rehearsal.context_types()
+        self.preempt: PreemptContext = preempt_type(
+            team, preempt_mode, interruptions, backend.acknowledge_stop
+        )
         self.profiler = ProfilerContext(backend, distributed.local_rank, self._check)
         self.experimental = ExperimentalCoreContext(backend.reports)
         self._hooks: Dispatch | None = None
@@ -60,7 +63,7 @@ class Context:
         if distributed.rank == 0:
             backend = self._begin_as_chief(options)
         self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check, self._hooks)
-        self.checkpoint = CheckpointContext(
+        self.checkpoint: CheckpointContext = checkpoint_type(
             backend, team, interruptions, self._check, self.preempt._note_save
         )
         self.searcher = SearcherContext(backend.decisions, team.world, lambda: bool(interruptions.reason))
