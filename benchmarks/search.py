@@ -145,7 +145,8 @@ def main():
     arguments = parser.parse_args()
     if arguments.what == "overhead" and arguments.trials < 150:
         parser.error("overhead needs 150 trials or more")
-    os.environ.update(OFFLINE_ENVIRONMENT)
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    os.environ.update(OFFLINE_ENVIRONMENT, PATH=path)
     with tempfile.TemporaryDirectory(prefix="det-lite-search-") as folder:
         {"race": race, "overhead": overhead, "asha": asha}[arguments.what](pathlib.Path(folder), arguments)
 

@@ -24,6 +24,7 @@ from determined_lite.search._state import OpenTrial
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_THREAD_NAME = "det-lite: trial "
 # A trial that stops for one of these says that the whole machine is about to go.
 _MACHINE_WIDE = {reason.ending.reason: reason for reason in (StopReason.DEADLINE, StopReason.SPOT_NOTICE)}
 
@@ -46,6 +47,14 @@ class _Slot(NamedTuple):
 class _Left(NamedTuple):
     number: int
     result: Ended | BaseException | None
+
+
+def _name_the_trial(record: logging.LogRecord) -> bool:
+    """Supervisors log as if each were alone."""
+    thread = threading.current_thread().name
+    if thread.startswith(_THREAD_NAME):
+        record.msg = f"Trial {thread.removeprefix(_THREAD_NAME)}: {record.msg}"
+    return True
 
 
 class SearchWorker:
@@ -81,6 +90,7 @@ class SearchWorker:
 
     def run(self, watch: Callable[[Ended | None], object]) -> None:
         """`watch` is called for each trial that ends here, and now and then with None."""
+        logging.getLogger(Supervisor.__module__).addFilter(_name_the_trial)
         with self._presence:
             self._refuse_unsafe_company()
             try:
@@ -169,7 +179,7 @@ class SearchWorker:
             except BaseException as error:
                 self._left.put(_Left(trial.number, error))
 
-        thread = threading.Thread(target=see_through, name=f"det-lite: trial {trial.number}")
+        thread = threading.Thread(target=see_through, name=f"{_THREAD_NAME}{trial.number}")
         self._slots[trial.number] = _Slot(share, supervisor, thread)
         if self.stop:
             supervisor.request_stop(self.stop)

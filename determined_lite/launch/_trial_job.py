@@ -77,10 +77,16 @@ def command_of(file: ExperimentFile) -> tuple[list[str], int | None]:
     return command, ranks
 
 
+def _search_path() -> str:
+    """Entrypoints say `python`. After `venv/bin/det-lite` that means ours, unless another is activated."""
+    folders, ours = os.get_exec_path(), os.path.dirname(sys.executable)
+    is_activated = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
+    comes_first = sys.prefix != sys.base_prefix and not is_activated and ours not in folders
+    return os.pathsep.join([ours, *folders] if comes_first else [*folders, ours])
+
+
 def _environment(file: ExperimentFile, share: Share) -> dict[str, str]:
-    # Entrypoints say `python`, and ours can serve where no environment is activated.
-    added = {"PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])}
-    added.update(share.environment)
+    added = {"PATH": _search_path(), **share.environment}
 
     def known(reference: re.Match[str]) -> str:
         name = reference[1] or reference[2]

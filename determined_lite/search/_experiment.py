@@ -33,6 +33,7 @@ class Experiment:
         if workers > 1:
             self.require_exclusive_writes()
         self.log = _names.open_log(store, file.name, exclusive=self.exclusive)
+        self.log.check_complete()
         self._recorded = _plan.recorded_config(file)
         self.log.append(self._propose_plan)
         if self.log.append(lambda state: {"type": "retry"} if state.is_fruitless else None):

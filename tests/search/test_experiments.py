@@ -2,8 +2,10 @@
 
 import json
 import os
+import pathlib
 import pty
 import re
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +14,7 @@ import pytest
 import determined_lite
 from determined_lite.launch import _devices
 from tests.search.support import X_RANGE, run, set_up
+from tests.support.processes import run_script
 
 HALVING = {"name": "async_halving", "num_rungs": 3, "divisor": 3}
 WORSE_AND_WORSE = """
@@ -153,7 +156,7 @@ def test_bad_trials_never_end_the_experiment(tmp_path):
     set_up(tmp_path, WORSE_AND_WORSE + loop, searcher, max_restarts=1)
     output = run(tmp_path, "--workers", "2")
     assert "(1 completed, 2 stopped early, 1 with invalid hparams, 1 failed)" in output
-    assert "Best trial: 5" in output and "too wide" in output
+    assert "Best trial: 5" in output and "too wide" in output and "Trial 2: Restart 1 of 1" in output
     assert re.search(r"Trial 2 failed.*out of memory\n(    .*\n)*    Traceback", output)
     assert re.search(r"Warning: searcher.metric is 'loss'.* has reported 'los'", output)
     assert [len(trial.attempts) for trial in runs(tmp_path)] == [1, 2, 1, 1, 1]
@@ -236,6 +239,16 @@ def test_determineds_launcher_starts_a_rank_for_each_slot_and_all_obey_the_searc
     assert [(tmp_path / f"rank-{rank}").read_text() for rank in (0, 1)] == ["9 True"] * 2
 
 
+def test_python_in_the_entrypoint_is_ours_without_an_activated_environment(tmp_path):
+    set_up(tmp_path, "import determined_lite, pydantic", {"name": "single"}, entrypoint="python train.py")
+    if sys.prefix != sys.base_prefix:
+        (tmp_path / "python").symlink_to(shutil.which("false"))
+    (tmp_path / "sh").symlink_to(shutil.which("sh"))
+    command = [sys.executable, "-m", "determined_lite", "run", "experiment.yaml", "--max-restarts=0"]
+    kept = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "CONDA_PREFIX")}
+    subprocess.run(command, cwd=tmp_path, env={**kept, "PATH": str(tmp_path)}, check=True)
+
+
 def test_a_terminal_shows_a_table(tmp_path):
     hyperparameters = {**X_RANGE, "[bold]": {"type": "categorical", "vals": ["[/red]\x1b[2J"]}}
     script = WORSE_AND_WORSE + "        ctx.train.report_validation_metrics(1, {'loss': loss / 8})"
@@ -296,3 +309,17 @@ def test_gpus_are_listed_by_nvidia_smi_and_too_few_are_refused(tmp_path, monkeyp
     assert _devices.visible_gpus() == ("cuda", ["GPU-a", "GPU-b"])
     with pytest.raises(ValueError, match="shows 2 GPUs"):
         _devices.divide(_devices.visible_gpus(), 1, 4)
+
+
+def test_the_example_runs(tmp_path):
+    example = pathlib.Path(__file__).parents[2] / "examples/asha/experiment.yaml"
+    short = ["searcher.max_trials=1", "searcher.max_time=2", "hyperparameters.validate_every=2"]
+    command = [
+        "-m",
+        "determined_lite",
+        "run",
+        example,
+        "--storage=store",
+        *(f"--config={key}" for key in short),
+    ]
+    assert re.search(r"Best checkpoint: \S+ \(step 2, loss \d", run_script(tmp_path, *command))

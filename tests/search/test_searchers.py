@@ -303,3 +303,12 @@ def test_retention_judges_each_trial_on_its_own(saves, kept):
         "d": _trial("d", [9, 8], completed=False),
     }
     assert _retention.wanted(runs, _retention.Saves(*saves), "loss", True) == set(kept.split())
+
+
+def test_a_lost_entry_is_refused_and_never_written_over(tmp_path):
+    experiment = begin(tmp_path, {"name": "random", "max_trials": 6})
+    all_hparams(experiment)
+    for number in range(3, 9):
+        experiment.store.delete(f"{_names.prefix('exp')}/log/{number:010d}.json")
+    with pytest.raises(errors.RecordCorrupt, match="missing"):
+        begin(tmp_path, {"name": "random", "max_trials": 6})

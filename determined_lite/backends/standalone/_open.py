@@ -1,6 +1,7 @@
 """Opening the standalone backend: the chief claims a run, and tells the other ranks."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -19,6 +20,7 @@ from determined_lite.backends.standalone._attempt import Attempt
 from determined_lite.backends.standalone._reports import FollowerReports, Objective, RunReports
 from determined_lite.backends.standalone._run_ledger import RunLedger
 from determined_lite.backends.standalone._search_trial import SearchTrial, TrialFollowerReports, TrialReports
+from determined_lite.hooks import _attached
 from determined_lite.info import ClusterInfo, TrialInfo
 from determined_lite.ranks._team import Team
 from determined_lite.record import _hparams, _layout
@@ -130,13 +132,15 @@ class _Chief:
             resume=options.resume,
             allow_changed_hparams=options.allow_changed_hparams,
             about=trial.about if trial else {},
+            check=functools.partial(_attached.check_run, options.hooks),
         )
         if self._orders:
             claim = _supervised.claim(self._store, request, self._orders)
             _supervised.report_held(self._orders, self._store, claim.name, claim.attempt)
         else:
             claim = claim_run(self._store, request)
-        tensorboard = trial.tensorboard if trial else _layout.tensorboard(claim.name, "1")
+        # Trials count from 1, so a run and an experiment of one name stay apart.
+        tensorboard = trial.tensorboard if trial else _layout.tensorboard(claim.name, "0")
         self._attempt = attempt = Attempt(claim, self._interruptions)
         self._events = _events(self._store, options, tensorboard, attempt.number, rank=0)
         self._reports = (
@@ -305,7 +309,8 @@ def _warn_if_storage_may_vanish(options: Options, store: ObjectStore) -> None:
 
 def _announce(line: str) -> None:
     """Python drops INFO records unless logging is configured, and this line should still be seen."""
-    if logger.hasHandlers():
+    is_chosen = logger.isEnabledFor(logging.INFO) or logging.getLogger("determined_lite").level
+    if logger.hasHandlers() and is_chosen:
         logger.info("%s", line)
     else:
         print(line, file=sys.stderr, flush=True)
