@@ -1,0 +1,1 @@
+"""Callbacks for other libraries' trainers. Import `integrations.lightning` or `integrations.transformers`."""

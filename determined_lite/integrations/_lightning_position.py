@@ -1,0 +1,143 @@
+"""What a Lightning checkpoint leaves out: each rank's random generators, and its place in the epoch's data.
+
+Lightning's own resume reads an unfinished epoch from its beginning, in a new order, and guesses from its
+counters which of its steps were still to come. We save only between whole iterations, so nothing is.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from determined_lite.integrations._wrapping import wrapped
+from determined_lite.state import _generators
+
+logger = logging.getLogger(__name__)
+
+
+class Position:
+    def __init__(self, trainer: Any, *, replay: bool) -> None:
+        self._trainer = trainer
+        self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._replay = replay
+        # The epoch's order is drawn at one of these moments, depending on whether a loader has workers.
+        self._before_iter: dict[str, Any] | None = None
+        self._before_first_batch: dict[str, Any] | None = None
+        self._unfinished_epoch: dict[str, Any] | None = None
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        with (
+            wrapped(self._fit_loop, "_load_combined_loader_states", self._note_new_loaders),
+            wrapped(self._epoch_loop, "reset", self._reset_counters),
+            wrapped(self._epoch_loop, "on_run_start", self._begin_epoch),
+        ):
+            yield
+
+    def state_dict(self, *, mid_epoch: bool) -> dict[str, Any]:
+        stateful = self._loaders_are_stateful()
+        return {
+            "world_size": self._trainer.world_size,
+            "mid_epoch": mid_epoch,
+            "generators": self._capture(),
+            "before_iter": self._before_iter,
+            "before_first_batch": self._before_first_batch,
+            "loaders": self._fit_loop._combined_loader._state_dicts() if stateful else None,
+            # Lightning reads one batch ahead of a loader that has no length.
+            "read_ahead": list(getattr(self._fit_loop._data_fetcher, "batches", ())),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it once Lightning has restored its loops, before the first epoch."""
+        self._fit_loop._restarting = self._fit_loop._resuming_from_checkpoint = False
+        self._epoch_loop.restarting = False
+        self._epoch_loop.reset_restart_stage()
+        if state["world_size"] != self._trainer.world_size:
+            if self._trainer.is_global_zero:
+                logger.warning(
+                    "The checkpoint is of %d rank(s), and this job has %d, so random numbers and the order "
+                    "of the data do not continue exactly.",
+                    state["world_size"],
+                    self._trainer.world_size,
+                )
+            state = {**state, "generators": None, "before_iter": None, "loaders": None, "read_ahead": []}
+        if state["mid_epoch"]:
+            self._unfinished_epoch = state
+            return
+        if state["loaders"] is not None:
+            self._fit_loop._combined_loader._load_state_dicts(state["loaders"])
+            for loader in self._loaders():
+                iter(loader)  # The finished epoch's iterator, which the next epoch replaces.
+        self._restore(state["generators"])
+
+    def _note_new_loaders(self, original: Callable[[], None]) -> None:
+        """Lightning calls this between making its loaders and its first `iter()` of them."""
+        original()
+        self._before_iter = self._capture()
+
+    def _reset_counters(self, original: Callable[[], None]) -> None:
+        if self._unfinished_epoch is None:
+            original()
+
+    def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        state, self._unfinished_epoch = self._unfinished_epoch, None
+        before, iterator = self._capture(), fetcher.combined_loader._iterator
+        if state is None:
+            original(fetcher)
+            if fetcher.combined_loader._iterator is not iterator:
+                self._before_iter = before
+            self._before_first_batch = self._capture()
+            return
+        self._restore(state["before_iter"])
+        self._before_iter = self._capture()
+        if state["loaders"] is not None:
+            fetcher.combined_loader._load_state_dicts(state["loaders"])
+            fetcher.iterator = iter(fetcher.combined_loader)
+            fetcher.reset()
+            fetcher.batches = state["read_ahead"]
+        elif not any(map(_is_stateful, self._loaders())):
+            iter(fetcher)
+            self._restore(state["before_iter"] and state["before_first_batch"])
+            self._before_first_batch = self._capture()
+            self._skip(fetcher, self._epoch_loop.batch_progress.current.ready if self._replay else 0)
+            if state["read_ahead"] and self._replay:
+                fetcher.batches = state["read_ahead"]
+        # With `restarting` set, the original only adds the finished batches to the fetcher's count.
+        self._epoch_loop._restarting = True
+        original(fetcher)
+        self._epoch_loop._restarting = False
+        self._restore(state["generators"])
+
+    def _skip(self, fetcher: Any, count: int) -> None:
+        if count and self._trainer.is_global_zero:
+            logger.info("Reading past the %d batches of this epoch that were trained on.", count)
+        fetched = fetcher.fetched
+        for _ in range(count):
+            next(fetcher if hasattr(fetcher, "batches") else fetcher.iterator, None)
+        fetcher.fetched = fetched
+
+    def _loaders(self) -> list[Any]:
+        return list(self._fit_loop._combined_loader.flattened)
+
+    def _loaders_are_stateful(self) -> bool:
+        return all(map(_is_stateful, self._loaders()))
+
+    def _own_generators(self) -> list[torch.Generator]:
+        owners = [owner for loader in self._loaders() for owner in (loader, getattr(loader, "sampler", None))]
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def _capture(self) -> dict[str, Any]:
+        return {"global": _generators.capture(), "own": [each.get_state() for each in self._own_generators()]}
+
+    def _restore(self, states: dict[str, Any] | None) -> None:
+        if states is not None:
+            _generators.restore(states["global"])
+            for generator, state in zip(self._own_generators(), states["own"], strict=False):
+                generator.set_state(state)
+
+
+def _is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

@@ -1,0 +1,28 @@
+"""Standing in for one object's method, where a trainer offers callbacks no hook."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from determined_lite import errors
+
+
+@contextlib.contextmanager
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile `owner.name(...)` calls `wrapper(original, ...)`. Its class is unchanged."""
+    if not hasattr(owner, name):
+        package = type(owner).__module__.partition(".")[0]
+        raise errors.Error(
+            f"This release of {package} has no {type(owner).__name__}.{name}, which DetCallback needs. "
+            "Install the release that determined-lite's extra asks for."
+        )
+    own = vars(owner).get(name)
+    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

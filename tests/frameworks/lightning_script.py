@@ -1,0 +1,102 @@
+"""A Lightning job whose every feature draws random numbers or keeps state. Its argument is JSON."""
+
+import hashlib
+import json
+import os
+import sys
+
+import lightning
+import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from determined_lite import core, data
+from determined_lite.integrations.lightning import DetCallback
+
+SETTINGS = json.loads(sys.argv[1])
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return index / 24 + torch.rand(3)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (torch.rand(3) for _ in range(24))
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 3))
+        self.register_buffer("hooks_seen", torch.zeros(()))
+
+    def training_step(self, batch, index):
+        loss = (self.layers(batch) - batch).square().mean()
+        self.log("loss", loss)
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", (self.layers(batch) - batch).square().mean())
+
+    def test_step(self, batch, index):
+        self.log("test_loss", (self.layers(batch) - batch).square().mean())
+
+    def on_train_batch_end(self, *_):
+        self.hooks_seen += torch.rand(())
+
+    on_train_epoch_start = on_train_epoch_end = on_train_batch_end
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+        # No epoch is good enough, so each lowers the rate.
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer, patience=0, threshold=0.99, factor=0.5
+        )
+        return [optimizer], [{"scheduler": plateau, "monitor": "val_loss", "strict": False}]
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
+    "workers": lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=1),
+    "generator": lambda: DataLoader(Noisy(), 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "stateful": lambda: StatefulDataLoader(torch.arange(72.0).view(24, 3) / 72, 4),
+    "stream": lambda: DataLoader(Stream(), 4),
+    "resumable": lambda: data.ResumableLoader(Noisy(), 4),
+}
+
+
+def fit(*callbacks):
+    torch.manual_seed(SETTINGS.get("seed", 0))
+    model = Model()
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"max_epochs": 3, "log_every_n_steps": 1, "enable_checkpointing": False, **quiet}
+    options["devices"] = int(os.environ.get("WORLD_SIZE", 1))
+    if SETTINGS.get("async_writes"):
+        options["plugins"] = [lightning.pytorch.plugins.AsyncCheckpointIO()]
+    trainer = lightning.Trainer(callbacks=list(callbacks), **{**options, **SETTINGS.get("trainer", {})})
+    train = LOADERS[SETTINGS.get("loader", "shuffled")]()
+    if SETTINGS.get("tune"):
+        model.lr = 0.01
+        lightning.pytorch.tuner.Tuner(trainer).lr_find(model, train, num_training=3, update_attr=False)
+    trainer.fit(model, train, DataLoader(Noisy(), 24), **SETTINGS.get("fit", {}))
+    values = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+    trainer.print(f"final weights: {hashlib.sha256(values).hexdigest()} at step {trainer.global_step}")
+    return trainer, model
+
+
+if __name__ == "__main__":
+    if SETTINGS.get("own_context"):
+        with core.init(run="job") as ctx:
+            trainer, model = fit(DetCallback(ctx))
+            trainer.test(model, DataLoader(Noisy(), 24), verbose=False)
+            with ctx.checkpoint.store_path() as (folder, _):
+                (folder / "export.txt").write_text("an exported model")
+    elif SETTINGS.get("bare"):
+        fit()
+    else:
+        fit(DetCallback(**{"run": "job", **SETTINGS.get("callback", {})}))

@@ -1,0 +1,144 @@
+import json
+import pathlib
+import shutil
+import signal
+import sys
+
+import pytest
+
+from tests.frameworks.forking import EXAMPLES, Server
+from tests.frameworks.support import KILLED, check_kill_and_resume, only_run, series, steps, weights
+from tests.support.processes import run_script
+from tests.support.ranks import NO_DNS
+
+pytestmark = pytest.mark.xdist_group("lightning")
+
+SCRIPT = pathlib.Path(__file__).with_name("lightning_script.py")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server("determined_lite.integrations.lightning") as server:
+        yield server
+
+
+@pytest.fixture
+def fit(server, tmp_path):
+    def fit(folder="job", *, stop_at=None, kill_at=None, expect=0, ranks=1, **settings):
+        signal_at = (stop_at, signal.SIGTERM) if stop_at else (kill_at, signal.SIGKILL) if kill_at else None
+        options = {"signal_at": signal_at, "expect": KILLED if kill_at else expect, "ranks": ranks}
+        return server.run(tmp_path / folder, SCRIPT, json.dumps(settings), **options)
+
+    return fit
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, ranks):
+    command = [EXAMPLES / "lightning_trainer.py", "--epochs", 2 * ranks]
+    run, twin = check_kill_and_resume(server, tmp_path, command, ranks=ranks, kill_at=29, stop_at=41, last=64)
+    assert series(run, "val_loss", "validation") == series(twin, "val_loss", "validation")
+    assert len(run.metrics("validation")) == 2 * ranks
+
+
+@pytest.mark.parametrize(
+    ("loader", "trainer", "stops"),
+    [
+        ("shuffled", {}, [2, 6, 8, 12, 17]),
+        ("workers", {"max_epochs": -1, "max_steps": 16}, [2, 6, 8]),
+        ("generator", {"accumulate_grad_batches": 4}, [2, 5]),
+        ("stateful", {}, [2, 6, 8]),
+        ("stream", {"val_check_interval": 2}, [2, 6, 9]),
+        ("resumable", {"limit_train_batches": 5}, [2, 5, 7]),
+        ("resumable", {"max_steps": 14, "val_check_interval": 4}, [4, 7]),
+    ],
+)
+def test_stopping_anywhere_changes_nothing_from_plain_lightning(fit, tmp_path, loader, trainer, stops):
+    for step in stops:
+        fit(loader=loader, trainer=trainer, stop_at=step)
+        assert steps(only_run(tmp_path / "job"))[-1] == step
+    output = fit(loader=loader, trainer=trainer)
+    assert weights(output) == weights(fit("bare", bare=True, loader=loader, trainer=trainer))
+    assert "not resumable" not in output
+
+
+def test_ranks_that_lightning_starts_itself_join_the_run(fit, tmp_path):
+    fit(ranks=2, stop_at=4)
+    settings = json.dumps({"trainer": {"devices": 2, "strategy": "ddp"}})
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **NO_DNS}
+    output = run_script(
+        tmp_path, SCRIPT, settings, env={"DET_LITE_STORAGE": tmp_path / "job/storage", **loopback}
+    )
+    assert weights(output) == weights(fit("plain", ranks=2))
+    assert only_run(tmp_path / "job").state == "completed"
+
+
+def test_a_damaged_checkpoint_gives_way_and_ckpt_path_counts_only_once(fit, tmp_path):
+    expected = weights(fit("source"))
+    first = only_run(tmp_path / "source").checkpoints()[0].download(tmp_path / "first") / "trainer.ckpt"
+    settings = {"fit": {"ckpt_path": str(first)}, "callback": {"save_steps": 2}}
+    fit(kill_at=15, **settings)
+    run = only_run(tmp_path / "job")
+    assert steps(run) == [8, 10, 12, 14]
+    (tmp_path / "job/storage" / run.checkpoints()[-1].uuid / "trainer.ckpt").write_bytes(b"")
+
+    output = fit(**settings)
+    assert "IS DAMAGED" in output and "is not loaded" in output and "resuming at step 12" in output
+    assert "at step 18" in output and weights(output) != expected  # A foreign checkpoint has no generators.
+
+
+def test_the_scripts_own_context_gets_test_metrics_and_may_store_other_things(fit, tmp_path):
+    fit(own_context=True, stop_at=4)
+    assert only_run(tmp_path / "job").state == "preempted"
+    fit(own_context=True)
+    assert list(series(only_run(tmp_path / "job"), "test_loss", "test")) == [18]
+    assert "STARTED OVER" not in fit(own_context=True, trainer={"max_epochs": 4})
+    run = only_run(tmp_path / "job")
+    assert steps(run) == [4, 6, 12, 18, None, 24, None]
+    assert list(series(run, "loss")) == list(range(1, 25))
+
+
+def test_a_warm_start_takes_only_the_weights(fit, tmp_path):
+    fit("source")
+    last = only_run(tmp_path / "source").checkpoints()[-1].download(tmp_path / "last")
+    fit(callback={"warm_start": str(last / "trainer.ckpt")}, trainer={"max_epochs": 1})
+    warm, cold = (series(only_run(tmp_path / name), "loss") for name in ("job", "source"))
+    assert list(warm) == [1, 2, 3, 4, 5, 6] and warm[1] < cold[1] / 2
+
+
+def test_a_tuner_a_logger_and_background_writes_get_along_with_it(fit, tmp_path):
+    usual = {"logger": True, "enable_checkpointing": True, "enable_progress_bar": True}
+    fit(tune=True, async_writes=True, trainer=usual, stop_at=8)
+    assert "at step 18" in fit(tune=True, async_writes=True, trainer=usual)
+    run = only_run(tmp_path / "job")
+    assert (len(run.attempts), steps(run)) == (2, [6, 8, 12, 18])
+    assert list(series(run, "loss")) == list(range(1, 19))
+    assert list(tmp_path.glob("job/lightning_logs/*/checkpoints/*.ckpt"))
+
+
+def test_another_world_size_resumes_with_a_warning(fit):
+    fit(ranks=2, stop_at=4)
+    output = fit()
+    assert "resuming at step 4" in output and "do not continue exactly" in output
+
+
+def test_an_imported_checkpoint_is_resumed_with_the_scripts_hparams(fit, tmp_path):
+    fit("old", bare=True, trainer={"max_epochs": 2, "enable_checkpointing": True})
+    (real,) = (tmp_path / "old/checkpoints").glob("*.ckpt")
+    shutil.copy(real, real.with_name("last.ckpt"))
+    real.with_name("step=99.ckpt").write_bytes(real.read_bytes()[:-40])
+    storage = ["--storage", tmp_path / "job/storage"]
+    run_script(tmp_path, "-m", "determined_lite", "import", "old", "--run", "job", *storage)
+
+    assert "resuming at step 12" in fit(callback={"hparams": {"lr": 0.01}})
+    run = only_run(tmp_path / "job")
+    assert (steps(run), run.hparams) == ([12, 18], {"lr": 0.01})
+    assert list(series(run, "loss")) == list(range(13, 19))
+
+
+def test_mistakes_are_named_and_a_dry_run_leaves_nothing(fit, tmp_path):
+    assert "'save_step' is an argument of neither" in fit(callback={"save_step": 1}, expect=1)
+    assert "save_steps must be a whole number" in fit(callback={"save_steps": 0}, expect=1)
+    assert "at step 1" in fit(trainer={"fast_dev_run": True})
+    assert 'Use strategy="ddp"' in fit(trainer={"devices": 2, "strategy": "ddp_fork"}, expect=1)
+    assert not (tmp_path / "job/storage").exists()
+    assert "The trainer has 1 rank(s)" in fit(ranks=2, trainer={"devices": 1}, expect=1)

@@ -1,0 +1,95 @@
+import json
+import pathlib
+import shutil
+import signal
+
+import pytest
+
+from tests.frameworks.forking import EXAMPLES, Server
+from tests.frameworks.support import check_kill_and_resume, only_run, series, steps, weights
+from tests.support.processes import run_script
+
+pytestmark = pytest.mark.xdist_group("transformers")
+
+SCRIPT = pathlib.Path(__file__).with_name("transformers_script.py")
+# Turned upside down, the metric makes the first checkpoint the best.
+WORST_IS_BEST = {"metric_for_best_model": "loss", "greater_is_better": True}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(
+        "determined_lite.integrations.transformers", "transformers.models.gpt2.modeling_gpt2"
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def train(server, tmp_path):
+    def train(folder="job", *, stop_at=None, expect=0, **settings):
+        shutil.rmtree(tmp_path / folder / "scratch", ignore_errors=True)  # as on another machine
+        options = {"signal_at": stop_at and (stop_at, signal.SIGTERM), "expect": expect}
+        return server.run(tmp_path / folder, SCRIPT, json.dumps(settings), **options)
+
+    return train
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, ranks):
+    command = [EXAMPLES / "transformers_trainer.py", "--steps", 45]
+    run, twin = check_kill_and_resume(server, tmp_path, command, ranks=ranks, kill_at=28, stop_at=35, last=45)
+    assert series(run, "eval_loss", "validation") == series(twin, "eval_loss", "validation")
+    assert list(series(run, "eval_loss", "validation")) == [25, 45]
+    assert not any("eval_loss" in row or "train_runtime" in row for row in run.metrics())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stops", "saves", "evaluations"),
+    [
+        ({}, [1, 5, 8], [2, 6, 9, 18], [6, 12, 18]),
+        ({"save_strategy": "steps", "save_steps": 6}, [5], [6, 6, 12, 18], [6, 12, 18]),
+        ({**WORST_IS_BEST, "save_strategy": "best"}, [11], [6, 12, 18], [6, 12, 18]),
+        ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, [2], [2, 3, 4, 6], [2, 4, 6]),
+    ],
+)
+def test_stopping_anywhere_changes_nothing_from_the_plain_trainer(
+    train, tmp_path, arguments, stops, saves, evaluations
+):
+    for step in stops:
+        train(arguments=arguments, stop_at=step)
+    output = train(arguments=arguments, way="attach")
+    assert weights(output) == weights(train("bare", arguments=arguments, way="without"))
+    run = only_run(tmp_path / "job")
+    assert steps(run) == saves
+    assert list(series(run, "eval_loss", "validation")) == evaluations
+
+
+def test_a_finished_run_takes_no_further_step_and_can_be_extended(train, tmp_path):
+    expected = weights(train(arguments={"max_steps": 8}))
+    assert weights(train(arguments={"max_steps": 8}, train={"resume_from_checkpoint": True})) == expected
+    assert "at step 10" in train(arguments={"max_steps": 10})
+    assert steps(only_run(tmp_path / "job")) == [8, 10]
+
+
+def test_the_best_model_outlives_the_output_folder(train):
+    arguments = {**WORST_IS_BEST, "load_best_model_at_end": True, "save_strategy": "epoch"}
+    train(arguments=arguments, stop_at=13)
+    assert weights(train(arguments=arguments)) == weights(train("bare", arguments=arguments, way="without"))
+
+
+def test_imported_work_is_resumed_and_a_warm_start_takes_only_weights(train, tmp_path):
+    expected = weights(train("old", way="without", arguments={"save_strategy": "epoch"}))
+    (tmp_path / "old/scratch/checkpoint-18/trainer_state.json").unlink()
+    storage = ["--storage", tmp_path / "job/storage"]
+    run_script(tmp_path, "-m", "determined_lite", "import", "old/scratch", "--run", "job", *storage)
+    output = train()
+    assert "resuming at step 12" in output and weights(output) == expected
+
+    train("warm", callback={"warm_start": str(tmp_path / "old/scratch/checkpoint-12")})
+    warm = series(only_run(tmp_path / "warm"), "loss")
+    assert list(warm) == list(range(1, 19)) and warm[1] < 2.6  # An untrained model's loss is ln 16.
+
+
+def test_settings_that_would_lose_work_are_refused(train):
+    assert "callback.attach(trainer)" in train(way="add_callback", expect=1)
+    assert "save_only_model" in train(arguments={"save_only_model": True}, expect=1)
