@@ -1,0 +1,167 @@
+"""`det-lite launch beaker`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from determined_lite.cli import _options
+from determined_lite.launch._beaker_settings import load_settings
+from determined_lite.launch._beaker_tasks import Supervision, plan_tasks
+
+_LITERAL_DASHES = "\\--"
+_TAKE_SEVERAL = {"--cluster": "cluster", "--beaker_datasets": "datasets", "--beaker-datasets": "datasets"}
+
+
+def _option(names: str, metavar: str | None, text: str, **more: Any) -> Any:
+    """mason.py spells its options with underscores, and the other commands with dashes. Both work."""
+    spellings = [form for name in names.split() for form in dict.fromkeys((name, name.replace("_", "-")))]
+    return typer.Option(*spellings, metavar=metavar, help=text, show_default=False, **more)
+
+
+def beaker(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND... [-- COMMAND...]", show_default=False)
+    ] = None,
+    cluster: Annotated[list[str] | None, _option("--cluster", "NAME...", "Where it may run.")] = None,
+    budget: Annotated[str | None, _option("--budget", "NAME", "Who pays.")] = None,
+    workspace: Annotated[str | None, _option("--workspace", "ORG/NAME", "Default: your config's.")] = None,
+    image: Annotated[str | None, _option("--image", "NAME", "A Beaker image, or docker://IMAGE.")] = None,
+    gpus: Annotated[int | None, _option("--gpus", "N", "For each node. Default: 0.")] = None,
+    shared_memory: Annotated[str | None, _option("--shared_memory", "SIZE", "Like 10GiB.")] = None,
+    nodes: Annotated[
+        int | None, _option("--nodes --num_nodes", "N", "Replicas of each task, with a rank for each GPU.")
+    ] = None,
+    description: Annotated[str | None, _option("--description", "TEXT", "The experiment's.")] = None,
+    task_name: Annotated[str | None, _option("--task_name", "NAME", "Tasks are NAME__0, NAME__1...")] = None,
+    priority: Annotated[
+        str | None, _option("--priority", "LEVEL", "low, normal (the default), high, urgent or immediate.")
+    ] = None,
+    preemptible: Annotated[
+        bool | None, _option("--preemptible", None, "It may be preempted at any time, and is then resumed.")
+    ] = None,
+    min_runtime: Annotated[
+        str | None, _option("--min_runtime", "TIME", "How long it is safe from preemption, like 8h.")
+    ] = None,
+    retries: Annotated[
+        int | None,
+        _option("--retries --max_retries", "N", "How often Beaker retries a failed task, up to 10."),
+    ] = None,
+    pure_docker_mode: Annotated[
+        bool | None, _option("--pure_docker_mode", None, "Use the image alone: no shared folder, no PATH.")
+    ] = None,
+    shared_folder: Annotated[
+        str | None, _option("--shared_folder", "MOUNT", "The mount that holds the current folder.")
+    ] = None,
+    mount: Annotated[
+        list[str] | None,
+        _option("--mount", "MOUNT", "/PATH, /HOST_PATH:/PATH or weka://BUCKET:/PATH. Repeatable."),
+    ] = None,
+    datasets: Annotated[
+        list[str] | None, _option("--beaker_datasets", "/PATH:ID...", "Beaker datasets to mount.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        _option("--env", "NAME[=VALUE]", "A variable; by default with your value. Repeatable."),
+    ] = None,
+    secret: Annotated[
+        list[str] | None,
+        _option("--secret", "NAME[=SECRET]", "A variable from a workspace secret. Repeatable."),
+    ] = None,
+    hook: Annotated[
+        list[str] | None,
+        _option("--hook", "NAME[:KEY=VALUE,...]", "slack, beaker, wandb or comet. Repeatable."),
+    ] = None,
+    name: _options.RunName = None,
+    storage: Annotated[
+        str | None,
+        _option("--storage", "URL", "A bucket, or a folder on a mount. Default: DET_LITE_STORAGE."),
+    ] = None,
+    nproc_per_node: _options.NprocPerNode = None,
+    max_restarts: _options.MaxRestarts = None,
+    grace: _options.Grace = None,
+    supervise: Annotated[
+        bool | None,
+        typer.Option(
+            "--supervise/--no-supervise", help="Whether det-lite run, in the image, runs the command."
+        ),
+    ] = None,
+    config: Annotated[
+        str | None, _option("--config", "FILE", "Site defaults. Default: ~/.config/det-lite/beaker.yaml.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the spec, and contact nothing.")] = False,
+) -> None:
+    """Submit commands to Beaker, each as one task. A preempted task saves, and continues when it is resumed.
+
+    Each -- begins another command. To pass -- to a command, write '\\--'.
+    """
+    several = {"cluster": cluster or [], "datasets": datasets or []}
+    commands = _split(sys.argv[1:], words or [], several)
+    options = {
+        "cluster": several["cluster"],
+        "beaker_datasets": several["datasets"],
+        "budget": budget,
+        "workspace": workspace,
+        "image": image,
+        "gpus": gpus,
+        "shared_memory": shared_memory,
+        "nodes": nodes,
+        "description": description,
+        "task_name": task_name,
+        "priority": priority,
+        "preemptible": preemptible,
+        "min_runtime": min_runtime,
+        "retries": retries,
+        "pure_docker_mode": pure_docker_mode,
+        "shared_folder": shared_folder,
+        "mount": mount,
+        "env": env,
+        "secret": secret,
+        "hook": hook,
+        "supervise": supervise,
+    }
+    settings = load_settings(config, options)
+    supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace)
+    tasks = plan_tasks(commands, settings, supervision, dry_run=dry_run)
+
+    from determined_lite.launch import _beaker
+
+    if dry_run:
+        print(json.dumps(_beaker.experiment_spec(settings, tasks, settings.secret), indent=2))
+        if optional := _beaker.optional_secrets(settings):
+            print(f"A launch adds these secrets, if they exist: {', '.join(optional)}", file=sys.stderr)
+        return
+    print(f"Experiment: {_beaker.submit(settings, tasks)}")
+    for task in tasks:
+        print(f"Task {task.name}: run {task.run}")
+
+
+def _split(arguments: Sequence[str], words: Sequence[str], several: dict[str, list[str]]) -> list[list[str]]:
+    """Returns the commands, and adds the further values of `--cluster A B` to `several`.
+
+    The parser has no options with many values: it leaves those values in front of the commands' `words`.
+    """
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    after = arguments[end + 1 :]
+    strays = list(words[: len(words) - len(after)])
+    collecting, is_first_value = None, False
+    for word in arguments[:end]:
+        if word.startswith("-"):
+            collecting, is_first_value = _TAKE_SEVERAL.get(word.partition("=")[0]), "=" not in word
+        elif is_first_value:
+            is_first_value = False
+        elif collecting and word in strays:
+            strays.remove(word)
+            several[collecting].append(word)
+    if strays or not after:
+        found = f"{strays[0]!r} belongs to no option" if strays else "There is no command"
+        raise ValueError(f"{found}. Give each command after --, such as: -- python train.py")
+    commands: list[list[str]] = [[]]
+    for word in after:
+        if word == "--":
+            commands.append([])
+        else:
+            commands[-1].append("--" if word == _LITERAL_DASHES else word)
+    return commands

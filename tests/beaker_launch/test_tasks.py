@@ -1,0 +1,96 @@
+"""Running a submitted task's command as Beaker would, with this machine for its container."""
+
+import json
+import os
+import pathlib
+import signal
+import sys
+
+import pytest
+
+import determined_lite
+from tests.support.processes import Job, write_script
+from tests.support.ranks import NO_DNS
+
+TRAIN = """
+    import sys, time
+    from determined_lite import core
+
+    with core.init() as ctx:
+        state = {"progress": {}}
+        if not ctx.checkpoint.resume(state):
+            ctx.preempt.should_preempt()
+            print("training")
+            while not ctx.preempt.should_preempt():
+                time.sleep(0.01)
+            ctx.checkpoint.save(state, 7)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _installed(monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+
+
+def start(task, folder, **job_variables):
+    variables = {entry["name"]: entry["value"] for entry in task["envVars"]}
+    return Job(folder, *task["arguments"], command=task["command"], env={**variables, **job_variables})
+
+
+def test_a_preempted_task_resumes_and_so_does_the_same_launch(fake, launch, shared, tmp_path):
+    write_script(pathlib.Path("train.py"), TRAIN)
+
+    def submitted():
+        run = launch("--", "python", "train.py").out.split()[-1]
+        return run, fake.submissions[-1]["spec"]["tasks"][0]
+
+    run, task = submitted()
+    with start(task, tmp_path, BEAKER_TASK_ID="task", BEAKER_JOB_ID="job-1") as job:
+        job.wait_for("training")
+        assert submitted()[0] != run  # It is live.
+        job.send(signal.SIGTERM)
+        assert job.wait() == 75, job.output
+    assert submitted()[0] == run
+    with start(task, tmp_path, BEAKER_TASK_ID="task", BEAKER_JOB_ID="job-2") as job:
+        assert job.wait() == 0 and "resuming at step 7" in job.output, job.output
+    assert determined_lite.open_run(run, shared / "runs").state == "completed"
+    assert submitted()[0] != run
+
+
+@pytest.mark.parametrize("supervise", ["--supervise", "--no-supervise"])
+def test_words_folder_and_umask_arrive_intact(dry_run, tmp_path, supervise):
+    show = "import json, os, sys; print('seen', json.dumps([sys.argv[1:], os.getcwd(), os.umask(0)]))"
+    words = ["two words", "", "it's", '"$HOME"', "$(touch x)", "a;b", "*", "line\nbreak", "--help", "é"]
+    (task,) = dry_run(supervise, "--", "python", "-c", show, *words)["tasks"]
+    with start(task, tmp_path) as job:
+        assert job.wait() == 0, job.output
+    (line,) = [line for line in job.output.splitlines() if line.startswith("seen")]
+    assert json.loads(line[4:]) == [words, os.getcwd(), 0o002]
+
+
+def test_git_trusts_the_checkout(dry_run, tmp_path):
+    (task,) = dry_run("--no-supervise", "--", "git", "config", "safe.directory")["tasks"]
+    with start(task, tmp_path) as job:
+        assert (job.wait(), job.output) == (0, "*\n")
+
+
+def test_an_image_without_det_lite_says_so(dry_run, tmp_path):
+    (task,) = dry_run("--pure_docker_mode", "--storage", "gs://bucket", "--", "python", "train.py")["tasks"]
+    with start(task, tmp_path, PATH=tmp_path) as job:
+        assert job.wait() == 127 and "--no-supervise" in job.output
+
+
+@pytest.mark.parametrize("supervise", ["--supervise", "--no-supervise"])
+def test_replicas_become_the_ranks_of_one_job(dry_run, tmp_path, supervise):
+    show = 'echo "rank $RANK of $WORLD_SIZE"'
+    (task,) = dry_run(supervise, "--nodes", 2, "--", "sh", "-c", show)["tasks"]
+    wiring = ("leaderSelection", "hostNetworking", "propagateFailure", "propagatePreemption")
+    assert task["replicas"] == 2 and all(task[name] for name in wiring)
+    assert task["synchronizedStartTimeout"] == 300 * 10**9
+    leader = {"BEAKER_LEADER_REPLICA_HOSTNAME": "127.0.0.1", **NO_DNS}
+    with (
+        start(task, tmp_path, BEAKER_REPLICA_RANK=0, **leader) as first,
+        start(task, tmp_path, BEAKER_REPLICA_RANK=1, **leader) as second,
+    ):
+        for rank, job in enumerate((first, second)):
+            assert job.wait() == 0 and f"rank {rank} of 2" in job.output, job.output
