@@ -5,6 +5,7 @@ COMMANDS = {
     "run": "_run.run",
     "check-resume": "_check_resume.check_resume",
     "launch slurm": "_slurm.slurm",
+    "launch beaker": "_beaker.beaker",
     "runs": "_runs.runs",
     "show": "_show.show",
     "metrics": "_metrics.metrics",
@@ -14,6 +15,7 @@ COMMANDS = {
     "gc": "_gc.gc",
     "tensorboard": "_tensorboard.tensorboard",
     "sync": "_sync.sync",
+    "import": "_import.import_checkpoint",
 }
 
 GROUPS = {
