@@ -1,16 +1,28 @@
 """Hooks are told how a run goes: `core.init(hooks=[hooks.Slack(), hooks.WandB(project="lm")])`."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from determined_lite.hooks._hook import Alert, Checkpoint, End, Hook, Metrics, Position, Start
-from determined_lite.hooks._run import HookedRun, Link
+from determined_lite import _lazy
 
 if TYPE_CHECKING:
     from determined_lite.hooks._beaker import Beaker
     from determined_lite.hooks._comet import Comet
+    from determined_lite.hooks._hook import Alert, Checkpoint, End, Hook, Metrics, Position, Start
+    from determined_lite.hooks._run import HookedRun, Link
     from determined_lite.hooks._slack import Slack
     from determined_lite.hooks._wandb import WandB
+else:
+    __getattr__, __dir__ = _lazy.exports(
+        __name__,
+        {
+            "._hook": ["Alert", "Checkpoint", "End", "Hook", "Metrics", "Position", "Start"],
+            "._run": ["HookedRun", "Link"],
+            "._beaker": ["Beaker"],
+            "._comet": ["Comet"],
+            "._slack": ["Slack"],
+            "._wandb": ["WandB"],
+        },
+    )
 
 __all__ = [
     "Alert",
@@ -27,10 +39,3 @@ __all__ = [
     "Start",
     "WandB",
 ]
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name in ("Beaker", "Comet", "Slack", "WandB"):
-            return getattr(importlib.import_module(f"{__name__}._{name.lower()}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,8 @@
 """TensorBoard files: writing metrics to them, and keeping them in checkpoint storage."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from determined_lite import _lazy
 
 if TYPE_CHECKING:
     from determined_lite.tensorboard import util
@@ -18,6 +19,26 @@ if TYPE_CHECKING:
     from determined_lite.tensorboard.metric_writers import BatchMetricWriter, MetricWriter
     from determined_lite.tensorboard.metric_writers.pytorch import TorchWriter
     from determined_lite.tensorboard.metric_writers.tensorflow import TFWriter
+else:
+    __getattr__, __dir__ = _lazy.exports(
+        __name__,
+        {
+            "._build": ["build", "get_metric_writer", "prepare_tensorboard"],
+            "._manager": ["TensorboardManager"],
+            "._named_managers": [
+                "AzureTensorboardManager",
+                "DirectoryTensorboardManager",
+                "GCSTensorboardManager",
+                "S3TensorboardManager",
+                "SharedFSTensorboardManager",
+            ],
+            "._paths": ["get_base_path", "get_experiment_sync_path", "get_sync_path"],
+            ".metric_writers": ["BatchMetricWriter", "MetricWriter"],
+            ".metric_writers.pytorch": ["TorchWriter"],
+            ".metric_writers.tensorflow": ["TFWriter"],
+        },
+        submodules=["azure", "base", "directory", "gcs", "metric_writers", "s3", "shared", "util"],
+    )
 
 __all__ = [
     "AzureTensorboardManager",
@@ -38,29 +59,3 @@ __all__ = [
     "prepare_tensorboard",
     "util",
 ]
-
-_MODULES = (
-    "_paths",
-    "_manager",
-    "_named_managers",
-    "_build",
-    "metric_writers",
-    "metric_writers.pytorch",
-    "metric_writers.tensorflow",
-)
-
-
-def __getattr__(name: str) -> Any:
-    # `core` imports this package for its sessions, and should not pay for the managers and writers.
-    if name in ("util", "metric_writers", "azure", "base", "directory", "gcs", "s3", "shared"):
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in __all__:
-        for module in _MODULES:
-            if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-                globals()[name] = found
-                return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
