@@ -51,7 +51,7 @@ def open_for_writing(store: ObjectStore, name: str) -> RunLog:
 def tensorboard_folder(run: str, about: dict[str, object]) -> str:
     if trial := about.get("trial"):
         return _layout.tensorboard(run.removesuffix(f"-trial-{trial}"), str(trial))
-    return _layout.tensorboard(run, "1")
+    return _layout.tensorboard(run, "0")
 
 
 def find_run(store: ObjectStore, typed: str, *, half_removed: bool = False) -> tuple[str, RunLog]:

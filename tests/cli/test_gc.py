@@ -1,0 +1,265 @@
+import contextlib
+import os
+import pathlib
+import pty
+import signal
+
+import pytest
+
+from determined_lite import core, errors, list_runs, open_run
+from determined_lite.record import _gc, _gc_plan, _heartbeat, _layout
+from determined_lite.record._catalog import Catalog
+from determined_lite.record._gc_rules import Wishes
+from determined_lite.record._state import open_log
+from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite.storage._locate import open_store
+from tests.cli.support import as_json, det_lite, training
+from tests.support.processes import wait_until
+from tests.support.training import files_under, make_run, restore, resumed_step, save, saved_steps
+
+LATEST = Wishes(core.Keep(latest=1))
+REMOVE = Wishes(remove=True)
+
+
+def plan(wishes, names=("job",)):
+    return _gc_plan.make_plan(open_store(), names, wishes)
+
+
+def folders(storage):
+    return {path.name for path in pathlib.Path(storage).iterdir()} - {".det-lite", "local"}
+
+
+def leave_temporary(storage, folder):
+    path = pathlib.Path(storage, folder, ".det-lite-tmp-0123")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("half")
+    os.utime(path, (0, 0))
+    return path
+
+
+def freeze(job):
+    job.send(signal.SIGSTOP)
+    wait_until(lambda: open_run("job").state == "lost")
+
+
+def test_nothing_goes_without_consent(storage):
+    ids = make_run(storage, [1, 2, 3, 4, 5])
+    det_lite("checkpoints", "pin", ids[0])
+    before = files_under(pathlib.Path(storage))
+    rules = ["gc", "--keep-latest", 1, "--keep-every", 4]
+    size = sum(len(data) for path, data in before.items() if path.startswith((ids[1], ids[2])))
+
+    def answering(answer, **options):
+        keyboard, terminal = pty.openpty()
+        with open(keyboard, "wb", 0) as keys, open(terminal) as stdin:
+            keys.write(answer)
+            return det_lite(*rules, stdin=stdin, **options)
+
+    assert f"Deleting 2 items would free {size} B" in det_lite(*rules, "--dry-run", "--yes").stdout
+    assert "--yes" in det_lite(*rules, expect=1).stderr
+    answering(b"\n", expect=1)
+    assert files_under(pathlib.Path(storage)) == before
+    assert f"Freed {size} B" in answering(b"y\n").stdout
+    assert saved_steps(storage) == [1, 4, 5] and folders(storage) == {ids[0], *ids[3:]}
+
+
+def test_each_deletion_is_decided_again_and_none_is_added(storage):
+    ids = make_run(storage, [1, 2, 3])
+    made = plan(LATEST)
+    Catalog(open_store()).pin(ids[0], "since")
+    make_run(storage, [4])
+    assert [item.step for item in _gc.carry_out(made).deleted] == [2]
+    assert saved_steps(storage) == [1, 3, 4]
+
+
+def test_a_misspelt_metric_deletes_nothing(storage):
+    make_run(storage, [1, 2, 3])
+    made = plan(Wishes(core.Keep(latest=1, best=1, metric="los")))
+    assert not made.items and "'los'" in made.notes[0]
+
+
+def test_a_killed_run_leaves_no_debris(storage, tmp_path):
+    with training(tmp_path, "--hold-save", 20) as job:
+        job.wait_for("saving")
+    run = ".det-lite/runs/job"
+    places = [f"{run}/log", f"{run}/attempts/1", ".det-lite/manifests", _layout.tensorboard("job", "0")]
+    temporaries = [leave_temporary(storage, place) for place in places]
+    foreign = leave_temporary(storage, "not-ours")
+
+    result = as_json("gc", "--yes")
+    assert sorted(item["kind"] for item in result["deleted"]) == [
+        "unfinished save",
+        *["unfinished write"] * 4,
+    ]
+    assert not any(path.exists() for path in temporaries) and foreign.exists()
+    assert folders(storage) == {open_run("job").checkpoints()[0].uuid, "not-ours"}
+    assert not plan(Wishes(), None).items
+    assert resumed_step(storage) == 10
+
+
+def test_a_live_run_keeps_its_save_its_writes_and_its_name(storage, tmp_path):
+    with training(tmp_path, "--hold-save", 30) as job:
+        job.wait_for("saving")
+        places = [".det-lite/runs/job/log", ".det-lite/runs/job/attempts/1", ".det-lite/manifests"]
+        temporaries = [leave_temporary(storage, place) for place in places]
+        assert [item["step"] for item in as_json("gc", "--keep-latest", 1, "--yes")["deleted"]] == [10]
+        assert "is running" in det_lite("gc", "--remove", "job", "--yes", expect=1).stderr
+        job.release()
+        assert job.wait() == 0, job.output
+    assert all(path.exists() for path in temporaries)
+    assert saved_steps(storage) == [20, 30] and resumed_step(storage) == 30
+
+
+def test_the_save_of_a_frozen_attempt_is_fenced_before_it_is_swept(storage, tmp_path, monkeypatch):
+    delete_tree = FilesystemStore.delete_tree
+
+    def checked(store, prefix):
+        assert prefix not in open_log(store, "job").state.intents
+        delete_tree(store, prefix)
+
+    monkeypatch.setattr(FilesystemStore, "delete_tree", checked)
+    with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
+        job.wait_for("saving")
+        freeze(job)
+        (swept,) = _gc.carry_out(plan(Wishes())).deleted
+        assert swept.id not in folders(storage)
+        job.send(signal.SIGCONT)
+        job.release()
+        assert job.wait() == 1 and "`det-lite gc` removed its files" in job.output
+    assert resumed_step(storage) == 10
+
+    # Another rank of it wakes later still.
+    open_store().put(f"{swept.id}/shard", b"late")
+    assert [item.id for item in _gc.carry_out(plan(Wishes())).deleted] == [swept.id]
+    assert len(folders(storage)) == 1
+
+
+@pytest.mark.parametrize("wishes", [Wishes(), REMOVE])
+def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, wishes):
+    with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
+        job.wait_for("saving")
+        freeze(job)
+        made = plan(wishes)
+        assert made.runs[0].ids(_gc_plan.UNFINISHED_SAVE)
+        job.send(signal.SIGCONT)
+        wait_until(lambda: _heartbeat.read_heartbeat(made.store, "job", 1) != made.runs[0].heartbeat)
+        assert not [item for item in _gc.carry_out(made).deleted if item.kind != _gc_plan.TEMPORARY]
+        job.release()
+        assert job.wait() == 0, job.output
+    assert saved_steps(storage) == [10, 20, 30]
+
+
+@pytest.mark.parametrize(
+    "any_storage", ["moto", pytest.param("minio", marks=pytest.mark.services)], indirect=True
+)
+def test_unfinished_multipart_uploads_are_counted_and_aborted(each_storage):
+    make_run(each_storage, [1])
+    store = open_store()
+    log = open_log(store, "job")
+    log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": "draft"})
+    for _ in ("the crash", "a frozen writer that wakes"):
+        store.begin_upload("draft/weights").put_part(0, [b"x" * 1000])
+        assert [(item.id, item.size) for item in _gc.carry_out(plan(Wishes())).deleted] == [("draft", 1000)]
+        assert not list(store.list_unfinished("draft"))
+
+
+def test_a_removed_run_leaves_only_its_log_and_frees_its_name(each_storage):
+    with core.init(run="job", hparams={"lr": 1}) as ctx:
+        ctx.train.report_training_metrics(1, {"old": 1})
+        uuid = save(ctx, 1)
+    make_run(each_storage, [7], "job2")
+    assert not _gc.carry_out(plan(REMOVE)).errors
+
+    store = open_store()
+    for prefix in (uuid, f"{_layout.run('job')}/attempts", _layout.tensorboard("job", "0")):
+        assert not list(store.list(prefix))
+    assert [run.name for run in list_runs()] == ["job2"]
+    with core.init(run="job", hparams={"lr": 2}, resume="never") as ctx:
+        assert (ctx.info.attempt, ctx.info.latest_checkpoint) == (1, None)
+    assert open_run("job").metrics() == [] and resumed_step(each_storage, "job2") == 7
+
+
+def test_a_removal_spares_what_others_have_pinned(storage):
+    first, _ = make_run(storage, [1, 2])
+    make_run(storage, [], "tuned", warm_start=first)
+    assert "warm start of run tuned" in det_lite("gc", "--remove", "job", "--yes").stdout
+    assert folders(storage) == {first} and not plan(Wishes(), None).items
+    assert "has been removed" in det_lite("show", "job", expect=1).stderr
+    with pytest.raises(errors.RunExists, match="being removed"):
+        resumed_step(storage)
+    with core.init(run="tuned", warm_start=first) as ctx:
+        assert restore(ctx) == 1
+
+    det_lite("gc", "--remove", "job", "--ignore-pins", "--yes")
+    assert not folders(storage) and resumed_step(storage) == 0
+
+
+def test_a_pin_lapses_with_its_run_and_a_late_one_holds(storage):
+    first, second = make_run(storage, [1, 2])
+    make_run(storage, [], "tuned", warm_start=first)
+    made = plan(REMOVE, ["job", "tuned"])
+    make_run(storage, [], "late", warm_start=second)
+    assert not _gc.carry_out(made).errors
+    assert folders(storage) == {second}
+
+
+def test_a_run_that_started_again_since_the_plan_is_not_removed(storage):
+    make_run(storage, [1])
+    made = plan(REMOVE)
+    make_run(storage, [])
+    outcome = _gc.carry_out(made)
+    assert not outcome.deleted and "has changed" in outcome.errors[0]
+    assert resumed_step(storage) == 1
+
+
+def test_a_frozen_attempt_cannot_write_to_a_new_run_of_its_name(storage, tmp_path):
+    with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
+        job.wait_for("saving")
+        freeze(job)
+        assert not _gc.carry_out(plan(REMOVE)).errors
+        with core.init(run="job") as ctx:
+            job.send(signal.SIGCONT)
+            job.release()
+            assert job.wait() == 1 and "it has been removed" in job.output
+            uuid = save(ctx, 1)
+    assert open_run("job").state == "completed" and saved_steps(storage) == [1]
+    _gc.carry_out(plan(Wishes()))
+    assert folders(storage) == {uuid}
+
+
+class Crash(BaseException):
+    pass
+
+
+class CrashingStore(FilesystemStore):
+    def __init__(self, root, writes):
+        super().__init__(root)
+        self.writes = writes
+
+    def __getattribute__(self, name):
+        if name in ("put", "create", "delete", "delete_tree"):
+            self.writes -= 1
+            if self.writes < 0:
+                raise Crash
+        return super().__getattribute__(name)
+
+
+def test_a_removal_that_crashes_anywhere_is_never_resumed_and_is_finished(tmp_path, monkeypatch):
+    for writes in range(100):
+        storage = str(tmp_path / str(writes))
+        monkeypatch.setenv("DET_LITE_STORAGE", storage)
+        make_run(storage, [1, 2])
+        store = CrashingStore(storage, writes)
+        with contextlib.suppress(Crash):
+            _gc.carry_out(_gc_plan.make_plan(store, ["job"], REMOVE))
+            break
+        if writes == 0:
+            assert resumed_step(storage) == 2
+            continue
+        if open_log(open_store(), "job").state.removing is not None:
+            with pytest.raises(errors.RunExists):
+                resumed_step(storage)
+        _gc.carry_out(plan(Wishes(), None))
+        assert not folders(storage) and not pathlib.Path(storage, _layout.attempt("job", 1)).exists()
+        assert resumed_step(storage) == 0
+    assert 8 < writes < 99
