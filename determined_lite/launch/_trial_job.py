@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Mapping
 
+from determined_lite.launch import _allocation
 from determined_lite.launch._devices import Share
 from determined_lite.launch._job import Job
 from determined_lite.search import _names
@@ -17,6 +18,11 @@ from determined_lite.search._trial import TrialSpec
 
 _STARTUP_HOOK = "startup-hook.sh"
 _LAUNCHER = re.compile(r"\s*\S*python[\d.]*\s+-m\s+determined(_lite)?\.launch\.(?P<name>\w+)(\s+--\s)?\s*")
+# Under `srun det-lite run`, the step's other tasks are other workers, not ranks of the trial.
+_ONLY_TASK = {
+    **dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"), "1"),
+    **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0"),
+}
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)\}", re.ASCII)
 
 
@@ -87,6 +93,8 @@ def _search_path() -> str:
 
 def _environment(file: ExperimentFile, share: Share) -> dict[str, str]:
     added = {"PATH": _search_path(), **share.environment}
+    if _allocation.in_step():
+        added.update(_ONLY_TASK)
 
     def known(reference: re.Match[str]) -> str:
         name = reference[1] or reference[2]

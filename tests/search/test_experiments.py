@@ -249,6 +249,13 @@ def test_python_in_the_entrypoint_is_ours_without_an_activated_environment(tmp_p
     subprocess.run(command, cwd=tmp_path, env={**kept, "PATH": str(tmp_path)}, check=True)
 
 
+def test_a_worker_that_is_one_of_sruns_tasks_runs_whole_trials(tmp_path):
+    set_up(tmp_path, WORSE_AND_WORSE + "        print('ranks:', ctx.distributed.size)", {"name": "single"})
+    step = {"STEP_ID": 0, "STEP_NUM_TASKS": 4, "STEP_TASKS_PER_NODE": "2(x2)", "PROCID": 3}
+    variables = {f"SLURM_{name}": value for name, value in {**step, "LOCALID": 1, "NODEID": 1}.items()}
+    assert "ranks: 1" in run(tmp_path, env=variables)
+
+
 def test_a_terminal_shows_a_table(tmp_path):
     hyperparameters = {**X_RANGE, "[bold]": {"type": "categorical", "vals": ["[/red]\x1b[2J"]}}
     script = WORSE_AND_WORSE + "        ctx.train.report_validation_metrics(1, {'loss': loss / 8})"
