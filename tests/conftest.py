@@ -5,8 +5,15 @@ import pytest
 from tests.support.offline import OFFLINE_ENVIRONMENT
 
 os.environ.update(OFFLINE_ENVIRONMENT)
+# The tests start Python a thousand times, and each start would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-pytest_plugins = ["determined_lite.testing.pytest_plugin", "pytester", "tests.support.stores"]
+pytest_plugins = [
+    "determined_lite.testing.pytest_plugin",
+    "pytester",
+    "tests.support.slurm",
+    "tests.support.stores",
+]
 
 _AMBIENT_PREFIXES = ("DET_", "SLURM_", "BEAKER_", "TORCHELASTIC_")
 _AMBIENT_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
