@@ -31,7 +31,7 @@ MISSING = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 @contextlib.contextmanager
-def explained(action: str, path: os.PathLike[str]) -> Iterator[None]:
+def explained(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn the operating system's errors into ones that say what to do."""
     try:
         yield
@@ -160,11 +160,12 @@ class FilesystemStore(ObjectStore):
             shutil.copyfileobj(source, file, 1 << 20)
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:
-        path = self.local_path(key)
+        path = f"{self.root}/{check_key(key)}"  # Making a Path costs more than reading a log entry.
         with explained("read", path):
             try:
-                with path.open("rb") as file:
-                    file.seek(start)
+                with open(path, "rb") as file:
+                    if start:
+                        file.seek(start)
                     return file.read(-1 if end is None else max(end - start, 0))
             except MISSING:
                 raise errors.ObjectNotFound(f"{path} does not exist") from None
