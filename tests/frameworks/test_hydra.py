@@ -6,7 +6,6 @@ import determined_lite
 from tests.frameworks.forking import EXAMPLES, Server
 from tests.frameworks.support import check_kill_and_resume, only_run, series, steps
 from tests.support.processes import run_script
-from tests.support.slurm import slurm  # noqa: F401
 
 SCRIPT = EXAMPLES / "hydra/train.py"
 SHORT = ["steps=40", "save_steps=10"]
@@ -60,7 +59,7 @@ class TestExample:
 
 @pytest.mark.services
 @pytest.mark.xdist_group("slurm")
-def test_the_example_submits_itself_to_slurm(slurm, tmp_path):  # noqa: F811
+def test_the_example_submits_itself_to_slurm(slurm, tmp_path):
     cluster = ["cluster=slurm", f"cluster.storage={tmp_path / 'storage'}"]
     output = run_script(tmp_path, SCRIPT, *SHORT, *cluster)
     job = output.split("Submitted job ")[1].partition(".")[0]

@@ -24,7 +24,7 @@ from tests.launch.support import (
     write_paced_ddp,
 )
 from tests.support.processes import wait_until, write_script
-from tests.support.slurm import CPUS_PER_NODE, slurm  # noqa: F401
+from tests.support.slurm import CPUS_PER_NODE
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("slurm")]
 
@@ -261,7 +261,7 @@ def a_crash_fails_the_job_and_a_refusal_leaves_nothing(cluster, folder, _):
 
 
 @pytest.fixture(scope="module")
-def running(slurm, tmp_path_factory, request):  # noqa: F811
+def running(slurm, tmp_path_factory, request):
     selected = [
         item.callspec.params["name"] for item in request.session.items if item.module is request.module
     ]

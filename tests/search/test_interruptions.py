@@ -20,7 +20,6 @@ from determined_lite.storage._filesystem import FilesystemStore
 from determined_lite.storage._locate import open_store
 from tests.search.support import run, set_up, start, write_experiment
 from tests.support.processes import run_script, wait_until
-from tests.support.slurm import slurm  # noqa: F401
 
 # It waits before or after each save for as long as a file such as "hold-TRIAL-STEP-after" exists.
 TRAIN = """
@@ -239,7 +238,7 @@ def test_the_batch_script_is_an_array_without_secrets(tmp_path):
 
 @pytest.mark.services
 @pytest.mark.xdist_group("slurm")
-def test_a_job_array_runs_the_search_and_a_warned_task_requeues(tmp_path, slurm):  # noqa: F811
+def test_a_job_array_runs_the_search_and_a_warned_task_requeues(tmp_path, slurm):
     script = TRAIN.replace(
         "        if ctx.info.latest", "        assert os.environ['A'] == 'b c'\n        if ctx.info.latest"
     )
