@@ -11,7 +11,16 @@ from determined_lite import errors
 from determined_lite.backends._protocols import Ledger
 from determined_lite.core._state_agreement import together
 from determined_lite.ranks._group import Group
-from determined_lite.state import _format, _generators, _overwrites, _reader, _restore, _tree
+from determined_lite.state import (
+    _format,
+    _generators,
+    _gradients,
+    _kinds,
+    _overwrites,
+    _reader,
+    _restore,
+    _tree,
+)
 from determined_lite.state._format import Index
 from determined_lite.state._saved import SavedEntry
 from determined_lite.state._writer import Previous
@@ -47,9 +56,8 @@ class Loading:
 
     def prepare(self) -> None:
         reader = self._reader
-        for name in self._names():
-            saved = SavedEntry(reader, self._rank, name)
-            self._restores.append(_restore.prepare(self._request.targets[name], saved, exact=self._own))
+        entries = [(self._request.targets[n], SavedEntry(reader, self._rank, n)) for n in self._names()]
+        self._restores = _restore.prepare(entries, exact=self._own)
         if self._own and self._same_world:
             with _format.parsing(_format.rank_file(self._rank), reader.name):
                 self._generators = dict(_tree.decode(reader.rank(self._rank).generators, lambda *_: None))
@@ -76,6 +84,9 @@ class Loading:
                     f"with {type(error).__name__}: {error}. The state is now partly loaded and cannot be "
                     "saved. The checkpoint is intact: correct the cause and start again."
                 ) from error
+        if self._own and self._same_world:
+            optimizers = (restore for restore in self._restores if _kinds.is_optimizer(restore.target))
+            _gradients.watch((each.saved.name, each.target, each.saved.content) for each in optimizers)
         # Last, because loading an entry may draw random numbers.
         if self._generators is not None:
             _generators.restore(self._generators)
@@ -84,7 +95,8 @@ class Loading:
         """What the next save may copy files from."""
         if self._generators is None:
             return None
-        return Previous(self._reader.name, self._reader.rank(self._rank).tensors, self._reader.index.files)
+        reader = self._reader
+        return Previous(reader.name, reader.rank(self._rank).tensors, reader.index.files, reader.verified)
 
     def _names(self) -> list[str]:
         targets, reshard, warm = self._request

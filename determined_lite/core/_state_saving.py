@@ -79,12 +79,13 @@ def store_snapshot(
 
     plan = group.decide(_CALL, begin)
     try:
-        stored = together(group, _CALL, lambda: writer.write(draft.uuid, plan))
+        stored = together(group, _CALL, lambda: (writer.write(draft.uuid, plan), writer.versions))
     except BaseException as error:
         # If a rank died, others may still be writing. The next attempt then sweeps up by the intent.
         if group.rank == 0 and not isinstance(error, errors.RankFailed):
             ledger.abandon(draft)
         raise
-    files = {file.path: file for of_rank in stored for file in of_rank}
+    files = {file.path: file for of_rank, _ in stored for file in of_rank}
+    versions = {key: version for _, of_rank in stored for key, version in of_rank.items()}
     group.decide(_CALL, commit)
-    return Previous(draft.uuid, writer.records, files) if incremental else None
+    return Previous(draft.uuid, writer.records, files, versions) if incremental else None

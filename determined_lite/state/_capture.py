@@ -5,7 +5,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
-from determined_lite.state import _generators, _kinds, _shards, _tree
+from determined_lite.state import _generators, _gradients, _kinds, _shards, _tree
 from determined_lite.state._staging import Description, Slot, Staging
 from determined_lite.state._tree import Unsupported
 
@@ -59,6 +59,7 @@ def _identity(target: Any) -> dict[str, Any]:
             [None if _kinds.is_lazy(parameter) else parameter.shape for parameter in group["params"]]
             for group in target.param_groups
         ]
+        identity |= _gradients.describe(target)
     return identity
 
 

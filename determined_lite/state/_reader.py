@@ -40,12 +40,21 @@ def read_index(store: ObjectStore, prefix: str, entry: FileEntry) -> Index:
     return index
 
 
+def versions_if_known(store: ObjectStore, prefix: str) -> dict[str, str]:
+    """Without them files are only uploaded again, which is no reason to fail."""
+    try:
+        return store.versions(prefix)
+    except errors.StorageError:
+        return {}
+
+
 class Reader:
     """One checkpoint, from one rank. What `view` returns is valid until `close`."""
 
     def __init__(self, store: ObjectStore, prefix: str, index: Index) -> None:
         self.index = index
         self.name = prefix
+        self.verified: dict[str, str] = {}  # the version of each object in a bucket that was found whole
         self._store = store
         self._folder = store.local_path(prefix)
         self._downloads: pathlib.Path | None = None
@@ -70,7 +79,9 @@ class Reader:
         folder = self._folder
         if folder is None:
             folder = self._downloads = _transfer.make_staging_folder(self._store)
+            before = versions_if_known(self._store, self.name)
             _transfer.download(self._store, self.name, entries, folder)
+            self.verified = {key: before[key] for e in entries if (key := f"{self.name}/{e.path}") in before}
         # Each mapping holds a file descriptor.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         mappings = len(entries) if limit == resource.RLIM_INFINITY else limit // 2

@@ -5,11 +5,12 @@ import collections
 import contextlib
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from determined_lite import errors
 from determined_lite.state import _capture, _dtypes, _kinds, _tree
+from determined_lite.state._aliases import Aliases
 from determined_lite.state._format import TensorRecord
 from determined_lite.state._saved import SavedEntry, SavedTensor, TensorLoad
 from determined_lite.state._tree import Path
@@ -17,14 +18,22 @@ from determined_lite.state._tree import Path
 _WAY_OUT = "Build it as the saving script did, or start a new run and take what fits with warm_start."
 
 
-def prepare(target: Any, saved: SavedEntry, *, exact: bool) -> "Restore":
+def prepare(entries: Sequence[tuple[Any, SavedEntry]], *, exact: bool) -> list["Restore"]:
     """Raises `StateMismatch` and changes nothing. Unless `exact`, element types may be converted."""
+    aliases, restores = Aliases(), {}
+    # What is inside a container can be replaced, so it has the last claim to memory that is shared.
+    for target, saved in sorted(entries, key=lambda entry: isinstance(entry[0], _kinds.CONTAINERS)):
+        restores[saved.name] = _restore_type(target, saved, exact)(target, saved, exact, aliases)
+    return [restores[saved.name] for _, saved in entries]
+
+
+def _restore_type(target: Any, saved: SavedEntry, exact: bool) -> type["Restore"]:
     if _kinds.is_optimizer(target):
-        return _Optimizer(target, saved, exact)
+        return _Optimizer
     # A module's own load_state_dict may exist to adapt other models' keys, which a warm start needs.
     if _kinds.is_module(target) and (_loads_as_usual(target) or (exact and isinstance(saved.preview, dict))):
-        return _Module(target, saved, exact)
-    return (_Stateful if _tree.is_stateful(target) else _Plain)(target, saved, exact)
+        return _Module
+    return _Stateful if _tree.is_stateful(target) else _Plain
 
 
 def listed(names: Iterable[Any]) -> str:
@@ -33,8 +42,8 @@ def listed(names: Iterable[Any]) -> str:
 
 
 class Restore(abc.ABC):
-    def __init__(self, target: Any, saved: SavedEntry, exact: bool) -> None:
-        self.target, self.saved, self._exact = target, saved, exact
+    def __init__(self, target: Any, saved: SavedEntry, exact: bool, aliases: Aliases) -> None:
+        self.target, self.saved, self._exact, self._aliases = target, saved, exact, aliases
         self._check_class()
         self._loads = self._plan()
 
@@ -74,6 +83,14 @@ class Restore(abc.ABC):
             f"{there}. {advice}"
         )
 
+    def _claim(self, live: Any, saved: SavedTensor, *, required: bool) -> bool:
+        """Whether `saved` can be loaded into `live` without overwriting another value of the state."""
+        rival = self._aliases.claim(live, saved.record, (self.saved.name, *saved.path))
+        if rival and required:
+            here = f"shares its memory with {_tree.show(rival)}"
+            raise self._mismatch(saved.path, here, "holds the two apart", "Give each a tensor of its own.")
+        return rival is None
+
     def _check_class(self) -> None:
         live, saved = _capture.class_name(self.target), self.saved.content.get("class")
         if live and saved and live != saved:
@@ -108,8 +125,10 @@ class _Module(Restore):
             like = _tree.find(live, tensor.path)
             loads.append(TensorLoad(self.saved, tensor, like=like))
             if _is_settled(like) and len(tensor.path) == 1 and not _is_extra_state(tensor.path[0]):
-                self._check_tensor(like, tensor, dtype=self._exact)
+                if like.shape == tensor.shape or not _resizes_on_load(self.target, tensor.path[0]):
+                    self._check_tensor(like, tensor, dtype=self._exact)
                 self._check_has_data(like, tensor)
+                self._claim(like, tensor, required=self._exact)
                 # torch copies parameters and buffers, so the file's own memory will do.
                 if copies:
                     self._borrowing.add(loads[-1])
@@ -197,15 +216,13 @@ class _Plain(Restore):
         self._check_kind((), self.target, self.saved.preview)
         advice = f"{_WAY_OUT} Inside a dict or list, a tensor whose shape varies can start as None."
         loads: dict[tuple[TensorRecord, int | None], TensorLoad] = {}
-        claims: dict[int, TensorRecord] = {}
         keys = []
         for tensor in self.saved.tensors:
             live = _tree.find(self.target, tensor.path)
             in_place = not tensor.path or (_is_settled(live) and not _is_placeholder(live, tensor))
             if in_place:
                 self._check_tensor(live, tensor, dtype=self._exact, advice=advice)
-                # One object may stand in several places whose saved values differ.
-                in_place = _is_writable(live) and claims.setdefault(id(live), tensor.record) == tensor.record
+                in_place = _is_writable(live) and self._claim(live, tensor, required=not tensor.path)
             if not in_place and not tensor.path:
                 raise self._mismatch((), "cannot be written to", "has to be loaded into it", "Pass a copy.")
             keys.append((tensor.record, id(live) if in_place else None))
@@ -270,6 +287,12 @@ def _dtype(live: Any) -> str:
 def _loads_as_usual(module: Any) -> bool:
     usual = sys.modules["torch"].nn.Module.load_state_dict
     return getattr(module.load_state_dict, "__func__", None) is usual
+
+
+def _resizes_on_load(module: Any, key: str) -> bool:
+    """Quantization's observers learn the number of channels from the first batch, or from a saved state."""
+    owner = dict(module.named_modules(remove_duplicate=False)).get(key.rpartition(".")[0])
+    return any(kind.__module__.startswith(("torch.ao.quantization", "torchao")) for kind in type(owner).mro())
 
 
 def _is_extra_state(key: object) -> bool:

@@ -13,6 +13,7 @@ from determined_lite.state import _direct, _dtypes, _format, _safetensors
 from determined_lite.state._capture import Snapshot
 from determined_lite.state._format import RankState, TensorRecord
 from determined_lite.state._plan import Candidate, Offer, Plan
+from determined_lite.state._reader import versions_if_known
 from determined_lite.storage import _transfer
 from determined_lite.storage._parallel import Task, run_all
 from determined_lite.storage._store import ObjectStore
@@ -29,6 +30,7 @@ class Previous(NamedTuple):
     uuid: str
     tensors: Sequence[TensorRecord]
     files: Mapping[str, FileEntry]
+    versions: Mapping[str, str]  # by key: of the objects when they were written, or before they were verified
 
 
 class Writer:
@@ -42,6 +44,7 @@ class Writer:
         self._digests: list[str | None] = [None] * len(snapshot.slots)
         self._members: dict[str, list[int]] = {}  # the slots in each of this rank's files
         self.records: list[TensorRecord] = []
+        self.versions: dict[str, str] = {}  # of the objects that this rank has stored
 
     def offer(self, *, compare: bool) -> Offer:
         """With `compare`, digests are taken, by which equal tensors are recognised."""
@@ -85,7 +88,13 @@ class Writer:
         own = RankState(self._snapshot.entries, self._snapshot.generators, self.records)
         sources[_format.rank_file(self._rank)] = [_format.dump_rank(own)]
         # This upload also syncs the folder.
-        return [*copied.values(), *written, *_transfer.upload(self._store, uuid, sources)]
+        uploaded = _transfer.upload(self._store, uuid, sources)
+        self._note_versions(uuid, sources)
+        return [*copied.values(), *written, *uploaded]
+
+    def _note_versions(self, uuid: str, paths: Iterable[str]) -> None:
+        versions = versions_if_known(self._store, uuid)
+        self.versions |= {key: versions[key] for path in paths if (key := f"{uuid}/{path}") in versions}
 
     def _compare_with(self, previous: Previous) -> tuple[list[FileEntry], set[int]]:
         """The previous files in which nothing has changed, and all slots that have not changed."""
@@ -104,22 +113,32 @@ class Writer:
         return [previous.files[path] for path in self._members], steady
 
     def _copy(self, paths: list[str], uuid: str) -> dict[str, FileEntry]:
-        """Copy on the server what can be copied. The previous checkpoint may be gone or cut short."""
+        """Copy on the server what can be copied. The previous checkpoint may be gone or overwritten."""
         previous = self._previous
         if not paths or previous is None:
             return {}
+        done = []
 
         def copy(path: str) -> None:
             try:
                 self._store.copy(f"{previous.uuid}/{path}", f"{uuid}/{path}")
+                done.append(path)
             except errors.StorageError as error:
                 logger.debug("Uploading %s, which cannot be copied: %s", path, error)
 
         run_all([Task(functools.partial(copy, path)) for path in paths], _COPY_THREADS)
+        # A source that has its good version after the copy had it during the copy. Unlike a condition on
+        # the request, this holds on servers that ignore conditions too.
+        intact = dict(versions_if_known(self._store, previous.uuid).items() & previous.versions.items())
         sizes = dict(self._store.list(uuid))
-        return {
-            path: file for path in paths if sizes.get(f"{uuid}/{path}") == (file := previous.files[path]).size
+        copied = {
+            path: previous.files[path]
+            for path in done
+            if f"{previous.uuid}/{path}" in intact
+            and sizes.get(f"{uuid}/{path}") == previous.files[path].size
         }
+        self._note_versions(uuid, copied)
+        return copied
 
     def _image(self, members: Iterable[int]) -> _direct.Image:
         slots = sorted((self._snapshot.slots[index] for index in members), key=lambda slot: slot.offset)

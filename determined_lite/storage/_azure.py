@@ -180,6 +180,7 @@ class AzureStore(BucketStore[ContainerClient]):
             [StoredObject(item.name, item.size) for item in items if not isinstance(item, BlobPrefix)],
             [item.name for item in items if isinstance(item, BlobPrefix)],
             pages.continuation_token,
+            {item.name: item.etag for item in items if not isinstance(item, BlobPrefix)},
         )
 
     def _delete(self, connection: ContainerClient, name: str) -> None:

@@ -58,6 +58,7 @@ class Page(NamedTuple):
     objects: list[StoredObject]
     folders: list[str]
     next_token: str | None
+    versions: dict[str, str | None]  # of the objects
 
 
 def failure_for_status(status: int) -> Failure:
@@ -272,6 +273,15 @@ class BucketStore(ObjectStore, Generic[Connection]):
                 if f"/{TEMPORARY_PREFIX}" in name[len(folder) - 1 :]:
                     discard = functools.partial(self.delete_name, name)
                     yield UnfinishedWrite(f"{prefix}/{name[len(folder) :]}", size, time.time(), discard)
+
+    def versions(self, prefix: str) -> dict[str, str]:
+        folder = f"{self.name_of(prefix)}/"
+        return {
+            f"{prefix}/{name[len(folder) :]}": version
+            for page in self._pages(folder, shallow=False)
+            for name, version in page.versions.items()
+            if version
+        }
 
     def delete(self, key: str) -> None:
         self.delete_name(self.name_of(key))

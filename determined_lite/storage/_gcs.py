@@ -172,7 +172,7 @@ class GCSStore(BucketStore[GCSConnection]):
             prefix=prefix,
             delimiter="/" if shallow else None,
             page_token=token,
-            fields="items(name,size),prefixes,nextPageToken",
+            fields="items(name,size,generation,crc32c),prefixes,nextPageToken",
             **_ONCE,
         )
         try:
@@ -180,8 +180,14 @@ class GCSStore(BucketStore[GCSConnection]):
         except api_errors.NotFound:
             raise _NoBucket from None
         connection.bucket_exists = True
-        objects = [StoredObject(blob.name, int(blob.size)) for blob in page]
-        return Page(objects, [*page.prefixes], listing.next_page_token)
+        blobs = [*page]
+        return Page(
+            [StoredObject(blob.name, int(blob.size)) for blob in blobs],
+            [*page.prefixes],
+            listing.next_page_token,
+            # Some emulators count generations in whole seconds.
+            {blob.name: blob.generation and f"{blob.generation} {blob.crc32c}" for blob in blobs},
+        )
 
     def _delete(self, connection: GCSConnection, name: str) -> None:
         connection.bucket.delete_blob(name, **_ONCE)

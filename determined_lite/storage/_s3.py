@@ -171,6 +171,7 @@ class S3Store(BucketStore[S3Connection]):
             [StoredObject(item["Key"], item["Size"]) for item in reply.get("Contents", ())],
             [item["Prefix"] for item in reply.get("CommonPrefixes", ())],
             reply["NextContinuationToken"] if reply.get("IsTruncated") else None,
+            {item["Key"]: item.get("ETag") for item in reply.get("Contents", ())},
         )
 
     def _delete(self, connection: S3Connection, name: str) -> None:

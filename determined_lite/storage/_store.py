@@ -136,6 +136,10 @@ class ObjectStore(abc.ABC):
         for key in sorted(keys, reverse=True):
             self.delete(key)
 
+    def versions(self, prefix: str) -> dict[str, str]:
+        """For each key under `prefix`, a text that changes when the object does. A folder has none."""
+        return {}
+
     def put_pieces(self, key: str, pieces: Pieces) -> None:
         """Like `put`, for data that lies in several buffers."""
         self.put(key, b"".join(pieces))

@@ -276,3 +276,31 @@ def test_files_that_can_no_longer_be_copied_are_uploaded(moto_storage):
     loaded = fine_tuning()
     assert resume(moto_storage, loaded) == 2 and bits(loaded) == bits(state)
     assert len(open_run("run", moto_storage).checkpoints()) == 2
+
+
+@pytest.mark.parametrize("since", ["save", "copy", "resume", "resume without the entry"])
+def test_damage_of_the_same_size_is_not_passed_on(bucket_storage, monkeypatch, since):
+    store, state = open_store(bucket_storage), {"frozen": [torch.randn(1 << 14) for _ in range(4)]}
+
+    def damage(uuid):
+        key = min(item.key for item in store.list(uuid) if item.key.endswith(".safetensors"))
+        store.put(key, store.get(key)[:-4] + b"oops")
+
+    if since.startswith("resume"):
+        uuid = save(bucket_storage, state)
+    with start(bucket_storage, keep=core.Keep(latest=1)) as ctx:
+        if since == "resume without the entry":
+            damage(uuid)
+            ctx.checkpoint.resume({"frozen": None})
+        else:
+            ctx.checkpoint.resume(state)
+            for _ in range({"save": 1, "copy": 2, "resume": 0}[since]):
+                uuid = ctx.checkpoint.save(state, 1).uuid
+            ctx.checkpoint.wait()
+            damage(uuid)
+        uploaded = count_uploads(monkeypatch)
+        ctx.checkpoint.save(state, 2)
+    assert uploaded() >> 16 == (4 if since == "resume without the entry" else 1)
+    assert saved_steps(bucket_storage) == [2]
+    loaded = {"frozen": []}
+    assert resume(bucket_storage, loaded) == 2 and bits(loaded) == bits(state)
