@@ -21,21 +21,26 @@ import time
 import determined_lite
 from determined_lite.launch._devices import Share
 from determined_lite.launch._search_worker import SearchWorker
+from determined_lite.launch._trial_job import trial_job
 from determined_lite.search._experiment import Experiment
 from determined_lite.search._loading import load_experiment
+from determined_lite.search._trial import TrialLog, TrialSpec
 from determined_lite.storage._locate import open_store
 from tests.support import servers, stores
 from tests.support.offline import OFFLINE_ENVIRONMENT
 
 EXAMPLE = pathlib.Path(__file__).parents[1] / "examples/asha/experiment.yaml"
 COMMAND = [sys.executable, "-m", "determined_lite", "run", "--json"]
+CPU = Share("cpu", {}, [])
 
 TRIAL = """
 import sys
-from determined_lite import core
+from determined_lite.core import init
 
-if sys.argv[1:] != ["bare"]:
-    with core.init() as ctx:
+if sys.argv[1:] == ["imports+protos"]:  # which a run imports when it first writes TensorBoard events
+    import google_crc32c, tensorboard.compat.proto.event_pb2
+elif not sys.argv[1:]:
+    with init() as ctx:
         with open("ran", "a") as file:
             file.write(f"{ctx.info.trial.trial_id}\\n")
         for step in (1, 4, 16):
@@ -90,32 +95,45 @@ def race(folder, arguments):
         sys.exit("The search went wrong.")
 
 
+def enter_without_running(experiment, until):
+    """Give the log the entries that trials up to `until` would have left."""
+    while experiment.state.created < until:
+        trial = experiment.take({"id": "nobody"})
+        spec = TrialSpec(**trial_job(experiment, trial, CPU, {}).trial)
+        TrialLog(experiment.store, spec).enter_rungs(16, 16, trial.point[0], trial.point[0])
+        experiment.end(trial, "completed")
+
+
 def overhead(folder, arguments):
-    """From one trial's end to the next one's, less a bare start. Those alternate, so drift cancels."""
-    experiment = Experiment(
-        load_experiment(write_experiment(folder, arguments.trials)), open_store(folder / "s")
-    )
-    bare, whole, since = [], [], time.perf_counter()
+    """From one trial's end to the next one's, less a bare start right after it, so that drift cancels."""
+    file = load_experiment(write_experiment(folder, arguments.trials))
+    experiment = Experiment(file, open_store(folder / "store"))
+    spans = [range(71, 131), range(arguments.trials - 59, arguments.trials + 1)]
+    samples = collections.defaultdict(list)
+    if arguments.fast_forward:
+        enter_without_running(experiment, spans[0][0] - 1)
+    since = time.perf_counter()
 
     def watch(ended):
         nonlocal since
-        if ended:
-            whole.append(time.perf_counter() - since)
-            if len(whole) % 2:
-                started = time.perf_counter()
-                subprocess.run([sys.executable, "trial.py", "bare"], cwd=folder, check=True)
-                bare.extend([time.perf_counter() - started] * 2)
-            since = time.perf_counter()
+        if ended is None:
+            return
+        whole, number = time.perf_counter() - since, ended.trial.number
+        for span in (span for span in spans if number in span):
+            baseline = ("imports", "imports+protos")[number % 2]
+            started = time.perf_counter()
+            subprocess.run([sys.executable, "trial.py", baseline], cwd=folder, check=True)
+            bare = time.perf_counter() - started
+            samples[span, baseline].append((bare * 1000, (whole - bare) * 1000))
+        if arguments.fast_forward and number == spans[0][-1]:
+            enter_without_running(experiment, spans[1][0] - 1)
+        since = time.perf_counter()
 
-    SearchWorker(experiment, [Share("cpu", {}, [])], 300, {}, echo=False).run(watch)
-    print(f"Ending the experiment: {(time.perf_counter() - since) * 1000 / len(whole):.2f} ms a trial")
-    for first in (50, len(whole) - 100):
-        span = slice(first, first + 100)
-        extra = [(total - base) * 1000 for total, base in zip(whole[span], bare[span], strict=True)]
-        print(
-            f"Trials {first + 1} to {first + 100}: bare start {statistics.median(bare[span]) * 1000:.0f} ms; "
-            f"overhead median {statistics.median(extra):.1f} ms, mean {statistics.mean(extra):.1f} ms"
-        )
+    SearchWorker(experiment, [CPU], 300, {}, echo=False).run(watch)
+    print(f"Ending the experiment: {(time.perf_counter() - since) * 1000 / arguments.trials:.2f} ms a trial")
+    for (span, baseline), pairs in samples.items():
+        bare, extra = map(statistics.median, zip(*pairs, strict=True))
+        print(f"Trials {span[0]} to {span[-1]}: {extra:.1f} ms beyond {baseline}, which take {bare:.0f} ms")
 
 
 def asha(folder, arguments):
@@ -142,9 +160,10 @@ def main():
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fast-forward", action="store_true", help="only log the trials that are not timed")
     arguments = parser.parse_args()
-    if arguments.what == "overhead" and arguments.trials < 150:
-        parser.error("overhead needs 150 trials or more")
+    if arguments.what == "overhead" and arguments.trials < 200:
+        parser.error("overhead needs 200 trials or more")
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     os.environ.update(OFFLINE_ENVIRONMENT, PATH=path)
     with tempfile.TemporaryDirectory(prefix="det-lite-search-") as folder:
