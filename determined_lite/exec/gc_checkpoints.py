@@ -150,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         survivors = error.survivors if isinstance(error, DeletionFailed) else {}
         succeeded = False
     try:
-        if task is not None:
+        if task is not None and arguments.ids:
             _tell_master(task, survivors)
     except errors.Error as error:
         logger.error("The master has not been told what was deleted, so run this again. %s", error)

@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import signal
+import stat
 
 import pytest
 
 from determined_lite import constants, core, errors, hooks, open_run
 from determined_lite.exec import gc_checkpoints
-from determined_lite.testing import FakeMaster
+from determined_lite.testing import FakeMaster, Ranks
 from tests.support.processes import Job, wait_until, write_script
 from tests.support.ranks import run_ranks
 
@@ -241,6 +242,28 @@ def test_shared_fs_lies_under_the_mount_and_gc_reports_what_it_deleted(fake_mast
     assert not (tmp_path / "mount" / "runs" / uuid).exists()
 
 
+def test_gc_of_tensorboards_alone_sends_nothing(fake_master, tmp_path):
+    (config := tmp_path / "storage.json").write_text(json.dumps(fake_master.config["checkpoint_storage"]))
+    fake_master.storage.mkdir()
+    with fake_master.task("CHECKPOINT_GC"):
+        gc_checkpoints.main(["--storage-config", str(config), "--delete-tensorboards", "--experiment-id=3"])
+    assert fake_master.requests == []
+
+
+@pytest.mark.parametrize("root_mode", [None, 0o1777, 0o770, 0o700])
+def test_the_first_user_of_a_shared_folder_shuts_out_no_other(fake_master, root_mode):
+    root = fake_master.storage
+    if root_mode:
+        root.mkdir()
+        root.chmod(root_mode)
+    (uuid,) = save_steps(fake_master, 1)
+    shared = ["", ".det-lite", ".det-lite/manifests", ".det-lite/runs", ".det-lite/trackers/wandb"]
+    shared += ["cluster-1", "cluster-1/tensorboard/experiment"]
+    assert {stat.S_IMODE((root / key).stat().st_mode) for key in shared} == {root_mode or 0o777}
+    (ordinary := fake_master.folder / "ordinary").mkdir()
+    assert (root / uuid).stat().st_mode == ordinary.stat().st_mode
+
+
 def test_the_master_decides_identity_and_retention(fake_master, caplog):
     fake_master.hparams = {"optimizer": {"lr": 0.1}}
     defaults = {"optimizer": {"lr": 1, "beta": 0.9}}
@@ -289,6 +312,29 @@ def test_hooks_hear_of_a_trial(fake_master):
         wait_until(ctx.preempt.should_preempt)
         second = store(ctx, 2)
     assert heard == [("start", first), ("metrics", {"loss": 1}), ("checkpoint", second), ("end", "preempted")]
+
+
+def disturb_rank_1(rank, mode, how):
+    with core.init(preempt_mode=mode) as ctx:
+        asks = rank == 0 or mode is not core.PreemptMode.ChiefOnly
+        ctx.distributed.broadcast(asks and ctx.preempt.should_preempt())
+        if rank == 1:
+            if how == "fails":
+                raise ValueError("a bad batch")
+            wait_until(lambda: ctx.preempt._signals.graceful)
+            os.kill(os.getpid(), signal.SIGTERM)
+        wait_until(lambda: ctx.distributed.broadcast(asks and ctx.preempt.should_preempt()))
+        ctx.checkpoint.save({"values": [rank]}, 1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "how", "code"),
+    [(core.PreemptMode.ChiefOnly, "is signalled", 0), (core.PreemptMode.WorkersAskChief, "fails", 1)],
+)
+def test_a_workers_signal_is_acknowledged_and_its_failure_is_not(fake_master, mode, how, code):
+    with Ranks(disturb_rank_1, 2, mode, how, env=fake_master.allocate(slots=2)) as job:
+        assert [outcome.exit_code for outcome in job.wait()] == [code, code], job.output()
+    assert (fake_master.acknowledged, len(fake_master.checkpoints)) == (code == 0, 1 - code)
 
 
 def train_on_ranks(rank, mode):

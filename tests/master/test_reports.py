@@ -1,8 +1,10 @@
 """Reports reach the master, in order, whatever the network does."""
 
+import itertools
 import json
 import logging
 import math
+import sys
 import threading
 
 import pytest
@@ -16,6 +18,11 @@ from tests.support.processes import wait_until
 
 def steps(master, group="training"):
     return [row["steps_completed"] for row in master.metrics(group)]
+
+
+def steps_set_aside(master):
+    (kept,) = (master.storage / ".det-lite" / "unsent").iterdir()
+    return [json.loads(line)["body"]["metrics"]["stepsCompleted"] for line in kept.read_text().splitlines()]
 
 
 def store(ctx, metadata):
@@ -148,7 +155,81 @@ def test_a_refused_report_is_raised_once_and_blocks_no_other(fake_master, monkey
         ):
             ctx.preempt.should_preempt()
         ctx.train.report_training_metrics(3, {"loss": 1})
-    assert steps(fake_master) == [2, 3]
+    assert (steps(fake_master), steps_set_aside(fake_master)) == ([2, 3], [1])
+
+
+def test_a_master_that_fails_every_report_does_not_hold_the_exit(fake_master, impatient, monkeypatch):
+    monkeypatch.setattr(_outbox, "_HOPELESS_SECONDS", 0.01)
+    fake_master.fail("/metrics", 500, times=math.inf)
+    with (
+        pytest.raises(api.errors.MasterNotFoundException, match="have not reached the master"),
+        fake_master.task(),
+        core.init() as ctx,
+        fake_master._changed,  # the master answers once all are on their way
+    ):
+        for step in range(200):
+            ctx.train.report_training_metrics(step, {"loss": 1})
+    assert steps_set_aside(fake_master) == list(range(200))
+
+
+def test_optional_reports_that_always_fail_delay_the_others_only_once(fake_master, monkeypatch):
+    monkeypatch.setattr(_outbox, "_HOPELESS_SECONDS", 0.01)
+    fake_master.fail("/webhooks/custom", 500, times=math.inf)
+    with fake_master.task(), core.init() as ctx:
+        for number in range(3):
+            ctx.alert(str(number))
+        ctx.train.report_training_metrics(1, {"loss": 1})
+    tries = [request.body["data"]["title"] for request in fake_master.requests if "webhooks" in request.path]
+    assert (tries, steps(fake_master)) == (["0", "0", "1", "2"], [1])
+
+
+@pytest.mark.parametrize("path_end", ["/metrics", "/ack_preemption"])
+def test_a_refusal_after_an_absence_is_not_taken_for_a_duplicate(fake_master, path_end):
+    fake_master.fail(path_end, 503)
+    fake_master.fail(path_end, 400)
+    with fake_master.task(), pytest.raises(api.errors.APIException, match="400"), core.init() as ctx:
+        ctx.train.report_training_metrics(1, {"loss": 1})
+        ctx.preempt.acknowledge_preemption_signal()
+
+
+def test_a_signal_in_the_middle_of_a_report_leaves_the_outbox_working(fake_master):
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if frame.f_code is not _outbox.Outbox.post.__code__:
+                return None
+            if frame.f_lineno > reached[0]:  # not again where a `with` block is left
+                reached[0] = frame.f_lineno
+                if event == "line" and next(lines) == line:
+                    raise KeyboardInterrupt
+            return trace
+
+        reached = [0]
+        return trace
+
+    with fake_master.task(), core.init() as ctx:
+        for line in itertools.count():
+            tracer = sys.gettrace()
+            sys.settrace(interrupt_at(line))
+            try:
+                ctx.train.report_progress(0)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(tracer)
+            ctx.train.set_status(status := f"after line {line}")
+            wait_until(lambda: fake_master.status == status)
+            ctx._backend.flush()
+    assert line > 4
+
+
+def test_a_report_that_comes_too_late_says_so(fake_master, caplog):
+    with fake_master.task(), core.init() as ctx:
+        pass
+    ctx.alert("finished")
+    assert "/webhooks/custom is not sent" in caplog.text
 
 
 def test_a_step_reported_twice_warns_once(fake_master, caplog):

@@ -22,7 +22,6 @@ from determined_lite.backends.master._reports import MasterReports
 from determined_lite.backends.master._session import Session
 from determined_lite.backends.master._transport import encode
 from determined_lite.backends.standalone._open import open_standalone
-from determined_lite.constants import RECORD_ROOT
 from determined_lite.info import ClusterInfo, describe_task
 from determined_lite.ranks._team import Team
 from determined_lite.record import _hparams
@@ -74,8 +73,8 @@ class _Link:
             self.outbox.drain()
         finally:
             unsent = self.close()
-            if unsent:
-                self._set_aside(unsent, store)
+            if unsent or self.outbox.refused:
+                self._set_aside([*self.outbox.refused, *unsent], store)
         if unsent:  # exit code 0 would tell the master that nothing is missing
             raise _errors.MasterNotFoundException(f"{len(unsent)} report(s) never reached the master.")
 
@@ -86,7 +85,7 @@ class _Link:
         return self.outbox.close()
 
     def _set_aside(self, letters: list[Letter], store: ObjectStore) -> None:
-        key = f"{RECORD_ROOT}/unsent/{self._info.run_name}.{self._info.attempt}.{os.urandom(4).hex()}.jsonl"
+        key = f"{_storage.UNSENT}/{self._info.run_name}.{self._info.attempt}.{os.urandom(4).hex()}.jsonl"
         lines = (encode({"path": f"/api/v1{letter.path}", "body": letter.body}) for letter in letters)
         store.put(key, b"\n".join(lines) + b"\n")
         logger.error(
@@ -132,9 +131,13 @@ def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, te
         raise errors.Error("The experiment's config has no checkpoint_storage. Pass one to core.init().")
     store = _storage.open_in_task(location, task)
     # The master's TensorBoard reads the experiment's storage, wherever the checkpoints go.
+    events_store = (
+        store if configured is None or location is configured else _storage.open_in_task(configured, task)
+    )
+    sync_path = get_sync_path(info.cluster_id, trial.experiment_id, trial.trial_id)
     events = EventSession(
-        store if configured is None or location is configured else _storage.open_in_task(configured, task),
-        get_sync_path(info.cluster_id, trial.experiment_id, trial.trial_id).as_posix(),
+        events_store,
+        sync_path.as_posix(),
         attempt=info.attempt,
         rank=rank,
         automatic=options.automatic_tensorboard,
@@ -146,6 +149,10 @@ def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, te
 
     def begin() -> _Briefing:
         _say_what_cannot_apply(options, trial._config)
+        if configured is not None:
+            _storage.open_root_to_all(events_store)
+        _storage.share_folders(events_store, [sync_path.parents[2].as_posix()])
+        _storage.share_folders(store, _storage.RECORD_FOLDERS)
         ledger.storage_id = _register(session, trial.trial_id, _storage.config_for_master(location, store))
         warm_start = ledger.choose_warm_start(options.warm_start)
         ledger.use_warm_start(warm_start)

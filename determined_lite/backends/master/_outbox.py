@@ -1,8 +1,10 @@
 """Reports on their way to the master: in order, behind the loop, and kept while the master is away."""
 
 import collections
+import functools
 import logging
 import math
+import os
 import threading
 import time
 from typing import Any, NamedTuple
@@ -32,26 +34,39 @@ class Outbox:
         self.position = 0  # how many letters have been posted
         self._session = session
         self._interruptions = interruptions
-        self._changed = threading.Condition()
+        self.refused: list[Letter] = []  # those whose loss matters
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: collections.deque[Letter] = collections.deque()
         self._newest: dict[str, Letter] = {}
         self._refusal: Exception | None = None  # not raised yet
-        self._failure: _errors.BadRequestException | None = None  # of the letter being sent
+        self._failure: _errors.BadRequestException | None = None  # the latest since the last answer
         self._failing_since = self._status_500_since = math.inf
         self._given_up = self._closing = False
-        self._warned: set[str] = set()
+        self._warned: set[tuple[str, bool]] = set()
+        self._hopeless: set[str] = set()  # paths whose optional letters get 500 after 500
         self._thread = threading.Thread(target=self._deliver_all, name="det-lite: Reporting", daemon=True)
         self._thread.start()
         interruptions.checks.append(self.raise_pending)
 
     def post(self, letter: Letter) -> None:
-        with self._changed:
-            self._waiting.append(letter)
-            self.position += 1
+        if self._closing or os.getpid() != self._pid:
+            logger.warning(
+                "A report to %s is not sent: make it inside the `with core.init()` block, and not in a "
+                "forked child.",
+                letter.path,
+            )
+            return
+        # A signal handler may raise after any step. The bare lock is then released, unlike a Condition's,
+        # and in this order no letter is left with a sleeping thread.
+        with self._lock:
+            if not self._waiting:
+                self._changed.notify_all()
             if letter.replaceable:
                 self._newest[letter.path] = letter
-            if len(self._waiting) == 1:
-                self._changed.notify_all()
+            self._waiting.append(letter)
+            self.position += 1
 
     def raise_pending(self) -> None:
         if self._refusal is not None:
@@ -60,10 +75,12 @@ class Outbox:
 
     def wait(self, position: int | None = None) -> None:
         """Wait until the master has answered the first `position` letters, or all so far."""
+        if os.getpid() != self._pid:  # the fork may have copied the lock while it was held
+            return
         patience = self._session.patience
         # Even after a long absence, the next try gets its chance.
         earliest = time.monotonic() + min(patience, 2 * _session.LONGEST_PAUSE)
-        with self._changed:
+        with self._lock:
             target = self.position if position is None else position
             while self.position - len(self._waiting) < target and self._thread.is_alive():
                 if self._failure and time.monotonic() >= max(self._failing_since + patience, earliest):
@@ -104,8 +121,9 @@ class Outbox:
                 return
             with self._changed:
                 self._waiting.popleft()
-                self._failure = None
-                self._failing_since = self._status_500_since = math.inf
+                self._status_500_since = math.inf
+                if not self._waiting:
+                    self._note_answer()
                 self._changed.notify_all()
 
     def _is_outdated(self, letter: Letter) -> bool:
@@ -115,8 +133,9 @@ class Outbox:
     def _deliver(self, letter: Letter) -> bool:
         """False if no letter can be delivered any more."""
         try:
+            persist = functools.partial(self._note_failure, letter)
             self._session.call(
-                "POST", letter.path, letter.body, arrived=_session.is_conflict, persist=self._note_failure
+                "POST", letter.path, letter.body, arrived=_session.is_duplicate, persist=persist
             )
         except Exception as error:
             if self._session.cancelled:
@@ -130,18 +149,36 @@ class Outbox:
             elif letter.optional:
                 self._warn_once(letter, str(error))
             else:
+                self.refused.append(letter)
                 self._refusal = self._refusal or error
+            if isinstance(error, _errors.APIException) and _session.may_pass(error):
+                # Giving up is no answer: wait() must not grant each letter in line its own patience.
+                if letter.optional:
+                    self._hopeless.add(letter.path)
+                return True
+        else:
+            if letter.optional:
+                self._hopeless.discard(letter.path)
+        self._note_answer()
         return True
 
-    def _note_failure(self, error: _errors.BadRequestException) -> bool:
+    def _note_answer(self) -> None:
+        with self._lock:
+            self._failure, self._failing_since = None, math.inf
+
+    def _note_failure(self, letter: Letter, error: _errors.BadRequestException) -> bool:
+        """Whether to try again."""
         now = time.monotonic()
         self._failure, self._failing_since = error, min(self._failing_since, now)
-        self._status_500_since = (
-            min(self._status_500_since, now) if _session.status_of(error) == 500 else math.inf
-        )
+        if _session.status_of(error) != 500:
+            self._status_500_since = math.inf
+            return True
+        if letter.optional and letter.path in self._hopeless:
+            return False
+        self._status_500_since = min(self._status_500_since, now)
         return now - self._status_500_since < _HOPELESS_SECONDS
 
     def _warn_once(self, letter: Letter, message: str) -> None:
-        if letter.path not in self._warned:
-            self._warned.add(letter.path)
+        if (letter.path, letter.optional) not in self._warned:
+            self._warned.add((letter.path, letter.optional))
             logger.warning("%s", message)

@@ -92,7 +92,8 @@ class Session:
                 if self.cancelled or not may_pass(error):
                     raise
                 if not (persist(error) if persist else waited < self.patience):
-                    error.message += f". Gave up after {waited:.0f} s (DET_LITE_MASTER_RETRY_SECONDS)."
+                    setting = "" if persist else " (DET_LITE_MASTER_RETRY_SECONDS)"
+                    error.message += f". Gave up after {waited:.0f} s{setting}."
                     error.args = (error.message,)
                     raise
                 if tries >= 3 and not warned:
