@@ -88,6 +88,7 @@ class Reported:
     def __init__(self, reports: list[dict[str, Any]]) -> None:
         self.held: list[Held] = []
         self.ending: dict[str, Any] | None = None  # of the last one held: outcome, reason and orderly
+        self.stopped: dict[Held, dict[str, Any]] = {}  # endings of the runs that it has left unfinished
         self.listening = False  # it has called should_preempt()
         self.refusal: str | None = None  # an error that another try would only repeat
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
@@ -95,13 +96,24 @@ class Reported:
         for report in reports:
             self._apply(report)
 
+    @property
+    def deciding(self) -> tuple[Held | None, dict[str, Any] | None]:
+        """The attempt that speaks for the child, and its ending.
+
+        A script whose training was stopped is unfinished, even if it goes on to complete an evaluation.
+        """
+        return next(reversed(self.stopped.items()), (self.held[-1] if self.held else None, self.ending))
+
     def _apply(self, report: dict[str, Any]) -> None:
         match report["kind"]:
             case "held" if (held := Held(*report["held"])) not in self.held:
                 self.held.append(held)
                 self.ending, self.listening = None, False
+                self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != held[:2]}
             case "ended":
                 self.ending = report
+                if self.held and report["orderly"] and report["outcome"] != "completed":
+                    self.stopped[self.held[-1]] = report
             case "listening":
                 self.listening = True
             case "refused":

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 _PORTS = range(29000, 29400)
 _COMMAND_SECONDS = 60
 _STEP_PATIENCE = 10
+_STARTED = time.time()
 
 
 def job_id() -> str | None:
@@ -159,6 +161,9 @@ def requeue() -> bool:
     """
     if (job := job_id()) is None:
         return False
+    if _began_after_deadline():
+        logger.warning("Not requeueing: DET_LITE_DEADLINE had passed before the job began.")
+        return False
     try:
         if not wants_requeue(_scontrol("show", "job", job)):
             return False
@@ -170,15 +175,37 @@ def requeue() -> bool:
     return True
 
 
+def _began_after_deadline() -> bool:
+    """A requeued job keeps its variables, so it would take one step and stop again, for ever."""
+    from determined_lite.core._deadline import configured_deadline
+
+    with contextlib.suppress(ValueError):  # The command has reported it.
+        deadline, followed_job = configured_deadline(os.environ)
+        return deadline is not None and followed_job is None and deadline.end <= _STARTED
+    return False
+
+
+def is_past_time_limit() -> bool:
+    """Slurm's SIGTERM at the limit looks like any other."""
+    with contextlib.suppress(errors.Error):
+        if job := job_id():
+            return _fields(_scontrol("show", "job", job)).get("Reason") == "TimeLimit"
+    return False
+
+
 def wants_requeue(description: str) -> bool:
     """By `scontrol show job`. Both scancel and preemption send SIGTERM; only the job's state differs."""
-    # A job's name comes first and could hold anything.
-    fields = dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", description.partition("\n")[2])))
+    fields = _fields(description)
     if fields.get("BatchFlag", "0") == "0" or fields.get("Requeue") == "0":
         return False
     if fields.get("Restarts", "0") != os.environ.get("SLURM_RESTART_COUNT", "0"):
         return False
     return fields.get("JobState") == "RUNNING" or fields.get("Reason") == "TimeLimit"
+
+
+def _fields(description: str) -> dict[str, str]:
+    # A job's name comes first and could hold anything.
+    return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", description.partition("\n")[2])))
 
 
 def _scontrol(*arguments: str) -> str:

@@ -5,10 +5,10 @@ import logging
 import os
 import select
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import IO
 
-from determined_lite import _secrets, errors
+from determined_lite import errors
 from determined_lite._background import Periodic
 from determined_lite.backends._supervision import Held, Orders
 from determined_lite.record._output import OutputBuffer, OutputWriter
@@ -18,20 +18,14 @@ logger = logging.getLogger(__name__)
 
 _STORE_INTERVAL = 2.0
 _TAIL = 4096
-_SHORTEST_SECRET = 8  # Hiding every "1" or "true" would only garble the output.
 _DRAIN_SECONDS = 5.0
 
 
 class Capture:
-    def __init__(self, orders: Orders, node: int, environment: Mapping[str, str]) -> None:
+    def __init__(self, orders: Orders, node: int, secrets: Sequence[str]) -> None:
         self.tail = b""
         self._orders = orders
         self._node = node
-        secrets = [
-            value
-            for name, value in environment.items()
-            if len(value) >= _SHORTEST_SECRET and _secrets.mask(value, name) == _secrets.MASK
-        ]
         self._buffer = OutputBuffer(secrets)
         self._held: Held | None = None
         self._writer: OutputWriter | None = None

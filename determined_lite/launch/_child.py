@@ -1,16 +1,19 @@
 """One start of the command on this machine."""
 
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from determined_lite.backends._stop import StopReason
 from determined_lite.backends._supervision import Orders, write_stop_file
 from determined_lite.launch import _processes
 from determined_lite.launch._capture import Capture
+from determined_lite.launch._hiding import secrets_given
 from determined_lite.launch._job import Job
 from determined_lite.launch._torchrun import ONE_MACHINE
 
@@ -41,7 +44,7 @@ class Child:
             mark: "1",
         }
         self._process = subprocess.Popen(
-            _command_line(job, torchrun_options),
+            _command_line(job, torchrun_options, environment),
             cwd=job.folder,
             env=environment,
             stdin=None if job.echo else subprocess.DEVNULL,
@@ -49,7 +52,7 @@ class Child:
             stderr=subprocess.PIPE if job.echo and not _share_a_file(1, 2) else subprocess.STDOUT,
             start_new_session=True,
         )
-        self.output = Capture(orders, node, environment)
+        self.output = Capture(orders, node, secrets_given(job.command, environment, orders.storage))
         for pipe, descriptor in ((self._process.stdout, 1), (self._process.stderr, 2)):
             if pipe:
                 self.output.read(pipe, descriptor if job.echo else None)
@@ -79,7 +82,7 @@ class Child:
         self.output.drain()
 
 
-def _command_line(job: Job, torchrun_options: Sequence[str]) -> list[str]:
+def _command_line(job: Job, torchrun_options: Sequence[str], environment: Mapping[str, str]) -> list[str]:
     command = list(job.command)
     if command[0].endswith(".py") and not os.access(os.path.join(job.folder or "", command[0]), os.X_OK):
         command.insert(0, sys.executable)
@@ -87,9 +90,19 @@ def _command_line(job: Job, torchrun_options: Sequence[str]) -> list[str]:
         command[0] = f"./{command[0]}"
     if job.nproc_per_node is None:
         return command
+    _check_program(command[0], job, environment)
     options = torchrun_options or ONE_MACHINE
     agent = [sys.executable, "-m", "determined_lite.launch._torchrun"]
     return [*agent, *options, f"--nproc-per-node={job.nproc_per_node}", "--", *command]
+
+
+def _check_program(program: str, job: Job, environment: Mapping[str, str]) -> None:
+    """torchrun would only crash on it, and be restarted."""
+    places = [""] if "/" in program else os.get_exec_path(environment)
+    paths = [os.path.join(job.folder or ".", place, program) for place in places]
+    if not any(map(shutil.which, paths)):
+        code = errno.EACCES if any(map(os.path.exists, paths)) else errno.ENOENT
+        raise OSError(code, os.strerror(code), program)
 
 
 def _share_a_file(first: int, second: int) -> bool:

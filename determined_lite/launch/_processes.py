@@ -39,6 +39,8 @@ class ProcessTree:
         return self
 
     def new_folder(self) -> str:
+        if not os.path.lexists(self.folder):  # A cleaner of temporary folders has been here.
+            os.mkdir(self.folder, 0o700)
         return tempfile.mkdtemp(dir=self.folder)
 
     def __exit__(self, *_: object) -> None:

@@ -6,10 +6,12 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from determined_lite import errors
+from determined_lite._background import Periodic
 from determined_lite.backends._stop import StopReason
+from determined_lite.backends._supervision import STOP_FILE_VARIABLE
 from determined_lite.launch import _allocation
 from determined_lite.launch._follower import Follower
 from determined_lite.launch._job import FRUITLESS_ATTEMPTS, Job, Result
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 # Carries the job to the followers that we start. It can hold secrets, so it is not an argument.
 _FOLLOWER_VARIABLE = "DET_LITE_FOLLOWER"
+
+_STOP_FILE_INTERVAL = 0.5
 
 
 def run_job(
@@ -65,6 +69,7 @@ def _lead(job: Job, company: contextlib.AbstractContextManager[Peers | None]) ->
         with company as peers:
             supervisor = Supervisor(job, peers=peers)
             signals.enter_context(stop_on_signals(supervisor.request_stop))
+            signals.enter_context(_heeding_stop_file(supervisor.request_stop))
             with _allocation.heeding_preemption(supervisor.request_stop):
                 result = supervisor.run()
         subject = "The command" if result.run is None else f"Run {result.run}"
@@ -77,8 +82,25 @@ def _lead(job: Job, company: contextlib.AbstractContextManager[Peers | None]) ->
 
 def _follow(job: Job, cluster: Cluster, secret: str | None) -> int:
     follower = Follower(job, cluster, secret)
-    with stop_on_signals(follower.request_stop):
+    with stop_on_signals(follower.request_stop), _heeding_stop_file(follower.request_stop):
         return follower.run()
+
+
+@contextlib.contextmanager
+def _heeding_stop_file(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
+    """The command gets a stop file of ours in place of the user's, so it cannot see that one."""
+    path = os.environ.get(STOP_FILE_VARIABLE, "")
+    watch = Periodic(
+        "Looking for the stop file",
+        lambda: os.path.exists(path) and request_stop(StopReason.SUPERVISOR),
+        _STOP_FILE_INTERVAL,
+    )
+    if path:
+        watch.start()
+    try:
+        yield
+    finally:
+        watch.stop()
 
 
 @contextlib.contextmanager
@@ -106,8 +128,8 @@ def _deserves_requeue(result: Result) -> bool:
     cut_short = result.outcome == "failed" and result.stop.ending.outcome == "preempted"
     if result.outcome != "preempted" and not cut_short:
         return False
-    out_of_time = StopReason.DEADLINE.ending.reason
-    if (result.stop == StopReason.DEADLINE or result.reason == out_of_time) and _is_stuck(result):
+    warned = result.stop == StopReason.DEADLINE or result.reason == StopReason.DEADLINE.ending.reason
+    if (warned or _allocation.is_past_time_limit()) and _is_stuck(result):
         logger.warning(
             "Not requeueing: %d attempts in a row made no new checkpoint. Give the job more time.",
             FRUITLESS_ATTEMPTS,

@@ -16,6 +16,7 @@ from typing import Any
 from determined_lite import _secrets, errors
 from determined_lite.backends._supervision import STOP_FILE_VARIABLE
 from determined_lite.info import SUPERVISOR_VARIABLE
+from determined_lite.launch._hiding import spells_out_secret
 from determined_lite.launch._job import DEFAULT_GRACE, Job
 from determined_lite.launch._nodes import holds_secret
 from determined_lite.launch._processes import MARK_PREFIX
@@ -34,7 +35,7 @@ _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_J
 _JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "TORCHELASTIC_", MARK_PREFIX)
 _JOB_NAMES = (*TORCHRUN_NAMES, "MASTER_ADDR", "MASTER_PORT", "DET_LITE_DEADLINE", "DET_LITE_RUN")
 _SUPERVISOR_NAMES = (SUPERVISOR_VARIABLE, STOP_FILE_VARIABLE, "DET_LITE_JOB_SECRET")
-# Carries arguments that hold secrets, since Slurm keeps a job's script and shows it.
+# Carries arguments and set-up lines that hold secrets, since Slurm keeps a job's script and shows it.
 _SECRET_PREFIX = "DET_LITE_SECRET_ARGUMENT_"
 
 _LOG_INTERVAL = 0.2
@@ -167,10 +168,11 @@ def submit(
             f"Slurm cannot write logs under a path with a backslash. Give another --log-dir: {root}"
         )
     words, hidden = _without_secrets(arguments)
+    setup = [_line_without_secrets(line, hidden) for line in resources.setup]
     shown = {key: value for key, value in (environment or {}).items() if _secrets.mask(value, key) == value}
     hidden |= {key: value for key, value in (environment or {}).items() if key not in shown}
     script = render(
-        resources,
+        dataclasses.replace(resources, setup=setup),
         [sys.executable, "-m", "determined_lite", *words],
         name=label,
         folder=os.getcwd(),
@@ -222,6 +224,14 @@ def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str
     return words, hidden
 
 
+def _line_without_secrets(line: str, hidden: dict[str, str]) -> str:
+    if not spells_out_secret(line):
+        return line
+    name = f"{_SECRET_PREFIX}{len(hidden)}"
+    hidden[name] = line
+    return f'eval "${{{name}?}}"'
+
+
 def _point_link_at(folder: pathlib.Path) -> None:
     link = folder.with_name(LATEST_LINK)
     draft = folder.with_name(f".{folder.name}")
@@ -240,12 +250,19 @@ def _copy_new_output(pattern: pathlib.Path, offsets: dict[pathlib.Path, int]) ->
             log.seek(offsets.setdefault(path, 0))
             while data := log.read(1 << 20):
                 if path != next(reversed(offsets)) or (path != pattern and not offsets[path]):
-                    sys.stdout.buffer.write(f"==> {path.name} <==\n".encode())
+                    _write(f"==> {path.name} <==\n".encode())
                 offsets[path] = offsets.pop(path) + len(data)
-                sys.stdout.buffer.write(data)
+                _write(data)
                 copied = True
     sys.stdout.flush()
     return copied
+
+
+def _write(data: bytes) -> None:
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(data)
+    else:  # a notebook's
+        sys.stdout.write(data.decode(errors="replace"))
 
 
 def _final_state(job: str) -> str | None:

@@ -141,8 +141,8 @@ class Supervisor:
             tail = child.output.tail.decode(errors="replace")
             reason = verdict.reason and _secrets.mask_text(verdict.reason)
             result = Result(verdict.outcome, verdict.exit_code, reason, stop=self._stop, tail=tail)
-            if reported.held:
-                result = result._replace(**reported.held[-1]._asdict())
+            if held := reported.deciding[0]:
+                result = result._replace(**held._asdict())
             if reported.held and reported.ending is None:
                 last_line = f"det-lite: {reason}\n"
                 if not reported.refusal:  # The run, or this attempt's number, is another's by now.

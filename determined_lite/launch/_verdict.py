@@ -51,7 +51,7 @@ def local_exit(code: int, reported: Reported, who: str = "the command") -> Exit:
 
 def judge(exit: Exit, reported: Reported, stop: StopReason) -> Verdict:
     """The recorded outcome counts, because a script that was preempted exits 0 like one that completed."""
-    code, ending = shell_code(exit.code), reported.ending
+    code, ending = shell_code(exit.code), reported.deciding[1]
     if reported.refusal:
         return Verdict("failed", code or 1, reported.refusal)
     if ending is None:

@@ -1,5 +1,7 @@
 """The command line, and the parts of Slurm support that need no Slurm."""
 
+import contextlib
+import io
 import json
 import random
 import subprocess
@@ -8,8 +10,9 @@ import pytest
 
 from determined_lite import __version__, launch
 from determined_lite.launch._allocation import wants_requeue
+from determined_lite.launch._hiding import secrets_given
 from determined_lite.launch._sbatch import Resources, render, warning_seconds
-from determined_lite.launch._slurm import submission_environment
+from determined_lite.launch._slurm import _copy_new_output, submission_environment
 from tests.launch.support import PYTHON, det_lite
 from tests.support.processes import run_script
 
@@ -73,8 +76,22 @@ def test_no_secret_reaches_the_script():
     storage = {"type": "s3", "bucket": "b", "access_key": "hunter1", "secret_key": "hunter2"}
     environment = {"WANDB_API_KEY": "hunter3", "PLAIN": "shown"}
     command = ["python", "a.py", "password=hunter4", "https://me:hunter5@host"]
-    script = launch.slurm(command, storage=storage, environment=environment, dry_run=True).script
-    assert "hunter" not in script and "export PLAIN=shown" in script
+    setup = ["export HF_TOKEN=hunter6", "login --password 'hunter7 $x'", 'export HF_TOKEN="$(cat token)"']
+    script = launch.slurm(command, storage=storage, environment=environment, setup=setup, dry_run=True).script
+    assert "hunter" not in script and "export PLAIN=shown" in script and setup[2] in script
+
+
+def test_secrets_are_found_in_shell_commands_and_storage_settings():
+    command = ["sh", "-c", "train --api-key 'hunter1 hunter1' --lr 0.00000001 --password short"]
+    storage = json.dumps({"type": "s3", "bucket": "the-bucket", "secret_key": "hunter2hunter2"})
+    assert secrets_given(command, {"HOME": "/home/hunter"}, storage) == ["hunter1 hunter1", "hunter2hunter2"]
+
+
+def test_a_log_can_be_followed_in_a_notebook(tmp_path):
+    (tmp_path / "job.log").write_bytes(b"step 1\n")
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        _copy_new_output(tmp_path / "job.log", {})
+    assert shown.getvalue() == "step 1\n"
 
 
 def test_any_words_survive_the_shell():

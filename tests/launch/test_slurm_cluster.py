@@ -168,6 +168,28 @@ def three_attempts_without_progress_end_the_requeueing(cluster, folder, _):
     assert "Give the job more time" in job.output()
 
 
+@scenario
+def slurms_own_signal_at_the_time_limit_counts_as_running_out_of_time(cluster, folder, _):
+    script = write_counter(folder, leaving="break")
+    job = Submitted(cluster, folder, "--", PYTHON, script, env={"DET_LITE_DEADLINE": "off"})
+    for attempt in (1, 2):
+        job.wait_for(f"listening in attempt {attempt}")
+        cluster.call("scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_for("listening in attempt 3")
+    cluster.call("scontrol", "update", f"JobId={job.id}", "EndTime=now")
+    assert states(job.finish("TIMEOUT", restarts=2)) == ["preempted"] * 3
+    assert "Give the job more time" in job.output()
+
+
+@scenario
+def a_deadline_that_has_passed_ends_the_requeueing(cluster, folder, _):
+    job = Submitted(
+        cluster, folder, "--", PYTHON, write_counter(folder), env={"DET_LITE_DEADLINE": "2020-01-01"}
+    )
+    assert states(job.finish("FAILED")) == ["preempted"]
+    assert "DET_LITE_DEADLINE had passed" in job.output()
+
+
 def _submit_own_script(cluster, folder, option, line):
     (folder / "own.sh").write_text(f"#!/bin/bash\n#SBATCH {option}\nexport RES_OPTIONS=attempts:0\n{line}\n")
     job = cluster.call(
@@ -219,7 +241,7 @@ def arguments_and_folders_arrive_as_typed(cluster, folder, _):
     options = [
         "--follow",
         "--setup",
-        "export SETUP='set up'",
+        "export SETUP='set up' HF_TOKEN=hunter2",
         "--sbatch",
         '--comment=a "b" \\ #c',
         "-J",

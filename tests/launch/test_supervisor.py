@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from determined_lite import list_runs, open_run
+from determined_lite import list_runs
 from determined_lite.launch._job import Job
 from determined_lite.launch._supervisor import Supervisor
 from determined_lite.record._state import open_log
@@ -92,12 +92,13 @@ def test_crashes_restart_from_the_last_checkpoint_and_each_keeps_its_output(tmp_
     crashes = ["os.kill(os.getpid(), 9)", "1 / 0", "os._exit(0)", "sys.exit(3)", "0"]
     write_counter(
         tmp_path,
-        before="print('token', os.environ['HF_TOKEN'])",
+        before="print('token', os.environ['HF_TOKEN'], os.environ['PROXY'], *sys.argv[1:])",
         arguments="resume='never'",
         inside=f"step += 10; save(); eval({crashes!r}[ctx.info.attempt - 1])",
         done="True",
     )
-    output = det_lite(tmp_path, "run", *TRAIN, env={"HF_TOKEN": "hf_0123456789"})
+    env = {"HF_TOKEN": "hf_0123456789", "PROXY": "http://me:0123456789@host"}
+    output = det_lite(tmp_path, "run", *TRAIN, "--api-key", "key-0123456789", "--lr=0.123456789", env=env)
     assert re.findall(r"began at (\d+)", output) == ["0", "10", "20", "30", "40"]
     run = only_run(tmp_path)
     assert states(run) == ["failed"] * 4 + ["completed"]
@@ -105,7 +106,7 @@ def test_crashes_restart_from_the_last_checkpoint_and_each_keeps_its_output(tmp_
     kept = [stored_output(tmp_path / "storage", run.name, number) for number in (1, 2)]
     assert "began at 0 " in kept[0] and "SIGKILL" in kept[0] and "began at 10" not in kept[0]
     assert "ZeroDivisionError" in kept[1]
-    assert "token ********" in kept[0]
+    assert "token ******** http://********@host --api-key ******** --lr=0.123456789" in kept[0]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,32 @@ def test_what_a_restart_cannot_mend_is_not_restarted(tmp_path):
     changed = det_lite(tmp_path, "run", "--run=one", *TRAIN, "2", expect=1)
     missing = det_lite(tmp_path, "run", "--", "no-such-program", expect=127)
     assert "other hparams" in changed and "'no-such-program' cannot be started" in missing
-    assert "Restart" not in changed + missing
+    ranks = det_lite(tmp_path, "run", "--nproc-per-node=2", "--", "no-such-program", expect=127)
+    assert "'no-such-program' cannot be started" in ranks
+    assert "Restart" not in changed + missing + ranks
+
+
+@pytest.mark.parametrize(
+    ("second_run", "body", "code"),
+    [("evaluate", "pass", 75), ("evaluate", "1 / 0", 75), ("train", "pass", 0)],
+)
+def test_a_preempted_run_counts_until_the_script_has_completed_that_run(tmp_path, second_run, body, code):
+    source = f"""
+        from determined_lite import core
+        with core.init(run="train") as ctx:
+            assert ctx.preempt.should_preempt()
+        with core.init(run={second_run!r}):
+            {body}
+    """
+    write_script(tmp_path / "train.py", source)
+    output = det_lite(tmp_path, "run", *TRAIN, expect=code, env={"DET_LITE_DEADLINE": "2020-01-01"})
+    assert "det-lite: Run train " in output and "Restart" not in output
+
+
+def test_a_restart_survives_a_cleaner_of_temporary_folders(tmp_path):
+    (tmp_path / "temp").mkdir()
+    script = "[ -e cleaned ] || { touch cleaned; rm -r temp/*; exit 1; }"
+    det_lite(tmp_path, "run", "--", "sh", "-c", script, env={"TMPDIR": tmp_path / "temp"})
 
 
 def test_an_evicted_attempt_does_not_fight_back(tmp_path):
@@ -200,22 +226,13 @@ def test_a_closed_output_does_not_end_training(tmp_path):
     assert stored_output(tmp_path / "storage", run.name, 1).count("x" * 1000) == 1000
 
 
-def test_a_stop_file_needs_no_supervisor(tmp_path):
-    source = """
-        import time
-        from determined_lite import core
-        with core.init(run="one", checkpoint_storage="storage") as ctx:
-            print("listening")
-            while not ctx.preempt.should_preempt():
-                time.sleep(0.01)
-    """
-    with Process(
-        tmp_path, write_script(tmp_path / "a.py", source), env={"DET_LITE_STOP_FILE": "halt"}
-    ) as job:
+def test_the_users_own_stop_file_is_heeded(tmp_path):
+    write_counter(tmp_path)
+    with start(tmp_path, "run", *TRAIN, env={"DET_LITE_STOP_FILE": "halt"}) as job:
         job.wait_for("listening")
         (tmp_path / "halt").touch()
-        assert job.wait() == 0
-    assert open_run("one", tmp_path / "storage").state == "preempted"
+        assert job.wait() == 75
+    assert len(only_run(tmp_path).checkpoints()) == 1
 
 
 def test_supervisors_run_side_by_side_and_leave_no_thread(tmp_path):

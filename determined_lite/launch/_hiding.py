@@ -1,0 +1,35 @@
+"""Finding the secrets that a command was given, so that they stay out of its script and stored output."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from determined_lite import _secrets
+
+_SHORTEST_SECRET = 8  # Hiding every "1" or "true" would only garble the output.
+
+
+def secrets_given(command: Sequence[str], environment: Mapping[str, str], storage: str | None) -> list[str]:
+    """Longest first, since one can hold another."""
+    pairs = list(zip(command, _secrets.mask_arguments(command), strict=True))
+    pairs += [(value, _secrets.mask(value, name)) for name, value in environment.items()]
+    for location in (storage, environment.get("DET_LITE_STORAGE")):
+        with contextlib.suppress(ValueError):
+            config = json.loads(location or "")
+            pairs.append((json.dumps(config), json.dumps(_secrets.mask(config))))
+    found = {part.strip("'\"") for pair in pairs for part in _masked_parts(*pair)}
+    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def spells_out_secret(line: str) -> bool:
+    """Whether a shell line holds a secret itself, as `export HF_TOKEN=$(cat file)` does not."""
+    parts = _masked_parts(line, *_secrets.mask_arguments([line]))
+    return any(not part.lstrip('"').startswith(("$", "`")) for part in parts)
+
+
+def _masked_parts(text: str, masked: str) -> Iterable[str]:
+    if text == masked:
+        return ()
+    found = re.fullmatch("(.*?)".join(map(re.escape, masked.split(_secrets.MASK))), text, re.DOTALL)
+    return found.groups() if found else (text,)
