@@ -10,11 +10,12 @@ import types
 
 import pytest
 
+from determined_lite import open_run
 from determined_lite.core._distributed import DistributedContext, detect
 from determined_lite.ranks._layout import TORCHRUN_NAMES
 from determined_lite.ranks._places import first_node
 from determined_lite.ranks._wire import Seal
-from tests.support.processes import run_script, wait_until, write_script
+from tests.support.processes import Job, wait_until, write_script
 from tests.support.ranks import NO_DNS, Ranks, free_port, rank_outcomes, run_ranks, without_dns_warning
 
 NO_LAUNCHER = dict.fromkeys([*TORCHRUN_NAMES, "MASTER_ADDR", "MASTER_PORT", "DET_LITE_JOB_SECRET"])
@@ -223,11 +224,12 @@ def test_one_machine_listens_on_loopback_only_whatever_its_address():
     assert run_ranks(listening_addresses, 2, env={"MASTER_ADDR": "chief.invalid"}) == [["127.0.0.1"], []]
 
 
-def test_real_torchrun_restarts_its_workers_on_the_same_store(tmp_path):
+def test_plain_torchrun_restarts_its_workers_on_the_same_store_and_a_file_stops_them(tmp_path):
     script = write_script(
         tmp_path / "train.py",
         """
-        import os, sys
+        import os, sys, time
+        from determined_lite import core
         from determined_lite.core._distributed import detect
 
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -236,6 +238,18 @@ def test_real_torchrun_restarts_its_workers_on_the_same_store(tmp_path):
         if attempt == "0":
             first.broadcast(None) if first.rank == 0 else os._exit(1)
         first.close()
+
+        if first.rank == 0:
+            del os.environ["DET_LITE_STOP_FILE"]  # as if the file were on another machine
+        with core.init(run="job", checkpoint_storage="storage") as ctx:
+            step = 0
+            while not ctx.preempt.should_preempt():
+                if (step := step + 1) == 2 and first.rank == 0:
+                    print("training")
+                time.sleep(0.02)
+            with ctx.checkpoint.store_path({"steps_completed": step}, shard=True) as (folder, _):
+                (folder / f"rank-{first.rank}").write_text(str(step))
+
         second = detect()
         sys.stdout.write(f"result {second.allgather((attempt, second.rank))}\\n")
         if (child := os.fork()) == 0:
@@ -246,5 +260,14 @@ def test_real_torchrun_restarts_its_workers_on_the_same_store(tmp_path):
     )
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    output = without_dns_warning(run_script(tmp_path, *torchrun, script, env=NO_DNS))
+    with Job(tmp_path, *torchrun, script, env={**NO_DNS, "DET_LITE_STOP_FILE": "halt"}) as job:
+        job.wait_for("training", 120)
+        (tmp_path / "halt").touch()
+        assert job.wait() == 0, job.output
+    run = open_run("job", tmp_path / "storage")
+    (checkpoint,) = run.checkpoints()
+    shards = checkpoint.download(tmp_path / "copy").glob("rank-*")
+    assert [int(shard.read_text()) for shard in shards] == [checkpoint.steps_completed] * 2
+    assert run.state == "preempted"
+    output = without_dns_warning(job.output)
     assert output[output.index("result") :] == "result [('1', 0), ('1', 1)]\n" * 2
