@@ -155,6 +155,9 @@ def _split(arguments: Sequence[str], words: Sequence[str], several: dict[str, li
         elif collecting and word in strays:
             strays.remove(word)
             several[collecting].append(word)
+    typed = [word.partition("=")[2] if word.startswith("-") else word for word in arguments[:end]]
+    for values in several.values():
+        values.sort(key=lambda value: typed.index(value) if value in typed else len(typed))
     if strays or not after:
         found = f"{strays[0]!r} belongs to no option" if strays else "There is no command"
         raise ValueError(f"{found}. Give each command after --, such as: -- python train.py")
