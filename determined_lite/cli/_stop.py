@@ -25,7 +25,9 @@ def stop(
 
     Its supervisor neither restarts nor requeues it. Starting it again by hand continues it.
     """
-    name, log = _lookup.find_run(open_store(storage), run)
+    store = open_store(storage)
+    name, _ = _lookup.find_run(store, run)
+    log = _lookup.open_for_writing(store, name)
     _stops.request_stop(log)
     view = Run(name, log)
     state, last = view.state, log.state.attempts[-1]

@@ -45,7 +45,9 @@ def _is_name(name: str) -> bool:
 
 def open_for_writing(store: ObjectStore, name: str) -> RunLog:
     """Looking before each append is right on every store, and needs no probe to be written."""
-    return open_log(store, name, exclusive=False)
+    log = open_log(store, name, exclusive=False)
+    log.check_complete()
+    return log
 
 
 def tensorboard_folder(run: str, about: dict[str, object]) -> str:
@@ -57,14 +59,14 @@ def tensorboard_folder(run: str, about: dict[str, object]) -> str:
 def find_run(store: ObjectStore, typed: str, *, half_removed: bool = False) -> tuple[str, RunLog]:
     """By its name, its W&B id, or the start of its name. `half_removed` admits what a removal has left."""
     name = _trackers.resolve_run(store, check_name(typed, "run name"))
-    log = open_for_writing(store, name)
+    log = open_log(store, name)
     if log.state.attempts or (half_removed and log.state.removing is not None):
         return name, log
     if log.state.removals:
         raise errors.RunNotFound(f"Run {name!r} has been removed from {store.url}.")
     matches = []
     for name in run_names(store):
-        if name.startswith(typed) and (log := open_for_writing(store, name)).state.attempts:
+        if name.startswith(typed) and (log := open_log(store, name)).state.attempts:
             matches.append((name, log))
             if len(matches) > _SHOWN_MATCHES:
                 break

@@ -72,6 +72,14 @@ def test_each_deletion_is_decided_again_and_none_is_added(storage):
     assert saved_steps(storage) == [1, 3, 4]
 
 
+def test_a_log_with_lost_entries_is_left_alone(storage):
+    ids = make_run(storage, [1, 2, 3, 4, 5])
+    for entry in sorted(pathlib.Path(storage, _layout.run("job"), "log").iterdir())[6:10]:
+        entry.unlink()
+    assert "is missing" in det_lite("gc", "--keep-latest", 1, "--yes", expect=1).stderr
+    assert folders(storage) == set(ids)
+
+
 def test_a_misspelt_metric_deletes_nothing(storage):
     make_run(storage, [1, 2, 3])
     made = plan(Wishes(core.Keep(latest=1, best=1, metric="los")))
