@@ -8,8 +8,8 @@ import subprocess
 import time
 
 from determined_lite._background import Periodic
+from determined_lite._variables import read_seconds
 from determined_lite.ranks._layout import Environment
-from determined_lite.ranks._settings import read_seconds
 
 logger = logging.getLogger(__name__)
 

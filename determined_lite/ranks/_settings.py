@@ -1,8 +1,8 @@
 """The environment variables that govern how ranks meet and how patient they are."""
 
 import dataclasses
-import math
 
+from determined_lite._variables import read_seconds
 from determined_lite.ranks._layout import Environment
 
 
@@ -21,16 +21,3 @@ class Settings:
             warning_interval=read_seconds(environment, "DET_LITE_SLOW_RANK_WARNING", 60),
             network_timeout=read_seconds(environment, "DET_LITE_NETWORK_TIMEOUT", 30),
         )
-
-
-def read_seconds(environment: Environment, name: str, default: float) -> float:
-    text = environment.get(name)
-    if not text:
-        return default
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"{name} must be a positive number of seconds, not {text!r}.")
-    return seconds

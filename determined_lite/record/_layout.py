@@ -1,13 +1,20 @@
 """Where each part of the record lies under the storage root."""
 
+import os
+
 from determined_lite.constants import RECORD_ROOT
 from determined_lite.storage._store import check_name
 
 RUNS = f"{RECORD_ROOT}/runs"
-PROBE = f"{RECORD_ROOT}/probe.json"
+EXPERIMENTS = f"{RECORD_ROOT}/experiments"
+MANIFESTS = f"{RECORD_ROOT}/manifests"  # outside the runs' folders, so that an id alone leads to its run
+UNSENT = f"{RECORD_ROOT}/unsent"  # reports that a master did not take
+# One for each user, who could not replace another's in a folder with the sticky bit.
+PROBE = f"{RECORD_ROOT}/probe-{os.getuid()}.json"
 
 # Stands where Determined puts its cluster's id.
 CLUSTER_ID = "local"
+TENSORBOARDS = f"{CLUSTER_ID}/tensorboard/experiment"
 
 
 def run(name: str) -> str:
@@ -19,9 +26,8 @@ def attempt(name: str, number: int) -> str:
 
 
 def manifest(uuid: str) -> str:
-    # Outside the run's folder, so that an id alone leads to its run.
-    return f"{RECORD_ROOT}/manifests/{check_name(uuid, 'checkpoint id')}.json"
+    return f"{MANIFESTS}/{check_name(uuid, 'checkpoint id')}.json"
 
 
 def tensorboard(experiment: str, trial: str) -> str:
-    return f"{CLUSTER_ID}/tensorboard/experiment/{experiment}/trial/{trial}"
+    return f"{TENSORBOARDS}/{experiment}/trial/{trial}"

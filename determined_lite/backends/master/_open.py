@@ -24,7 +24,7 @@ from determined_lite.backends.master._transport import encode
 from determined_lite.backends.standalone._open import open_standalone
 from determined_lite.info import ClusterInfo, describe_task
 from determined_lite.ranks._team import Team
-from determined_lite.record import _hparams
+from determined_lite.record import _hparams, _layout, _sharing
 from determined_lite.storage._store import ObjectStore
 from determined_lite.tensorboard._paths import get_sync_path
 from determined_lite.tensorboard._session import EventSession
@@ -85,7 +85,7 @@ class _Link:
         return self.outbox.close()
 
     def _set_aside(self, letters: list[Letter], store: ObjectStore) -> None:
-        key = f"{_storage.UNSENT}/{self._info.run_name}.{self._info.attempt}.{os.urandom(4).hex()}.jsonl"
+        key = f"{_layout.UNSENT}/{self._info.run_name}.{self._info.attempt}.{os.urandom(4).hex()}.jsonl"
         lines = (encode({"path": f"/api/v1{letter.path}", "body": letter.body}) for letter in letters)
         store.put(key, b"\n".join(lines) + b"\n")
         logger.error(
@@ -151,8 +151,8 @@ def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, te
         _say_what_cannot_apply(options, trial._config)
         if configured is not None:
             _storage.open_root_to_all(events_store)
-        _storage.share_folders(events_store, [sync_path.parents[2].as_posix()])
-        _storage.share_folders(store, _storage.RECORD_FOLDERS)
+        _sharing.share_folders(events_store, [sync_path.parents[2].as_posix()])
+        _sharing.share_folders(store)
         ledger.storage_id = _register(session, trial.trial_id, _storage.config_for_master(location, store))
         warm_start = ledger.choose_warm_start(options.warm_start)
         ledger.use_warm_start(warm_start)

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from determined_lite._variables import read_seconds
 from determined_lite.backends.master import _errors
 from determined_lite.backends.master._transport import Throttled, Transport, Untrusted
 from determined_lite.info import ClusterInfo
-from determined_lite.ranks._settings import read_seconds
 
 logger = logging.getLogger(__name__)
 

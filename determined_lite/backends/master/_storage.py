@@ -1,30 +1,16 @@
 """Where a task's storage is, seen from inside its container and as the master is told."""
 
-import contextlib
 import os
-import pathlib
-import posixpath
-import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from determined_lite import _values, constants, errors
 from determined_lite._discovery import Task
-from determined_lite.record import _layout, _trackers
-from determined_lite.storage import _filesystem, _locate
+from determined_lite.record import _sharing
+from determined_lite.storage import _locate
 from determined_lite.storage._store import ObjectStore
 
 _OUR_KEYS = ("temp_dir", "base_path")  # which a master would refuse
-
-UNSENT = f"{constants.RECORD_ROOT}/unsent"
-# Every trial adds to these, whoever owns it.
-RECORD_FOLDERS = (
-    UNSENT,
-    _layout.RUNS,
-    posixpath.dirname(_layout.manifest("any")),
-    _trackers.UNSYNCED,
-    *(posixpath.dirname(_trackers.place(tracker, "0" * 32)) for tracker in _trackers.TITLES),
-)
 
 
 def experiment_config(task: Task) -> dict[str, Any] | None:
@@ -58,26 +44,7 @@ def open_in_task(location: Any, task: Task) -> ObjectStore:
 def open_root_to_all(store: ObjectStore) -> None:
     """Make a missing root as Determined does: the containers of all the cluster's users write there."""
     if (inside := store.local_path("any")) is not None:
-        _make_with_mode(inside.parent, 0o777)
-
-
-def share_folders(store: ObjectStore, keys: Iterable[str]) -> None:
-    """Make folders as open as the root. Under the umask, the first user's would shut out all others."""
-    if (inside := store.local_path("any")) is not None:
-        with contextlib.suppress(OSError):  # with no root, the first write makes private ones
-            mode = stat.S_IMODE(inside.parent.stat().st_mode)
-            for key in keys:
-                _make_with_mode(inside.parent / key, mode)
-
-
-def _make_with_mode(folder: pathlib.Path, mode: int) -> None:
-    """What exists stays as it is. If this fails, the first write there says why."""
-    with contextlib.suppress(OSError):
-        if not folder.is_dir():
-            _make_with_mode(folder.parent, mode)
-            folder.mkdir()
-            _filesystem.sync_folder(folder.parent)
-            folder.chmod(mode)
+        _sharing.make_with_mode(inside.parent, 0o777)
 
 
 def config_for_master(location: Any, store: ObjectStore) -> dict[str, Any]:
