@@ -79,7 +79,9 @@ def _progress(experiment: Experiment) -> tuple[str, str, int, int]:
 
 
 def _deserves_requeue(worker: SearchWorker) -> bool:
-    if worker.stop != StopReason.DEADLINE or not worker.interrupted:
+    if not worker.interrupted or (
+        worker.stop != StopReason.DEADLINE and not _allocation.is_past_time_limit()
+    ):
         return True
     return any(map(_run._deserves_requeue, worker.interrupted))
 
