@@ -25,7 +25,7 @@ class Child:
         self,
         job: Job,
         orders: Orders,
-        mark: str,
+        tree: _processes.ProcessTree,
         on_exit: Callable[[int], object],
         *,
         node: int = 0,
@@ -33,7 +33,7 @@ class Child:
     ) -> None:
         """`on_exit` gets the return code, on another thread. Raises `OSError` if nothing can be started."""
         self.orders = orders
-        self._mark = mark
+        self._tree = tree
         if job.trial is not None:
             orders.write_trial(job.trial)
         environment = {
@@ -41,7 +41,7 @@ class Child:
             **os.environ,
             **job.environment,
             **orders.to_environment(),
-            mark: "1",
+            tree.mark: "1",
         }
         self._process = subprocess.Popen(
             _command_line(job, torchrun_options, environment),
@@ -52,6 +52,7 @@ class Child:
             stderr=subprocess.PIPE if job.echo and not _share_a_file(1, 2) else subprocess.STDOUT,
             start_new_session=True,
         )
+        tree.guard(self._process.pid)
         self.output = Capture(orders, node, secrets_given(job.command, environment, orders.storage))
         for pipe, descriptor in ((self._process.stdout, 1), (self._process.stderr, 2)):
             if pipe:
@@ -71,14 +72,17 @@ class Child:
 
     def send(self, signum: int) -> None:
         """Signal the command and all that it has started."""
-        _processes.signal_tree(self._mark, signum, self._process.pid if self._waiter.is_alive() else None)
+        _processes.signal_tree(
+            self._tree.mark, signum, self._process.pid if self._waiter.is_alive() else None
+        )
 
     def sweep(self) -> None:
         """End whatever is left, and read the last of its output."""
         if self._process.returncode is None:
             self.send(signal.SIGKILL)
         self._waiter.join()
-        _processes.end_tree(self._mark, self._process.pid)
+        _processes.end_tree(self._tree.mark, self._process.pid)
+        self._tree.guard(None)  # The number may come to mean another's group.
         self.output.drain()
 
 

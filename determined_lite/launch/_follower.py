@@ -85,7 +85,7 @@ class Follower:
         self._child = Child(
             dataclasses.replace(self._job, environment={**self._job.environment, SECRET_VARIABLE: secret}),
             orders,
-            tree.mark,
+            tree,
             lambda code: self._notices.put({"exited": code}),
             node=self._cluster.rank,
             torchrun_options=self._cluster.torchrun_options(port),

@@ -16,8 +16,12 @@ from collections.abc import Iterator
 
 MARK_PREFIX = "DET_LITE_TREE_"
 
-# A shell costs a millisecond to start. It reads a line on an orderly end, and nothing if we die.
-_GUARDIAN = 'trap "" HUP INT TERM USR1 USR2; read -r _ || exec "$@"'
+# A shell costs a millisecond to start. It reads the command's group, and "end" unless we die.
+_GUARDIAN = """
+trap "" HUP INT TERM USR1 USR2
+while read -r line; do [ "$line" = end ] && exit; group=$line; done
+exec "$@" "$group"
+"""
 
 _LEFTOVER_PATIENCE = 2.0
 _KILL_PATIENCE = 10.0
@@ -31,6 +35,7 @@ class ProcessTree:
         self.folder = tempfile.mkdtemp(prefix="det-lite-")
         self._guardian = subprocess.Popen(
             ["/bin/sh", "-c", _GUARDIAN, "det-lite", sys.executable, "-m", __name__, self.mark, self.folder],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -43,9 +48,15 @@ class ProcessTree:
             os.mkdir(self.folder, 0o700)
         return tempfile.mkdtemp(dir=self.folder)
 
+    def guard(self, group: int | None) -> None:
+        """Name the command's process group, since `env -i` or a new process title removes the mark."""
+        assert self._guardian.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._guardian.stdin.write(f"{group or ''}\n".encode())
+
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        self._guardian.communicate(b"\n")
+        self._guardian.communicate(b"end\n")
 
 
 def signal_tree(mark: str, signum: int, group: int | None = None) -> bool:
@@ -98,5 +109,5 @@ def _environments() -> Iterator[tuple[int, bytes]]:
 
 
 if __name__ == "__main__":
-    end_tree(sys.argv[1], patience=0)
+    end_tree(sys.argv[1], int(sys.argv[3]) if sys.argv[3] else None, patience=0)
     shutil.rmtree(sys.argv[2], ignore_errors=True)

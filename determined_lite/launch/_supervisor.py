@@ -121,7 +121,7 @@ class Supervisor:
         relay = Relay(orders.folder, {**os.environ, **self._job.environment}, orders.run or orders.known_run)
         job = dataclasses.replace(self._job, environment={**self._job.environment, **relay.environment})
         try:
-            child = Child(job, orders, tree.mark, self._note_exit, torchrun_options=options)
+            child = Child(job, orders, tree, self._note_exit, torchrun_options=options)
         except OSError as error:
             verdict = Verdict("failed", *cannot_start(error))
             relay.report(verdict.outcome, verdict.reason)

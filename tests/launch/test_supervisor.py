@@ -216,6 +216,14 @@ def test_no_process_is_left(tmp_path, ending):
         wait_until(lambda: not list((tmp_path / "temp").glob("det-lite-????????")))
 
 
+def test_a_command_without_its_environment_ends_with_a_killed_supervisor(tmp_path):
+    script = 'echo "pid $$ began"; exec sleep 120'
+    with start(tmp_path, "run", "--", "env", "-i", "/bin/sh", "-c", script) as job:
+        job.wait_for("began")
+        job.send(signal.SIGKILL)
+        wait_until(lambda: not is_alive(*pids(job.output)))
+
+
 def test_a_closed_output_does_not_end_training(tmp_path):
     write_counter(tmp_path, inside="[print('x' * 1000) for _ in range(1000)]", done="True")
     script = '"$0" -m determined_lite run --storage storage -- "$0" train.py | head -c 1'
