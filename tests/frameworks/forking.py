@@ -82,7 +82,12 @@ def _end_unless_ended(group, log):
 def _serve(modules):
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in ("torch._dynamo", "determined_lite.core", "determined_lite.ranks._connected", *modules):
+    for module in (
+        "torch._dynamo",
+        "determined_lite.core._init",
+        "determined_lite.ranks._connected",
+        *modules,
+    ):
         importlib.import_module(module)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
