@@ -87,9 +87,9 @@ def resident_bytes():
         return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def many_collectives(rank):
+def many_collectives(rank, count):
     with contextlib.closing(detect()) as ranks:
-        for step in range(102_000):
+        for step in range(2000 + count):
             if step == 2000:
                 before = resident_bytes()
             if step % 10:
@@ -100,8 +100,9 @@ def many_collectives(rank):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads memory use from /proc")
-def test_memory_stays_flat_over_100_000_collectives():
-    assert max(run_ranks(many_collectives, 2, timeout=280)) < 400_000
+def test_memory_stays_flat_over_many_collectives():
+    count = 25_000  # Any leak keeps at least a pointer, of 8 bytes, for each.
+    assert max(run_ranks(many_collectives, 2, count, timeout=280)) < 4 * count
 
 
 class NeedsTwoArguments(Exception):
