@@ -33,7 +33,9 @@ def train(storage, run, stop, num_workers, rank=0):
         model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    batches = data.ResumableLoader(Augmented(), 4, seed=5, num_workers=num_workers)
+    # Workers that are not forked would each import torch, at every restart.
+    workers = {"num_workers": num_workers, "multiprocessing_context": "fork"} if num_workers else {}
+    batches = data.ResumableLoader(Augmented(), 4, seed=5, **workers)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": batches}
     seen = []
     with start(storage, run) as ctx:

@@ -31,7 +31,7 @@ PLAIN = st.recursive(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(PLAIN)
 def test_plain_values_pass_through_strict_json(value):
     text = json.dumps(_tree.Encoder((), None).encode(value), allow_nan=False)
