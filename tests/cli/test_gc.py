@@ -163,12 +163,12 @@ def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, wishe
 def test_unfinished_multipart_uploads_are_counted_and_aborted(each_storage):
     make_run(each_storage, [1])
     store = open_store()
-    log = open_log(store, "job")
-    log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": "draft"})
+    log, draft = open_log(store, "job"), "0b0e7d1c-52f4-4c5e-9d55-3f1a2b3c4d5e"
+    log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": draft})
     for _ in ("the crash", "a frozen writer that wakes"):
-        store.begin_upload("draft/weights").put_part(0, [b"x" * 1000])
-        assert [(item.id, item.size) for item in _gc.carry_out(plan(Wishes())).deleted] == [("draft", 1000)]
-        assert not list(store.list_unfinished("draft"))
+        store.begin_upload(f"{draft}/weights").put_part(0, [b"x" * 1000])
+        assert [(item.id, item.size) for item in _gc.carry_out(plan(Wishes())).deleted] == [(draft, 1000)]
+        assert not list(store.list_unfinished(draft))
 
 
 def test_a_removed_run_leaves_only_its_log_and_frees_its_name(each_storage):
