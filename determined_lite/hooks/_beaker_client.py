@@ -13,9 +13,17 @@ if TYPE_CHECKING:
 _DEADLINE_SECONDS = 4
 _LONGEST = 1000
 # What we wrote around the user's words in an earlier attempt.
+_REACHED = r"(\d+%(, ETA \d+[dhms]( \d+[hm])?)?|step [\d,]+)"
 _OUR_STATUS = re.compile(
-    r"\[(\d+%|step [\d,]+|running|completed|preempted|cancelled|failed|killed)\b[^]]*\] ?"
+    rf"\[({_REACHED}|(running|completed|preempted|cancelled|failed|killed)( at {_REACHED})?)\] ?"
 )
+
+
+def users_words(description: str, link: str | None) -> str:
+    """Without our status and our link. Other tasks of the experiment may have put theirs after it."""
+    if ours := _OUR_STATUS.match(description):
+        description = description[ours.end() :]
+    return re.sub(rf"(^| ){re.escape(link)}(?!\S)", "", description) if link else description
 
 
 class Client:
@@ -31,11 +39,9 @@ class Client:
         self._link = link
         if self._description is None:
             reply = self._ask("GetWorkload", beaker_pb2.GetWorkloadRequest(workload_id=self._workload))
-            text = reply.workload.experiment.description
-            ours = _OUR_STATUS.match(text)
-            self._description = text[ours.end() :] if ours else text
+            self._description = reply.workload.experiment.description
         ending = f" {link}" if link else ""
-        words = f"[{status}] {self._description}".removesuffix(ending).rstrip()
+        words = f"[{status}] {users_words(self._description, link)}".rstrip()
         text = words[: _LONGEST - len(ending)] + ending
         request = beaker_pb2.UpdateWorkloadRequest(workload_id=self._workload, description=text)
         self._ask("UpdateWorkload", request)

@@ -131,3 +131,22 @@ def test_configuration_errors(beaker, make_hook, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "beaker", None)
     with pytest.raises(errors.MissingExtra, match=r"determined-lite\[beaker\]"):
         make_hook().check()
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        ("[42%, ETA 1h 5m] mine", "mine"),
+        ("[42%] mine", "mine"),
+        ("[step 1,000] mine", "mine"),
+        ("[preempted at 42%] mine", "mine"),
+        ("[failed run, again] mine", "[failed run, again] mine"),
+        ("[50% of the data] mine", "[50% of the data] mine"),
+        # Tasks of one experiment share its description.
+        ("[killed] mine http://w/a http://w/ab", "mine http://w/ab"),
+    ],
+)
+def test_only_what_an_earlier_attempt_wrote_is_replaced(before, words):
+    from determined_lite.hooks._beaker_client import users_words  # slow, so not at collection
+
+    assert users_words(before, "http://w/a") == words
