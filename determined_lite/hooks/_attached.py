@@ -69,6 +69,8 @@ def environment(hooks: Settings | Sequence[str] | None, *, offline: bool = False
     if offline:
         # The last two reach a script that uses those clients directly.
         variables |= {OFFLINE_VARIABLE: "1", "WANDB_MODE": "offline", "COMET_START_ONLINE": "0"}
+        if os.environ.get("WANDB_MODE") == "disabled":
+            variables["WANDB_MODE"] = "disabled"
     return variables
 
 

@@ -69,13 +69,12 @@ class Sidecar:
             (self.folder / files.FINISHED).touch()
 
     def _next(self) -> tuple[str, dict[str, Any]] | None:
-        line = self._calls.get()
-        self._last_call = time.monotonic()
-        try:
-            method, arguments = json.loads(line)
-        except ValueError:
-            return None  # torn by the trainer's death
-        return None if method == "exit" else (method, arguments)
+        while True:
+            line = self._calls.get()
+            self._last_call = time.monotonic()
+            with contextlib.suppress(ValueError):  # torn by the trainer's death, or by a full disk
+                method, arguments = json.loads(line)
+                return None if method == "exit" else (method, arguments)
 
     def _call(self, client: object, method: str, arguments: dict[str, Any]) -> bool:
         try:

@@ -34,10 +34,15 @@ class Upload(NamedTuple):
     tracker: str
     id: str
     folder: str | None  # None: inside the storage, wherever this machine mounts that
+    suffix: str = ""  # if a removed run, or one in another storage, had this id and attempt before
 
     @property
     def key(self) -> str:
-        return f"{_trackers.UNSYNCED}/{self.tracker}-{self.id}-{self.attempt}.json"
+        return f"{_trackers.UNSYNCED}/{self.tracker}-{self.id}-{self.attempt}{self.suffix}.json"
+
+    @property
+    def place(self) -> str:
+        return f"{_trackers.place(self.tracker, self.id)}/{self.attempt}{self.suffix}"
 
 
 class Result(NamedTuple):
@@ -105,7 +110,7 @@ def _pending(store: ObjectStore) -> list[Upload]:
 
 def _sync_one(store: ObjectStore, upload: Upload) -> Result | None:
     """None if it turns out to have reached the service already."""
-    inside = store.local_path(f"{_trackers.place(upload.tracker, upload.id)}/{upload.attempt}")
+    inside = store.local_path(upload.place)
     folder = pathlib.Path(upload.folder) if upload.folder else inside
     if folder is None or not folder.is_dir():
         raise _Failed(

@@ -12,7 +12,7 @@ from determined_lite.constants import TRAINING
 from determined_lite.hooks import _client_process, _settings, _sync
 from determined_lite.hooks._attached import OFFLINE_VARIABLE
 from determined_lite.hooks._client_process import ClientProcess
-from determined_lite.hooks._hook import End, Hook, Metrics, Position, Start
+from determined_lite.hooks._hook import Checkpoint, End, Hook, Metrics, Position, Start
 from determined_lite.record import _trackers
 from determined_lite.record._state import RunLog
 from determined_lite.storage._locate import default_folder
@@ -74,18 +74,24 @@ class Tracker(Hook, abc.ABC):
         tracker_id = self._place.pop("id")
         _trackers.adopt(log, run.name, self._tracker, tracker_id, **self._place)
 
-        key = f"{_trackers.place(self._tracker, tracker_id)}/{run.attempt}"
-        base = self._setting("dir")
-        in_storage = None if base else log.store.local_path(key)
-        self._folder = in_storage or pathlib.Path(base or default_folder(), key).absolute()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        outside = None if in_storage else str(self._folder)
-        self._upload = _sync.Upload(run.name, run.attempt, self._tracker, tracker_id, outside)
+        self._folder, self._upload = self._new_folder(tracker_id)
         self._journal: pathlib.Path | None = self._folder / _client_process.JOURNAL
         self._rows: list[tuple[int, dict[str, Any]]] = []
         self._links_sent: dict[str, str] = {}
-        self._started = False
+        self._started = self._noted = False
         self._client = ClientProcess(self._tracker, self._folder, offline=self._mode == "offline")
+
+    def _new_folder(self, tracker_id: str) -> tuple[pathlib.Path, _sync.Upload]:
+        """Never a used one, whose marks would pass this attempt off as uploaded."""
+        base = self._setting("dir")
+        upload = _sync.Upload(self.run.name, self.run.attempt, self._tracker, tracker_id, None)
+        while True:
+            in_storage = None if base else self._log.store.local_path(upload.place)
+            folder = in_storage or pathlib.Path(base or default_folder(), upload.place).absolute()
+            if not os.path.lexists(folder):
+                folder.mkdir(parents=True)
+                return folder, upload._replace(folder=None if in_storage else str(folder))
+            upload = upload._replace(suffix=f".{os.urandom(4).hex()}")
 
     @property
     def _log(self) -> RunLog:
@@ -109,9 +115,20 @@ class Tracker(Hook, abc.ABC):
             config=self.run.hparams,
             arguments=_secrets.mask_arguments(sys.argv),
         )
-        _sync.add(self._log.store, self._upload)
         earlier = self._log.state.about.get("links", {}).get(self._title, {})
-        self.run.publish(self._title, earlier.get("url"), self._upload.id)
+        try:
+            self._note_upload()
+        finally:
+            self.run.publish(self._title, earlier.get("url"), self._upload.id)
+
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._note_upload()
+
+    def _note_upload(self) -> None:
+        """Without the note `det-lite sync` finds nothing, so it is tried again until storage takes it."""
+        if self._client is not None and self._started and self._journal and not self._noted:
+            _sync.add(self._log.store, self._upload)
+            self._noted = True
 
     def on_metrics(self, report: Metrics) -> None:
         prefix = "" if report.group == TRAINING else f"{report.group}/"
@@ -149,6 +166,7 @@ class Tracker(Hook, abc.ABC):
             if self._started:
                 self.on_tick()
                 self._send("finish", outcome=end.outcome)
+                self._note_upload()
         finally:
             self._hear(self._client.close(self.exit_timeout * 0.9))
         if not self._client.ended:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import wandb
+from wandb.sdk import mailbox
 
 from determined_lite.hooks import _client_process as files
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 _AXIS = "steps_completed"
 _ROWS_KEPT = 20_000  # W&B sends what it has every 15 s
+# Which one is raised depends on what the call was doing when W&B's background process ended.
+_SERVICE_GONE = (ConnectionError, mailbox.MailboxClosedError, mailbox.HandleAbandonedError)
 
 
 class Client:
@@ -93,9 +96,11 @@ class Client:
         """
         try:
             call()
-        except ConnectionError:
+        except _SERVICE_GONE as error:
             if self._sidecar.offline:
-                raise
+                raise ConnectionError(
+                    "its background process was stopped, but `det-lite sync` still has every value"
+                ) from error
             _end_service()
             self._open()
             self._send_missing_rows()
@@ -114,5 +119,5 @@ class Client:
 
 
 def _end_service() -> None:
-    with contextlib.suppress(ConnectionError, SystemExit):  # it exits if the service ended badly
+    with contextlib.suppress(*_SERVICE_GONE, SystemExit):  # it exits if the service ended badly
         wandb.teardown()

@@ -74,6 +74,7 @@ class FakeWandB:
     def __init__(self):
         self.runs = {}
         self.refusing = False
+        self.on_next_history = None  # called once, and those rows are lost
 
     @property
     def env(self):
@@ -94,6 +95,10 @@ class FakeWandB:
         if path.endswith("/file_stream"):
             run, request = self.runs[path.split("/")[-2]], json.loads(body)
             if chunk := request.get("files", {}).get("wandb-history.jsonl"):
+                if interrupt := self.on_next_history:
+                    self.on_next_history = None
+                    interrupt()
+                    return 500, {}
                 run["history"][chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
             if request.get("complete"):
                 run["exit_codes"].append(request.get("exitcode", 0))

@@ -130,8 +130,10 @@ def test_a_killed_attempt_loses_nothing_and_a_live_one_is_left_alone(wandb, stor
     assert wandb.runs["abc"]["exit_codes"] == [1]
 
 
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
-def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum):
+@pytest.mark.parametrize(
+    ("signum", "during_finish"), [(signal.SIGTERM, False), (signal.SIGKILL, False), (signal.SIGKILL, True)]
+)
+def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum, during_finish):
     hook = patient(hooks.WandB(id="abc", mode="online"))
     with init(hooks=[hook]) as ctx:
         ctx.train.report_training_metrics(1, {"loss": 1.0})
@@ -139,8 +141,11 @@ def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum):
         client = psutil.Process(hook._client._process.pid)
         [service] = client.children()
         client.terminate()  # Slurm signals every process of a job
-        service.send_signal(signum)
-        wait_until(lambda: not service.is_running() or service.status() == psutil.STATUS_ZOMBIE)
+        if during_finish:
+            wandb.on_next_history = lambda: service.send_signal(signum)
+        else:
+            service.send_signal(signum)
+            wait_until(lambda: not service.is_running() or service.status() == psutil.STATUS_ZOMBIE)
         ctx.train.report_training_metrics(2, {"loss": 2.0})
     assert losses(wandb, "abc") == [(1, 1.0), (2, 2.0)]
     assert wandb.runs["abc"]["exit_codes"][-1] == 0
@@ -206,3 +211,35 @@ def test_only_a_disabled_tracker_does_without_its_extra(init, storage, monkeypat
         ctx.train.report_training_metrics(1, {"loss": 1})
     assert "trackers" not in about(storage)
     assert not os.path.exists(storage / ".det-lite/trackers")
+
+
+def test_an_id_that_is_used_again_in_a_new_storage_is_uploaded_again(init, wandb, tmp_path):
+    for value, storage in enumerate([tmp_path / "old", tmp_path / "new"]):
+        hook = patient(hooks.WandB(id="abc", dir=tmp_path / "scratch"))
+        with init(hooks=[hook], checkpoint_storage=storage) as ctx:
+            ctx.train.report_training_metrics(1, {"loss": value})
+        assert states(sync(tmp_path, "--storage", storage)) == [(1, "uploaded")]
+    assert losses(wandb, "abc") == [(1, 0), (1, 1)]
+
+
+def test_neither_an_outage_at_the_start_nor_a_full_disk_loses_the_attempt(
+    init, wandb, storage, tmp_path, monkeypatch, caplog
+):
+    unsynced, folder = storage / _trackers.UNSYNCED, storage / _trackers.place("wandb", "abc") / "1"
+    unsynced.parent.mkdir(parents=True)
+    unsynced.touch()  # in the way of the note that says what to upload
+    with init(hooks=[patient(hooks.WandB(id="abc"))]) as ctx:
+        wait_until(lambda: "WandB.on_start() raised" in caplog.text)
+        unsynced.unlink()
+        ctx.train.report_training_metrics(1, {"loss": 1.0})
+    start, *rest = (folder / "journal.jsonl").read_text().splitlines(keepends=True)
+    (folder / "journal.jsonl").write_text("".join([start, '["log", {"ro\n', *rest]))
+    (folder / "finished").unlink()
+    monkeypatch.setenv("DET_LITE_LEASE_SECONDS", "0.01")
+    assert states(sync(tmp_path)) == [(1, "uploaded")]
+    assert losses(wandb, "abc") == [(1, 1.0)]
+
+
+def test_offline_leaves_a_disabled_wandb_disabled(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert _attached.environment([], offline=True).get("WANDB_MODE", "disabled") == "disabled"
