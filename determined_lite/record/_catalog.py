@@ -229,6 +229,17 @@ def remove_draft(store: ObjectStore, uuid: str) -> None:
     store.delete(_layout.manifest(uuid))
 
 
+def _is_own(log: RunLog, uuid: str) -> bool:
+    """A log that was copied from another run's, or edited, can name any folder."""
+    try:
+        manifest = read_manifest(log.store, uuid)
+    except (errors.RecordCorrupt, errors.NewerFormat):
+        manifest = None
+    if manifest is None:
+        return bool(_UUID.fullmatch(uuid))
+    return manifest.run is not None and _layout.run(manifest.run) == log.prefix
+
+
 def _remove_then_log(
     log: RunLog,
     uuids: Sequence[str],
@@ -240,7 +251,10 @@ def _remove_then_log(
     removed, failures = set(), []
     for uuid in uuids:
         try:
-            remove(uuid)
+            if _is_own(log, uuid):
+                remove(uuid)
+            else:
+                logger.warning("%s/%s is left alone: it is not this run's checkpoint.", log.store.url, uuid)
             removed.add(uuid)
         except errors.StorageError as error:
             failures.append(error)

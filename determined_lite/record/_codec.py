@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from determined_lite import errors
+from determined_lite.record import _shapes
 from determined_lite.storage._store import ObjectStore
 
 FORMAT = 1
@@ -35,7 +36,7 @@ def encode(document: dict[str, Any]) -> bytes:
     return wrap(to_json(document))
 
 
-def read(store: ObjectStore, key: str) -> dict[str, Any] | None:
+def read(store: ObjectStore, key: str, shape: _shapes.Shape | None = None) -> dict[str, Any] | None:
     """The document at `key`, or None if there is none."""
     try:
         data = store.get(key)
@@ -55,6 +56,7 @@ def read(store: ObjectStore, key: str) -> dict[str, Any] | None:
         document = json.loads(parts[3], object_hook=_untag_float if tagged else None)
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
+        _shapes.check(document, shape or {})
         return document
 
 
@@ -63,7 +65,7 @@ def interpreting(store: ObjectStore, key: str) -> Iterator[None]:
     """Report a document of the wrong shape as damage."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(store, key, str(cause)) from error
 

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from determined_lite import errors
-from determined_lite.record import _codec, _layout
+from determined_lite.record import _codec, _layout, _shapes
 from determined_lite.record._holder import Holder
 from determined_lite.record._state import AttemptEntry, RunLog
 from determined_lite.storage._store import ObjectStore
@@ -37,9 +37,10 @@ def write_heartbeat(store: ObjectStore, run: str, attempt: int, summary: dict[st
 
 
 def read_heartbeat(store: ObjectStore, run: str, attempt: int) -> dict[str, Any]:
+    """Empty if there is none that can be read. A newer release's attempt is refused by its log."""
     try:
-        return _codec.read(store, _key(run, attempt)) or {}
-    except errors.RecordCorrupt:
+        return _codec.read(store, _key(run, attempt), _shapes.HEARTBEAT) or {}
+    except (errors.RecordCorrupt, errors.NewerFormat):
         return {}
 
 

@@ -1,11 +1,13 @@
 """Metric history: each attempt's rows in chunks, and the rule that rolls them back."""
 
 import collections
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from determined_lite.record import _codec, _layout
+from determined_lite import errors
+from determined_lite.record import _codec, _layout, _shapes
 from determined_lite.record._rows import MetricRow
 from determined_lite.record._state import AttemptEntry, Point
 from determined_lite.storage._store import ObjectStore
@@ -33,6 +35,7 @@ class HistoryWriter:
         self._chunk_start = 0
         self._encoded = 0
         self._stored = 0
+        self._stored_pieces = 0  # of the open chunk
 
     def add(self, row: MetricRow) -> int:
         """Queue a row, and return how many are waiting."""
@@ -50,10 +53,19 @@ class HistoryWriter:
                 while self._encoded < target and size < _CHUNK_BYTES:
                     size += self._encode(min(target - self._encoded, _ROWS_AT_ONCE))
                 body = b'{"rows":[%s]}' % b",".join(self._chunk)
-                self._store.put(f"{self._folder}/{self._chunk_start:012d}.json", _codec.wrap(body))
-                self._stored = self._encoded
+                try:
+                    self._store.put(f"{self._folder}/{self._chunk_start:012d}.json", _codec.wrap(body))
+                except errors.StorageError:
+                    # A nearly full disk may have room for the new rows, though not for all of them again.
+                    self._close_chunk()
+                    raise
+                self._stored, self._stored_pieces = self._encoded, len(self._chunk)
                 if size >= _CHUNK_BYTES:
-                    self._chunk, self._chunk_start = [], self._stored
+                    self._close_chunk()
+
+    def _close_chunk(self) -> None:
+        del self._chunk[: self._stored_pieces]
+        self._chunk_start, self._stored_pieces = self._stored, 0
 
     def _encode(self, count: int) -> int:
         piece = _codec.to_json([self._queue[index] for index in range(count)])[1:-1]
@@ -103,8 +115,8 @@ def read_history(
         if number not in line and not abandoned:
             continue
         point = line.get(number)
-        for start in _chunk_starts(store, run, number):
-            for position, row in enumerate(_read_chunk(store, run, number, start), start):
+        for chunk in _chunks(store, run, number):
+            for position, row in enumerate(_read_chunk(store, chunk), chunk.start):
                 counts = number in line and (point is None or survives(position, row, point))
                 if counts or abandoned:
                     yield HistoryRow(number, not counts, row)
@@ -112,26 +124,48 @@ def read_history(
 
 def rows_near(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
     """The surviving rows that were reported around the time when a checkpoint was taken."""
-    starts = _chunk_starts(store, run, point.attempt)
-    before = sum(start < point.position for start in starts)
-    nearby = starts[max(before - 2, 0) : before + 1]
-    chunks = (enumerate(_read_chunk(store, run, point.attempt, start), start) for start in nearby)
-    return [row for chunk in chunks for position, row in chunk if survives(position, row, point)]
+    chunks = _chunks(store, run, point.attempt)
+    before = sum(chunk.start < point.position for chunk in chunks)
+    return [
+        row
+        for chunk in chunks[max(before - 2, 0) : before + 1]
+        for position, row in enumerate(_read_chunk(store, chunk), chunk.start)
+        if survives(position, row, point)
+    ]
 
 
 def last_rows(store: ObjectStore, run: str, attempt: int) -> list[MetricRow]:
     """The rows of an attempt's last chunk."""
-    starts = _chunk_starts(store, run, attempt)
-    return _read_chunk(store, run, attempt, starts[-1]) if starts else []
+    chunks = _chunks(store, run, attempt)
+    return _read_chunk(store, chunks[-1]) if chunks else []
 
 
-def _chunk_starts(store: ObjectStore, run: str, attempt: int) -> list[int]:
-    stems = (name.removesuffix(".json") for name in store.list_names(_folder(run, attempt)))
-    return sorted(int(stem) for stem in stems if stem.isdecimal())
+class _Chunk(NamedTuple):
+    key: str
+    start: int
+    length: int | None  # unknown for the last
 
 
-def _read_chunk(store: ObjectStore, run: str, attempt: int, start: int) -> list[MetricRow]:
-    key = f"{_folder(run, attempt)}/{start:012d}.json"
-    document = _codec.read(store, key)
-    with _codec.interpreting(store, key):
-        return [MetricRow(*fields) for fields in document["rows"]] if document else []
+def _chunks(store: ObjectStore, run: str, attempt: int) -> list[_Chunk]:
+    folder = _folder(run, attempt)
+    stems = (name.removesuffix(".json") for name in store.list_names(folder))
+    starts = sorted(int(stem) for stem in stems if stem.isdecimal())
+    if not starts:
+        return []
+    starts = sorted({0, *starts})
+    lengths = [*(later - start for start, later in itertools.pairwise(starts)), None]
+    return [
+        _Chunk(f"{folder}/{at:012d}.json", at, length) for at, length in zip(starts, lengths, strict=True)
+    ]
+
+
+def _read_chunk(store: ObjectStore, chunk: _Chunk) -> list[MetricRow]:
+    """A write that seemed to fail may have landed, so a chunk can reach into the next."""
+    document = _codec.read(store, chunk.key)
+    with _codec.interpreting(store, chunk.key):
+        rows = [] if document is None else document["rows"][: chunk.length]
+        if not (isinstance(rows, list) and all(map(_shapes.is_metric_row, rows))):
+            raise ValueError("it holds something that is no row of metrics")
+        if len(rows) < (chunk.length or 0):
+            raise ValueError(f"rows are missing between {chunk.start + len(rows)} and the next chunk")
+        return [MetricRow(*fields) for fields in rows]

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from determined_lite import errors
-from determined_lite.record import _codec, _layout
+from determined_lite.record import _codec, _layout, _shapes
+from determined_lite.record._snapshot import SnapshotEncoder
 from determined_lite.storage._store import ObjectStore
 
 Entry = dict[str, Any]
@@ -43,19 +44,29 @@ class Log(Generic[State]):
     """Opening replays what is stored. Hold `lock` to read `state` while other threads use the log."""
 
     def __init__(
-        self, store: ObjectStore, prefix: str, new_state: Callable[[], State], *, exclusive: bool = True
+        self,
+        store: ObjectStore,
+        prefix: str,
+        new_state: Callable[[], State],
+        *,
+        exclusive: bool = True,
+        check: Callable[[State, Entry], None] = lambda state, entry: None,
     ) -> None:
-        """Without `exclusive` writes, looking before each append is the best fence there is."""
+        """Without `exclusive` writes, looking before each append is the best fence there is.
+
+        `check` raises `ValueError` for an entry that cannot follow the state.
+        """
         self.store = store
         self.lock = threading.RLock()
         self.length = 0
         self.state = new_state()
-        self._prefix = prefix
+        self.prefix = prefix
         self._exclusive = exclusive
         self._snapshot_key = f"{prefix}/snapshot.json"
-        try:
-            self._load_snapshot()
-        except errors.RecordCorrupt:
+        self._encoder = SnapshotEncoder()
+        self._check = check
+        self._last_nonce = None
+        if not self._load_snapshot():
             self.length, self.state = 0, new_state()
         self._snapshot_length = self.length
         self.refresh()
@@ -64,7 +75,7 @@ class Log(Generic[State]):
 
     def check_complete(self) -> None:
         """Look for lost entries thoroughly, as a new writer must. It costs a listing of the log."""
-        stems = (name.removesuffix(".json") for name in self.store.list_names(f"{self._prefix}/log"))
+        stems = (name.removesuffix(".json") for name in self.store.list_names(f"{self.prefix}/log"))
         self._refuse_gap(max((int(stem) for stem in stems if stem.isdecimal()), default=-1))
 
     def refresh(self) -> None:
@@ -93,14 +104,15 @@ class Log(Generic[State]):
             return False
 
     def _key(self, number: int) -> str:
-        return f"{self._prefix}/log/{number:010d}.json"
+        return f"{self.prefix}/log/{number:010d}.json"
 
     def _read(self, number: int) -> Entry | None:
         return _codec.read(self.store, self._key(number))
 
     def _apply(self, entry: Entry) -> None:
         with _codec.interpreting(self.store, self._key(self.length)):
-            entry["nonce"]
+            self._last_nonce = entry["nonce"]
+            self._check(self.state, entry)
             self.state.apply(entry)
         self.length += 1
 
@@ -131,16 +143,29 @@ class Log(Generic[State]):
             cause = "it is missing, though later entries exist"
             raise _codec.damaged(self.store, self._key(self.length), cause)
 
-    def _load_snapshot(self) -> None:
-        snapshot = _codec.read(self.store, self._snapshot_key)
-        if snapshot is not None:
+    def _load_snapshot(self) -> bool:
+        """Whether there is one, and it is a snapshot of this log."""
+        try:
+            snapshot = _codec.read(self.store, self._snapshot_key, {"length": _shapes.is_count})
+            if snapshot is None or not snapshot["length"]:
+                return False
             with _codec.interpreting(self.store, self._snapshot_key):
+                self.length, nonce = snapshot["length"], snapshot["state"].pop("nonce")
                 self.state.load_snapshot(snapshot["state"])
-                self.length = int(snapshot["length"])
+            last = self._read(self.length - 1)
+        except (errors.RecordCorrupt, errors.NewerFormat):
+            return False
+        if last is None:
+            # A replay would end early, and the run would silently go back in time.
+            cause = "it is missing, though snapshot.json was made from it"
+            raise _codec.damaged(self.store, self._key(self.length - 1), cause)
+        return bool(last.get("nonce") == nonce)
 
     def _save_snapshot_if_due(self) -> None:
         if self.length - self._snapshot_length >= SNAPSHOT_EVERY:
-            snapshot = _codec.encode({"length": self.length, "state": self.state.to_snapshot()})
+            snapshot = self._encoder.encode(
+                self.length, {**self.state.to_snapshot(), "nonce": self._last_nonce}
+            )
             with contextlib.suppress(errors.StorageError):
                 self.store.put(self._snapshot_key, snapshot)
                 self._snapshot_length = self.length

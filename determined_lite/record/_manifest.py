@@ -4,10 +4,11 @@ A checkpoint's manifest key is written before its first file and again after its
 neither a half-written nor a half-deleted folder can pass for a checkpoint that Determined wrote.
 """
 
+import os
 from typing import Any, Literal, NamedTuple
 
-from determined_lite.record import _codec, _layout
-from determined_lite.storage._store import ObjectStore, check_key
+from determined_lite.record import _codec, _layout, _shapes
+from determined_lite.storage._store import ObjectStore, check_key, check_name
 from determined_lite.storage._transfer import FileEntry
 
 # "state" checkpoints are made by save(); "files" ones by store_path() and upload().
@@ -36,9 +37,13 @@ def write_tombstone(store: ObjectStore, uuid: str, run: str | None) -> None:
 
 def read_manifest(store: ObjectStore, uuid: str) -> Manifest | None:
     key = _layout.manifest(uuid)
-    document = _codec.read(store, key)
+    document = _codec.read(store, key, _shapes.MANIFEST)
     if document is None:
         return None
     with _codec.interpreting(store, key):
-        files = [FileEntry(check_key(path), int(size), digest) for path, size, digest in document["files"]]
+        if document["run"] is not None:
+            check_name(document["run"], "run name")
+        files = [FileEntry(check_key(path), size, digest) for path, size, digest in document["files"]]
+        for file in files:
+            os.fsencode(file.path)  # It raises for a name that no file can have.
         return Manifest(**{**document, "uuid": uuid, "files": files})

@@ -10,7 +10,7 @@ from typing import Any
 
 from determined_lite import _secrets, errors
 from determined_lite.constants import VERSION
-from determined_lite.record import _codec, _hparams, _layout
+from determined_lite.record import _codec, _hparams, _layout, _shapes
 from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def _key(run: str, attempt: int) -> str:
 
 def read_provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | None:
     """None if the attempt did not live to store it."""
-    return _codec.read(store, _key(run, attempt))
+    return _codec.read(store, _key(run, attempt), _shapes.PROVENANCE)
 
 
 def installed_packages() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from determined_lite.record import _layout
+from determined_lite.record import _layout, _shapes
 from determined_lite.record._log import Entry, Log
 from determined_lite.record._manifest import Kind
 from determined_lite.storage._store import ObjectStore, check_name
@@ -83,6 +83,14 @@ class RunState:
         count = len(self.attempts)
         return [uuid for uuid, number in self.intents.items() if number < count or self.attempts[-1].end]
 
+    def check(self, entry: Entry) -> None:
+        """Raise `ValueError` unless the entry can be the next."""
+        _shapes.check_entry(entry)
+        if "attempt" in entry:
+            self._check_attempt(entry["attempt"])
+        if entry["type"] == "attempt":
+            _shapes.check_begun_run({**self.about, **entry["about"]})
+
     def apply(self, entry: Entry) -> None:
         uuid = check_name(entry["uuid"], "checkpoint id") if "uuid" in entry else ""
         uuids = [check_name(item, "checkpoint id") for item in entry.get("uuids", ())]
@@ -135,6 +143,10 @@ class RunState:
             case other:
                 raise ValueError(f"its type is {other!r}")
 
+    def _check_attempt(self, number: int) -> None:
+        if not 1 <= number <= len(self.attempts):
+            raise ValueError(f"the run has no attempt {number}")
+
     def _point(self, uuid: str | None) -> Point | None:
         return None if uuid is None else self.checkpoints[uuid].point
 
@@ -150,14 +162,28 @@ class RunState:
         return {**vars(self), "checkpoints": list(self.checkpoints.values())}
 
     def load_snapshot(self, snapshot: dict[str, Any]) -> None:
+        _shapes.check(snapshot, _shapes.SNAPSHOT)
         self.about, self.metadata = snapshot["about"], snapshot["metadata"]
         self.intents, self.abandoned = snapshot["intents"], snapshot["abandoned"]
         self.deleting = snapshot["deleting"]
         self.removals, self.removing = snapshot["removals"], snapshot["removing"]
-        attempts = (AttemptEntry(*fields) for fields in snapshot["attempts"])
-        self.attempts = [item._replace(base=item.base and Point(*item.base)) for item in attempts]
-        commits = (Commit(*fields) for fields in snapshot["checkpoints"])
+        self.attempts = []
+        for fields in snapshot["attempts"]:
+            attempt = _shapes.row(AttemptEntry, fields, _shapes.ATTEMPT_IN_SNAPSHOT)
+            if attempt.base is not None:
+                attempt = attempt._replace(base=(base := _shapes.row(Point, attempt.base, _shapes.POINT)))
+                self._check_attempt(base.attempt)
+            self.attempts.append(attempt)
+            if attempt.number != len(self.attempts):
+                raise ValueError("its attempts are out of order")
+        commits = [_shapes.row(Commit, row, _shapes.COMMIT_IN_SNAPSHOT) for row in snapshot["checkpoints"]]
         self.checkpoints = {item.uuid: item._replace(pins=tuple(item.pins)) for item in commits}
+        for uuid in (*self.checkpoints, *self.intents, *self.abandoned, *self.deleting):
+            check_name(uuid, "checkpoint id")
+        for number in self.intents.values():
+            self._check_attempt(number)
+        if self.attempts:
+            _shapes.check_begun_run(self.about)
 
 
 RunLog = Log[RunState]
@@ -165,4 +191,4 @@ RunLog = Log[RunState]
 
 def open_log(store: ObjectStore, name: str, *, exclusive: bool = True) -> RunLog:
     """The log of the run `name`. A run that does not exist has no attempts."""
-    return Log(store, _layout.run(name), RunState, exclusive=exclusive)
+    return Log(store, _layout.run(name), RunState, exclusive=exclusive, check=RunState.check)

@@ -64,7 +64,14 @@ class Attempt:
             "reason": reason,
             "trained": TRAINING in self.summary,
         }
-        self.append(lambda state: {"type": "end", "end": end})
+
+        def propose(state: RunState) -> Entry:
+            # A script that never asks is stopped by its supervisor's signal, which looks like a preemption.
+            if self.entry.stop_requested and ending.outcome == "preempted":
+                end["outcome"], end["reason"], _ = StopReason.COMMAND.ending
+            return {"type": "end", "end": end}
+
+        self.append(propose)
 
     def _check_fence(self, state: RunState) -> None:
         if state.removals != self._removals:

@@ -10,6 +10,7 @@ from determined_lite._background import Periodic
 from determined_lite.backends.standalone._attempt import Attempt
 from determined_lite.record import _catalog, _retention
 from determined_lite.record._log import Entry
+from determined_lite.record._retainer import Retainer
 from determined_lite.record._rows import MetricRow
 from determined_lite.record._state import RunState
 
@@ -24,6 +25,7 @@ class Housekeeping:
     def __init__(self, attempt: Attempt, keep: _retention.Keep | None, in_use: Container[str]) -> None:
         self._attempt = attempt
         self._keep = keep
+        self._retainer = keep and Retainer(keep)
         self._in_use = in_use
         self._validations: dict[int, dict[str, float]] = {}
         self._unscored: collections.deque[int] = collections.deque(maxlen=_PAIRING_WINDOW)
@@ -112,15 +114,14 @@ class Housekeeping:
         return None
 
     def _log_deletions(self) -> None:
-        keep = self._keep
-        if keep is None:
+        retainer = self._retainer
+        if retainer is None:
             return
 
         def propose(state: RunState) -> Entry | None:
             # The validation for a checkpoint may follow it, so one unscored checkpoint says nothing.
             self._warn_if_unscored(state, least=2)
-            expendable = _retention.expendable(keep, list(state.checkpoints.values()))
-            uuids = [uuid for uuid in expendable if uuid not in self._in_use]
+            uuids = [uuid for uuid in retainer.expendable(state.checkpoints) if uuid not in self._in_use]
             return {"type": "delete", "uuids": uuids} if uuids else None
 
         self._attempt.append(propose)
@@ -128,7 +129,7 @@ class Housekeeping:
     def _warn_if_unscored(self, state: RunState, *, least: int) -> None:
         if self._keep is None or self._warned_of_metric or len(state.checkpoints) < least:
             return
-        if _retention.awaits_scores(self._keep, list(state.checkpoints.values())):
+        if self._keep.best and _retention.awaits_scores(self._keep, list(state.checkpoints.values())):
             self._warned_of_metric = True
             reported = sorted({name for numbers in list(self._validations.values()) for name in numbers})
             logger.warning(

@@ -147,8 +147,12 @@ class RunReports(FollowerReports):
         step = self.last_step or (base.step if base else 0) or 0
         self.history.add(MetricRow(group, step, now, {**metrics, "time": now}, None))
 
-    def flush_for_commit(self) -> None:
-        """Store the history up to a checkpoint. A hole in a curve is no reason to give up the weights."""
+    def flush_for_commit(self) -> list[str]:
+        """Store the history up to a checkpoint, and return what went wrong.
+
+        A hole in a curve is no reason to give up the weights, so nothing is raised.
+        """
+        problems = []
         for what, flush in (("Metrics", self.history.flush), ("TensorBoard files", self._events.sync)):
             for last_try in (False, False, True):
                 try:
@@ -156,7 +160,8 @@ class RunReports(FollowerReports):
                     break
                 except Exception as error:
                     if last_try:
-                        logger.warning("%s could not be stored ahead of a checkpoint: %s", what, error)
+                        problems.append(f"{what} could not be stored ahead of a checkpoint: {error}")
+        return problems
 
     def set_progress(self, progress: float) -> None:
         self._attempt.summary["progress"] = progress

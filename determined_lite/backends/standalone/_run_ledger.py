@@ -99,7 +99,7 @@ class RunLedger(StoreLedger):
 
         try:
             manifest = self._seal(draft, files)
-            self._reports.flush_for_commit()
+            is_behind = bool(self._reports.flush_for_commit())
             self._attempt.append(propose)
         except errors.Superseded:
             self.abandon(draft)
@@ -110,6 +110,10 @@ class RunLedger(StoreLedger):
             self.abandon(draft)
             self._attempt.append(lambda state: None)
             raise
+        if is_behind:
+            # Storage has just taken the commit, and from now on a crash would leave a hole in the curves.
+            for problem in self._reports.flush_for_commit():
+                logger.warning("%s", problem)
         self.housekeeping.after_commit()
 
     def abandon(self, draft: Draft) -> None:
