@@ -1,0 +1,134 @@
+"""Keeping the job going, as a scheduler would, and noticing when it hangs or fails for no reason."""
+
+import contextlib
+import signal
+import time
+
+from determined_lite.record._state import open_log
+from determined_lite.storage._locate import open_store
+from tests.chaos import job, starts
+
+HANG_SECONDS = 120
+# A start may fail for a fault that met it, or find a predecessor's last heartbeat. Later ones may not.
+_FRUITLESS_STARTS = 3
+
+
+class Arena:
+    def __init__(self, folder, place, staging):
+        self.folder, self.place = folder, place
+        self.environment = {
+            **place.job_environment,
+            "CHAOS_FOLDER": folder,
+            "DET_LITE_STORAGE": place.url,
+            "DET_LITE_STAGING": staging,
+            "DET_LITE_LEASE_SECONDS": 0.6,
+            "DET_LITE_STORAGE_RETRY_SECONDS": 0.5,
+        }
+        self.log = open_log(open_store(place.url), job.RUN)
+        self.flipped = set()  # checkpoint ids
+        self.supervise = False  # how the job is started from now on
+        self.job = self.collector = None
+        self._open = []
+        self._began = time.monotonic()
+        self._story = (folder / "story.txt").open("w", buffering=1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for start in self._open:
+            self.tell(f"still running:\n{start.output()}")
+            start.close()
+        self._story.close()
+
+    def tell(self, text):
+        self._story.write(f"[{time.monotonic() - self._began:7.2f}] {text}\n")
+
+    @property
+    def state(self):
+        self.log.refresh()
+        return self.log.state
+
+    def saves(self):
+        """The committed checkpoints that `resume` considers, newest first."""
+        return self.state.resume_candidates("state")
+
+    def start_job(self):
+        if self.supervise:
+            self.job = starts.Supervised(self.folder, self.environment)
+        else:
+            self.job = starts.Forked(job.train, 2, env=self.environment)
+        self._open.append(self.job)
+
+    def start_gc(self):
+        if self.collector:
+            self.see_out(self.collector)
+        rules = ["--keep-latest", job.KEEP.latest, "--keep-best", job.KEEP.best, "--metric", job.KEEP.metric]
+        self.collector = starts.Forked(starts.det_lite, 1, "gc", "--yes", *rules, env=self.environment)
+        self._open.append(self.collector)
+
+    def see_out(self, start):
+        """Wait for its processes to end by themselves, and return their exit codes."""
+        if start in self._open:
+            self.wait(start.has_ended, "the processes to end")
+            output = start.output()
+            self.tell(f"ended with {start.exit_codes()}:\n{output}")
+            self._open.remove(start)
+            start.close()
+            assert job.UNEXPECTED not in output, f"an error that is not one of ours:\n{output}"
+            assert start is not self.collector or "Traceback" not in output, output
+        return start.exit_codes()
+
+    def restart_if_ended(self):
+        if self.job in self._open and not self.job.has_ended():
+            return False
+        if self.job:
+            self.see_out(self.job)
+        self.start_job()
+        return True
+
+    def run_until(self, condition, what):
+        restarts = 0
+
+        def is_reached():
+            nonlocal restarts
+            restarts += self.restart_if_ended()
+            assert restarts <= _FRUITLESS_STARTS, f"the job keeps failing, with no fault, before {what}"
+            return condition()
+
+        self.wait(is_reached, what)
+
+    def run_to_next_save(self):
+        known = {commit.uuid for commit in self.saves()}
+        self.run_until(lambda: any(commit.uuid not in known for commit in self.saves()), "a new save")
+
+    def run_for(self, seconds):
+        """Under a lasting fault, so its starts may fail as often as they like."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self.restart_if_ended()
+            time.sleep(0.02)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        start, stopped = self.job, []
+        while newcomers := [process for process in start.processes() if process not in stopped]:
+            starts.send(newcomers, signal.SIGSTOP)
+            stopped += newcomers
+        try:
+            yield start
+        finally:
+            starts.send(stopped, signal.SIGCONT)
+
+    def kill_job(self):
+        starts.send(self.job.processes(), signal.SIGKILL)
+
+    def wait(self, condition, what):
+        deadline = time.monotonic() + HANG_SECONDS
+        while not condition():
+            if time.monotonic() > deadline:
+                for start in self._open:
+                    starts.send([] if start.is_supervised else start.processes(), signal.SIGUSR1)
+                time.sleep(1)  # for their stacks to reach the story
+                raise AssertionError(f"a hang: waited {HANG_SECONDS} s for {what}")
+            time.sleep(0.04)

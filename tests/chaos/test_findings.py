@@ -1,0 +1,123 @@
+"""Each kind of fault that the chaos test and the fuzzers look for by chance, made to happen for certain."""
+
+import pathlib
+import shutil
+
+import pytest
+
+from determined_lite import core, errors, open_run
+from determined_lite.record import _history
+from determined_lite.record._rows import MetricRow
+from determined_lite.record._state import open_log
+from determined_lite.storage._filesystem import FilesystemStore
+from tests.chaos import fuzzing
+from tests.support.training import make_run, resumed_step, save, saved_steps
+
+
+def home(storage, run="job"):
+    return pathlib.Path(storage, ".det-lite/runs", run)
+
+
+def change_entry(storage, entry_type, **fields):
+    """The last of its type."""
+    paths = sorted((home(storage) / "log").iterdir())
+    path = [path for path in paths if fuzzing.body_of(path)["type"] == entry_type][-1]
+    fuzzing.seal(path, {**fuzzing.body_of(path), **fields})
+    return path
+
+
+def stored_steps(storage):
+    return [row["steps_completed"] for row in open_run("job", storage).metrics(all_attempts=True)]
+
+
+def test_metrics_that_missed_their_commit_follow_it_at_once(folder_storage):
+    class BackJustInTime(FilesystemStore):
+        is_away = True
+
+        def put(self, key, data):
+            if self.is_away and "/metrics/" in key:
+                raise errors.StorageError("away")
+            super().put(key, data)
+
+        def create(self, key, data):
+            self.is_away &= b'"type":"commit"' not in data
+            return super().create(key, data)
+
+    with core.init(checkpoint_storage=BackJustInTime(folder_storage), run="job") as ctx:
+        ctx.train.report_training_metrics(1, {"loss": 1})
+        save(ctx, 1)
+        assert stored_steps(folder_storage) == [1]
+
+
+@pytest.mark.parametrize("lands", [False, True], ids=["refused", "reply lost"])
+def test_new_metrics_need_only_their_own_room_and_are_stored_once(folder_storage, lands):
+    class NearlyFull(FilesystemStore):
+        def put(self, key, data):
+            if lands or len(data) < 300:
+                super().put(key, data)
+            if len(data) >= 300:
+                raise errors.StorageError("full")
+
+    make_run(folder_storage, [])
+    writer, failures = _history.HistoryWriter(NearlyFull(folder_storage), "job", 1), 0
+    for step in range(20):
+        writer.add(MetricRow("training", step, 0.0, {"loss": 1}, None))
+        try:
+            writer.flush()
+        except errors.StorageError:
+            failures += 1
+            writer.flush()
+    assert failures and stored_steps(folder_storage) == list(range(20))
+
+    chunks = sorted((home(folder_storage) / "attempts/1/metrics").iterdir())
+    chunks[1].unlink()
+    with pytest.raises(errors.RecordCorrupt, match="rows are missing"):
+        stored_steps(folder_storage)
+
+
+@pytest.mark.parametrize(
+    ("entry_type", "fields", "cause"),
+    [
+        ("commit", {"step": "2"}, "its step is '2'"),
+        ("commit", {"attempt": 0}, "the run has no attempt 0"),
+        ("attempt", {"holder": {}}, "its holder is {}"),
+        ("attempt", {"about": {}}, "it lacks 'hparams'"),
+        ("end", {"end": {"outcome": "done", "reason": None}}, "its end is"),
+    ],
+)
+def test_a_wrong_field_is_damage_to_its_file(folder_storage, entry_type, fields, cause):
+    make_run(folder_storage, [1, 2])
+    path = change_entry(folder_storage, entry_type, **fields)
+    with pytest.raises(errors.RecordCorrupt) as raised:
+        resumed_step(folder_storage)
+    assert f"{path} is damaged: {cause}" in str(raised.value)
+
+
+def test_a_snapshot_of_another_log_is_ignored_and_one_beyond_the_log_is_refused(folder_storage):
+    make_run(folder_storage, range(1, 18))
+    make_run(folder_storage, range(101, 118), name="other")
+    shutil.copy(home(folder_storage, "other") / "snapshot.json", home(folder_storage))
+    assert saved_steps(folder_storage) == list(range(1, 18))
+
+    for path in sorted((home(folder_storage, "other") / "log").iterdir())[20:]:
+        path.unlink()
+    with pytest.raises(errors.RecordCorrupt, match=r"missing, though snapshot\.json"):
+        resumed_step(folder_storage, "other")
+
+
+def test_a_copied_log_deletes_nothing_of_the_original(folder_storage, caplog):
+    make_run(folder_storage, [1, 2, 3], name="original")
+    shutil.copytree(home(folder_storage, "original"), home(folder_storage))
+    make_run(folder_storage, [4], keep=core.Keep(latest=1))
+    assert saved_steps(folder_storage) == [4] and "not this run's checkpoint" in caplog.text
+    assert resumed_step(folder_storage, "original") == 3
+
+
+def test_an_intent_cannot_have_an_unknown_folder_swept(folder_storage):
+    make_run(folder_storage, [1])
+    dataset = pathlib.Path(folder_storage, "dataset")
+    dataset.mkdir()
+    (dataset / "rows").write_text("precious")
+    change_entry(folder_storage, "intent", uuid="dataset")
+    assert resumed_step(folder_storage) == 1
+    assert (dataset / "rows").exists() and not open_log(FilesystemStore(folder_storage), "job").state.intents

@@ -1,0 +1,79 @@
+"""What must hold once the job has finished. Each check returns its complaints."""
+
+import collections
+import json
+import logging
+
+from determined_lite import open_run
+from determined_lite.storage._store import TEMPORARY_PREFIX
+from tests.chaos import job
+from tests.tensorboard.support import curves
+
+
+def weights(arena, fingerprints):
+    for rank, expected in enumerate(fingerprints):
+        if (arena.folder / f"fingerprint-{rank}").read_text() != expected:
+            yield f"rank {rank}'s weights, momentum or generator differ from the undisturbed run's"
+
+
+def metrics(arena, losses):
+    """Each step once, with the undisturbed run's value, in our reader and in TensorBoard's loaders."""
+    training = list(enumerate(losses, 1))
+    validation = [point for point in training if point[0] % job.VALIDATE_EVERY == 0]
+    run, copy = open_run(job.RUN, arena.place.url), arena.folder / "tensorboard"
+    copy.mkdir()
+    for key in arena.place.keys("local/tensorboard"):
+        (copy / key.rpartition("/")[2]).write_bytes(arena.place.read(key))
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It warns of each restart marker.
+    shown = curves(copy)
+    for group, tag, expected in (("training", "loss", training), ("validation", "val_loss", validation)):
+        # Not metrics(group), which merges the rows of a step and so would hide a repeat.
+        rows = [row for row in run.metrics(group, all_attempts=True) if not row["abandoned"]]
+        yield from _compare(group, [(row["steps_completed"], row["loss"]) for row in rows], expected)
+        yield from _compare(f"TensorBoard's {tag}", shown.get(f"Determined/{tag}", []), expected)
+
+
+def _compare(name, found, expected):
+    if found != expected:
+        counts = collections.Counter(step for step, _ in found)
+        missing = [step for step, _ in expected if step not in counts]
+        repeated = [step for step, count in counts.items() if count > 1]
+        wrong = sorted(step for step, _ in set(found) - set(expected))
+        yield f"{name}: missing {missing[:20]}, repeated {repeated[:20]}, wrong {wrong[:20]}"
+
+
+def log(arena):
+    """No replaced attempt committed, and no committed work was done again unless it had been damaged."""
+    attempts, safe_step = 0, 0
+    for key in arena.place.keys(f".det-lite/runs/{job.RUN}/log"):
+        if TEMPORARY_PREFIX in key:
+            continue
+        entry = json.loads(arena.place.read(key))["body"]
+        attempts += entry["type"] == "attempt"
+        if entry["type"] == "damaged" and entry["uuid"] not in arena.flipped:
+            yield f"{key}: a checkpoint that nobody harmed is damaged"
+        if entry["type"] == "commit" and entry["attempt"] != attempts:
+            yield f"{key}: attempt {entry['attempt']} committed after attempt {attempts} had begun"
+        if entry["type"] == "commit" and entry["kind"] == "state":
+            if entry["step"] <= safe_step:
+                yield f"{key}: step {entry['step']} was trained again after step {safe_step} was saved"
+            safe_step = safe_step if entry["uuid"] in arena.flipped else entry["step"]
+
+
+def debris(arena):
+    """Only the record, the event files, and the whole checkpoints that retention wants."""
+    kept = open_run(job.RUN, arena.place.url).checkpoints()
+    if len(kept) > 2 * (job.KEEP.latest + job.KEEP.best):
+        yield f"retention left {len(kept)} checkpoints"
+    expected = set()
+    for checkpoint in kept:
+        manifest = f".det-lite/manifests/{checkpoint.uuid}.json"
+        files = json.loads(arena.place.read(manifest))["body"]["files"]
+        expected |= {manifest, *(f"{checkpoint.uuid}/{path}" for path, _, _ in files)}
+        if checkpoint.uuid not in arena.flipped:
+            checkpoint.download(arena.folder / "downloads" / checkpoint.uuid)
+    for key in sorted(set(arena.place.keys()) - expected):
+        is_stray = TEMPORARY_PREFIX in key or not key.startswith((".det-lite/", "local/tensorboard/"))
+        if is_stray or ("/manifests/" in key and b'"stage":"deleted"' not in arena.place.read(key)):
+            yield f"debris: {key}"
+    yield from (f"debris: an unfinished upload of {key}" for key in arena.place.unfinished_uploads())
