@@ -63,7 +63,7 @@ class Beaker(Hook):
         if not self._workload:
             raise ValueError("The Beaker hook is enabled outside a Beaker job, so it needs experiment_id=.")
         _settings.check_installed(self, "beaker", "beaker")
-        config = _client_config()
+        config = client_config()
         self._address = env.get("BEAKER_ADDR") or config.get("agent_address") or "https://beaker.org"
         self._has_token = bool(env.get("BEAKER_TOKEN") or config.get("user_token"))
         if not self._has_token:
@@ -170,7 +170,7 @@ def _duration(seconds: int) -> str:
     return f"{minutes}m" if minutes else f"{seconds}s"
 
 
-def _client_config() -> dict[str, Any]:
+def client_config() -> dict[str, Any]:
     """The file that the Beaker library will read."""
     path = pathlib.Path(os.environ.get("BEAKER_CONFIG") or os.path.expanduser("~/.beaker/config.yml"))
     if not os.path.isfile(path):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from determined_lite import _secrets, errors
+from determined_lite.hooks._beaker import client_config
 from determined_lite.launch._beaker_settings import Settings
 from determined_lite.launch._beaker_tasks import Task
 
@@ -76,6 +77,7 @@ def _task_spec(settings: Settings, task: Task, secrets: Mapping[str, str]) -> be
 
 def submit(settings: Settings, tasks: Sequence[Task]) -> str:
     """Returns the experiment's URL."""
+    client_config()  # The library passes over a missing file, and turns to the public service.
     try:
         client = beaker.Beaker.from_env(check_for_upgrades=False)
     except BeakerError as error:

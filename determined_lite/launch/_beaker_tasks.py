@@ -163,6 +163,7 @@ def _run_name(task: str, command: Sequence[str], settings: Settings, storage: st
     """The same launch continues its run until that completes, or a file that the command names changes."""
     launch = _launches.launch_identity(command, os.getcwd())
     facts = [launch.user, command, settings.env, settings.image if settings.pure_docker_mode else launch]
+    facts.append(sorted(map(repr, settings.mounts())))  # The same words may read other data.
     prefix = f"{task}-{xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())[:6]}-"
     if storage is None:
         return f"{prefix}1"

@@ -169,3 +169,19 @@ def test_a_bad_site_file_is_explained(launch, tmp_path, monkeypatch, text, messa
         (tmp_path / "site.yaml").write_text(text)
     monkeypatch.setenv("DET_LITE_BEAKER_CONFIG", str(tmp_path / "site.yaml"))
     assert message in launch(*COMMAND, expect=2).err
+
+
+def test_other_datasets_make_another_run(dry_run):
+    specs = [dry_run("--beaker_datasets", f"/model:{dataset}", *COMMAND) for dataset in "ABA"]
+    first, other, again = (variables(spec["tasks"][0])["DET_LITE_RUN"] for spec in specs)
+    assert first == again != other
+
+
+def test_a_missing_or_broken_beaker_config_is_named_and_not_quoted(fake, launch, tmp_path, monkeypatch):
+    config = tmp_path / "other.yml"
+    monkeypatch.setenv("BEAKER_CONFIG", str(config))
+    assert "other.yml, which does not exist" in launch(*COMMAND, expect=2).err
+    config.write_text('user_token: "hunter2\n')
+    err = launch(*COMMAND, expect=2).err
+    assert "is not a Beaker config file" in err and "hunter2" not in err
+    assert fake.calls == []
