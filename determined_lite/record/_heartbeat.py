@@ -1,12 +1,12 @@
 """An attempt's sign of life, and judging by it whether a run is still held."""
 
 import logging
-import math
 import os
 import time
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._variables import read_seconds
 from determined_lite.record import _codec, _layout, _shapes
 from determined_lite.record._holder import Holder
 from determined_lite.record._state import AttemptEntry, RunLog
@@ -18,14 +18,7 @@ BEATS_PER_LEASE = 6
 
 
 def configured_lease() -> float:
-    text = os.environ.get("DET_LITE_LEASE_SECONDS") or "30"
-    try:
-        lease = float(text)
-    except ValueError:
-        lease = math.nan
-    if not 0 < lease < math.inf:
-        raise ValueError(f"DET_LITE_LEASE_SECONDS must be a number of seconds above 0, not {text!r}")
-    return lease
+    return read_seconds(os.environ, "DET_LITE_LEASE_SECONDS", 30.0)
 
 
 def _key(run: str, attempt: int) -> str:

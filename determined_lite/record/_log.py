@@ -34,6 +34,9 @@ State = TypeVar("State", bound=Replay)
 
 def probe_exclusive_writes(store: ObjectStore) -> bool:
     """Check that `store` can be written and read, and tell whether it honours create-only puts."""
+    from determined_lite.record import _sharing  # It imports this module.
+
+    _sharing.share_folders(store)
     probe = _codec.encode({"purpose": "shows that this storage can be written and read"})
     store.put(_layout.PROBE, probe)
     store.get(_layout.PROBE)
