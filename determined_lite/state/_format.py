@@ -12,6 +12,16 @@ from determined_lite.storage._transfer import FileEntry
 VERSION = 1
 INDEX_FILE = "state.json"
 
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    StopIteration,
+    RecursionError,
+)
+
 
 class Index(NamedTuple):
     steps_completed: int
@@ -44,7 +54,7 @@ def parsing(file: str, checkpoint: str) -> Iterator[None]:
         yield
     except errors.Error:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, RecursionError) as error:
+    except _MALFORMED as error:
         raise errors.CheckpointCorrupt(f"{file} of checkpoint {checkpoint} is damaged: {error!r}") from error
 
 
@@ -62,10 +72,10 @@ def parse_index(data: bytes, checkpoint: str) -> Index:
                 f"{VERSION}. Upgrade determined-lite."
             )
         files = {
-            path: FileEntry(check_key(path), int(file["size"]), str(file["xxh3_128"]))
+            path: FileEntry(check_key(path), _count(file["size"]), str(file["xxh3_128"]))
             for path, file in content["files"].items()
         }
-        index = Index(int(content["steps_completed"]), int(content["world_size"]), files)
+        index = Index(_count(content["steps_completed"]), _count(content["world_size"]), files)
         if index.world_size < 1 or not all(rank_file(rank) in files for rank in range(index.world_size)):
             raise ValueError("a rank's file is not listed")
         return index
@@ -79,10 +89,25 @@ def parse_rank(data: bytes, index: Index) -> RankState:
     """Call it under `parsing`."""
     content = json.loads(data)
     tensors = [
-        TensorRecord(index.files[file].path, name, str(dtype), tuple(shape), digest)
+        TensorRecord(index.files[file].path, str(name), str(dtype), tuple(map(_count, shape)), digest)
         for file, name, dtype, shape, digest in content["tensors"]
     ]
-    return RankState(dict(content["entries"]), content["generators"], tensors)
+    if not all(isinstance(tensor.digest, str | None) for tensor in tensors):
+        raise ValueError("a tensor's digest is no text")
+    entries = dict(content["entries"])
+    for entry in entries.values():
+        if "frozen" in entry:
+            entry["frozen"] = [*map(_count, entry["frozen"])]
+            entry["gradient"] = None if entry["gradient"] is None else _count(entry["gradient"])
+        if entry.get("parameters") is not None:
+            entry["parameters"] = [[*group] for group in entry["parameters"]]
+    return RankState(entries, content["generators"], tensors)
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(f"{value!r:.100} is no count")
+    return value
 
 
 def _dump(content: dict[str, Any]) -> bytes:

@@ -24,6 +24,13 @@ def capture() -> dict[str, Any]:
 
 
 def check(states: dict[str, Any]) -> None:
+    """Try the states on spare generators, so that a bad one is found before anything is changed."""
+    random.Random(0).setstate(states["python"])
+    if "torch" in states and (torch := sys.modules.get("torch")):
+        try:
+            torch.Generator().set_state(_from_bytes(states["torch"]))
+        except RuntimeError as error:
+            raise ValueError(f"torch refuses the state of its generator: {error}") from error
     if "numpy" in states and (numpy := sys.modules.get("numpy")):
         saved, live = (state["bit_generator"] for state in (states["numpy"], numpy.random.get_state(False)))
         if saved != live:
@@ -31,6 +38,8 @@ def check(states: dict[str, Any]) -> None:
                 f"NumPy's global generator is {live}, and the checkpoint holds the state of {saved}. "
                 "Call numpy.random.set_bit_generator() as the saving script did."
             )
+        if live == "MT19937":  # the default
+            numpy.random.RandomState(0).set_state(states["numpy"])
 
 
 def restore(states: dict[str, Any]) -> None:

@@ -152,10 +152,12 @@ class _Optimizer(Restore):
             if "class" not in self.saved.content:
                 raise self._mismatch((), "is an optimizer", "holds something else")
             return self._copies(None for _ in self.saved.tensors)  # a layout of the optimizer's own
-        sizes, saved_sizes = (
-            [len(group["params"]) for group in each] for each in (groups, saved["param_groups"])
-        )
-        if sizes != saved_sizes:
+        try:
+            saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+            self._parameters = {key: None for group in saved["param_groups"] for key in group["params"]}
+        except (TypeError, LookupError):
+            raise self._mismatch(("param_groups",), "lists parameters", "holds something else") from None
+        if (sizes := [len(group["params"]) for group in groups]) != saved_sizes:
             raise self._mismatch(("param_groups",), f"has groups of {sizes} parameters", f"has {saved_sizes}")
         for group, saved_group in zip(groups, saved["param_groups"], strict=True):
             self._parameters.update(zip(saved_group["params"], group["params"], strict=True))

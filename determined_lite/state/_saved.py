@@ -39,6 +39,8 @@ class SavedEntry:
         state = reader.rank(rank)
 
         def stand_in(node: dict[str, Any], path: Path) -> SavedTensor:
+            if node["tensor"] < 0:
+                raise IndexError(f"there is no tensor {node['tensor']}")
             self.tensors.append(SavedTensor.of(node, path, state.tensors[node["tensor"]]))
             return self.tensors[-1]
 
