@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import math
 import numbers
 import os
 import uuid
@@ -9,6 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 SCALAR_TYPES = frozenset({float, int, str, bool, type(None)})
+
+_LARGEST_ARRAY = 1_000_000
 
 
 def plain(value: Any, where: str) -> Any:
@@ -20,6 +23,11 @@ def plain(value: Any, where: str) -> Any:
     if isinstance(value, float):
         return float(value)
     if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy, torch, JAX
+        if (count := math.prod(getattr(value, "shape", ()))) > _LARGEST_ARRAY:
+            raise ValueError(
+                f"{where} has {count:,} elements, and at most {_LARGEST_ARRAY:,} can be recorded. "
+                "Reduce it first, or put it in a checkpoint."
+            )
         converted = value.tolist()
         if type(converted) is not type(value):
             return plain(converted, where)

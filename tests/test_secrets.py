@@ -14,8 +14,16 @@ from determined_lite import _secrets
         ),
         (["--data", "https://me:k@host/x?a=1&sig=k"], ["--data", "https://*@host/x?a=1&sig=*"]),
         (["https://hooks.slack.com/services/T/B/k"], ["https://hooks.slack.com/*"]),
+        (["logger.token=k", "+token=k", "--wandb_key=k"], ["logger.token=*", "+token=*", "--wandb_key=*"]),
+        (['--set={"api_key": "k", "a": "b"}'], ['--set={"api_key": "*", "a": "b"}']),
+        (["postgres://me:k@k@host/x"], ["postgres://*@host/x"]),
         (["--max-tokens", "5", "--eos-token", "</s>"], ["--max-tokens", "5", "--eos-token", "</s>"]),
     ],
 )
 def test_secrets_in_a_command_line_are_masked_and_the_rest_is_unchanged(given, shown):
     assert _secrets.mask_arguments(given) == [word.replace("*", _secrets.MASK) for word in shown]
+
+
+def test_all_under_a_section_of_secrets_is_masked():
+    masked = _secrets.mask({"secrets": {"service": {"a": "k"}}, "model": {"key": "x"}})
+    assert masked == {"secrets": {"service": {"a": _secrets.MASK}}, "model": {"key": "x"}}

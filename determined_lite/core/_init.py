@@ -6,7 +6,8 @@ from typing import Any
 
 from determined_lite import _discovery, _values
 from determined_lite.backends._protocols import Backend, Options
-from determined_lite.backends._stop import Interruptions
+from determined_lite.backends._stop import Ending, Interruptions
+from determined_lite.backends._supervision import watch_stop_file
 from determined_lite.backends.standalone._open import open_standalone
 from determined_lite.core import _distributed, _preempt, _rehearsal
 from determined_lite.core._context import Context
@@ -89,6 +90,7 @@ def init(
         options = options._replace(hooks=_attached.prepare(options.hooks) if distributed.rank == 0 else ())
         options = _rehearsal.confined(options) if distributed.rank == 0 else options
         backend = _open_backend(task, options, distributed._team, interruptions)
+        backend = _heeding_stop_file(backend, interruptions)
     except BaseException as error:
         distributed._team.abort(error)
         distributed.close()
@@ -116,6 +118,18 @@ def _open_backend(
     from determined_lite.backends.master._open import open_master
 
     return open_master(task, options, team, interruptions)
+
+
+def _heeding_stop_file(backend: Backend, interruptions: Interruptions) -> Backend:
+    watch = watch_stop_file(interruptions)
+    if watch is None:
+        return backend
+
+    def end(ending: Ending) -> None:
+        watch.stop()
+        backend.end(ending)
+
+    return backend._replace(end=end)
 
 
 def _resume_mode(argument: str) -> str:

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 RESUME_MODES = ("auto", "must", "never", "take_over")
 
+MOST_CHECKPOINTS = 100_000
+
 _NEAR_MATCHES_EXAMINED = 20
 
 _begun_in_this_process: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -207,6 +209,11 @@ class _Claimant:
         """Append the next attempt, unless somebody else does so first."""
         request = self._request
         earlier = len(log.state.attempts)
+        if len(log.state.checkpoints) > MOST_CHECKPOINTS:  # refused here, because a refused save loses work
+            raise errors.Error(
+                f"Run {name!r} keeps {len(log.state.checkpoints):,} checkpoints, and may start with at most "
+                f"{MOST_CHECKPOINTS:,}. Thin them with `det-lite gc`, and pass keep= to core.init()."
+            )
         request.check(name, log)
         log.check_complete()
         identity, stored = request.identity, _stored_identity(log.state)

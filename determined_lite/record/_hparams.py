@@ -77,7 +77,7 @@ def _stable(value: Any) -> Any:
         return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
     try:
         return _values.plain(value, "hparams")
-    except TypeError:
+    except (TypeError, ValueError):
         return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 

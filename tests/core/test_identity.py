@@ -290,3 +290,13 @@ def test_relative_inputs_in_another_folder_and_late_imports_count(folder_storage
     assert [attempt_in("a"), attempt_in("b"), attempt_in("a")] == [1, 1, 2]
     (tmp_path / "late.py").write_text("WIDTH = 2")
     assert attempt_in("a") == 1
+
+
+def test_a_start_is_refused_beyond_the_limit_of_kept_checkpoints_but_a_save_never(
+    folder_storage, monkeypatch
+):
+    monkeypatch.setattr("determined_lite.record._claim.MOST_CHECKPOINTS", 2)
+    make_run(folder_storage, [1, 2, 3])
+    with pytest.raises(errors.Error, match=r"keeps 3 checkpoints.*det-lite gc"):
+        make_run(folder_storage, [4])
+    assert saved_steps(folder_storage) == [1, 2, 3]

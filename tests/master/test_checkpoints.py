@@ -364,3 +364,12 @@ def test_ranks_stop_save_and_resume_together(fake_master):
     assert [row["loss"] for row in fake_master.metrics()] == [0, 0]
     assert fake_master.metrics("inference")[1] == {"rows_0": 10, "rows_1": 10, "steps_completed": 2}
     assert sum(request.path.endswith("ack_preemption") for request in fake_master.requests) == 2
+
+
+def test_the_supervisors_stop_file_is_heard_in_a_task_too(fake_master, tmp_path, monkeypatch):
+    monkeypatch.setenv("DET_LITE_STOP_FILE", str(tmp_path / "stop"))
+    with fake_master.task(), core.init() as ctx:
+        assert not ctx.preempt.should_preempt()
+        (tmp_path / "stop").touch()
+        wait_until(ctx.preempt.should_preempt)
+    assert fake_master.acknowledged

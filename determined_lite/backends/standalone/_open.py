@@ -14,7 +14,7 @@ from determined_lite.backends._protocols import Backend, Decisions, Options
 from determined_lite.backends._reader import VerifiedReader
 from determined_lite.backends._single_trial import SingleTrial
 from determined_lite.backends._stop import Ending, Interruptions
-from determined_lite.backends._supervision import Orders, watch_stop_file
+from determined_lite.backends._supervision import Orders
 from determined_lite.backends.standalone import _search_trial, _supervised
 from determined_lite.backends.standalone._attempt import Attempt
 from determined_lite.backends.standalone._reports import FollowerReports, Objective, RunReports
@@ -63,19 +63,7 @@ def open_standalone(options: Options, team: Team, interruptions: Interruptions) 
         backend = backend._replace(info=info, note_hparams_read=_search_trial.note_hparams_read)
     if orders:
         backend = _supervised.attached(backend, orders, is_chief=team.world.rank == 0)
-    return _heeding_stop_file(backend, interruptions)
-
-
-def _heeding_stop_file(backend: Backend, interruptions: Interruptions) -> Backend:
-    watch = watch_stop_file(interruptions)
-    if watch is None:
-        return backend
-
-    def end(ending: Ending) -> None:
-        watch.stop()
-        backend.end(ending)
-
-    return backend._replace(end=end)
+    return backend
 
 
 def _open(
