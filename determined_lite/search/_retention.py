@@ -1,5 +1,6 @@
 """Which checkpoints outlast an experiment, and deleting the others."""
 
+import heapq
 import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,15 @@ def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is
 
     def best(commits: Sequence[Commit], count: int) -> list[str]:
         sound = [commit for commit in commits if not commit.damaged]
-        return _retention.leaders(_retention.rank_by_score(sound, metric, smaller_is_better), count)
+        leaders = set(_retention.leaders(_retention.rank_by_score(sound, metric, smaller_is_better), count))
+        # Checkpoints of one step share its metric, and may each hold a part of the model.
+        places = {(commit.attempt, commit.steps_completed) for commit in sound if commit.uuid in leaders}
+        return [
+            commit.uuid
+            for commit in sound
+            if commit.uuid in leaders
+            or (commit.steps_completed is not None and (commit.attempt, commit.steps_completed) in places)
+        ]
 
     kept: set[str] = set()
     pooled = []
@@ -37,6 +46,7 @@ def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is
         commits = list(state.checkpoints.values())
         kept.update(commit.uuid for commit in commits if commit.pins)
         kept.update(best(commits, saves.trial_best))
+        kept.update(_furthest(commits, saves.trial_latest))
         # A run that did not complete keeps its resume point.
         if saves.trial_latest or not state.completed:
             older = set(_retention.expendable(_retention.Keep(latest=saves.trial_latest), commits))
@@ -46,6 +56,13 @@ def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is
         attempts += len(state.attempts)
     kept.update(best(sorted(pooled, key=lambda commit: commit.time), saves.experiment_best))
     return kept
+
+
+def _furthest(commits: Sequence[Commit], count: int) -> list[str]:
+    """Determined's latest are those of the highest steps, in whatever order they were saved."""
+    steps = {commit.steps_completed for commit in commits if commit.usable}
+    highest = set(heapq.nlargest(count, (step for step in steps if step is not None)))
+    return [commit.uuid for commit in commits if commit.usable and commit.steps_completed in highest]
 
 
 def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, exclusive: bool) -> None:

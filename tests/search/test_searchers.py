@@ -305,6 +305,17 @@ def test_retention_judges_each_trial_on_its_own(saves, kept):
     assert _retention.wanted(runs, _retention.Saves(*saves), "loss", True) == set(kept.split())
 
 
+@pytest.mark.parametrize(
+    ("saves", "kept"),
+    [((0, 0, 1), "a3 ema3 export1"), ((0, 1, 0), "a2 ema2"), ((1, 0, 0), "a2 ema2")],
+)
+def test_retention_goes_by_steps_and_keeps_all_of_a_step(saves, kept):
+    state = _trial("a", [3, 1, 2])
+    for name, step in [("ema", 1), ("ema", 2), ("ema", 3), ("export", 1)]:
+        state.checkpoints[f"{name}{step}"] = state.checkpoints[f"a{step}"]._replace(uuid=f"{name}{step}")
+    assert _retention.wanted({"a": state}, _retention.Saves(*saves), "loss", True) == set(kept.split())
+
+
 def test_a_lost_entry_is_refused_and_never_written_over(tmp_path):
     experiment = begin(tmp_path, {"name": "random", "max_trials": 6})
     all_hparams(experiment)
