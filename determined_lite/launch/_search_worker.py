@@ -24,6 +24,7 @@ from determined_lite.search._state import OpenTrial
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_MOST_FRUITLESS_STOPS = 5
 _THREAD_NAME = "det-lite: trial "
 # A trial that stops for one of these says that the whole machine is about to go.
 _MACHINE_WIDE = {reason.ending.reason: reason for reason in (StopReason.DEADLINE, StopReason.SPOT_NOTICE)}
@@ -236,4 +237,20 @@ class SearchWorker:
             return "cancelled", result.reason
         elif result.reason in _MACHINE_WIDE:
             self.request_stop(_MACHINE_WIDE[result.reason])
+        elif _is_stuck(run):
+            times = f"{_MOST_FRUITLESS_STOPS} times in a row"
+            return "failed", f"it was stopped {times} without getting further: {result.reason}"
         return None, None
+
+
+def _is_stuck(run: RunState) -> bool:
+    """Whatever stops a trial each time, such as a memory watchdog's SIGTERM, would hold a worker for ever."""
+    last = run.attempts[-_MOST_FRUITLESS_STOPS:]
+    if [attempt.outcome for attempt in last] != ["preempted"] * _MOST_FRUITLESS_STOPS:
+        return False
+    points = [commit.point for commit in run.checkpoints.values()]
+    points += [attempt.base for attempt in last if attempt.base]
+    before = max((point.step or 0 for point in points if point.attempt < last[0].number), default=0)
+    return not any(
+        point.step is None or point.step > before for point in points if point.attempt >= last[0].number
+    )

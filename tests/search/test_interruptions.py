@@ -174,6 +174,26 @@ def test_a_trial_that_is_signalled_goes_on_and_one_that_is_cancelled_does_not(tm
     assert trained(tmp_path) == {1: [1, 2, 3, 4], 2: [1, 2]}
 
 
+def test_a_trial_that_is_stopped_every_time_fails_unless_it_gets_further(tmp_path):
+    script = """
+        import os, signal
+        from determined_lite import core
+
+        with core.init() as ctx:
+            step = ctx.info.attempt if ctx.info.trial.trial_id == 2 else 1
+            ctx.preempt.should_preempt()
+            if step < 7:
+                os.kill(os.getpid(), signal.SIGTERM)
+                while not ctx.preempt.should_preempt():
+                    pass
+            with ctx.checkpoint.store_path({"steps_completed": step}) as (path, _):
+                (path / "weights").write_text("w")
+    """
+    set_up(tmp_path, script, {"name": "random", "max_trials": 2}, hyperparameters={}, max_restarts=0)
+    output = run(tmp_path, "--workers=2")
+    assert "(1 completed, 1 failed)" in output and "stopped 5 times in a row" in output
+
+
 def test_a_frozen_worker_loses_its_trial_to_another(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 1})
     hold(tmp_path, "1-2-after")
