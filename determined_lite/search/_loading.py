@@ -1,5 +1,6 @@
 """From an experiment file to a checked config, with errors that say where and what."""
 
+import difflib
 import os
 import pathlib
 import re
@@ -48,11 +49,7 @@ def load_experiment(file: str | os.PathLike[str], overrides: Sequence[str] = ())
     document = Document(file, _is_text)
     for assignment in overrides:
         document.override(assignment)
-    known = {*ExperimentConfig.model_fields, *ExperimentConfig.ignored}
-    # A key of the user's own may hold what aliases refer to.
-    given = {
-        key: value for key, value in document.data.items() if key in known or key not in document.anchored
-    }
+    given = {key: value for key, value in document.data.items() if not _is_users_own(key, document)}
     ignored: list[str] = []
     try:
         config = ExperimentConfig.model_validate(given, context=ignored)
@@ -65,6 +62,14 @@ def load_experiment(file: str | os.PathLike[str], overrides: Sequence[str] = ())
     return ExperimentFile(
         config, config.name or f"{path.parent.name}-{path.stem}", path.parent, space, ignored
     )
+
+
+def _is_users_own(key: str, document: Document) -> bool:
+    """Such a key holds what aliases refer to. One that is nearly a key that the file lacks is a slip."""
+    if key not in document.anchored or key in (*ExperimentConfig.model_fields, *ExperimentConfig.ignored):
+        return False
+    lacking = ExperimentConfig.model_fields.keys() - document.data.keys()
+    return key.startswith(("_", ".", "x-")) or not difflib.get_close_matches(key, lacking, cutoff=0.85)
 
 
 def _is_text(path: Path) -> bool:

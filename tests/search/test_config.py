@@ -221,6 +221,14 @@ def test_oversized_input_is_refused(tmp_path, text, message):
         load_text(tmp_path, SINGLE + text)
 
 
+def test_an_anchor_hides_no_misspelt_key(tmp_path):
+    text = "entrypoint: a\nsearcher: {name: single, metric: loss}\nKEY: &shared {lr: 1}\ndata: *shared"
+    with pytest.raises(BadExperiment, match=r"line 3: .*Did you mean 'hyperparameters'"):
+        load_text(tmp_path, text.replace("KEY", "hyperparamters"))
+    for own in ("defaults", "_hyperparameters"):
+        assert load_text(tmp_path, text.replace("KEY", own)).config.data == {"lr": 1}
+
+
 def test_a_huge_grid_is_refused(tmp_path):
     ranges = [f"hyperparameters.{name}={{type: double, minval: 0, maxval: 1, count: 1e9}}" for name in "abc"]
     with pytest.raises(BadExperiment, match="grid of over 100,000 points"):
