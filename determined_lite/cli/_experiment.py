@@ -11,7 +11,7 @@ from determined_lite.cli import _trials
 from determined_lite.launch import _run_experiment
 from determined_lite.launch._job import DEFAULT_GRACE
 from determined_lite.record import _hparams
-from determined_lite.search import _names
+from determined_lite.search import _names, _retention
 from determined_lite.search._experiment import Experiment
 
 
@@ -53,12 +53,14 @@ def _result(experiment: Experiment) -> dict[str, Any]:
     state, best = experiment.state, None
     if state.leaders:
         leader = state.leaders[0]
+        run = _names.run_name(experiment.name, leader.number)
         best = {
             "trial": leader.number,
-            "run": _names.run_name(experiment.name, leader.number),
+            "run": run,
             "value": leader.best,
             "hparams": _hparams.for_record(experiment.file.space.hparams(leader.point)),
-            "checkpoint": state.finish and state.finish["checkpoint"],
+            # Looked up again, because it may have been deleted since the end.
+            "checkpoint": state.finish and _retention.best_checkpoint(experiment.store, run, state.plan),
         }
     return {
         "experiment": experiment.name,

@@ -6,10 +6,11 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from determined_lite import errors
-from determined_lite.record import _catalog, _hparams
+from determined_lite.record import _catalog, _hparams, _lookup
 from determined_lite.record._log import Entry, probe_exclusive_writes
+from determined_lite.record._state import open_log
 from determined_lite.search import _names, _plan, _retention, _tpe
-from determined_lite.search._errors import ExperimentChanged
+from determined_lite.search._errors import BadExperiment, ExperimentChanged
 from determined_lite.search._loading import ExperimentFile
 from determined_lite.search._space import Point
 from determined_lite.search._state import ExperimentState, OpenTrial
@@ -35,6 +36,8 @@ class Experiment:
         self.log = _names.open_log(store, file.name, exclusive=self.exclusive)
         self.log.check_complete()
         self._recorded = _plan.recorded_config(file)
+        if not self.state.about:
+            self._refuse_earlier_runs()
         self.log.append(self._propose_plan)
         if self.log.append(lambda state: {"type": "retry"} if state.is_fruitless else None):
             logger.warning("No trial of experiment %r has succeeded, so they are tried again.", self.name)
@@ -49,6 +52,19 @@ class Experiment:
                 f"{self.store.url} ignores create-only writes, so several workers could take the same "
                 "trial. Run one worker, or use other storage."
             )
+
+    def _refuse_earlier_runs(self) -> None:
+        """A trial would resume such a run with other hparams, and retention would delete its checkpoints."""
+        for run in _lookup.run_names(self.store):
+            if _names.is_run_of(self.name, run) and open_log(self.store, run).state.attempts:
+                self.log.refresh()
+                if self.state.about:  # another worker has just begun it
+                    return
+                raise BadExperiment(
+                    f"Experiment {self.name!r} is new to {self.store.url}, but there is already a run "
+                    f"{run!r}, as one of its trials would be called. Choose another name, as with "
+                    "--config name=NEW, or remove such runs with det-lite gc --remove."
+                )
 
     def _propose_plan(self, state: ExperimentState) -> Entry | None:
         if not state.about:

@@ -30,5 +30,10 @@ def run_name(experiment: str, trial: int) -> str:
     return f"{folder_name(experiment)}-trial-{trial}"
 
 
+def is_run_of(experiment: str, run: str) -> bool:
+    number = run.rpartition("-")[2]
+    return number.isdecimal() and run == run_name(experiment, int(number))
+
+
 def trial_seed(experiment_seed: int, trial: int) -> int:
     return xxhash.xxh32_intdigest(f"{experiment_seed} {trial}".encode()) >> 1

@@ -72,6 +72,24 @@ def test_a_script_that_obeys_should_preempt_is_stopped_at_its_rung(tmp_path):
     assert [len(trial.attempts) for trial in runs(tmp_path)] == [1] * 4
 
 
+def test_runs_are_never_adopted_and_a_deleted_checkpoint_is_never_named(tmp_path):
+    save = """
+        ctx.train.report_validation_metrics(1, {"loss": loss})
+        with ctx.checkpoint.store_path({"steps_completed": 1}) as (path, _):
+            (path / "weights").write_text("w")
+    """
+    set_up(tmp_path, WORSE_AND_WORSE + save, {"name": "single"})
+    assert result(tmp_path)["best"]["checkpoint"]["steps_completed"] == 1
+    shutil.rmtree(tmp_path / "store/.det-lite/experiments")
+    assert "already a run 'exp-trial-1'" in run(tmp_path, expect=2)
+
+    remove = ["-m", "determined_lite", "gc", "--storage=store", "--remove", "--yes", "exp-trial-1"]
+    run_script(tmp_path, *remove)
+    assert result(tmp_path)["best"]["checkpoint"]["steps_completed"] == 1
+    run_script(tmp_path, *remove)
+    assert result(tmp_path)["best"]["checkpoint"] is None
+
+
 def test_a_script_that_loops_over_operations(tmp_path):
     loop = """
         lengths = []
