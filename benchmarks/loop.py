@@ -48,8 +48,9 @@ def microseconds_per_question():
         return statistics.median(timer.repeat(ROUNDS, 1_000_000))
 
 
-def import_seconds(package):
-    code = f"import time; t = time.perf_counter(); from {package} import core; print(time.perf_counter() - t)"
+def import_seconds(package, then=""):
+    code = f"import time; t = time.perf_counter(); from {package} import core; {then}"
+    code += "print(time.perf_counter() - t)"
     return float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", code]))
 
 
@@ -65,6 +66,9 @@ def main():
     compare("Report 10 scalars", "µs", microseconds_per_report, ours, peer, "SummaryWriter")
     print(f"should_preempt(): {microseconds_per_question():.3g} µs")
     compare("Import core", "s", import_seconds, ("determined_lite",), ("determined",), "determined")
+    # Ours loads its modules when core.init is first touched, so the figure above alone would flatter it.
+    ours, peer = ("determined_lite", "core.init; "), ("determined", "core.init; ")
+    compare("Import core, and load core.init", "s", import_seconds, ours, peer, "determined")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,56 @@
+"""Every release opens, whole, what earlier ones stored."""
+
+import json
+import pathlib
+import shutil
+import sys
+
+import pytest
+
+from determined_lite import core, list_runs, open_run
+from tests.support.processes import run_script
+from tests.support.training import files_under
+
+
+@pytest.fixture(params=sorted(pathlib.Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored") / "storage"
+
+
+def det_lite(stored, *arguments):
+    command = (sys.executable, "-m", "determined_lite")
+    return run_script(stored.parent, *arguments, command=command, env={"DET_LITE_STORAGE": stored})
+
+
+def test_its_runs_read_as_they_were_written(stored, tmp_path):
+    names = ["train", "export", "grid-trial-1", "grid-trial-2"]
+    assert [run.name for run in list_runs(stored)] == names
+    run = open_run("train", stored)
+    assert [attempt.state for attempt in run.attempts] == ["preempted", "lost", "preempted"]
+    assert (run.hparams, run.metadata) == ({"lr": 0.1}, {"dataset": "none"})
+    assert [row["attempt_number"] for row in run.metrics()] == [1, 1, 2, 2, 3, 3]
+    assert [row["limit"] for row in run.metrics(all_attempts=True) if row["abandoned"]] == [float("inf")]
+    assert [checkpoint.steps_completed for checkpoint in run.checkpoints()] == [1, 4, 6]
+    [export] = open_run("export", stored).checkpoints()
+    assert files_under(export.download(tmp_path / "export"))["weights.txt"] == b"10"
+    assert "Run export, attempt 1" in det_lite(stored, "logs", "export")
+
+
+def test_its_unfinished_run_continues(stored):
+    from tests.release.fixture_job import make_state
+
+    state = make_state(0)
+    with core.init(checkpoint_storage=stored, run="train", hparams={"lr": 0.1}) as ctx:
+        assert (ctx.info.attempt, ctx.checkpoint.resume(state)) == (4, 6)
+        ctx.checkpoint.save(state, 7)
+    plain = state["plain"]
+    assert state["model"].weight.tolist() == [[6, 6], [6, 6]] and state["model"].bias.tolist() == [-6, -6]
+    assert (plain["pair"], plain[3].tolist(), plain["half"].tolist()) == ((6, b"bytes"), [6, 6], [6, 6])
+
+
+def test_its_finished_search_gives_its_result_and_runs_nothing(stored):
+    before = {run.name: len(run.attempts) for run in list_runs(stored, experiment="grid")}
+    output = det_lite(stored, "run", "experiment.yaml", "--json")
+    assert '"x": 1' in json.dumps(json.JSONDecoder().raw_decode(output[output.index("{") :])[0]["best"])
+    assert before == {run.name: len(run.attempts) for run in list_runs(stored, experiment="grid")}
+    assert list(before.values()) == [1, 1]
