@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,8 @@ from tests.support.offline import OFFLINE_ENVIRONMENT
 os.environ.update(OFFLINE_ENVIRONMENT)
 # The tests start Python a thousand times, and each start would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell starts background jobs with Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = [
     "determined_lite.testing.pytest_plugin",

@@ -123,12 +123,12 @@ def _show(job: _slurm.SlurmJob, follow: bool) -> None:
     if job.id is None:
         print(job.script, end="")
         return
-    for label, value in (("Job", job.id), ("Run", job.run), ("Log", job.log)):
-        if value:
-            print(f"{label}: {value}", flush=True)
-    if not follow:
-        return
     try:
+        for label, value in (("Job", job.id), ("Run", job.run), ("Log", job.log)):
+            if value:
+                print(f"{label}: {value}", flush=True)
+        if not follow:
+            return
         state = job.follow()
     except KeyboardInterrupt:
         print(f"\nJob {job.id} goes on. To end it: scancel {job.id}", file=sys.stderr)

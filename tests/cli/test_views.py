@@ -207,7 +207,7 @@ def test_a_chart_puts_points_where_they_belong():
     assert lines[0] == "loss (1 not finite)"
     assert [line.partition("|")[2].index("*") for line in lines[1:11]] == list(range(10))
     flat = _plot.chart("loss", {"run": [(3, 2.0)]}, columns=23, rows=3, unicode=True, colour=False)
-    assert flat[2].split() == ["2", "|", "\u2804"]
+    assert flat[2].split() == ["2", "|", "\u2802"]  # the seventh of 12 dots from the bottom
 
 
 def test_columns_line_up_with_wide_characters():

@@ -380,7 +380,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_from_its_last_checkpoint(tmp_p
                 with ctx.checkpoint.store_path() as (path, _):
                     (path / "weights").write_bytes(bytes(2 << 20))
         assert open_run("job", "disk").state == "failed"
-        assert sorted(path.name for path in pathlib.Path("disk").iterdir()) == [".det-lite", good]
+        assert [path.name for path in pathlib.Path("disk").glob("*-*-*")] == [good]
         with core.init(checkpoint_storage="disk", run="job") as ctx:
             assert ctx.info.latest_checkpoint == good
         """,

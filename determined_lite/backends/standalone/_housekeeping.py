@@ -25,7 +25,7 @@ class Housekeeping:
     def __init__(self, attempt: Attempt, keep: _retention.Keep | None, in_use: Container[str]) -> None:
         self._attempt = attempt
         self._keep = keep
-        self._retainer = keep and Retainer(keep)
+        self._retainer = None if keep is None else Retainer(keep)
         self._in_use = in_use
         self._validations: dict[int, dict[str, float]] = {}
         self._unscored: collections.deque[int] = collections.deque(maxlen=_PAIRING_WINDOW)
