@@ -256,6 +256,7 @@ class _Claimant:
         return ((name, log) for name in names if (log := self._open(name)).state.attempts)
 
     def _is_held(self, name: str, log: RunLog) -> bool:
+        log.check_complete()  # a lost end would cost a lease of watching
         return self._request.resume != "take_over" and _heartbeat.is_held(log, name, self._holder)
 
     def _was_restarted(self, state: RunState) -> bool:

@@ -65,6 +65,7 @@ class Log(Generic[State]):
         self.state = new_state()
         self.prefix = prefix
         self._exclusive = exclusive
+        self._is_complete = False
         self._snapshot_key = f"{prefix}/snapshot.json"
         self._encoder = SnapshotEncoder()
         self._check = check
@@ -77,9 +78,12 @@ class Log(Generic[State]):
             self._refuse_gap(self.length + 1)
 
     def check_complete(self) -> None:
-        """Look for lost entries thoroughly, as a new writer must. It costs a listing of the log."""
+        """Look for lost entries thoroughly, as a new writer must. It costs one listing of the log."""
+        if self._is_complete:
+            return
         stems = (name.removesuffix(".json") for name in self.store.list_names(f"{self.prefix}/log"))
         self._refuse_gap(max((int(stem) for stem in stems if stem.isdecimal()), default=-1))
+        self._is_complete = True
 
     def refresh(self) -> None:
         """Apply what others have appended."""

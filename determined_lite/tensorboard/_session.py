@@ -65,6 +65,7 @@ class EventSession:
         self._lock = threading.Lock()  # Guards what follows, and is held while storing.
         self._resume = _ResumePoint(None, frozenset())
         self._has_trained = False
+        self._baselines: dict[tuple[str, frozenset[str]], MetricRow] = {}
         self._sequences: dict[pathlib.Path, EventSequence] = {}
         self._read_up_to: dict[tuple[int, bytes, pathlib.Path], int] = {}
         self._stored: dict[tuple[pathlib.Path, pathlib.Path], LocalFile] = {}
@@ -200,8 +201,16 @@ class EventSession:
                 self._resume = _ResumePoint(row.steps_completed - 1, frozenset())
                 if _TOP in self._sequences:
                     self._sequences[_TOP].restart(row.steps_completed)
-        if row.steps_completed == 0 and self._resume.step not in (None, 0, UNKNOWN_STEP):
-            return  # A baseline reported at every start; written again, it would hide its tag's later points.
+                for baseline in self._baselines.values():
+                    self._write_row(baseline)
+        if row.steps_completed == 0 and self._resume.step not in (None, -1, 0, UNKNOWN_STEP):
+            # Written again, a baseline would hide its tag's later points. It counts after starting over.
+            self._baselines[group, frozenset(row.metrics)] = row
+        else:
+            self._write_row(row)
+
+    def _write_row(self, row: MetricRow) -> None:
+        group = row.group
         shown = self._resume.reported if row.steps_completed == self._resume.step else None
         for step, metrics in _tags.by_step(row.steps_completed, row.metrics, row.batch_metrics):
             values = {

@@ -250,7 +250,7 @@ def test_gc_of_tensorboards_alone_sends_nothing(fake_master, tmp_path):
     assert fake_master.requests == []
 
 
-@pytest.mark.parametrize("root_mode", [None, 0o1777, 0o770, 0o700])
+@pytest.mark.parametrize("root_mode", [None, 0o1777, 0o770])
 def test_the_first_user_of_a_shared_folder_shuts_out_no_other(fake_master, root_mode):
     root = fake_master.storage
     if root_mode:
@@ -262,6 +262,12 @@ def test_the_first_user_of_a_shared_folder_shuts_out_no_other(fake_master, root_
     assert {stat.S_IMODE((root / key).stat().st_mode) for key in shared} == {root_mode or 0o777}
     (ordinary := fake_master.folder / "ordinary").mkdir()
     assert (root / uuid).stat().st_mode == ordinary.stat().st_mode
+
+
+def test_a_private_folder_stays_private(fake_master):
+    fake_master.storage.mkdir(mode=0o700)
+    save_steps(fake_master, 1)
+    assert stat.S_IMODE(fake_master.storage.stat().st_mode) == 0o700
 
 
 def test_the_master_decides_identity_and_retention(fake_master, caplog):
