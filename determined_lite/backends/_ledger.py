@@ -83,7 +83,7 @@ class StoreLedger:
         return manifest
 
     def _check_present(self, uuid: str, files: Sequence[FileEntry]) -> None:
-        if self._store.local_path(uuid) is None:
+        if self._store.local_root is None:
             return
         sizes = {entry.path: entry.size for entry in _transfer.list_files(self._store, uuid)}
         for entry in files:

@@ -236,7 +236,7 @@ class CheckpointContext:
 
     def _patiently(self, read: Callable[[], T]) -> T:
         """Another machine may see the chief's writes to a shared folder late."""
-        may_lag = self._team.machine != 0 and self._backend.store.local_path("any") is not None
+        may_lag = self._team.machine != 0 and self._backend.store.local_root is not None
         return patiently(read, SHARED_FOLDER_LAG if may_lag else 0)
 
     def get_metadata(self, storage_id: str) -> dict[str, Any]:

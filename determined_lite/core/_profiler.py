@@ -46,8 +46,8 @@ class ProfilerContext:
             return
         from determined_lite.core._system_samples import Sampler
 
-        folder = self._backend.store.local_path("any")
-        disks = ["/"] if folder is None else ["/", str(folder.parent)]
+        folder = self._backend.store.local_root
+        disks = ["/"] if folder is None else ["/", str(folder)]
         sampler = Sampler(disks, samples_per_report, self._backend.reports.report_system)
         thread = Periodic("Profiling", sampler.sample, sampling_interval)
         self._running = (thread, sampler)

@@ -64,7 +64,7 @@ class StateCheckpoints:
                     "values and is not saved. Correct the cause and start again."
                 )
             draft = self._ledger.draft("state", _with_step(metadata, steps_completed))
-            find_frozen = self._previous is None and self._store.local_path(draft.uuid) is None
+            find_frozen = self._previous is None and self._store.local_root is None
             with _collector_paused():
                 taken.append((draft, _capture.capture(state, self._staging, find_frozen=find_frozen)))
             return draft.uuid, draft.metadata["steps_completed"]

@@ -56,7 +56,7 @@ def store_snapshot(
 ) -> Previous | None:
     """Store and commit every rank's snapshot. Returns what the next save may copy files from."""
     # In a folder, a copy costs as much as a write, and a link would share its damage.
-    incremental = store.local_path(draft.uuid) is None
+    incremental = store.local_root is None
     writer = Writer(store, snapshot, group.rank, previous if incremental else None)
     offer: list[_plan.Offer] = []
     together(group, _CALL, lambda: offer.append(writer.offer(compare=incremental or group.size > 1)))

@@ -138,9 +138,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(format=LOG_FORMAT)
     logger.setLevel(arguments.log_level)
     logger.info("Storage: %s", _secrets.mask(arguments.storage_config))
-    root = manager.store.local_path("any")
-    if root is not None and not root.parent.is_dir():
-        parser.error(f"{root.parent} is not a folder. Check the storage config, and that it is mounted.")
+    root = manager.store.local_root
+    if root is not None and not root.is_dir():
+        parser.error(f"{root} is not a folder. Check the storage config, and that it is mounted.")
 
     succeeded = True
     try:

@@ -169,8 +169,8 @@ def _run_name(task: str, command: Sequence[str], settings: Settings, storage: st
         return f"{prefix}1"
     try:
         store, serial = open_store(storage), 1
-        local = store.local_path("any")
-        if local is not None and not local.parent.exists() and settings.pure_docker_mode:
+        local = store.local_root
+        if local is not None and not local.exists() and settings.pure_docker_mode:
             raise errors.StorageError(f"{storage} is not on this machine")
         while True:
             state = open_log(store, name := f"{prefix}{serial}").state

@@ -22,7 +22,7 @@ _SHOWN_MATCHES = 5
 
 def for_each(store: ObjectStore, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Side by side on a bucket, where the time goes on waiting."""
-    if store.local_path(_layout.RUNS) is not None:
+    if store.local_root is not None:
         return [work(item) for item in items]
     pool = ThreadPoolExecutor(_BUCKET_THREADS)
     try:

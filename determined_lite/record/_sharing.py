@@ -24,12 +24,12 @@ _COMMON_FOLDERS = (
 
 def share_folders(store: ObjectStore, keys: Iterable[str] = _COMMON_FOLDERS) -> None:
     """Make folders as open as the root. Under the umask, the first user's would shut out all others."""
-    if (inside := store.local_path("any")) is not None:
+    if (root := store.local_root) is not None:
         with contextlib.suppress(OSError):  # with no root, the first write makes private ones
-            mode = stat.S_IMODE(inside.parent.stat().st_mode)
+            mode = stat.S_IMODE(root.stat().st_mode)
             if mode & (stat.S_IWGRP | stat.S_IWOTH):
                 for key in keys:
-                    make_with_mode(inside.parent / key, mode)
+                    make_with_mode(root / key, mode)
 
 
 def make_with_mode(folder: pathlib.Path, mode: int) -> None:

@@ -75,7 +75,7 @@ def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, 
             logger.warning("All checkpoints of run %r are kept: %s", run, error)
             return None
 
-    with ThreadPoolExecutor(1 if store.local_path("any") else _THREADS) as pool:
+    with ThreadPoolExecutor(1 if store.local_root else _THREADS) as pool:
         opened = zip(runs, pool.map(open_if_readable, runs), strict=True)
         logs = {run: log for run, log in opened if log and (log.state.checkpoints or log.state.deleting)}
     commits = [commit for log in logs.values() for commit in log.state.checkpoints.values()]

@@ -113,21 +113,23 @@ def remove_tree(path: pathlib.Path) -> None:
 
 
 class FilesystemStore(ObjectStore):
+    local_root: pathlib.Path
+
     def __init__(self, root: str | os.PathLike[str], temp_dir: str | None = None) -> None:
         self.temp_dir = temp_dir
         # Absolute, because scripts change their working directory.
-        self.root = pathlib.Path(os.path.abspath(os.path.expanduser(root)))
+        self.local_root = pathlib.Path(os.path.abspath(os.path.expanduser(root)))
 
     @property
     def url(self) -> str:
-        return str(self.root)
+        return str(self.local_root)
 
     @property
     def config(self) -> dict[str, str | None]:
         return {"type": "directory", "container_path": self.url}
 
     def local_path(self, key: str) -> pathlib.Path:
-        return self.root / check_key(key)
+        return self.local_root / check_key(key)
 
     def put(self, key: str, data: bytes) -> None:
         path = self.local_path(key)
@@ -160,7 +162,7 @@ class FilesystemStore(ObjectStore):
             shutil.copyfileobj(source, file, 1 << 20)
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:
-        path = f"{self.root}/{check_key(key)}"  # Making a Path costs more than reading a log entry.
+        path = f"{self.local_root}/{check_key(key)}"  # Making a Path costs more than reading a log entry.
         with explained("read", path):
             try:
                 with open(path, "rb") as file:
@@ -188,7 +190,7 @@ class FilesystemStore(ObjectStore):
             folders[:] = [name for name in folders if not name.startswith(TEMPORARY_PREFIX)]
             for path in (pathlib.Path(folder, name) for name in names if name.startswith(TEMPORARY_PREFIX)):
                 with explained("read", path), contextlib.suppress(FileNotFoundError):
-                    status, key = path.lstat(), path.relative_to(self.root).as_posix()
+                    status, key = path.lstat(), path.relative_to(self.local_root).as_posix()
                     yield UnfinishedWrite(
                         key, status.st_size, status.st_mtime, functools.partial(self.delete, key)
                     )

@@ -76,6 +76,8 @@ class ObjectStore(abc.ABC):
 
     # Where this store's files are staged, if its config says so.
     temp_dir: str | None = None
+    # Where the root is on this machine, if the store is a folder.
+    local_root: pathlib.Path | None = None
 
     @property
     @abc.abstractmethod

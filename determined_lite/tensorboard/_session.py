@@ -157,7 +157,7 @@ class EventSession:
                     raise
 
     def _is_due(self) -> bool:
-        if self._store.local_path(self._sync_path) is not None:
+        if self._store.local_root is not None:
             return True
         now = time.monotonic()
         pause = bucket_pause(now - self._began) / (5 if self._hurried else 1)

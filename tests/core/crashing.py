@@ -29,7 +29,7 @@ def train(storage, tell=lambda step: None):
 
 def die_at(fatal, store):
     calls = itertools.count()
-    owner, names = (os, FOLDER_CALLS) if store.local_path("any") else (type(store), BUCKET_CALLS)
+    owner, names = (os, FOLDER_CALLS) if store.local_root else (type(store), BUCKET_CALLS)
 
     def counted(real):
         def call(*arguments, **options):

@@ -31,6 +31,8 @@ def points(steps, value):
 class Bucket:
     """A store that, like a bucket, takes only whole objects. They land in a folder that loaders can read."""
 
+    local_root = None
+
     def __init__(self, root):
         self._store = FilesystemStore(root)
         self.uploads = []

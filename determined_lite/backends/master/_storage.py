@@ -43,16 +43,16 @@ def open_in_task(location: Any, task: Task) -> ObjectStore:
 
 def open_root_to_all(store: ObjectStore) -> None:
     """Make a missing root as Determined does: the containers of all the cluster's users write there."""
-    if (inside := store.local_path("any")) is not None:
-        _sharing.make_with_mode(inside.parent, 0o777)
+    if store.local_root is not None:
+        _sharing.make_with_mode(store.local_root, 0o777)
 
 
 def config_for_master(location: Any, store: ObjectStore) -> dict[str, Any]:
     """The master later hands this to its garbage collection and its downloads."""
     if isinstance(location, Mapping):
         config = _values.plain_dict(location, "checkpoint_storage")
-    elif (folder := store.local_path("any")) is not None:
-        config = {"type": "shared_fs", "host_path": str(folder.parent)}
+    elif store.local_root is not None:
+        config = {"type": "shared_fs", "host_path": str(store.local_root)}
     else:
         config = {key: value for key, value in store.config.items() if value is not None}
     return {key: value for key, value in config.items() if key not in _OUR_KEYS}
