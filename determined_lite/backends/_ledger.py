@@ -15,7 +15,7 @@ from determined_lite import _values, errors
 from determined_lite.backends._protocols import Draft, Ledger, ResumePoints
 from determined_lite.backends._reader import VerifiedReader
 from determined_lite.constants import METADATA_FILE
-from determined_lite.record import _catalog
+from determined_lite.record import _catalog, _purging, _warm_start
 from determined_lite.record._catalog import Catalog, Located
 from determined_lite.record._manifest import Kind, Manifest, write_manifest
 from determined_lite.storage import _transfer
@@ -95,7 +95,7 @@ class StoreLedger:
 
     def abandon(self, draft: Draft) -> None:
         with contextlib.suppress(errors.StorageError):
-            _catalog.remove_draft(self._store, draft.uuid)
+            _purging.remove_draft(self._store, draft.uuid)
 
     def resume_points(self, kind: Kind) -> ResumePoints:
         return ResumePoints([], self._warm_start)
@@ -124,7 +124,7 @@ class StoreLedger:
 
     def locate(self, storage_id: str) -> Located:
         if storage_id == self._warm_start and os.path.isabs(storage_id):
-            return _catalog.locate_path(pathlib.Path(storage_id))
+            return _warm_start.locate_path(pathlib.Path(storage_id))
         return Located(self._store, self.manifest(storage_id))
 
     def metadata(self, storage_id: str) -> dict[str, Any]:

@@ -30,6 +30,10 @@ class Ending(NamedTuple):
     reason: str | None = None
     error: BaseException | None = None
 
+    @classmethod
+    def failed(cls, error: BaseException) -> "Ending":
+        return cls("failed", f"{type(error).__name__}: {error}", error)
+
 
 _ENDINGS = {
     StopReason.NONE: Ending("completed"),
@@ -55,7 +59,10 @@ class Interruptions:
         self._deferred: BaseException | None = None
 
     def request_stop(self, reason: int) -> None:
-        self.reason = max(self.reason, StopReason(reason))
+        request = StopReason(reason)
+        # With no call between the test and the assignment, no signal's request is written over.
+        if request > self.reason:
+            self.reason = request
 
     def fail(self, error: Exception) -> None:
         """Make every later call raise `error`."""

@@ -209,7 +209,7 @@ class Context:
         self.preempt._acknowledged = StopReason(acknowledged)
 
     def _ending(self, error: BaseException | None) -> Ending:
-        if self._leaves_in_good_order(error):
+        if error is None or self._leaves_in_good_order(error):
             return self.preempt._acknowledged.ending
         if isinstance(error, errors.InvalidHP):
             return Ending("completed", f"InvalidHP: {error}")
@@ -217,7 +217,7 @@ class Context:
             return Ending("preempted", str(error))
         if isinstance(error, KeyboardInterrupt):
             return StopReason.INTERRUPT.ending
-        return Ending("failed", f"{type(error).__name__}: {error}", error)
+        return Ending.failed(error)
 
     def _close_at_exit(self) -> None:
         """For a script that never closes. Its exit code is unknown here, so its run stays unfinished."""

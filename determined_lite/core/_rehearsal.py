@@ -8,14 +8,14 @@ import signal
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from determined_lite import errors
 from determined_lite.backends._protocols import Options
 from determined_lite.backends._stop import StopReason
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._checkpoint_writer import CheckpointWriter
 from determined_lite.core._preempt import PreemptContext
 from determined_lite.core._state_handle import SaveHandle
-from determined_lite.record import _catalog
+from determined_lite.record import _warm_start
+from determined_lite.record._catalog import Catalog, Located
 from determined_lite.storage import _transfer
 from determined_lite.storage._locate import open_store
 
@@ -72,18 +72,11 @@ def _private_copy(warm_start: str, storage: Any) -> str:
     copy = pathlib.Path(Rehearsal.received().folder, "warm-start")
     if copy.exists():
         return str(copy)
-    path, source = pathlib.Path(warm_start).expanduser(), None
-    if "/" not in warm_start and not warm_start.startswith((".", "~")):
-        store = open_store(storage)
-        try:
-            source = _catalog.Located(store, _catalog.Catalog(store).manifest(warm_start))
-        except errors.CheckpointNotFound:
-            if not path.exists():
-                raise
-    if source is None:
-        source = _catalog.locate_path(path) if path.is_dir() else None
-        if source is None or source.manifest.run is None:
-            return warm_start
+    catalog = Catalog(open_store(storage))
+    if (path := _warm_start.as_path(catalog, warm_start)) is None:
+        source = Located(catalog.store, catalog.manifest(warm_start))
+    elif (source := _warm_start.locate_path(path)).manifest.run is None:
+        return warm_start
     _transfer.download(source.store, source.manifest.uuid, source.manifest.files, copy)
     return str(copy)
 

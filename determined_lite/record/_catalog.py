@@ -1,26 +1,19 @@
 """Finding, pinning and deleting checkpoints by id, whichever run or tool made them."""
 
 import json
-import logging
-import os
-import pathlib
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite.constants import METADATA_FILE, RECORD_ROOT
-from determined_lite.record import _layout
 from determined_lite.record._log import Entry
-from determined_lite.record._manifest import Manifest, read_manifest, write_manifest, write_tombstone
+from determined_lite.record._manifest import Manifest, is_uuid, read_manifest, write_manifest, write_tombstone
+from determined_lite.record._purging import purge, sweep
 from determined_lite.record._state import RunLog, RunState, open_log
 from determined_lite.storage import _paths, _transfer
-from determined_lite.storage._filesystem import FilesystemStore
 from determined_lite.storage._store import ObjectStore
 
-logger = logging.getLogger(__name__)
-
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_LIST_HINT = "open_run(name).checkpoints() lists a run's checkpoints."
 
 
 class Deleted(errors.CheckpointNotFound):
@@ -61,7 +54,7 @@ class Catalog:
         files = _transfer.list_files(self.store, uuid)
         if not files:
             raise self._unknown(uuid)
-        return Manifest(uuid, None, "files", _stored_metadata(self.store, uuid), files)
+        return Manifest(uuid, None, "files", stored_metadata(self.store, uuid), files)
 
     def _unknown(self, uuid: str) -> errors.CheckpointNotFound:
         return errors.CheckpointNotFound(f"There is no checkpoint {uuid!r} in {self.store.url}. {_LIST_HINT}")
@@ -152,117 +145,13 @@ class Catalog:
             for path in paths
             for inside in ("/tensorboard/experiment/", f"/{RECORD_ROOT}/")
         )
-        if holds_more or not (any_folder or METADATA_FILE in paths or _UUID.fullmatch(uuid)):
+        if holds_more or not (any_folder or METADATA_FILE in paths or is_uuid(uuid)):
             raise errors.Error(f"{self.store.url}/{uuid} is not a checkpoint, so it is left alone.")
 
 
-_LIST_HINT = "open_run(name).checkpoints() lists a run's checkpoints."
-
-
-def locate_path(path: pathlib.Path) -> Located:
-    """A checkpoint given as a local folder or file. A folder that lies in a store of ours is verified."""
-    path = pathlib.Path(os.path.realpath(path))
-    folder = path if path.is_dir() else path.parent
-    store = FilesystemStore(folder.parent)
-    if path.is_dir() and _UUID.fullmatch(path.name) and read_manifest(store, path.name):
-        return Located(store, Catalog(store).manifest(path.name))
-    found = _transfer.scan(folder) if path.is_dir() else {path.name: path}
-    files = [
-        _transfer.FileEntry(name, 0 if name.endswith("/") else file.stat().st_size, None)
-        for name, file in found.items()
-    ]
-    metadata = _stored_metadata(store, folder.name) if path.is_dir() else {}
-    return Located(store, Manifest(folder.name, None, "files", metadata, files))
-
-
-def pin_warm_start(catalog: Catalog, source: str, run: str) -> str:
-    """Pin the checkpoint that `source` names, and return its id, or its absolute path."""
-    reason = f"warm start of run {run}"
-    path = pathlib.Path(os.path.abspath(os.path.expanduser(source)))
-    if "/" not in source and not source.startswith((".", "~")):
-        try:
-            catalog.pin(source, reason)
-            return source
-        except errors.CheckpointNotFound:
-            if not path.exists():
-                raise
-    if not path.exists():
-        raise errors.CheckpointNotFound(
-            f"warm_start is {source!r}, but {path} does not exist. Give an id or a path."
-        )
-    store, manifest = locate_path(path)
-    if manifest.run is not None:
-        try:
-            Catalog(store).pin(manifest.uuid, reason)
-        except errors.StorageError as error:
-            logger.warning("The warm start cannot be pinned, so its own run may yet delete it: %s", error)
-    return str(path)
-
-
-def _stored_metadata(store: ObjectStore, uuid: str) -> dict[str, Any]:
+def stored_metadata(store: ObjectStore, uuid: str) -> dict[str, Any]:
     try:
         metadata = json.loads(store.get(f"{uuid}/{METADATA_FILE}"))
     except (errors.ObjectNotFound, ValueError):
         return {}
     return metadata if isinstance(metadata, dict) else {}
-
-
-def purge(log: RunLog, run: str, uuids: Sequence[str]) -> None:
-    """Remove the files of checkpoints whose deletion is logged."""
-
-    def remove(uuid: str) -> None:
-        log.store.delete_tree(uuid)
-        write_tombstone(log.store, uuid, run)
-
-    _remove_then_log(log, uuids, remove, "purged", lambda state: state.deleting)
-
-
-def sweep(log: RunLog, uuids: Sequence[str]) -> None:
-    """Remove what unfinished saves left. Their writers must be unable to commit them."""
-    _remove_then_log(
-        log, uuids, lambda uuid: remove_draft(log.store, uuid), "abandon", lambda s: [*s.intents]
-    )
-
-
-def remove_draft(store: ObjectStore, uuid: str) -> None:
-    store.delete_tree(uuid)
-    store.delete(_layout.manifest(uuid))
-
-
-def _is_own(log: RunLog, uuid: str) -> bool:
-    """A log that was copied from another run's, or edited, can name any folder."""
-    try:
-        manifest = read_manifest(log.store, uuid)
-    except (errors.RecordCorrupt, errors.NewerFormat):
-        manifest = None
-    if manifest is None:
-        return bool(_UUID.fullmatch(uuid))
-    return manifest.run is not None and _layout.run(manifest.run) == log.prefix
-
-
-def _remove_then_log(
-    log: RunLog,
-    uuids: Sequence[str],
-    remove: Callable[[str], None],
-    entry_type: str,
-    outstanding: Callable[[RunState], list[str]],
-) -> None:
-    """One folder that is busy does not hold up the others."""
-    removed, failures = set(), []
-    for uuid in uuids:
-        try:
-            if _is_own(log, uuid):
-                remove(uuid)
-            else:
-                logger.warning("%s/%s is left alone: it is not this run's checkpoint.", log.store.url, uuid)
-            removed.add(uuid)
-        except errors.StorageError as error:
-            failures.append(error)
-
-    def propose(state: RunState) -> Entry | None:
-        done = [uuid for uuid in outstanding(state) if uuid in removed]
-        return {"type": entry_type, "uuids": done} if done else None
-
-    log.append(propose)
-    if failures:
-        raise failures[0]

@@ -13,6 +13,7 @@ from determined_lite import errors
 from determined_lite.record import _heartbeat, _hparams, _layout, _log
 from determined_lite.record._holder import Holder
 from determined_lite.record._identity import Identity
+from determined_lite.record._probe import probe_exclusive_writes
 from determined_lite.record._state import RunLog, RunState, open_log
 from determined_lite.storage._store import ObjectStore
 
@@ -62,7 +63,7 @@ class _Claimant:
         self._request = request
         self._holder = Holder.current()
         self._lease = _heartbeat.configured_lease()
-        self._exclusive = _log.probe_exclusive_writes(store)
+        self._exclusive = probe_exclusive_writes(store)
         if not self._exclusive:
             logger.warning(
                 "%s ignores create-only writes, so two processes on one run cannot be kept apart "

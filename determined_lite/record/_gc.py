@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from determined_lite import errors
-from determined_lite.record import _catalog, _gc_plan, _gc_rules, _heartbeat, _lookup
+from determined_lite.record import _gc_plan, _gc_rules, _heartbeat, _lookup, _purging
 from determined_lite.record._gc_plan import Item, Plan, RunPlan
 from determined_lite.record._log import Entry
 from determined_lite.record._state import RunLog, RunState
@@ -111,12 +111,12 @@ class _Collector:
         log.append(self._propose_deletion)
 
         planned = {*run.ids(_gc_plan.CHECKPOINT), *run.ids(_gc_plan.HALF_DELETED)}
-        _catalog.purge(log, self.name, [uuid for uuid in log.state.deleting if uuid in planned])
+        _purging.purge(log, self.name, [uuid for uuid in log.state.deleting if uuid in planned])
         self._report(planned - log.state.checkpoints.keys(), _gc_plan.CHECKPOINT, _gc_plan.HALF_DELETED)
 
         dead = set(self._garbage(log.state).drafts)
         drafts = [uuid for uuid in run.ids(_gc_plan.UNFINISHED_SAVE) if uuid in dead]
-        _catalog.sweep(log, drafts)
+        _purging.sweep(log, drafts)
         self._report(set(drafts), _gc_plan.UNFINISHED_SAVE)
 
         if run.ids(_gc_plan.WHOLE_RUN):

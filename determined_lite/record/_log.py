@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from determined_lite import errors
-from determined_lite.record import _codec, _layout, _shapes
+from determined_lite.record import _codec, _shapes
 from determined_lite.record._snapshot import SnapshotEncoder
 from determined_lite.storage._store import ObjectStore
 
@@ -30,17 +30,6 @@ class Replay(Protocol):
 
 
 State = TypeVar("State", bound=Replay)
-
-
-def probe_exclusive_writes(store: ObjectStore) -> bool:
-    """Check that `store` can be written and read, and tell whether it honours create-only puts."""
-    from determined_lite.record import _sharing  # It imports this module.
-
-    _sharing.share_folders(store)
-    probe = _codec.encode({"purpose": "shows that this storage can be written and read"})
-    store.put(_layout.PROBE, probe)
-    store.get(_layout.PROBE)
-    return not store.create(_layout.PROBE, probe)
 
 
 class Log(Generic[State]):

@@ -5,6 +5,7 @@ neither a half-written nor a half-deleted folder can pass for a checkpoint that 
 """
 
 import os
+import re
 from typing import Any, Literal, NamedTuple
 
 from determined_lite.record import _codec, _layout, _shapes
@@ -16,6 +17,8 @@ Kind = Literal["files", "state"]
 
 Stage = Literal["writing", "written", "deleted"]
 
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
 
 class Manifest(NamedTuple):
     uuid: str
@@ -25,6 +28,10 @@ class Manifest(NamedTuple):
     files: list[FileEntry]
     stage: Stage = "written"
     partial: bool = False  # some of its files were deleted on purpose
+
+
+def is_uuid(name: str) -> bool:
+    return _UUID.fullmatch(name) is not None
 
 
 def write_manifest(store: ObjectStore, manifest: Manifest) -> None:

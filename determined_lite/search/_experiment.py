@@ -7,7 +7,8 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite.record import _catalog, _hparams, _lookup
-from determined_lite.record._log import Entry, probe_exclusive_writes
+from determined_lite.record._log import Entry
+from determined_lite.record._probe import probe_exclusive_writes
 from determined_lite.record._state import open_log
 from determined_lite.search import _names, _plan, _retention, _tpe
 from determined_lite.search._errors import BadExperiment, ExperimentChanged

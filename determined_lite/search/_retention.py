@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite.record import _catalog, _retention
+from determined_lite.record import _purging, _retention
 from determined_lite.record._log import Entry
 from determined_lite.record._state import Commit, RunLog, RunState, open_log
 from determined_lite.search._plan import Plan
@@ -96,7 +96,7 @@ def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, 
 
     def delete(run: str) -> None:
         logs[run].append(propose)
-        _catalog.purge(logs[run], run, logs[run].state.deleting)
+        _purging.purge(logs[run], run, logs[run].state.deleting)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(delete, logs))

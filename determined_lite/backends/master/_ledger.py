@@ -18,7 +18,8 @@ from determined_lite.backends.master._outbox import Outbox
 from determined_lite.backends.master._reports import MasterReports, timestamp
 from determined_lite.backends.master._session import Session
 from determined_lite.info import ClusterInfo
-from determined_lite.record._catalog import Catalog, pin_warm_start
+from determined_lite.record import _warm_start
+from determined_lite.record._catalog import Catalog
 from determined_lite.record._manifest import Kind, Manifest, read_manifest
 from determined_lite.state import _format
 from determined_lite.storage import _transfer
@@ -69,7 +70,7 @@ class MasterLedger(StoreLedger):
     def choose_warm_start(self, argument: str | None) -> str | None:
         """The experiment's source checkpoint or else ours, while the trial has none of its own."""
         if self._latest is None:
-            return argument and pin_warm_start(self._catalog, argument, self._info.run_name)
+            return argument and _warm_start.pin(self._catalog, argument, self._info.run_name)
         searcher = self._info.trial._config.get("searcher") or {}
         if searcher.get("source_checkpoint_uuid") == self._latest:
             return self._latest

@@ -8,7 +8,7 @@ from collections.abc import Container
 from determined_lite import _values, errors
 from determined_lite._background import Periodic
 from determined_lite.backends.standalone._attempt import Attempt
-from determined_lite.record import _catalog, _retention
+from determined_lite.record import _purging, _retention
 from determined_lite.record._log import Entry
 from determined_lite.record._retainer import Retainer
 from determined_lite.record._rows import MetricRow
@@ -87,9 +87,9 @@ class Housekeeping:
             # What this attempt failed to commit may be the only copy, and its error says where it is.
             debris = [uuid for uuid in log.state.debris() if log.state.intents[uuid] < self._attempt.number]
         try:
-            _catalog.purge(log, self._attempt.run, deleting)
+            _purging.purge(log, self._attempt.run, deleting)
         finally:
-            _catalog.sweep(log, debris)
+            _purging.sweep(log, debris)
 
     def _log_scores(self) -> None:
         with self._attempt.log.lock:

@@ -54,7 +54,7 @@ def import_checkpoint(store: ObjectStore, run: str, found: Found, wandb_id: str 
             _trackers.adopt(log, run, "wandb", wandb_id)
         return _commit(backend, found)
     except BaseException as error:
-        ending = Ending("failed", f"{type(error).__name__}: {error}", error)
+        ending = Ending.failed(error)
         raise
     finally:
         backend.events.close()

@@ -77,11 +77,12 @@ def _open(
     if team.world.rank != 0:
         briefing = team.world.decide("core.init()", _chief_only)
         return _follow(store, options, team, briefing, trial)
-    with contextlib.ExitStack() as on_failure:
-        chief = _Chief(store, options, team, interruptions, orders, trial, on_failure)
-        backend = chief.backend(team.world.decide("core.init()", chief.begin))
-        on_failure.pop_all()
-        return backend
+    chief = _Chief(store, options, team, interruptions, orders, trial)
+    try:
+        return chief.backend(team.world.decide("core.init()", chief.begin))
+    except BaseException as error:
+        chief.fail(error)
+        raise
 
 
 def _chief_only() -> _Briefing:
@@ -97,7 +98,6 @@ class _Chief:
         interruptions: Interruptions,
         orders: Orders | None,
         trial: SearchTrial | None,
-        on_failure: contextlib.ExitStack,
     ) -> None:
         self._store = store
         self._options = options
@@ -105,7 +105,7 @@ class _Chief:
         self._interruptions = interruptions
         self._orders = orders
         self._trial = trial
-        self._on_failure = on_failure
+        self._has_begun = False
         self._reader = VerifiedReader()
 
     def begin(self) -> _Briefing:
@@ -139,7 +139,7 @@ class _Chief:
         lag = SHARED_FOLDER_LAG if self._team.world.size > 1 else 0
         self._ledger = RunLedger(attempt, self._reports, self._events, options.keep, lag=lag)
 
-        self._on_failure.push(self._fail)
+        self._has_begun = True
         attempt.start()
         self._reports.start()
         warm_start = self._ledger.start(options.warm_start, is_pinned=bool(trial and trial.spec.warm_start))
@@ -208,10 +208,11 @@ class _Chief:
             if ending.outcome != "failed":
                 self._ledger.housekeeping.before_end()
 
-    def _fail(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._reader.forget()
-        with contextlib.suppress(errors.Error):
-            self._end(Ending("failed", f"{type(error).__name__}: {error}", error))
+    def fail(self, error: BaseException) -> None:
+        if self._has_begun:
+            self._reader.forget()
+            with contextlib.suppress(errors.Error):
+                self._end(Ending.failed(error))
 
 
 def _follow(

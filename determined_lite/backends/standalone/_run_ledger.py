@@ -11,7 +11,7 @@ from determined_lite.backends.standalone._attempt import Attempt
 from determined_lite.backends.standalone._housekeeping import Housekeeping
 from determined_lite.backends.standalone._reports import RunReports
 from determined_lite.constants import TRAINING, VALIDATION
-from determined_lite.record import _catalog
+from determined_lite.record import _catalog, _purging, _warm_start
 from determined_lite.record._identity import Identity
 from determined_lite.record._log import Entry
 from determined_lite.record._manifest import Kind
@@ -49,7 +49,7 @@ class RunLedger(StoreLedger):
             self._warm_start = warm_start
             try:
                 if not is_pinned:
-                    self._warm_start = _catalog.pin_warm_start(self._catalog, warm_start, self._attempt.run)
+                    self._warm_start = _warm_start.pin(self._catalog, warm_start, self._attempt.run)
             except (errors.CheckpointNotFound, errors.CheckpointCorrupt):
                 if not self.candidates():
                     raise
@@ -118,7 +118,7 @@ class RunLedger(StoreLedger):
 
     def abandon(self, draft: Draft) -> None:
         with contextlib.suppress(errors.Error):
-            _catalog.sweep(self._attempt.log, [draft.uuid])
+            _purging.sweep(self._attempt.log, [draft.uuid])
 
     def delete(self, uuid: str) -> None:
         self._attempt.log.refresh()
