@@ -9,6 +9,8 @@ from typing import Any
 
 from determined_lite import _discovery
 
+__all__ = ["ClusterInfo", "TrialInfo", "get_cluster_info"]
+
 SUPERVISOR_VARIABLE = "DET_LITE_SUPERVISOR"
 
 

@@ -1,5 +1,6 @@
 """Writes docs/api.md from the docstrings: python docs/build_api.py"""
 
+import ast
 import dataclasses
 import enum
 import functools
@@ -7,6 +8,9 @@ import importlib
 import inspect
 import pathlib
 import re
+import textwrap
+
+from determined_lite.record import _runs
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 
@@ -31,6 +35,14 @@ def public_names(module):
         name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
     ]
     return [name for name in getattr(module, "__all__", own) if not name.startswith("_")]
+
+
+def public_values(module):
+    """By name, with the classes that users are handed and cannot import."""
+    for name in public_names(module):
+        yield name, (value := getattr(module, name))
+        if value is _runs.Run:
+            yield from (("Run.attempts[i]", _runs.Attempt), ("Run.checkpoints()[i]", _runs.Checkpoint))
 
 
 def is_ours(value):
@@ -73,14 +85,24 @@ def is_made_by_users(cls):
     handed_out = ("Context", "SearcherOperation", "SaveHandle", "Run", "HookedRun", "ClusterInfo", "SlurmJob")
     if cls.__name__ in ("DistributedContext", "EnvContext", "ScratchRun") or cls.__name__.startswith("Dummy"):
         return True
-    return not (cls.__name__.endswith(handed_out) or issubclass(cls, enum.Enum | BaseException))
+    is_handed_out = cls.__name__.endswith(handed_out) or cls.__module__ == _runs.__name__
+    return not (is_handed_out or issubclass(cls, enum.Enum | BaseException))
 
 
 def fields(cls):
     if issubclass(cls, enum.Enum):
         return list(cls.__members__)
     names = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    return [name for name in getattr(cls, "_fields", names) if not name.startswith("_")]
+    names = dict.fromkeys([*getattr(cls, "_fields", names), *assigned_attributes(cls)])
+    return [name for name in names if not name.startswith("_")]
+
+
+def assigned_attributes(cls):
+    """What its methods set on `self`."""
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls)))):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                yield node.attr
 
 
 def prose(value):
@@ -106,8 +128,7 @@ def describe_class(name, cls):
 def describe_module(module):
     yield f"## `{module.__name__}`"
     yield prose(module)
-    for name in public_names(module):
-        value = getattr(module, name)
+    for name, value in public_values(module):
         if inspect.isclass(value) and is_ours(value):
             yield from describe_class(name, value)
         elif inspect.isfunction(value):
@@ -118,8 +139,8 @@ def describe_module(module):
 def render():
     parts = [
         "# API reference",
-        "Built from the docstrings by `python docs/build_api.py`. Whatever has a leading underscore in its "
-        "path is private.",
+        "Built from the docstrings by `python docs/build_api.py`. These names, and "
+        "[Determined's other paths](migration.md) to them, are public. All else is private.",
     ]
     for name in MODULES:
         parts += describe_module(importlib.import_module(name))

@@ -53,7 +53,7 @@ def run_block(_rank, code, folder):
     return "ran"
 
 
-@pytest.mark.parametrize("code", blocks())
+@pytest.mark.parametrize("code", list(blocks()))
 def test_a_block_runs(code, tmp_path, request):
     if "def test_" in code:
         prelude = "from tests.manual.given import core, main, testing, train\n"

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import pathlib
 import re
 
@@ -9,6 +10,7 @@ from docs import build_api
 
 PROJECT = pathlib.Path(__file__).parents[2]
 SNAPSHOT = pathlib.Path(__file__).with_name("surface.txt")
+SCHEMA = PROJECT / "determined_lite/search/experiment.schema.json"
 
 
 def callable_lines(name, function):
@@ -22,8 +24,8 @@ def callable_lines(name, function):
 def python_lines():
     for module_name in build_api.MODULES:
         module = importlib.import_module(module_name)
-        for name in build_api.public_names(module):
-            value, path = getattr(module, name), f"{module_name}.{name}"
+        for name, value in build_api.public_values(module):
+            path = f"{module_name}.{name}"
             yield path
             if inspect.isfunction(value):
                 yield from callable_lines(path, value)
@@ -33,6 +35,30 @@ def python_lines():
                 yield from (f"{path}.{field}" for field in build_api.fields(value))
                 for member, item in build_api.members(value).items():
                     yield from callable_lines(f"{path}.{member}", item)
+
+
+def path_lines():
+    """Every other module that users can import or run, such as Determined's paths to our classes."""
+    for file in PROJECT.glob("determined_lite/**/*.py"):
+        name = ".".join(file.relative_to(PROJECT).with_suffix("").parts).removesuffix(".__init__")
+        if "._" not in name and name not in build_api.MODULES:
+            yield from (f"{name}.{item}" for item in build_api.public_names(importlib.import_module(name)))
+
+
+def experiment_file_lines():
+    def keys(schema):
+        for name, child in schema.get("properties", {}).items():
+            yield name
+            yield from (f"{name}.{key}" for key in keys(child))
+        for child in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
+            yield from keys(child)
+        if "$ref" in schema and (target := schema["$ref"].rpartition("/")[2]) not in open_references:
+            open_references.append(target)
+            yield from keys(whole["$defs"][target])
+            open_references.pop()
+
+    whole, open_references = json.loads(SCHEMA.read_text()), []
+    return {f"experiment file: {key}" for key in keys(whole)}
 
 
 def command_lines():
@@ -56,7 +82,7 @@ def command_lines():
 
 def variable_lines():
     """The variables that the manual offers, as long as the source still knows them."""
-    pattern = re.compile(r"DET_LITE_[A-Z_]+[A-Z]")
+    pattern = re.compile(r"DET_LITE_[A-Z_]+[A-Z]\b")
 
     def named_in(paths):
         return {name for path in paths for name in pattern.findall(path.read_text())}
@@ -65,7 +91,7 @@ def variable_lines():
 
 
 def current():
-    return {*python_lines(), *command_lines(), *variable_lines()}
+    return {*python_lines(), *path_lines(), *experiment_file_lines(), *command_lines(), *variable_lines()}
 
 
 def recorded():
