@@ -74,7 +74,7 @@ class VerifiedReader:
         return downloaded
 
     def _stage(self, checkpoint: Located, entries: Sequence[FileEntry]) -> pathlib.Path:
-        folder = _transfer.make_staging_folder(checkpoint.store)
+        folder = _staging.make_folder(checkpoint.store.temp_dir)
         try:
             _transfer.download(checkpoint.store, checkpoint.manifest.uuid, entries, folder)
         except BaseException:
@@ -85,7 +85,7 @@ class VerifiedReader:
 
 def _fits_in_staging(checkpoint: Located) -> bool:
     """The script may want only a part of it, so a download in advance must leave room to spare."""
-    folder = _transfer.make_staging_folder(checkpoint.store)
+    folder = _staging.make_folder(checkpoint.store.temp_dir)
     free = shutil.disk_usage(folder).free
     _staging.discard(folder)
     return sum(entry.size for entry in checkpoint.manifest.files) <= free // 4

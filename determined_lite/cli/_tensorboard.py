@@ -43,7 +43,7 @@ def tensorboard(
     for signum in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda number, _frame: sys.exit(128 + number))
-    folder = _staging.make_staging_folder(store)
+    folder = _staging.make_folder(store.temp_dir)
     try:
         copies = [
             EventCopy(store, _lookup.tensorboard_folder(name, log.state.about), folder / name)

@@ -6,7 +6,6 @@ import logging
 import os
 import pathlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
 
 from determined_lite import errors
 from determined_lite.backends._ledger import checked_metadata
@@ -14,6 +13,7 @@ from determined_lite.backends._protocols import Draft, Ledger
 from determined_lite.backends._stop import Interruptions
 from determined_lite.constants import RECORD_ROOT
 from determined_lite.core import _open_files, _shards
+from determined_lite.core._agreement import each, together
 from determined_lite.ranks._group import Group, Solo
 from determined_lite.ranks._team import Team
 from determined_lite.storage import _filesystem, _staging, _transfer
@@ -21,8 +21,6 @@ from determined_lite.storage._store import ObjectStore
 from determined_lite.storage._transfer import FileEntry, Selector
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class CheckpointWriter:
@@ -54,8 +52,7 @@ class CheckpointWriter:
     def upload(
         self, folder: str | os.PathLike[str] | None, metadata: object, selector: Selector | None
     ) -> str:
-        sources: dict[str, pathlib.Path] = {}
-        self._on_every_rank(lambda: sources.update(self._scan_upload(folder, selector)))
+        sources = each(self._group, self._call, lambda: self._scan_upload(folder, selector))
         draft = self._draft(metadata)
         with self._abandoned_on_failure(draft):
             self._begin(draft)
@@ -89,16 +86,19 @@ class CheckpointWriter:
             folder = direct or self._staging_folder()
             with self._being_written(folder):
                 yield folder, draft.uuid
-        with self._interruptions.committing(), self._kept_on_failure(folder, staged=direct is None):
-            with contextlib.nullcontext() if direct else self._abandoned_on_failure(draft):
-                # The block may have added to the metadata, and reported metrics.
-                draft = self._draft(metadata)._replace(uuid=draft.uuid)
-                files = self._seal(folder) if direct else self._upload_staged(draft, folder)
-            self._commit(draft, files)
+        with self._interruptions.committing():
+            with _staging.keeping_on_failure(folder, until="the run's next start" if direct else ""):
+                with contextlib.nullcontext() if direct else self._abandoned_on_failure(draft):
+                    # The block may have added to the metadata, and reported metrics.
+                    draft = self._draft(metadata)._replace(uuid=draft.uuid)
+                    files = self._seal(folder) if direct else self._upload_staged(draft, folder)
+                self._commit(draft, files)
+            if not direct and self._local.rank == 0:
+                _staging.discard(folder)
 
     def _staging_folder(self) -> pathlib.Path:
         """One for each machine, as its ranks would share a folder in a filesystem store."""
-        return self._local.decide(self._call, lambda: _transfer.make_staging_folder(self._store))
+        return self._local.decide(self._call, lambda: _staging.make_folder(self._store.temp_dir))
 
     @contextlib.contextmanager
     def _being_written(self, folder: pathlib.Path) -> Iterator[None]:
@@ -125,23 +125,6 @@ class CheckpointWriter:
                     raise
             raise
 
-    @contextlib.contextmanager
-    def _kept_on_failure(self, folder: pathlib.Path, *, staged: bool) -> Iterator[None]:
-        """Once the block has ended, its folder is the only copy until the commit."""
-        try:
-            yield
-        except BaseException as error:
-            if not folder.is_dir():
-                raise
-            until = "" if staged else " until the run's next start"
-            where = f"The checkpoint's files are kept in {folder}{until}."
-            if isinstance(error, errors.StorageError):
-                raise type(error)(f"{str(error).rstrip('.')}. {where}") from error
-            logger.warning("The commit failed. %s", where)
-            raise
-        if staged and self._local.rank == 0:
-            _staging.discard(folder)
-
     def _seal(self, folder: pathlib.Path) -> list[FileEntry]:
         self._group.decide(self._call, lambda: _transfer.replace_links(folder))
         mine = self._my_share(self._scan_written(folder), origin=0)
@@ -152,17 +135,15 @@ class CheckpointWriter:
         return self._gather_files(lambda: _transfer.upload(self._store, draft.uuid, mine))
 
     def _scan_written(self, folder: pathlib.Path) -> dict[str, pathlib.Path]:
-        sources: dict[str, pathlib.Path] = {}
-
-        def scan() -> None:
-            sources.update(_transfer.scan(folder))
+        def scan() -> dict[str, pathlib.Path]:
+            sources = _transfer.scan(folder)
             _open_files.flush_open_files(sources.values())
+            return sources
 
-        self._on_every_rank(scan)
-        return sources
+        return each(self._group, self._call, scan)
 
     def _draft(self, metadata: object) -> Draft:
-        merged = _shards.merge_metadata(self._on_every_rank(lambda: checked_metadata(metadata)))
+        merged = _shards.merge_metadata(together(self._group, self._call, lambda: checked_metadata(metadata)))
         return self._group.decide(self._call, lambda: self._ledger.draft("files", merged))
 
     def _begin(self, draft: Draft) -> None:
@@ -186,24 +167,11 @@ class CheckpointWriter:
             return dict(sources)
         offers = self._group.allgather(self._call, _shards.Offer(origin, list(sources)))
         contested = [path for path in _shards.contested_paths(offers) if path in sources]
-        described = self._on_every_rank(
-            lambda: [_transfer.describe(path, sources[path]) for path in contested]
+        described = together(
+            self._group, self._call, lambda: [_transfer.describe(path, sources[path]) for path in contested]
         )
         _shards.check_agreement(described)
         return {path: sources[path] for path in _shards.assign(offers)[self._group.rank]}
 
     def _gather_files(self, store: Callable[[], list[FileEntry]]) -> list[FileEntry]:
-        return [entry for entries in self._on_every_rank(store) for entry in entries]
-
-    def _on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If the work fails on one rank, it fails on all."""
-        try:
-            result = work()
-        except Exception as error:
-            self._group.allgather(self._call, (f"{type(error).__name__}: {error}", None))
-            raise
-        outcomes: list[tuple[str | None, Any]] = self._group.allgather(self._call, (None, result))
-        for rank, (failure, _) in enumerate(outcomes):
-            if failure is not None:
-                raise errors.RankFailed(f"{self._call} failed on rank {rank} with {failure}")
-        return [value for _, value in outcomes]
+        return [entry for entries in together(self._group, self._call, store) for entry in entries]

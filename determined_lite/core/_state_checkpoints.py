@@ -13,7 +13,7 @@ from typing import Any
 from determined_lite import errors
 from determined_lite.backends._protocols import Draft, Ledger
 from determined_lite.core import _state_resuming, _state_saving
-from determined_lite.core._state_agreement import together
+from determined_lite.core._agreement import each, together
 from determined_lite.core._state_handle import SaveHandle
 from determined_lite.core._state_resuming import Loading, Request
 from determined_lite.core._state_saving import Flight
@@ -85,6 +85,7 @@ class StateCheckpoints:
             self._on_saved(time.monotonic() - started)
 
         self._flight = Flight(store)
+        self._flight.start()
         return SaveHandle(draft.uuid, functools.partial(self._wait_for, self._flight))
 
     def resume(
@@ -96,24 +97,21 @@ class StateCheckpoints:
     ) -> int:
         self._check_usable("resume")
         world, call = self._team.world, _state_resuming.CALL
-        requests: list[Request] = []
 
-        def check_arguments() -> None:
+        def check_arguments() -> Request:
             self.wait()
             targets = _kinds.targets(state)
-            requests.append(
-                Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
-            )
+            return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
 
-        together(world, call, check_arguments)
+        request = each(world, call, check_arguments)
         points = world.decide(call, lambda: self._ledger.resume_points("state"))
         step = None
         if points.own:
             with _collector_paused():
-                step = self._resume_newest_good(points.own, requests[0])
+                step = self._resume_newest_good(points.own, request)
         elif points.warm_start is not None:
             with _collector_paused(), contextlib.ExitStack() as stack:
-                self._apply(self._prepare(stack, points.warm_start, requests[0], own=False))
+                self._apply(self._prepare(stack, points.warm_start, request, own=False))
             if world.rank == 0:
                 logger.info("Warm start from %s", points.warm_start)
         self._on_resumed(step)

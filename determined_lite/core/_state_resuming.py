@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite.backends._protocols import Ledger
-from determined_lite.core._state_agreement import together
+from determined_lite.core._agreement import together
 from determined_lite.ranks._group import Group
 from determined_lite.state import (
     _format,

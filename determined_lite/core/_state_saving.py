@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from determined_lite import errors
 from determined_lite.backends._protocols import Draft, Ledger
-from determined_lite.core._state_agreement import together
+from determined_lite.core._agreement import each, together
 from determined_lite.ranks._group import Group
 from determined_lite.state import _format, _plan
 from determined_lite.state._capture import Snapshot
@@ -23,26 +23,39 @@ class Flight:
     def __init__(self, work: Callable[[], None]) -> None:
         self.error: BaseException | None = None
         self.reported = False
-        self._work: Callable[[], None] | None = work
+        self._work = [work]  # taken by whoever does it, so that a handle does not keep the snapshot
+        self._started = False
         self._ended = threading.Event()
         # A daemon, so that an interrupted wait can still end the process.
         self._thread = threading.Thread(target=self._run, name="det-lite: save", daemon=True)
-        self._thread.start()
+
+    def start(self) -> None:
+        try:
+            self._thread.start()
+        except RuntimeError:  # The thread limit is reached, or Python 3.12 and later is exiting.
+            self._run()
+        self._started = True
 
     def finish(self) -> None:
+        if not self._started:  # A signal's exception left start(), before or after the thread began.
+            self._run()
         # An interrupted Thread.join() takes the thread for ended, so the long wait is on the event.
         self._ended.wait()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
 
     def _run(self) -> None:
         try:
-            assert self._work is not None
-            self._work()
+            work = self._work.pop()
+        except IndexError:
+            return
+        try:
+            work()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             self.error = error
         finally:
-            self._work = None  # A handle that the user keeps must not keep the snapshot.
+            del work  # An error's traceback keeps this frame.
             self._ended.set()
 
 
@@ -58,9 +71,8 @@ def store_snapshot(
     # In a folder, a copy costs as much as a write, and a link would share its damage.
     incremental = store.local_root is None
     writer = Writer(store, snapshot, group.rank, previous if incremental else None)
-    offer: list[_plan.Offer] = []
-    together(group, _CALL, lambda: offer.append(writer.offer(compare=incremental or group.size > 1)))
-    offers = group.gather(_CALL, offer[0])
+    offer = each(group, _CALL, lambda: writer.offer(compare=incremental or group.size > 1))
+    offers = group.gather(_CALL, offer)
 
     def begin() -> _plan.Plan:
         assert offers is not None

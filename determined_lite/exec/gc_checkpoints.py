@@ -101,7 +101,7 @@ def _delete(catalog: Catalog, storage_id: str, patterns: Sequence[str]) -> dict[
 
 def delete_tensorboards(manager: tensorboard.TensorboardManager, dry_run: bool = False) -> None:
     """Delete the stored TensorBoard files of the manager's experiment or trial."""
-    size = sum(item.size for item in manager.store.list(manager.sync_path.as_posix()))
+    size = sum(item.size for item in manager._store.list(manager.sync_path.as_posix()))
     if not dry_run:
         manager.delete()
     verb = "Would free" if dry_run else "Freed"
@@ -138,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(format=LOG_FORMAT)
     logger.setLevel(arguments.log_level)
     logger.info("Storage: %s", _secrets.mask(arguments.storage_config))
-    root = manager.store.local_root
+    root = manager._store.local_root
     if root is not None and not root.is_dir():
         parser.error(f"{root} is not a folder. Check the storage config, and that it is mounted.")
 

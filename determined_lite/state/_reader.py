@@ -7,7 +7,6 @@ import mmap
 import os
 import pathlib
 import resource
-import shutil
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +16,7 @@ import xxhash
 from determined_lite import errors
 from determined_lite.state import _dtypes, _format, _safetensors
 from determined_lite.state._format import Index, RankState, TensorRecord
-from determined_lite.storage import _filesystem, _transfer
+from determined_lite.storage import _filesystem, _staging, _transfer
 from determined_lite.storage._parallel import Task, run_all
 from determined_lite.storage._store import ObjectStore
 from determined_lite.storage._transfer import FileEntry
@@ -78,7 +77,7 @@ class Reader:
             return
         folder = self._folder
         if folder is None:
-            folder = self._downloads = _transfer.make_staging_folder(self._store)
+            folder = self._downloads = _staging.make_folder(self._store.temp_dir)
             before = versions_if_known(self._store, self.name)
             _transfer.download(self._store, self.name, entries, folder)
             self.verified = {key: before[key] for e in entries if (key := f"{self.name}/{e.path}") in before}
@@ -110,7 +109,7 @@ class Reader:
     def close(self) -> None:
         self._files.clear()
         if self._downloads is not None:
-            shutil.rmtree(self._downloads, ignore_errors=True)
+            _staging.discard(self._downloads)
 
     def _await(self, path: str) -> None:
         if self._folder is None:

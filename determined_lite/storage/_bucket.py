@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from determined_lite import _secrets, errors
+from determined_lite._variables import read_seconds
 from determined_lite.storage import _parallel, _upload
 from determined_lite.storage._paths import normalize_prefix
 from determined_lite.storage._store import (
@@ -67,16 +68,6 @@ def failure_for_status(status: int) -> Failure:
     return Failure.TRANSIENT if status in (408, 429) or (status >= 500 and status != 501) else Failure.OTHER
 
 
-def _retry_seconds() -> float:
-    text = os.environ.get("DET_LITE_STORAGE_RETRY_SECONDS") or "60"
-    try:
-        return float(text)
-    except ValueError:
-        raise ValueError(
-            f"DET_LITE_STORAGE_RETRY_SECONDS must be a number of seconds, not {text!r}"
-        ) from None
-
-
 class BucketStore(ObjectStore, Generic[Connection]):
     """A store under a prefix of a bucket. A key is relative to the prefix; a name is not."""
 
@@ -93,7 +84,7 @@ class BucketStore(ObjectStore, Generic[Connection]):
         self.bucket = bucket
         self.prefix = normalize_prefix(prefix)
         self.temp_dir = temp_dir
-        self._patience = _retry_seconds()
+        self._patience = read_seconds(os.environ, "DET_LITE_STORAGE_RETRY_SECONDS", 60)
         self._connected: tuple[int, Connection] | None = None
         self._has_answered = False
 

@@ -18,7 +18,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(/+)(.*)", re.DOTALL)
 _BUCKET_TYPES = {"s3": "s3", "gs": "gcs", "az": "azure"}
 
 # For each type, its required key and then its optional ones.
-_KEYS = {
+KEYS = {
     "shared_fs": ("host_path", "storage_path", "checkpoint_path", "tensorboard_path"),
     "directory": ("container_path",),
     "s3": ("bucket", "prefix", "access_key", "secret_key", "endpoint_url"),
@@ -60,12 +60,12 @@ def open_store(location: Any = None) -> ObjectStore:
         return open_config(parse_location(os.fsdecode(location)), None)
     if isinstance(location, Mapping):
         return open_config(location, None)
-    store = getattr(location, "store", None)
+    store = getattr(location, "_store", None)
     if isinstance(store, ObjectStore):
         return store
     if hasattr(location, "store_path"):
         raise TypeError(
-            f"{type(location).__name__} is a storage manager without a `store`, and runs need one for their "
+            f"{type(location).__name__} is a storage manager of your own, in which a run cannot keep its "
             "record. Give a path, URL or config, or derive from one of determined_lite.storage's managers."
         )
     raise TypeError(
@@ -129,15 +129,15 @@ def check_config(config: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     """The type of a Determined storage config, and the settings that matter, as strings."""
     if not isinstance(config, Mapping):
         raise BadConfig(f"A storage config must be a dict, not {type(config).__name__}.")
-    kinds = ", ".join(_KEYS)
+    kinds = ", ".join(KEYS)
     if "type" not in config:
         raise BadConfig(f"Missing 'type' parameter in the storage config. Give one of {kinds}.")
     kind = config["type"]
     if not isinstance(kind, str):
         raise BadConfig(f"The 'type' of a storage config must be a string: one of {kinds}.")
-    if kind not in _KEYS:
+    if kind not in KEYS:
         raise BadConfig(f"Unknown storage type: {kind}. Give one of {kinds}.")
-    keys = (*_KEYS[kind], "temp_dir")
+    keys = (*KEYS[kind], "temp_dir")
     settings = {}
     for key, value in config.items():
         if key not in keys and key not in _IGNORED_KEYS:

@@ -50,7 +50,7 @@ class StorageManager:
     A manager knows no runs and no manifests: what it downloads is checked by size alone.
     """
 
-    store: ObjectStore
+    _store: ObjectStore
 
     def __init__(self, base_path: str | os.PathLike[str]) -> None:
         if not isinstance(base_path, str | os.PathLike):
@@ -79,6 +79,7 @@ class StorageManager:
         """Store the folder from `pre_store_path`, and remove it. After a failure it is kept."""
         with _staging.keeping_on_failure(pathlib.Path(src)):
             self.upload(src, dst, paths)
+        _staging.discard(pathlib.Path(src))
 
     @contextlib.contextmanager
     def store_path(self, dst: str) -> Iterator[pathlib.Path]:
@@ -96,7 +97,7 @@ class StorageManager:
     @contextlib.contextmanager
     def restore_path(self, src: str, selector: Selector | None = None) -> Iterator[pathlib.Path]:
         """Yield a local folder that holds checkpoint `src`, until the block ends."""
-        path = _staging.make_staging_folder_in(self._base_path)
+        path = _staging.make_folder(self._base_path)
         try:
             self.download(src, path, selector)
             yield path
@@ -143,8 +144,8 @@ class SharedFSStorageManager(StorageManager):
 
     def __init__(self, base_path: str | os.PathLike[str]) -> None:
         super().__init__(base_path)
-        self.store = _filesystem.FilesystemStore(base_path)
-        self._base_path = self.store.url
+        self._store = _filesystem.FilesystemStore(base_path)
+        self._base_path = self._store.url
 
     @classmethod
     def from_config(cls: type[Manager], config: Mapping[str, Any], container_path: str | None) -> Manager:
@@ -180,12 +181,12 @@ class CloudStorageManager(StorageManager):
 
     def pre_store_path(self, dst: str) -> pathlib.Path:
         _checked_id(dst)
-        return _staging.make_staging_folder_in(self._base_path)
+        return _staging.make_folder(self._base_path)
 
     def _open(self, kind: str, **settings: Any) -> None:
-        self.store = _locate.open_config({"type": kind, **settings}, None)
+        self._store = _locate.open_config({"type": kind, **settings}, None)
         # Empty leaves the choice to DET_LITE_STAGING.
-        self._base_path = self.store.temp_dir or ""
+        self._base_path = self._store.temp_dir or ""
 
 
 class S3StorageManager(CloudStorageManager):
@@ -203,7 +204,7 @@ class S3StorageManager(CloudStorageManager):
         keys = {"access_key": access_key, "secret_key": secret_key}
         self._open("s3", bucket=bucket, prefix=prefix, endpoint_url=endpoint_url, temp_dir=temp_dir, **keys)
         self.bucket_name = bucket
-        self.prefix = self.store.config["prefix"]
+        self.prefix = self._store.config["prefix"]
 
 
 class GCSStorageManager(CloudStorageManager):
@@ -214,7 +215,7 @@ class GCSStorageManager(CloudStorageManager):
     ) -> None:
         self._open("gcs", bucket=bucket, prefix=prefix, temp_dir=temp_dir)
         self.bucket_name = bucket
-        self.prefix = self.store.config["prefix"]
+        self.prefix = self._store.config["prefix"]
 
 
 class AzureStorageManager(CloudStorageManager):

@@ -3,7 +3,6 @@
 from determined_lite.storage._content import FileEntry, Source
 from determined_lite.storage._download import download, list_files, verify
 from determined_lite.storage._scan import Selector, replace_links, scan
-from determined_lite.storage._staging import keeping_on_failure, make_staging_folder
 from determined_lite.storage._upload import describe, seal, upload
 
 __all__ = [
@@ -12,9 +11,7 @@ __all__ = [
     "Source",
     "describe",
     "download",
-    "keeping_on_failure",
     "list_files",
-    "make_staging_folder",
     "replace_links",
     "scan",
     "seal",

@@ -21,14 +21,6 @@ from determined_lite.tensorboard.metric_writers._event_file import EventFileWrit
 _Path = str | os.PathLike[str]
 _Config = Mapping[str, Any] | _Path
 
-_REQUIRED_KEYS = {
-    "shared_fs": "host_path",
-    "directory": "container_path",
-    "s3": "bucket",
-    "gcs": "bucket",
-    "azure": "container",
-}
-
 
 @overload
 def build(
@@ -101,15 +93,14 @@ def _build(
     else:
         access = (get("connection_string"), get("account_url"), get("credential"))
         manager = AzureTensorboardManager(settings["container"], *access, *common)
-    manager.store.temp_dir = get("temp_dir")
+    manager._store.temp_dir = get("temp_dir")
     return manager
 
 
 def _check(config: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     """As for checkpoints, except that Determined's callers expect a KeyError for a missing key."""
-    if isinstance(config, Mapping) and isinstance(kind := config.get("type"), str):
-        required = _REQUIRED_KEYS.get(kind)
-        if required and required not in config:
+    for kind, (required, *_) in _locate.KEYS.items():
+        if isinstance(config, Mapping) and config.get("type") == kind and required not in config:
             raise KeyError(f"The {kind} storage config needs {required!r}.")
     return _locate.check_config(config)
 

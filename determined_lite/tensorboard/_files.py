@@ -3,13 +3,12 @@
 import contextlib
 import os
 import pathlib
-import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from determined_lite.storage import _filesystem, _transfer
+from determined_lite.storage import _filesystem, _staging
 from determined_lite.storage._store import ObjectStore, check_key
 
 Selector = Callable[[pathlib.Path], bool]
@@ -109,14 +108,14 @@ class GrowingFile:
         self.size += len(data)
 
     def _put_part(self, data: bytes) -> None:
-        folder = _transfer.make_staging_folder(self._store)
+        folder = _staging.make_folder(self._store.temp_dir)
         try:
             part = folder / "part"
             with _filesystem.explained("write", part):
                 part.write_bytes(data)
             self._store.put_file(part, part_key(self._key, self.size))
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            _staging.discard(folder)
 
     def _write_in_place(self, path: pathlib.Path, data: bytes) -> None:
         if self.size > self._part_start and not path.exists():

@@ -17,17 +17,20 @@ _Self = TypeVar("_Self", bound="TensorboardManager")
 
 
 class TensorboardManager:
-    """Copies the files in the local `base_path` to `sync_path` in `store`. `build()` makes one."""
+    """Copies the files in the local `base_path` to `sync_path` in the storage. `build()` makes one."""
 
     def __init__(
         self,
-        store: ObjectStore,
         base_path: str | os.PathLike[str],
         sync_path: str | os.PathLike[str],
         async_upload: bool = True,
         sync_on_close: bool = True,
+        *,
+        _store: ObjectStore | None = None,
     ) -> None:
-        self.store = store
+        if _store is None:
+            raise TypeError("TensorboardManager is a base class. Make a manager with tensorboard.build().")
+        self._store = _store
         self.base_path = pathlib.Path(base_path)
         self.sync_path = pathlib.Path(sync_path)
         self.async_upload = async_upload
@@ -74,7 +77,7 @@ class TensorboardManager:
         with self._upload_lock, self._waiting_lock:
             self._waiting.clear()
             self._mirrors.clear()
-            self.store.delete_tree(self._prefix)
+            self._store.delete_tree(self._prefix)
 
     def start(self) -> None:
         """Move uploads to a background thread, unless `async_upload` is false."""
@@ -118,7 +121,7 @@ class TensorboardManager:
             for file, target in targets.items():
                 route = (file.path, renamed.get(file.path, target))
                 if route not in self._mirrors:
-                    self._mirrors[route] = Mirror(self.store, f"{self._prefix}/{route[1]}")
+                    self._mirrors[route] = Mirror(self._store, f"{self._prefix}/{route[1]}")
                 self._waiting[self._mirrors[route]] = file
 
     def _upload(self) -> None:

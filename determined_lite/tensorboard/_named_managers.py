@@ -16,7 +16,7 @@ class SharedFSTensorboardManager(TensorboardManager):
     """Stores TensorBoard files in a folder that every machine mounts."""
 
     def __init__(self, storage_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        super().__init__(FilesystemStore(storage_path), *args, **kwargs)
+        super().__init__(*args, _store=FilesystemStore(storage_path), **kwargs)
         self.storage_path = pathlib.Path(storage_path)
 
 
@@ -26,8 +26,8 @@ class DirectoryTensorboardManager(SharedFSTensorboardManager):
 
 class _CloudTensorboardManager(TensorboardManager):
     def __init__(self, config: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        super().__init__(_locate.open_config(config, None), *args, **kwargs)
-        self._cloud = cast(Any, self.store)
+        super().__init__(*args, _store=_locate.open_config(config, None), **kwargs)
+        self._cloud = cast(Any, self._store)
         self.bucket: str = self._cloud.bucket
         self.prefix: str = self._cloud.prefix
 

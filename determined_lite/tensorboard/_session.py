@@ -5,14 +5,13 @@ import contextlib
 import logging
 import os
 import pathlib
-import shutil
 import threading
 import time
 from typing import NamedTuple
 
 from determined_lite import _background, _secrets, constants, errors
 from determined_lite.record._rows import MetricRow
-from determined_lite.storage import _transfer
+from determined_lite.storage import _staging
 from determined_lite.storage._store import ObjectStore, check_key
 from determined_lite.tensorboard import _events, _files, _summary_writers, _tags, util
 from determined_lite.tensorboard._files import LocalFile, Mangler, Selector
@@ -80,7 +79,7 @@ class EventSession:
         """The local folder for the user's own writers."""
         with self._folder_lock:
             if self._folder is None:
-                self._folder = _transfer.make_staging_folder(self._store)
+                self._folder = _staging.make_folder(self._store.temp_dir)
             return self._folder
 
     def resume_after(self, step: int | None, reported: frozenset[tuple[str, str]] = frozenset()) -> None:
@@ -321,10 +320,10 @@ class EventSession:
             self._spill(everything=True)
         except OSError as error:
             return f"The latest events could not be kept on this machine either: {error}"
-        if self._folder is None:
+        if self._folder is None or not _staging.keep(self._folder):
             return "No events were waiting to be stored."
         return f"The files are kept in {self._folder}; `tensorboard --logdir` shows them there."
 
     def _remove_folder(self) -> None:
         if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            _staging.discard(self._folder)

@@ -1,5 +1,6 @@
 """What happens behind the loop."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -156,6 +157,23 @@ def test_a_save_in_flight_commits_however_the_script_leaves(tmp_path, size, how)
     outcomes = rank_outcomes(save_and_leave, size, tmp_path, how)
     assert outcomes[-1].exit_code == (0 if how == "exit" else 1), outcomes[-1].output
     assert saved_steps(tmp_path) == [7]
+
+
+@pytest.mark.parametrize("trouble", ["no thread", "signal before", "signal after"])
+def test_a_save_commits_even_if_starting_its_thread_goes_wrong(tmp_path, monkeypatch, trouble):
+    start_thread, threads = threading.Thread.start, set(threading.enumerate())
+
+    def start_badly(thread):
+        if thread.name != "det-lite: save" or trouble == "signal after":
+            start_thread(thread)
+        if thread.name == "det-lite: save":
+            raise RuntimeError("can't start new thread") if trouble == "no thread" else KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_badly)
+    before_uploads(monkeypatch, lambda _: time.sleep(0.05))
+    with contextlib.suppress(KeyboardInterrupt), start(tmp_path) as ctx:
+        ctx.checkpoint.save({"weights": torch.ones(2)}, 7)
+    assert saved_steps(tmp_path) == [7] and set(threading.enumerate()) <= threads
 
 
 def stall_in_the_second_save(rank, storage):

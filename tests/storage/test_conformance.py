@@ -1,6 +1,7 @@
 """What every ObjectStore promises."""
 
 import concurrent.futures
+import functools
 import multiprocessing
 import os
 import pickle
@@ -103,8 +104,21 @@ def test_keys_cannot_leave_the_root(store):
     assert store.get("kept/a") == b"1"
 
 
-def test_more_than_a_thousand_objects(store):
-    names = {f"{i:04}" for i in range(1005)}
+@pytest.mark.parametrize(
+    ("any_storage", "count"),
+    [
+        ("gcs", 1005),
+        pytest.param("minio", 1005, marks=pytest.mark.services),
+        pytest.param("azurite", 25, marks=pytest.mark.services),
+    ],
+    indirect=["any_storage"],
+)
+def test_more_objects_than_one_reply_holds(store, count, monkeypatch):
+    if store.scheme == "az":  # Its pages hold 5,000 unless told otherwise.
+        for method in ("list_blobs", "walk_blobs"):
+            short_pages = functools.partial(getattr(store.client, method), results_per_page=10)
+            monkeypatch.setattr(store.client, method, short_pages)
+    names = {f"{i:04}" for i in range(count)}
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         [*pool.map(lambda name: store.put(f"many/{name}", b"x"), names)]
     assert sorted(store.list_names("many")) == sorted(names)

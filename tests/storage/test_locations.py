@@ -76,8 +76,8 @@ def test_bad_locations(location, complaint, monkeypatch):
 
 def test_a_cluster_mounts_host_path_elsewhere():
     config = {"type": "shared_fs", "host_path": "/host", "storage_path": "/host/a"}
-    assert open_config(config, "/mount").url == storage.build(config, "/mount").store.url == "/mount/a"
-    assert storage.build({"type": "directory", "container_path": "/a"}, "/mount").store.url == "/a"
+    assert open_config(config, "/mount").url == storage.build(config, "/mount")._store.url == "/mount/a"
+    assert storage.build({"type": "directory", "container_path": "/a"}, "/mount")._store.url == "/a"
 
 
 def test_any_location_passes_through_the_environment(tmp_path, monkeypatch):
@@ -97,7 +97,7 @@ def test_a_foreign_manager_is_told_what_it_lacks():
     class Homemade(storage.StorageManager):
         pass
 
-    with pytest.raises(TypeError, match="Homemade is a storage manager without a `store`"):
+    with pytest.raises(TypeError, match="Homemade is a storage manager of your own"):
         open_store(Homemade("/data"))
 
 

@@ -49,7 +49,7 @@ def test_an_exception_in_the_block_leaves_nothing(manager, staging):
     with pytest.raises(KeyError), manager.store_path("c") as path:
         write_tree(path, TREE)
         raise KeyError
-    assert [*manager.store.list("c")] == os.listdir(staging) == []
+    assert [*manager._store.list("c")] == os.listdir(staging) == []
 
 
 def test_paths_and_selectors_pick_files(manager, source, tmp_path):
@@ -105,12 +105,12 @@ def test_a_stored_key_with_dots_reaches_nothing_else(moto_storage, source, tmp_p
     manager = storage.from_string(moto_storage)
     for name in ("c", "other"):
         manager.upload(source, name)
-    manager.store.client.put_object(Bucket=BUCKET, Key=f"{manager.prefix}/c/../other/weights.pt", Body=b"!")
+    manager._store.client.put_object(Bucket=BUCKET, Key=f"{manager.prefix}/c/../other/weights.pt", Body=b"!")
     with pytest.raises(errors.CheckpointCorrupt, match="not a path inside"):
         manager.download("c", tmp_path / "target/c")
     assert not (tmp_path / "target").exists()
     manager.delete("c")
-    assert [*manager.store.list("c")] == []
+    assert [*manager._store.list("c")] == []
     assert restored(manager, "other") == TREE
 
 
@@ -189,7 +189,7 @@ def test_determineds_module_paths_lead_here():
 def test_we_and_determined_restore_each_others_checkpoints(manager, source, tmp_path):
     from determined.common import storage as theirs
 
-    config = {key: value for key, value in manager.store.config.items() if value}
+    config = {key: value for key, value in manager._store.config.items() if value}
     if config["type"] == "azure":
         # Determined cannot list under a prefix there.
         connection_string = os.environ["AZURE_STORAGE_CONNECTION_STRING"]

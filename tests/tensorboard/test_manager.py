@@ -17,6 +17,10 @@ def local(tmp_path):
     return tmp_path / "local"
 
 
+def manager_on(store, local, **options):
+    return tensorboard.TensorboardManager(local, "trial", _store=store, **options)
+
+
 def records(steps, value=1):
     return b"".join(_events.scalars(value, step, [("a", value)]) for step in steps)
 
@@ -30,8 +34,13 @@ def joined(folder):
     return b"".join(path.read_bytes() for path in sorted(folder.iterdir()))
 
 
+def test_the_base_class_points_to_build(local):
+    with pytest.raises(TypeError, match=r"tensorboard\.build"):
+        tensorboard.TensorboardManager(local, "trial")
+
+
 def test_a_running_loader_follows_a_growing_file(store, local, root):
-    manager = tensorboard.TensorboardManager(store, local, "trial")
+    manager = manager_on(store, local)
     live = PythonLoaders(root / "trial")
     with UserWriter(local) as writer:
         [source] = manager.list_tfevents()
@@ -44,7 +53,7 @@ def test_a_running_loader_follows_a_growing_file(store, local, root):
 
 
 def test_in_a_folder_the_copy_grows_in_place(local, root):
-    manager = tensorboard.TensorboardManager(FilesystemStore(root), local, "trial")
+    manager = manager_on(FilesystemStore(root), local)
     (local / "tfevents").touch()
     manager.sync()
     with (root / "trial/tfevents").open("rb") as reader:
@@ -55,7 +64,7 @@ def test_in_a_folder_the_copy_grows_in_place(local, root):
 
 
 def test_each_byte_is_sent_once_in_whole_records(bucket, local, root):
-    manager = tensorboard.TensorboardManager(bucket, local, "trial")
+    manager = manager_on(bucket, local)
     data = records(range(200))
     for start in range(0, len(data), 333):
         append(local / "tfevents", data[start : start + 333])
@@ -70,7 +79,7 @@ def test_each_byte_is_sent_once_in_whole_records(bucket, local, root):
 
 def test_a_later_manager_repeats_no_record(store, local, root):
     for first in (0, 3, 6):
-        manager = tensorboard.TensorboardManager(store, local, "trial")
+        manager = manager_on(store, local)
         for step in range(first, first + 3):
             append(local / "tfevents", records([step]))
             manager.sync()
@@ -80,7 +89,7 @@ def test_a_later_manager_repeats_no_record(store, local, root):
 
 @pytest.mark.parametrize("length", [1, 9])
 def test_a_replaced_file_replaces_all_its_parts(store, local, root, length):
-    manager = tensorboard.TensorboardManager(store, local, "trial")
+    manager = manager_on(store, local)
     for step in range(3):
         append(local / "tfevents", records([step]))
         manager.sync()
@@ -94,13 +103,13 @@ def test_a_replaced_file_replaces_all_its_parts(store, local, root, length):
 )
 def test_what_is_no_record_is_stored_too(store, local, root, content):
     (local / "tfevents").write_bytes(content)
-    tensorboard.TensorboardManager(store, local, "trial").sync()
+    manager_on(store, local).sync()
     assert joined(root / "trial") == content
 
 
 @pytest.mark.parametrize("failure", ["refused", "reply lost"])
 def test_a_retried_part_is_the_same_part(bucket, local, root, failure):
-    manager = tensorboard.TensorboardManager(bucket, local, "trial")
+    manager = manager_on(bucket, local)
     for step in range(3):
         append(local / "tfevents", records([step]))
         bucket.failure = failure
@@ -112,10 +121,13 @@ def test_a_retried_part_is_the_same_part(bucket, local, root, failure):
     assert len(set(bucket.uploads)) == len(dict(bucket.uploads))
 
 
-def test_a_started_manager_retries_by_itself_and_never_skips_the_last_sync(bucket, local, root, caplog):
+def test_a_started_manager_retries_by_itself_and_never_skips_the_last_sync(
+    bucket, local, root, caplog, monkeypatch
+):
+    monkeypatch.setattr("determined_lite.tensorboard._manager._RETRY_PAUSE", 0.01)
     before = set(threading.enumerate())
     bucket.failure = "refused"
-    with tensorboard.TensorboardManager(bucket, local, "trial") as manager:
+    with manager_on(bucket, local) as manager:
         (local / "a").write_text("a")
         manager.sync()
         wait_until(lambda: "refused" in caplog.text)
@@ -129,7 +141,7 @@ def test_a_started_manager_retries_by_itself_and_never_skips_the_last_sync(bucke
 def test_a_failed_last_sync_raises(bucket, local):
     (local / "a").touch()
     bucket.failure = "refused"
-    with pytest.raises(errors.StorageError), tensorboard.TensorboardManager(bucket, local, "trial"):
+    with pytest.raises(errors.StorageError), manager_on(bucket, local):
         pass
     assert (local / "a").exists()
 
@@ -138,7 +150,7 @@ def test_a_failed_last_sync_raises(bucket, local):
 def test_closing_finishes_what_was_asked_and_keeps_mangled_names(bucket, local, sync_on_close):
     (local / "a").touch()
     (local / "b").touch()
-    with tensorboard.TensorboardManager(bucket, local, "trial", sync_on_close=sync_on_close) as manager:
+    with manager_on(bucket, local, sync_on_close=sync_on_close) as manager:
         manager.sync(lambda path: path == local / "a", lambda path, rank: str(rank) / path, rank=3)
     assert bucket.uploads == [("trial/3/a", 0), ("trial/b", 0)][: 1 + sync_on_close]
 
@@ -147,7 +159,5 @@ def test_a_file_that_vanishes_is_no_failure(bucket, local):
     (local / "a").touch()
     (local / "b").touch()
     (local / "dangling").symlink_to("nowhere")
-    tensorboard.TensorboardManager(bucket, local, "trial").sync(
-        lambda path: path.name == "b" or not path.unlink()
-    )
+    manager_on(bucket, local).sync(lambda path: path.name == "b" or not path.unlink())
     assert bucket.uploads == [("trial/b", 0)]

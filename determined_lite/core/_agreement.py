@@ -1,4 +1,4 @@
-"""Steps of a save or resume that succeed on every rank or fail on every rank."""
+"""Steps of storing or loading a checkpoint that succeed on every rank or fail on every rank."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -28,6 +28,13 @@ def together(group: Group, call: str, work: Callable[[], T]) -> list[T]:
     _raise_first(answers, errors.CheckpointCorrupt)
     _raise_first(answers, Exception)
     return [value for value, _ in answers]
+
+
+def each(group: Group, call: str, work: Callable[[], T]) -> T:
+    """Like `together`, for a result that stays on its own rank."""
+    results: list[T] = []
+    together(group, call, lambda: results.append(work()))
+    return results[0]
 
 
 def _for_others(error: Exception, rank: int) -> Exception:

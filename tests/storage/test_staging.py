@@ -1,0 +1,141 @@
+"""What a killed process staged is swept, and nothing else is."""
+
+import errno
+import fcntl
+import os
+import pathlib
+import signal
+import threading
+
+import pytest
+
+from determined_lite import errors
+from determined_lite.storage import _staging
+from tests.support.processes import Job, wait_until, write_script
+
+STAGES = """
+    from determined_lite.storage import _staging
+
+    folder = _staging.make_folder(None)
+    (folder / "weights").write_text("weeks of work")
+    print(folder, "is staged")
+    input()
+"""
+
+
+def stage_once():
+    _staging.discard(_staging.make_folder(None))
+
+
+def abandoned():
+    """A folder as its maker's death leaves it."""
+    folder = _staging.make_folder(None)
+    (folder / "weights").write_text("weeks of work")
+    _staging._unlock(folder)
+    return folder
+
+
+def test_a_folder_is_swept_once_its_process_is_dead_and_no_sooner(staging, tmp_path):
+    own = _staging.make_folder(None)
+    with Job(tmp_path, write_script(tmp_path / "stage.py", STAGES)) as job:
+        job.wait_for("is staged")
+        folder = pathlib.Path(job.output.split()[0])
+        job.send(signal.SIGSTOP)
+        stage_once()
+        assert own.is_dir() and (folder / "weights").exists()
+        job.send(signal.SIGKILL)
+        job.wait()
+    stage_once()
+    assert own.is_dir() and not folder.exists()
+    _staging.discard(own)
+    assert os.listdir(staging) == []
+
+
+@pytest.mark.parametrize("failure", [errors.NoDirectStorageAccess("refused"), KeyboardInterrupt()])
+def test_a_copy_that_a_failure_named_is_never_swept(staging, caplog, failure):
+    folder = abandoned()  # by another rank, say
+    with pytest.raises(type(failure)) as caught, _staging.keeping_on_failure(folder):
+        raise failure
+    assert f"kept in {folder}" in f"{caught.value} {caplog.text}"
+    stage_once()
+    assert os.listdir(staging) == [folder.name] and (folder / "weights").exists()
+
+
+def test_a_folder_that_is_kept_as_a_sweep_arrives_stays(staging, monkeypatch):
+    folder, flock = abandoned(), fcntl.flock
+
+    def keep_first(descriptor, operation):
+        if operation & fcntl.LOCK_EX:
+            assert _staging.keep(folder)
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", keep_first)
+    stage_once()
+    assert (folder / "weights").exists()
+
+
+def test_a_folder_that_is_being_swept_is_not_said_to_be_kept(staging, monkeypatch):
+    folder, flock, remove_tree, asked, kept = abandoned(), fcntl.flock, _staging.remove_tree, [], []
+    keeper = threading.Thread(target=lambda: kept.append(_staging.keep(folder)))
+
+    def remove_late(path):
+        if path == folder:
+            keeper.start()
+            wait_until(lambda: fcntl.LOCK_SH in asked or kept)
+        remove_tree(path)
+
+    monkeypatch.setattr(fcntl, "flock", lambda file, how: (asked.append(how), flock(file, how)))
+    monkeypatch.setattr(_staging, "remove_tree", remove_late)
+    stage_once()
+    keeper.join()
+    assert kept == [False]
+
+
+@pytest.mark.parametrize("maker", ["another machine", "another user", "no locks"])
+def test_a_folder_whose_process_cannot_be_seen_stays(staging, monkeypatch, maker):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    with monkeypatch.context() as patch:
+        if maker == "another machine":
+            patch.setattr(os, "uname", lambda: os.uname_result(["elsewhere"] * 5))
+            patch.setattr(pathlib.Path, "read_text", lambda _: "another boot")
+        elif maker == "no locks":
+            patch.setattr(fcntl, "flock", no_locks)
+        folder = abandoned()
+    if maker == "another user":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    stage_once()
+    assert (folder / "weights").exists()
+
+
+@pytest.mark.parametrize("on_a_disk", [True, False])
+def test_after_a_reboot_only_a_disk_is_swept(staging, monkeypatch, on_a_disk):
+    exists = os.path.exists
+    monkeypatch.setattr(os.path, "exists", lambda p: on_a_disk if "/sys/dev/" in str(p) else exists(p))
+    monkeypatch.setattr(pathlib.Path, "read_text", lambda _: "one boot")
+    folder = abandoned()
+    monkeypatch.setattr(pathlib.Path, "read_text", lambda _: "the next")
+    stage_once()
+    assert folder.exists() != on_a_disk
+
+
+def test_other_files_in_the_same_place_are_left_alone(staging):
+    (staging / "det-lite-of-a-supervisor").mkdir()
+    (staging / "det-lite-odd").mkdir()
+    os.mkfifo(staging / "det-lite-odd.det-lite-lease")
+    before = sorted(os.listdir(staging))
+    stage_once()
+    assert sorted(os.listdir(staging)) == before
+
+
+def test_a_removal_that_failed_is_finished_later(staging, monkeypatch):
+    def busy(_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_staging, "remove_tree", busy)
+        stage_once()
+    assert os.listdir(staging) != []
+    stage_once()
+    assert os.listdir(staging) == []
