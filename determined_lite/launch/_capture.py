@@ -11,6 +11,7 @@ from typing import IO
 from determined_lite import errors
 from determined_lite._background import Periodic
 from determined_lite.backends._supervision import Held, Orders
+from determined_lite.launch._hiding import StreamMasker
 from determined_lite.record._output import OutputBuffer, OutputWriter
 from determined_lite.storage._locate import open_store
 
@@ -24,9 +25,11 @@ _DRAIN_SECONDS = 5.0
 class Capture:
     def __init__(self, orders: Orders, node: int, secrets: Sequence[str]) -> None:
         self.tail = b""
+        self._tail_lock = threading.Lock()
         self._orders = orders
         self._node = node
-        self._buffer = OutputBuffer(secrets)
+        self._secrets = secrets
+        self._buffer = OutputBuffer()
         self._held: Held | None = None
         self._writer: OutputWriter | None = None
         self._pumps: list[threading.Thread] = []
@@ -45,7 +48,8 @@ class Capture:
 
     def close(self, last_line: str) -> None:
         self._storing.stop()
-        self._buffer.add(last_line.encode(errors="replace"))
+        masker = StreamMasker(self._secrets)
+        self._buffer.add(masker.feed(last_line.encode(errors="replace")) + masker.feed(b""))
         try:
             self._follow_child()
             if self._writer:
@@ -54,15 +58,18 @@ class Capture:
             logger.warning("The end of the output could not be stored: %s", error)
 
     def _pump(self, pipe: IO[bytes], echo_to: int | None) -> None:
+        masker = StreamMasker(self._secrets)
         with pipe:
             while data := os.read(pipe.fileno(), 1 << 16):
-                self._buffer.add(data)
-                self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
+                self._keep(masker.feed(data))
                 if echo_to is not None:
-                    with contextlib.suppress(
-                        OSError
-                    ):  # A closed terminal or full disk must not end training.
-                        _write_all(echo_to, data)
+                    _echo(echo_to, data)
+        self._keep(masker.feed(b""))
+
+    def _keep(self, data: bytes) -> None:
+        self._buffer.add(data)
+        with self._tail_lock:
+            self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
 
     def _flush(self) -> None:
         self._follow_child()
@@ -74,13 +81,15 @@ class Capture:
         if held and held[-1] != self._held:
             if self._writer:
                 self._writer.close(OutputBuffer())
-            self._held = last = held[-1]
+            last = held[-1]
             self._writer = OutputWriter(open_store(last.storage), last.run, last.attempt, self._node)
+            self._held = last
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(descriptor, data) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
+def _echo(descriptor: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # A closed terminal or full disk must not end training.
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])

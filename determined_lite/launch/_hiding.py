@@ -1,4 +1,4 @@
-"""Finding the secrets that a command was given, so that they stay out of its script and stored output."""
+"""Keeping the secrets that a command was given out of its script and stored output."""
 
 import contextlib
 import json
@@ -20,6 +20,38 @@ def secrets_given(command: Sequence[str], environment: Mapping[str, str], storag
             pairs.append((json.dumps(config), json.dumps(_secrets.mask(config))))
     found = {part.strip("'\"") for pair in pairs for part in _masked_parts(*pair)}
     return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+class StreamMasker:
+    """Hides secrets in a stream, however it is cut into pieces."""
+
+    def __init__(self, secrets: Sequence[str]) -> None:
+        self._secrets = [secret.encode(errors="surrogateescape") for secret in secrets]
+        self._undecided = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """An end that could begin a secret is held back until more comes, or b"" says that nothing will."""
+        text = self._undecided + data
+        cut = self._safe_length(text) if data else len(text)
+        text, self._undecided = text[:cut], text[cut:]
+        for secret in self._secrets:
+            text = text.replace(secret, _secrets.MASK.encode())
+        return text
+
+    def _safe_length(self, text: bytes) -> int:
+        cut = len(text)
+        while (earlier := min((_start_across(text, cut, it) for it in self._secrets), default=cut)) < cut:
+            cut = earlier
+        return cut
+
+
+def _start_across(text: bytes, cut: int, secret: bytes) -> int:
+    """Where `secret` begins, if it lies across `cut` or may yet do so. Otherwise `cut`."""
+    start = max(cut - len(secret), -1)
+    while (start := text.find(secret[:1], start + 1, cut)) >= 0:
+        if secret.startswith(text[start : start + len(secret)]):
+            return start
+    return cut
 
 
 def spells_out_secret(line: str) -> bool:

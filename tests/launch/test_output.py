@@ -1,8 +1,10 @@
+import itertools
 import random
 
 import pytest
 
 from determined_lite import errors
+from determined_lite.launch._hiding import StreamMasker
 from determined_lite.record._output import CHUNK, OutputBuffer, OutputReader, OutputWriter, output_nodes
 from determined_lite.storage._filesystem import FilesystemStore
 from determined_lite.storage._locate import open_store
@@ -22,6 +24,19 @@ def test_a_follower_gets_every_byte_once(any_storage):
     writer.close(buffer)
     assert (b"".join(reader.read()), reader.finished) == (b"last", True)
     assert output_nodes(store, "r", 1) == [2]
+
+
+def test_secrets_are_hidden_wherever_the_stream_is_cut():
+    generator, secrets = random.Random(0), ["hunter2-hunter2-long", "hunter2-hunter2", "2-überall"]
+    for _ in range(500):
+        text = "".join(generator.choices([*secrets, "hunter", "2-", " ", "h"], k=6))
+        data, masker = text.encode(), StreamMasker(secrets)
+        cuts = [0, *sorted(generator.sample(range(1, len(data)), 3)), len(data), len(data)]
+        shown = b"".join(masker.feed(data[start:end]) for start, end in itertools.pairwise(cuts))
+        for secret in secrets:
+            text = text.replace(secret, "********")
+        assert shown.decode() == text
+    assert StreamMasker(secrets).feed(b"step 1: 50% hun") == b"step 1: 50% "
 
 
 class Metered(FilesystemStore):
