@@ -8,10 +8,11 @@ import contextlib
 import json
 import os
 import pathlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite._background import Periodic
-from determined_lite.backends._stop import Interruptions, StopReason
+from determined_lite.backends._stop import StopReason
 from determined_lite.info import SUPERVISOR_VARIABLE
 from determined_lite.record._identity import Identity
 
@@ -89,7 +90,7 @@ class Reported:
         self.held: list[Held] = []
         self.ending: dict[str, Any] | None = None  # of the last one held: outcome, reason and orderly
         self.stopped: dict[Held, dict[str, Any]] = {}  # endings of the runs that it has left unfinished
-        self.listening = False  # it has called should_preempt()
+        self.listeners: set[int] = set()  # the processes that have called should_preempt()
         self.refusal: str | None = None  # an error that another try would only repeat
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
         self.failed_rank: tuple[int, int] | None = None  # the rank and its return code
@@ -108,14 +109,14 @@ class Reported:
         match report["kind"]:
             case "held" if (held := Held(*report["held"])) not in self.held:
                 self.held.append(held)
-                self.ending, self.listening = None, False
+                self.ending, self.listeners = None, set()
                 self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != held[:2]}
             case "ended":
                 self.ending = report
                 if self.held and report["orderly"] and report["outcome"] != "completed":
                     self.stopped[self.held[-1]] = report
             case "listening":
-                self.listening = True
+                self.listeners.add(report["pid"])
             case "refused":
                 self.refusal = report["error"]
             case "correction":
@@ -127,7 +128,7 @@ class Reported:
 def note_listening() -> None:
     """From now on the stop file is enough, and the supervisor need not signal."""
     if orders := Orders.received():
-        orders.report("listening")
+        orders.report("listening", pid=os.getpid())
 
 
 def write_stop_file(path: pathlib.Path, reason: StopReason) -> None:
@@ -136,7 +137,7 @@ def write_stop_file(path: pathlib.Path, reason: StopReason) -> None:
     draft.replace(path)
 
 
-def watch_stop_file(interruptions: Interruptions) -> Periodic | None:
+def watch_stop_file(request_stop: Callable[[StopReason], object]) -> Periodic | None:
     """A started thread that turns the appearance of `DET_LITE_STOP_FILE` into a stop request."""
     if not (name := os.environ.get(STOP_FILE_VARIABLE)):
         return None
@@ -145,7 +146,7 @@ def watch_stop_file(interruptions: Interruptions) -> Periodic | None:
     def look() -> None:
         with contextlib.suppress(FileNotFoundError):
             named = StopReason.__members__.get(path.read_text(errors="replace").strip())
-            interruptions.request_stop(named or StopReason.SUPERVISOR)
+            request_stop(named or StopReason.SUPERVISOR)
 
     watch = Periodic("Reading the stop file", look, _STOP_FILE_INTERVAL)
     watch.wake()

@@ -15,7 +15,7 @@ from determined_lite.cli import _options
 from determined_lite.launch._comparison import Comparison, Difference
 from determined_lite.launch._job import EXIT_CANCELLED, Job
 from determined_lite.launch._resume_check import Cancelled, Finding, Report, ResumeCheck
-from determined_lite.launch._supervisor import stop_on_signals
+from determined_lite.launch._stopping import stop_on_signals
 
 _GRACE = 5.0  # Nothing that a cancelled check would save is worth waiting for.
 _MOST_KEYS = 8

@@ -121,7 +121,7 @@ def _open_backend(
 
 
 def _heeding_stop_file(backend: Backend, interruptions: Interruptions) -> Backend:
-    watch = watch_stop_file(interruptions)
+    watch = watch_stop_file(interruptions.request_stop)
     if watch is None:
         return backend
 

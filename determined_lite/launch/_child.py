@@ -16,6 +16,7 @@ from determined_lite.launch._capture import Capture
 from determined_lite.launch._hiding import secrets_given
 from determined_lite.launch._job import Job
 from determined_lite.launch._torchrun import ONE_MACHINE
+from determined_lite.launch._verdict import STOPPED_BY_SIGNAL, shell_code
 
 
 class Child:
@@ -57,10 +58,21 @@ class Child:
         for pipe, descriptor in ((self._process.stdout, 1), (self._process.stderr, 2)):
             if pipe:
                 self.output.read(pipe, descriptor if job.echo else None)
+        self._has_ended = False
         self._waiter = threading.Thread(
-            target=lambda: on_exit(self._process.wait()), name="det-lite: child", daemon=True
+            target=self._wait, args=(on_exit,), name="det-lite: child", daemon=True
         )
         self._waiter.start()
+
+    def _wait(self, on_exit: Callable[[int], object]) -> None:
+        code = self._process.wait()
+        try:
+            if shell_code(code) in STOPPED_BY_SIGNAL:
+                # Slurm signals every process, so a shell around the script dies while the script saves.
+                _processes.see_out(self._tree.mark, self.orders.read_reports().listeners)
+        finally:
+            self._has_ended = True
+            on_exit(code)
 
     def request_stop(self, reason: StopReason) -> bool:
         """False if the stop file cannot be written, as on a full disk."""
@@ -72,13 +84,11 @@ class Child:
 
     def send(self, signum: int) -> None:
         """Signal the command and all that it has started."""
-        _processes.signal_tree(
-            self._tree.mark, signum, self._process.pid if self._waiter.is_alive() else None
-        )
+        _processes.signal_tree(self._tree.mark, signum, None if self._has_ended else self._process.pid)
 
     def sweep(self) -> None:
         """End whatever is left, and read the last of its output."""
-        if self._process.returncode is None:
+        if not self._has_ended:
             self.send(signal.SIGKILL)
         self._waiter.join()
         _processes.end_tree(self._tree.mark, self._process.pid)

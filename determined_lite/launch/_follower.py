@@ -11,6 +11,7 @@ from determined_lite.launch import _nodes
 from determined_lite.launch._child import Child
 from determined_lite.launch._job import EXIT_PREEMPTED, Job
 from determined_lite.launch._processes import ProcessTree
+from determined_lite.launch._stopping import next_or_none
 from determined_lite.launch._supervisor import SECRET_VARIABLE, cannot_start, first_orders
 from determined_lite.launch._verdict import Exit, local_exit
 from determined_lite.ranks._wire import Line, Notice
@@ -51,7 +52,7 @@ class Follower:
 
     def _obey(self, line: Line, tree: ProcessTree) -> int:
         while True:
-            match self._notices.get():
+            match next_or_none(self._notices):
                 case {"start": fields, "port": port, "secret": secret}:
                     try:
                         self._start(tree, Orders(**fields), port, secret or self._secret or "")

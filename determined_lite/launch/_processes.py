@@ -83,6 +83,15 @@ def end_tree(mark: str, group: int | None = None, patience: float = _LEFTOVER_PA
         time.sleep(0.02)
 
 
+def see_out(mark: str, pids: set[int]) -> None:
+    """Ask those of `pids` that are in the tree to end, and wait for as long as they take."""
+    for pid in pids.intersection(marked_processes(mark)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    while pids.intersection(marked_processes(mark)):
+        time.sleep(0.1)
+
+
 def marked_processes(mark: str) -> list[int]:
     # A Slurm job that the command has submitted inherits the mark, and may land on this machine.
     job = os.environ.get("SLURM_JOB_ID")

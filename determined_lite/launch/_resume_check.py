@@ -87,11 +87,11 @@ class ResumeCheck:
         self._keep_runs = keep_runs
         self._left_out: list[str] = []
         self._supervisor: Supervisor | None = None
-        self._stop = StopReason.NONE
+        self._is_cancelled = False
 
     def request_stop(self, reason: StopReason) -> None:
         """Make `run` raise `Cancelled`. A signal handler may call this."""
-        self._stop = max(self._stop, reason)
+        self._is_cancelled = True
         if self._supervisor:
             self._supervisor.request_stop(reason)
 
@@ -198,9 +198,9 @@ class ResumeCheck:
         environment = {**self._job.environment, **rehearsal.to_environment()}
         job = dataclasses.replace(self._job, storage=os.fspath(self._folder / name), environment=environment)
         self._supervisor = Supervisor(job)
-        if not self._stop:
+        if not self._is_cancelled:
             result = self._supervisor.run()
-        if self._stop:
+        if self._is_cancelled:
             raise Cancelled
         return result, rehearsal.take_calls()
 

@@ -6,17 +6,16 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from determined_lite import errors
-from determined_lite._background import Periodic
 from determined_lite.backends._stop import StopReason
-from determined_lite.backends._supervision import STOP_FILE_VARIABLE
 from determined_lite.launch import _allocation
 from determined_lite.launch._follower import Follower
 from determined_lite.launch._job import FRUITLESS_ATTEMPTS, Job, Result
 from determined_lite.launch._nodes import DEFAULT_PORT, Cluster, Peers
-from determined_lite.launch._supervisor import SECRET_VARIABLE, Supervisor, stop_on_signals
+from determined_lite.launch._stopping import heeding_requests
+from determined_lite.launch._supervisor import SECRET_VARIABLE, Supervisor
 from determined_lite.launch._verdict import made_progress
 from determined_lite.record._holder import Holder
 from determined_lite.record._state import open_log
@@ -26,8 +25,6 @@ logger = logging.getLogger(__name__)
 
 # Carries the job to the followers that we start. It can hold secrets, so it is not an argument.
 _FOLLOWER_VARIABLE = "DET_LITE_FOLLOWER"
-
-_STOP_FILE_INTERVAL = 0.5
 
 
 def run_job(
@@ -68,39 +65,21 @@ def _lead(job: Job, company: contextlib.AbstractContextManager[Peers | None]) ->
     with contextlib.ExitStack() as signals:
         with company as peers:
             supervisor = Supervisor(job, peers=peers)
-            signals.enter_context(stop_on_signals(supervisor.request_stop))
-            signals.enter_context(_heeding_stop_file(supervisor.request_stop))
+            signals.enter_context(heeding_requests(supervisor.request_stop))
             with _allocation.heeding_preemption(supervisor.request_stop):
                 result = supervisor.run()
         subject = "The command" if result.run is None else f"Run {result.run}"
         verb = f"was {result.outcome}" if result.outcome in ("preempted", "cancelled") else result.outcome
         logger.info("%s %s%s", subject, verb, f": {result.reason}" if result.reason else ".")
-        if _allocation.job_id() and _deserves_requeue(result):
+        if _allocation.job_id() and deserves_requeue(result):
             _allocation.requeue()
     return result.exit_code
 
 
 def _follow(job: Job, cluster: Cluster, secret: str | None) -> int:
     follower = Follower(job, cluster, secret)
-    with stop_on_signals(follower.request_stop), _heeding_stop_file(follower.request_stop):
+    with heeding_requests(follower.request_stop):
         return follower.run()
-
-
-@contextlib.contextmanager
-def _heeding_stop_file(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
-    """The command gets a stop file of ours in place of the user's, so it cannot see that one."""
-    path = os.environ.get(STOP_FILE_VARIABLE, "")
-    watch = Periodic(
-        "Looking for the stop file",
-        lambda: os.path.exists(path) and request_stop(StopReason.SUPERVISOR),
-        _STOP_FILE_INTERVAL,
-    )
-    if path:
-        watch.start()
-    try:
-        yield
-    finally:
-        watch.stop()
 
 
 @contextlib.contextmanager
@@ -123,7 +102,7 @@ def _followers_through_srun(job: Job, count: int, port: int, secret: str) -> Ite
         yield peers
 
 
-def _deserves_requeue(result: Result) -> bool:
+def deserves_requeue(result: Result) -> bool:
     """Preemption is nobody's fault, but a job that never saves within its time limit would loop for ever."""
     cut_short = result.outcome == "failed" and result.stop.ending.outcome == "preempted"
     if result.outcome != "preempted" and not cut_short:

@@ -14,7 +14,7 @@ from determined_lite.launch import _allocation, _devices, _run, _slurm, _trial_j
 from determined_lite.launch._job import EXIT_CANCELLED, EXIT_PREEMPTED
 from determined_lite.launch._sbatch import Resources, variable
 from determined_lite.launch._search_worker import Ended, SearchWorker
-from determined_lite.launch._supervisor import stop_on_signals
+from determined_lite.launch._stopping import heeding_requests
 from determined_lite.search._experiment import Experiment
 from determined_lite.search._loading import ExperimentFile, load_experiment
 from determined_lite.storage._locate import location_text
@@ -55,7 +55,7 @@ def run_experiment(
         logger.warning("searcher.max_concurrent_trials lets only %d trials run at once.", most)
     variables = _with_hooks(file, environment)
     worker = SearchWorker(experiment, shares, grace, variables, echo=may_echo and plan.trials == 1)
-    with stop_on_signals(worker.request_stop):
+    with heeding_requests(worker.request_stop):
         with _allocation.heeding_preemption(worker.request_stop), display(experiment) as watch:
             worker.run(watch)
         outcome = worker.stop.ending.outcome
@@ -83,7 +83,7 @@ def _deserves_requeue(worker: SearchWorker) -> bool:
         worker.stop != StopReason.DEADLINE and not _allocation.is_past_time_limit()
     ):
         return True
-    return any(map(_run._deserves_requeue, worker.interrupted))
+    return any(map(_run.deserves_requeue, worker.interrupted))
 
 
 def submit_experiment(

@@ -12,6 +12,7 @@ from determined_lite import errors
 from determined_lite.backends._stop import StopReason
 from determined_lite.launch._devices import Share
 from determined_lite.launch._job import Result
+from determined_lite.launch._stopping import StopRequests, next_or_none
 from determined_lite.launch._supervisor import Supervisor
 from determined_lite.launch._trial_job import trial_job
 from determined_lite.record._holder import Holder
@@ -40,14 +41,12 @@ class Ended(NamedTuple):
 
 
 class _Slot(NamedTuple):
+    """One claim of a trial. A worker that was taken for dead can come to run two of the same trial."""
+
+    trial: OpenTrial
     share: Share
     supervisor: Supervisor
     thread: threading.Thread
-
-
-class _Left(NamedTuple):
-    number: int
-    result: Ended | BaseException | None
 
 
 def _name_the_trial(record: logging.LogRecord) -> bool:
@@ -59,7 +58,10 @@ def _name_the_trial(record: logging.LogRecord) -> bool:
 
 
 class SearchWorker:
-    """Runs one trial at a time for each of `shares`, until the experiment is over or it is asked to stop."""
+    """Runs one trial at a time for each of `shares`, until the experiment is over or it is asked to stop.
+
+    A trial's thread only supervises. Only the caller of `run` writes to the log and changes the slots.
+    """
 
     def __init__(
         self,
@@ -70,7 +72,6 @@ class SearchWorker:
         *,
         echo: bool,
     ) -> None:
-        self.stop = StopReason.NONE
         self.interrupted: list[Result] = []  # of the trials that `stop` left unfinished
         self._experiment = experiment
         self._free = list(shares)
@@ -78,16 +79,20 @@ class SearchWorker:
         self._environment = environment
         self._echo = echo
         self._presence = Presence(experiment.store, experiment.name)
-        self._slots: dict[int, _Slot] = {}
-        self._left: queue.SimpleQueue[_Left | None] = queue.SimpleQueue()
+        self._requests = StopRequests()
+        self._slots: list[_Slot] = []
+        self._finished: queue.SimpleQueue[tuple[_Slot, Result | BaseException]] = queue.SimpleQueue()
         self._is_cut_off = False
+
+    @property
+    def stop(self) -> StopReason:
+        return self._requests.greatest
 
     def request_stop(self, reason: StopReason) -> None:
         """Any thread or signal handler may call this."""
-        self.stop = max(self.stop, reason)
-        for slot in list(self._slots.values()):
+        self._requests.add(reason)
+        for slot in self._slots.copy():
             slot.supervisor.request_stop(reason)
-        self._left.put(None)
 
     def run(self, watch: Callable[[Ended | None], object]) -> None:
         """`watch` is called for each trial that ends here, and now and then with None."""
@@ -101,7 +106,7 @@ class SearchWorker:
                 self.request_stop(StopReason.SUPERVISOR)
                 raise
             finally:
-                for slot in self._slots.values():
+                for slot in self._slots:
                     slot.thread.join()
         if not self.stop:
             self._experiment.finish()
@@ -131,12 +136,15 @@ class SearchWorker:
             return bool(self._slots)
         try:
             others = self._others()
+            if self._experiment.is_asked_to_stop:
+                self.request_stop(StopReason.COMMAND)
+                return bool(self._slots)
             self._release_strays()
             gone = {name for name, alive in others.items() if alive is False}
             while (
                 self._free and not self.stop and (trial := self._experiment.take(self._presence.worker, gone))
             ):
-                self._start(trial, self._free.pop(0))
+                self._start(trial)
         except errors.StorageError as error:
             if not self._slots:
                 raise
@@ -154,54 +162,47 @@ class SearchWorker:
 
     def _release_strays(self) -> None:
         """Trials that the log has as ours although we do not run them, as a failed write can leave."""
-        with self._experiment.log.lock:
-            trials = list(self._experiment.state.open.values())
-        for trial in trials:
-            if trial.worker == self._presence.worker and trial.number not in self._slots:
+        running = {(slot.trial.number, slot.trial.claims) for slot in self._slots}
+        for trial in list(self._experiment.state.open.values()):
+            if trial.worker == self._presence.worker and (trial.number, trial.claims) not in running:
                 self._experiment.release(trial)
 
-    def _start(self, trial: OpenTrial, share: Share) -> None:
-        try:
-            job = trial_job(self._experiment, trial, share, self._environment)
-            earlier = self._run_state(trial) if trial.claims > 1 else RunState()
-        except BaseException:
-            self._free.append(share)
-            raise
+    def _start(self, trial: OpenTrial) -> None:
+        job = trial_job(self._experiment, trial, self._free[0], self._environment)
+        earlier = self._run_state(trial) if trial.claims > 1 else RunState()
         failures = sum(attempt.outcome == "failed" for attempt in earlier.attempts)
         restarts = max(job.max_restarts - failures, 0)
         supervisor = Supervisor(
             dataclasses.replace(job, max_restarts=restarts, grace=self._grace, echo=self._echo)
         )
 
-        def see_through() -> None:
+        def supervise() -> None:
             try:
-                result = Result("completed", 0) if earlier.completed else supervisor.run()
-                self._left.put(_Left(trial.number, self._record(trial, result)))
+                self._finished.put((slot, Result("completed", 0) if earlier.completed else supervisor.run()))
             except BaseException as error:
-                self._left.put(_Left(trial.number, error))
+                self._finished.put((slot, error))
 
-        thread = threading.Thread(target=see_through, name=f"{_THREAD_NAME}{trial.number}")
-        self._slots[trial.number] = _Slot(share, supervisor, thread)
+        thread = threading.Thread(target=supervise, name=f"{_THREAD_NAME}{trial.number}")
+        slot = _Slot(trial, self._free.pop(0), supervisor, thread)
+        self._slots.append(slot)
         if self.stop:
             supervisor.request_stop(self.stop)
         thread.start()
 
     def _wait(self) -> Ended | None:
-        try:
-            left = self._left.get(timeout=_POLL_SECONDS)
-        except queue.Empty:
+        if (finished := next_or_none(self._finished)) is None:
             return None
-        if left is None:
-            return None
-        slot = self._slots.pop(left.number)
+        slot, result = finished
         slot.thread.join()
+        self._slots.remove(slot)
         self._free.append(slot.share)
-        if isinstance(left.result, errors.StorageError):
-            logger.warning("The end of trial %d is not recorded yet: %s", left.number, left.result)
+        try:
+            if isinstance(result, BaseException):
+                raise result
+            return self._record(slot.trial, result)
+        except errors.StorageError as error:
+            logger.warning("The end of trial %d is not recorded yet: %s", slot.trial.number, error)
             return None
-        if isinstance(left.result, BaseException):
-            raise left.result
-        return left.result
 
     def _run_state(self, trial: OpenTrial) -> RunState:
         return open_log(self._experiment.store, _names.run_name(self._experiment.name, trial.number)).state
@@ -224,9 +225,8 @@ class SearchWorker:
             return "failed", str(error)
         end = run.attempts[-1].end if run.attempts else None
         if end and run.completed and (result.attempt or result.outcome == "completed"):
-            return "invalid" if end.get("early_exit") == "INVALID_HP" else "completed", result.reason or end[
-                "reason"
-            ]
+            is_invalid = end.get("early_exit") == "INVALID_HP"
+            return "invalid" if is_invalid else "completed", result.reason or end["reason"]
         if self.stop and result.outcome != "completed":
             return None, None
         if result.outcome in ("completed", "failed"):

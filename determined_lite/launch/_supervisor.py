@@ -9,7 +9,6 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from determined_lite import _secrets, errors
@@ -21,6 +20,7 @@ from determined_lite.launch._child import Child
 from determined_lite.launch._job import Job, Result
 from determined_lite.launch._nodes import Event, NodeExit, Peers
 from determined_lite.launch._processes import ProcessTree
+from determined_lite.launch._stopping import StopRequests, next_or_none
 from determined_lite.launch._verdict import Exit, Verdict, blame, judge, local_exit, made_progress
 from determined_lite.record._heartbeat import read_heartbeat
 from determined_lite.record._launches import launch_identity
@@ -48,7 +48,7 @@ class Supervisor:
         self._job = dataclasses.replace(job, environment={**job.environment, SECRET_VARIABLE: secret})
         self._peers = peers or Peers()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._stop = StopReason.NONE
+        self._requests = StopRequests()
         self._interrupts = 0
         self._orders = first_orders(job)
         self._lookout, self._looking = StopLookout(), threading.Lock()
@@ -61,8 +61,12 @@ class Supervisor:
 
     def _note_stop(self, reason: StopReason) -> None:
         """One Ctrl-C can reach every machine, so only this one's are counted."""
-        self._stop = max(self._stop, reason)
+        self._requests.add(reason)
         self._events.put(None)
+
+    @property
+    def _stop(self) -> StopReason:
+        return self._requests.greatest
 
     def run(self) -> Result:
         with ProcessTree() as tree:
@@ -173,27 +177,23 @@ class Supervisor:
                 written = child.request_stop(told)
                 self._peers.tell(stop=int(told))
                 # A command that does not ask about preemption would never see the file.
-                listening = written and child.orders.read_reports().listening
+                listening = written and child.orders.read_reports().listeners
                 plan(self._job.grace if listening else 0, self._job.grace + _TERM_TO_KILL)
             if self._interrupts > 1:
                 plan(0, 0)
             for signum in [signum for signum, moment in due.items() if moment <= time.monotonic()]:
                 del due[signum]
-                if child.orders.read_reports().listening:
+                if child.orders.read_reports().listeners:
                     logger.warning("The command has not stopped, so it gets %s.", signal.Signals(signum).name)
                 child.send(signum)
                 self._peers.tell(signal=int(signum))
 
-            wait = min(due.values(), default=math.inf) - time.monotonic()
-            with contextlib.suppress(queue.Empty):
-                event = self._events.get(timeout=min(max(wait, 0), 3600))
-                if isinstance(event, NodeExit) and event.node not in exits:
-                    own = event.node == 0
-                    exits[event.node] = (
-                        local_exit(event.exit.code, child.orders.read_reports()) if own else event.exit
-                    )
-                    if event.exit.code and not told and len(exits) < self._peers.size:
-                        plan(_FAILURE_TO_TERM if child.orders.read_reports().held else 0, _FAILURE_TO_KILL)
+            event = next_or_none(self._events)
+            if event and event.node not in exits:
+                reported = child.orders.read_reports()
+                exits[event.node] = local_exit(event.exit.code, reported) if event.node == 0 else event.exit
+                if event.exit.code and not told and len(exits) < self._peers.size:
+                    plan(_FAILURE_TO_TERM if reported.held else 0, _FAILURE_TO_KILL)
         return min(exits.values(), key=lambda exit: blame(exit.code))
 
     def _record_for_child(self, held: Held, result: Result) -> None:
@@ -243,33 +243,3 @@ def _got_further(held: Held) -> bool:
         return held.attempt <= len(state.attempts) and made_progress(state, held.attempt)
     except errors.Error:
         return False
-
-
-@contextlib.contextmanager
-def stop_on_signals(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
-    """On the main thread, turn signals into stop requests.
-
-    SIGUSR1 and SIGUSR2 are how schedulers warn of a time limit, so they count as a nearing deadline.
-    """
-    reasons = {
-        signal.SIGTERM: StopReason.SUPERVISOR,
-        signal.SIGHUP: StopReason.SUPERVISOR,
-        signal.SIGUSR1: StopReason.DEADLINE,
-        signal.SIGUSR2: StopReason.DEADLINE,
-        signal.SIGINT: StopReason.INTERRUPT,
-    }
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
-        del reasons[signal.SIGHUP]
-
-    def handle(signum: int, _frame: object) -> None:
-        if signum == signal.SIGINT:
-            with contextlib.suppress(OSError):
-                os.write(2, b"\ndet-lite: Stopping. Press Ctrl-C again to kill the command.\n")
-        request_stop(reasons[signal.Signals(signum)])
-
-    previous = {signum: signal.signal(signum, handle) for signum in reasons}
-    try:
-        yield
-    finally:
-        for signum, handler in previous.items():
-            signal.signal(signum, handler)

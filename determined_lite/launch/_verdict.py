@@ -8,7 +8,7 @@ from determined_lite.backends._supervision import Reported
 from determined_lite.launch._job import EXIT_CANCELLED, EXIT_PREEMPTED
 from determined_lite.record._state import RunState
 
-_STOPPED_BY_SIGNAL = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)
+STOPPED_BY_SIGNAL = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)
 
 
 class Exit(NamedTuple):
@@ -67,9 +67,7 @@ def judge(exit: Exit, reported: Reported, stop: StopReason) -> Verdict:
             return _verdict(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
         return Verdict("failed", code, f"the run completed, but then {exit}")
     # When one rank fails, torchrun ends the others with SIGTERM, which looks like a preemption to them.
-    collateral = outcome == "preempted" and not (
-        ending["orderly"] or stop or code in (0, *_STOPPED_BY_SIGNAL)
-    )
+    collateral = outcome == "preempted" and not (ending["orderly"] or stop or code in (0, *STOPPED_BY_SIGNAL))
     if outcome == "failed" or collateral:
         cause = str(exit) if collateral or exit.code < 0 else reason
         return Verdict("failed", code or 1, cause, may_restart=not stop)

@@ -1,9 +1,11 @@
 import concurrent.futures
 import contextlib
 import os
+import pathlib
 import re
 import shutil
 import signal
+import sys
 import threading
 
 import pytest
@@ -86,6 +88,16 @@ def test_a_script_that_is_not_asking_yet_is_stopped_at_once(tmp_path, place):
         job.wait_for("busy")
         job.send(signal.SIGTERM)
         assert job.wait(60) == 75
+
+
+def test_the_last_save_may_outlast_a_shell_that_the_signal_has_killed(tmp_path):
+    write_counter(tmp_path, leaving="time.sleep(3)")  # longer than leftover processes are given
+    with start(tmp_path, "run", "--", "sh", "-c", '"$0" train.py; echo done', PYTHON) as job:
+        job.wait_for("listening")
+        os.killpg(os.getpgid(*pids(job.output)), signal.SIGTERM)  # Slurm signals every process.
+        job.send(signal.SIGTERM)
+        assert job.wait() == 75, job.output
+    assert len(only_run(tmp_path).checkpoints()) == 1, job.output
 
 
 def test_crashes_restart_from_the_last_checkpoint_and_each_keeps_its_output(tmp_path):
@@ -265,3 +277,14 @@ def test_supervisors_run_side_by_side_and_leave_no_thread(tmp_path):
     assert [result[:2] for result in results] == [("completed", 0), ("failed", 137), ("completed", 0)]
     assert [f"value {number}" in result.tail for number, result in enumerate(results)] == [True] * 3
     assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the threads in /proc")
+def test_a_signal_counts_whichever_thread_it_wakes(tmp_path):
+    with start(tmp_path, "run", "--", "sh", "-c", "echo began; exec sleep 600") as job:
+        job.wait_for("began")
+        threads = pathlib.Path(f"/proc/{job.process.pid}/task")
+        wait_until(lambda: all(b") S" in stat.read_bytes() for stat in threads.glob("*/stat")))
+        other = next(int(name) for name in os.listdir(threads) if int(name) != job.process.pid)
+        os.kill(other, signal.SIGTERM)  # Linux prefers the thread that is named.
+        assert job.wait(60) == 75
