@@ -1,7 +1,8 @@
 #!/bin/bash
 # Install the package outside the checkout, as users do, and use it.
 #   - A built wheel and a git URL each run the demo's script.
-#   - On Python 3.10 and 3.13, the base install works without torch.
+#   - On Python 3.10 and 3.13, the base install works without torch: on 3.10 with the oldest dependencies
+#     that we allow, on 3.13 with the newest.
 # Run it after `make test`, whose environment lends torch to the first two.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
@@ -29,12 +30,17 @@ runs_the_demo() {
 
 works_without_torch() {
     micromamba create --quiet --yes --prefix "$work/python$1" --override-channels --channel conda-forge "python=$1" pip
-    "python$1/bin/python" -m pip install --quiet --no-compile --root-user-action ignore "$wheel"
+    "python$1/bin/python" -m pip install --quiet --no-compile --root-user-action ignore "$wheel" "${@:2}"
     "python$1/bin/python" "$project/tests/release/base_install.py"
     echo "package: the base install works on Python $1"
 }
 
-works_without_torch 3.10 &
+"$tested" - >oldest.txt <<'END'
+from importlib.metadata import requires
+
+print("\n".join(line.replace(">=", "==") for line in requires("determined-lite") if "extra ==" not in line))
+END
+works_without_torch 3.10 --constraint oldest.txt &
 oldest=$!
 works_without_torch 3.13 &
 newest=$!
