@@ -1,16 +1,15 @@
 """The keys of an experiment file. Their descriptions end up in the JSON Schema."""
 
-import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
-from pydantic_core import PydanticCustomError
-from typing_extensions import Self, TypeAliasType
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from typing_extensions import Self
 
-from determined_lite.search._errors import suggestion
+from determined_lite.search._hyperparameters import Hyperparameter
+from determined_lite.search._section import NUMERIC, Count, Positive, Real, Section, Text, problem
 from determined_lite.storage._locate import check_config, parse_location
 
 _HALVING_KEYS = ("max_concurrent_trials", "max_trials", "sampler", "time_metric", "max_time", "divisor")
@@ -22,144 +21,8 @@ _SEARCHER_KEYS = {
     "async_halving": (*_HALVING_KEYS, "num_rungs"),
     "adaptive_asha": (*_HALVING_KEYS, "mode", "max_rungs", "bracket_rungs"),
 }
-_HPARAM_TYPES = ("const", "int", "double", "log", "categorical")
 
-
-def problem(message: str, *path: str | int) -> PydanticCustomError:
-    """An error about what lies at `path` within the value being checked."""
-    return PydanticCustomError("explained", "{message}", {"message": message, "path": path})
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise problem(f"should be a number, not {str(value).lower()}.")
-    return value
-
-
-_NUMERIC = BeforeValidator(_not_boolean)
-Whole = Annotated[int, Field(ge=-(2**53), le=2**53), _NUMERIC]
-Count = Annotated[int, Field(ge=0, le=2**53), _NUMERIC]
-Positive = Annotated[int, Field(ge=1, le=2**53), _NUMERIC]
-Rungs = Annotated[int, Field(ge=1, le=32), _NUMERIC]
-Real = Annotated[float, Field(allow_inf_nan=False), _NUMERIC]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
-
-    # Determined's keys that mean something only on a cluster, and how the list of those names them.
-    ignored: ClassVar[tuple[str, ...]] = ()
-    dotted: ClassVar[str] = ""
-
-    @classmethod
-    def unused(cls, given: Mapping[str, Any]) -> tuple[str, ...]:
-        return cls.ignored
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sort_keys(cls, given: Any, info: ValidationInfo) -> Any:
-        if not isinstance(given, dict):
-            return given
-        unused, kept = cls.unused(given), {}
-        for key, value in given.items():
-            if key in unused:
-                if value is not None and info.context is not None:
-                    info.context.append(cls.dotted + key)
-            elif key not in cls.model_fields:
-                near = suggestion(key, [*cls.model_fields, *cls.ignored])
-                advice = near if near.endswith("?") else suggestion(key, cls.model_fields)
-                raise problem(f"is not a known key. {advice}", key)
-            elif value is not None or key == "val":  # elsewhere null asks for the default
-                kept[key] = value
-        return kept
-
-
-class Const(Section):
-    """One value for every trial."""
-
-    type: Literal["const"]
-    val: Any
-
-
-class _Range(Section):
-    minval: Real
-    maxval: Real
-    count: Positive | None = None
-    """How many evenly spaced values a grid search tries."""
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if self.minval >= self.maxval:
-            raise problem(f"must be below maxval ({self.maxval:g}). For one value, use type const.", "minval")
-        return self
-
-
-class Int(_Range):
-    """Whole numbers, both ends included."""
-
-    type: Literal["int"]
-    minval: Whole
-    maxval: Whole
-
-
-class Double(_Range):
-    """Real numbers."""
-
-    type: Literal["double"]
-
-
-class Log(_Range):
-    """`base` to the power of a number from `minval` to `maxval`."""
-
-    type: Literal["log"]
-    base: Annotated[Real, Field(gt=0)]
-
-    @model_validator(mode="after")
-    def _check_size(self) -> Self:
-        for key in ("minval", "maxval"):
-            if abs(getattr(self, key) * math.log10(self.base)) > 300:
-                raise problem("is an exponent, and too large. For 0.001 in base 10, write -3.", key)
-        return self
-
-
-class Categorical(Section):
-    """One of the values listed."""
-
-    type: Literal["categorical"]
-    vals: Annotated[list[Any], Field(min_length=1)]
-
-
-def _spell_out(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return {"type": "const", "val": value}
-    as_const = "To pass this mapping on as it is, write {type: const, val: ...} around it."
-    if "type" in value and value["type"] not in _HPARAM_TYPES:
-        advice = suggestion(str(value["type"]).replace("float", "double"), _HPARAM_TYPES)
-        raise problem(f"is not a type of hyperparameter. {advice} {as_const}", "type")
-    if "type" not in value and ("vals" in value or {"minval", "maxval"} <= value.keys()):
-        raise problem(f"looks like a range, but has no key 'type'. {as_const}")
-    return value
-
-
-def _hparam_tag(value: Any) -> str:
-    kind = value.get("type", "nested") if isinstance(value, dict) else value.type
-    return f"<{kind}>"
-
-
-Hyperparameter = TypeAliasType(  # type: ignore[misc]
-    "Hyperparameter",
-    Annotated[
-        Annotated[Const, Tag("<const>")]
-        | Annotated[Int, Tag("<int>")]
-        | Annotated[Double, Tag("<double>")]
-        | Annotated[Log, Tag("<log>")]
-        | Annotated[Categorical, Tag("<categorical>")]
-        | Annotated[dict[str, "Hyperparameter"], Tag("<nested>")],  # type: ignore[misc]
-        Discriminator(_hparam_tag),
-        BeforeValidator(_spell_out),
-    ],
-)
+Rungs = Annotated[int, Field(ge=1, le=32), NUMERIC]
 
 
 def _shape(value: Any) -> str:
@@ -220,7 +83,7 @@ class Searcher(Section):
     mode: Literal["aggressive", "standard", "conservative"] = "standard"
     """How eagerly adaptive_asha stops trials."""
     max_rungs: Rungs = 5
-    bracket_rungs: list[Rungs] = []
+    bracket_rungs: list[Rungs] = Field([])
     """The number of rungs in each bracket, instead of what mode gives."""
     source_checkpoint_uuid: Text | None = None
     """A checkpoint from which every trial starts."""
@@ -308,7 +171,7 @@ class Resources(Section):
     )
     dotted = "resources."
 
-    slots_per_trial: Annotated[int, Field(ge=0, le=4096), _NUMERIC] = 1
+    slots_per_trial: Annotated[int, Field(ge=0, le=4096), NUMERIC] = 1
     """How many GPUs each trial sees."""
 
 
@@ -324,10 +187,10 @@ Variables = list[Annotated[str, BeforeValidator(_assignment)]]
 class VariablesByDevice(Section):
     """The list that applies depends on the trial's devices."""
 
-    cpu: Variables = []
-    cuda: Variables = []
-    rocm: Variables = []
-    gpu: Variables = []
+    cpu: Variables = Field([])
+    cuda: Variables = Field([])
+    rocm: Variables = Field([])
+    gpu: Variables = Field([])
     """An older name for cuda."""
 
 
@@ -382,7 +245,7 @@ class ExperimentConfig(Section):
     ]
     """The command of a trial, run in the file's folder: text under `sh -c`, or a list of arguments."""
     searcher: Searcher
-    hyperparameters: dict[str, Hyperparameter] = {}
+    hyperparameters: dict[str, Hyperparameter] = Field({})
     checkpoint_storage: Annotated[CheckpointStorage, BeforeValidator(_storage_shortcut)] = Field(
         default_factory=lambda: CheckpointStorage.model_validate({})
     )

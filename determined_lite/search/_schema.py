@@ -3,12 +3,14 @@
 import json
 from typing import Any
 
-from determined_lite.search import _config
+from determined_lite.search._config import ExperimentConfig
+from determined_lite.search._section import Section
 
 
 def json_schema() -> dict[str, Any]:
-    schema = _config.ExperimentConfig.model_json_schema()
+    schema = ExperimentConfig.model_json_schema()
     definitions = schema["$defs"]
+    ignored = {section.__name__: section.ignored for section in Section.__subclasses__()}
     for name, section in [("ExperimentConfig", schema), *definitions.items()]:
         if "properties" not in section:
             continue
@@ -16,7 +18,7 @@ def json_schema() -> dict[str, Any]:
             field.pop("title", None)
             if key not in section.get("required", ()) and field.get("default", ...) is not None:
                 _allow(field, {"type": "null"})
-        for key in getattr(_config, name).ignored:
+        for key in ignored.get(name, ()):
             section["properties"][key] = {"description": "Ignored: it has a meaning only on a cluster."}
 
     # What validators accept beyond their models.
