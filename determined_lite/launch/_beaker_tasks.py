@@ -174,7 +174,7 @@ def _run_name(task: str, command: Sequence[str], settings: Settings, storage: st
             raise errors.StorageError(f"{storage} is not on this machine")
         while True:
             state = open_log(store, name := f"{prefix}{serial}").state
-            if not state.attempts or not (state.completed or _launches._seems_live(store, name, state)):
+            if not state.attempts or not (state.completed or _launches.seems_live(store, name, state)):
                 return name
             serial += 1
     except errors.Error as error:

@@ -4,6 +4,7 @@ Slurm signals every process of a job. On SIGTERM torchrun would kill its ranks 3
 it would die and orphan them.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     if orders:
         for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(signum, _leave_if_alone)
+    gc.disable()  # Collecting while torch is imported, and again at exit, costs a quarter of each start.
     try:
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -30,6 +32,9 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
         if orders:
             orders.report("refused", error=missing)
         raise SystemExit(missing) from None
+    finally:
+        gc.freeze()
+        gc.enable()
 
     # The command bypasses torchrun's parser, and is escaped for the templates that it takes arguments for.
     options = run.parse_args([*arguments, "--no-python", "command"])  # type: ignore[no-untyped-call]

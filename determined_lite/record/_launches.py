@@ -66,7 +66,7 @@ def choose_run(
     for name, state in [] if fresh else own:
         if state.completed or changed_files(state):
             continue
-        if hparams is None and _seems_live(store, name, state):
+        if hparams is None and seems_live(store, name, state):
             continue  # The script itself finds out for certain, when it tries to claim the run.
         if hparams is None or not _hparams.differences(state.about["hparams"], hparams):
             return Choice(name)
@@ -102,7 +102,7 @@ def _identities(state: RunState) -> list[Identity]:
     return [Identity(**fields) for key in ("launch", "identity") if (fields := state.about.get(key))]
 
 
-def _seems_live(store: ObjectStore, name: str, state: RunState) -> bool:
+def seems_live(store: ObjectStore, name: str, state: RunState) -> bool:
     last = state.attempts[-1]
     return not last.end and not _heartbeat.seems_lost(
         last, _heartbeat.read_heartbeat(store, name, last.number)

@@ -56,9 +56,16 @@ with core.init({arguments}) as ctx:
             break
 """
 
+# It forks its second rank, because under torchrun each of the six starts would import torch three times.
 TWO_RANKS = """
-import numpy
+import os, numpy
 from determined_lite import core
+from determined_lite.testing._ranks import free_port, launcher_environment
+
+port = free_port()
+child = os.fork()
+variables = launcher_environment(0 if child else 1, 2, 1, port)
+os.environ.update({name: str(value) for name, value in variables.items()})
 
 with core.init() as ctx:
     own = numpy.random.default_rng(ctx.distributed.rank)
@@ -77,4 +84,5 @@ with core.init() as ctx:
             ctx.checkpoint.save(state, step)
         if stop:
             break
+assert not child or os.waitpid(child, 0)[1] == 0
 """

@@ -6,7 +6,7 @@ import pytest
 
 from determined_lite import core
 from tests.check_resume import scripts
-from tests.launch.support import PYTHON, det_lite, is_alive, start
+from tests.launch.support import PYTHON, det_lite, is_alive, start, write_ranks_script
 from tests.support.processes import write_script
 
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": 1}
@@ -122,10 +122,15 @@ def test_ctrl_c_ends_the_check_and_its_command(tmp_path):
     assert not is_alive(int((tmp_path / "pid").read_text())) and not list(tmp_path.glob("check-resume-*"))
 
 
+def test_ranks_are_started_as_by_the_supervisor(tmp_path):
+    det_lite(tmp_path, "check-resume", "--nproc-per-node=2", "--", "sh", "-c", "touch rank-$RANK", expect=4)
+    assert sorted(path.name for path in tmp_path.glob("rank-*")) == ["rank-0", "rank-1"]
+
+
 def test_two_ranks_are_interrupted_together_and_each_ranks_state_counts(tmp_path):
-    script = write_script(tmp_path / "train.py", scripts.TWO_RANKS)
-    options = ["--json", "--nproc-per-node=2", "--stop-at=5"]
-    runs = runs_in(det_lite(tmp_path, "check-resume", *options, "--", PYTHON, script, expect=1))
+    script = write_ranks_script(tmp_path / "train.py", scripts.TWO_RANKS)
+    command = ["check-resume", "--json", "--stop-at=5", "--", PYTHON, script]
+    runs = runs_in(det_lite(tmp_path, *command, expect=1, env=ONE_THREAD))
     assert (runs["graceful"]["verdict"], runs["graceful"]["resumed_from"]) == ("exact", [5])
     assert (runs["hard"]["resumed_from"], runs["hard"]["metrics"]) == ([6], [])
     assert keys(runs["hard"]["final_checkpoint"]) == {"state['total'] on rank 1"}

@@ -3,6 +3,7 @@ import os
 import pathlib
 import re
 import sys
+import textwrap
 
 from determined_lite.record._output import OutputReader
 from determined_lite.storage._locate import open_store
@@ -44,6 +45,16 @@ with det.core.init({arguments}) as ctx:
 """
 
 
+def quick_import(module="torch"):
+    """A first line for a script with ranks. Python's collector makes importing torch a third dearer."""
+    return f"import gc; gc.disable(); import {module}; gc.freeze(); gc.enable()"
+
+
+def write_ranks_script(path, source):
+    path.write_text(quick_import() + textwrap.dedent(source))
+    return path
+
+
 def write_counter(folder, *, before="", arguments="", inside="", leaving="", done="os.path.exists('finish')"):
     parts = {"before": before, "arguments": arguments, "inside": inside, "leaving": leaving, "done": done}
     return write_script(folder / "train.py", COUNTER.format(**parts))
@@ -52,6 +63,7 @@ def write_counter(folder, *, before="", arguments="", inside="", leaving="", don
 def write_paced_ddp(folder):
     """The example, slowed down in its first attempt so that there is time to interrupt it."""
     source = f"""
+        {quick_import("torch._dynamo")}
         import os, runpy, time
         import determined_lite as det
         from determined_lite import core

@@ -12,7 +12,8 @@ from tests.support.ranks import NO_DNS
 from tests.support.servers import ACCESS_KEY, SECRET_KEY, find_program
 from tests.support.stores import BUCKET, s3_environment
 
-pytestmark = pytest.mark.services
+# In the same worker as the Slurm tests, so that the uninterrupted run is made once.
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("slurm")]
 
 CHIEF = "192.0.2.1"
 STORAGE = f"s3://{BUCKET}/runs"

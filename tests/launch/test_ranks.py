@@ -6,8 +6,8 @@ import re
 import signal
 
 from determined_lite import list_runs, open_run
-from tests.launch.support import PYTHON, det_lite, is_alive, start, states, stored_output
-from tests.support.processes import Job, run_script, write_script
+from tests.launch.support import PYTHON, det_lite, is_alive, start, states, stored_output, write_ranks_script
+from tests.support.processes import Job, run_script
 from tests.support.ranks import NO_DNS
 from tests.support.servers import free_port
 
@@ -32,7 +32,7 @@ RANKS = """
 
 
 def test_a_killed_rank_restarts_all_and_a_save_may_outlast_torchruns_patience(tmp_path):
-    write_script(tmp_path / "train.py", RANKS)
+    write_ranks_script(tmp_path / "train.py", RANKS)
     env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 1, "SAVE_SECONDS": 3}
     with start(tmp_path, "run", "--nproc-per-node=2", "--", PYTHON, "train.py", env=env) as job:
         job.wait_for("rank 0 listening")
@@ -69,7 +69,7 @@ def two_machines(folder, *command, secrets=("", "")):
 
 
 def test_machines_restart_together_and_a_signal_to_any_stops_all(tmp_path):
-    write_script(tmp_path / "train.py", RANKS)
+    write_ranks_script(tmp_path / "train.py", RANKS)
     with two_machines(tmp_path, PYTHON, "train.py") as (first, second):
         first.wait_for("rank 0 listening", 120)
         second.wait_for("rank 1 listening")

@@ -7,6 +7,7 @@ import pathlib
 import re
 import shlex
 import signal
+import time
 
 import pytest
 
@@ -22,8 +23,9 @@ from tests.launch.support import (
     stored_output,
     write_counter,
     write_paced_ddp,
+    write_ranks_script,
 )
-from tests.support.processes import wait_until, write_script
+from tests.support.processes import wait_until
 from tests.support.slurm import CPUS_PER_NODE
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("slurm")]
@@ -35,6 +37,11 @@ SECOND_ATTEMPT = "ctx.info.attempt > 1"
 def scenario(function):
     SCENARIOS[function.__name__] = function
     return function
+
+
+def wait_for(read, text, count=1):
+    """At an easy pace, since a dozen scenarios wait at once."""
+    wait_until(lambda: read().count(text) >= count or time.sleep(0.3), 150, read)
 
 
 class Submitted:
@@ -50,7 +57,7 @@ class Submitted:
         return "".join(path.read_text() for path in sorted(self.log.parent.glob(self.log.name)))
 
     def wait_for(self, text, count=1):
-        wait_until(lambda: self.output().count(text) >= count, 150, self.output)
+        wait_for(self.output, text, count)
 
     def finish(self, state="COMPLETED", restarts=0):
         assert self.cluster.wait(self.id, self.output) == {state}, self.output()
@@ -97,7 +104,9 @@ def scancel_leaves_two_nodes_time_for_a_last_save(cluster, folder, _):
                 time.sleep(3)
                 (path / str(ctx.distributed.rank)).write_text("saved")
     """
-    job = Submitted(cluster, folder, "--nodes=2", "--", PYTHON, write_script(folder / "ranks.py", source))
+    job = Submitted(
+        cluster, folder, "--nodes=2", "--", PYTHON, write_ranks_script(folder / "ranks.py", source)
+    )
     job.wait_for("listening", 2)
     cluster.call("scancel", job.id)
     run = job.finish("CANCELLED")
@@ -220,10 +229,10 @@ def a_supervisor_for_each_srun_task_acts_as_one(cluster, folder, _):
                 print("listening")
                 time.sleep(0.3)
     """
-    script = write_script(folder / "ranks.py", source)
+    script = write_ranks_script(folder / "ranks.py", source)
     command = shlex.join([*DET_LITE, "run", "--storage=storage", "--", PYTHON, str(script)])
     job, log = _submit_own_script(cluster, folder, "--nodes=2", f"srun {command}")
-    wait_until(lambda: "listening" in log(), 150, log)
+    wait_for(log, "listening")
     cluster.call("scancel", "--signal=TERM", f"{job}.0")
     assert cluster.wait(job, log) == {"COMPLETED"}, log()
     (run,) = list_runs(folder / "storage")
