@@ -41,6 +41,7 @@ class Position:
         return {
             "world_size": self._trainer.world_size,
             "mid_epoch": mid_epoch,
+            "loaders_made_in_epoch": self._fit_loop._last_train_dl_reload_epoch,
             "generators": self._capture(),
             "before_iter": self._before_iter,
             "before_first_batch": self._before_first_batch,
@@ -54,6 +55,7 @@ class Position:
         self._fit_loop._restarting = self._fit_loop._resuming_from_checkpoint = False
         self._epoch_loop.restarting = False
         self._epoch_loop.reset_restart_stage()
+        self._fit_loop._last_train_dl_reload_epoch = state["loaders_made_in_epoch"]
         if state["world_size"] != self._trainer.world_size:
             if self._trainer.is_global_zero:
                 logger.warning(
@@ -65,6 +67,10 @@ class Position:
             state = {**state, "generators": None, "before_iter": None, "loaders": None, "read_ahead": []}
         if state["mid_epoch"]:
             self._unfinished_epoch = state
+            # Lightning calls no on_train_epoch_start now, and its scheduler keeps no state.
+            for callback in self._trainer.callbacks:
+                if hasattr(callback, "get_accumulate_grad_batches"):
+                    callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             return
         if state["loaders"] is not None:
             self._fit_loop._combined_loader._load_state_dicts(state["loaders"])

@@ -85,7 +85,7 @@ class DetCallback(Callback):
             original: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None
         ) -> None:
             # A step of its own marks an evaluation's single batch.
-            if step is None and not trainer.sanity_checking:
+            if step is None and not trainer.sanity_checking and not _is_tuning(trainer):
                 group = VALIDATION if trainer.validating else "test" if trainer.testing else TRAINING
                 self._run.report(group, trainer.global_step, metrics)
             original(metrics, step)
@@ -129,6 +129,7 @@ class _Fit:
         stack.enter_context(self._position.followed())
         for owner, name, wrapper in (
             (trainer._checkpoint_connector, "resume_start", self._load),
+            (trainer._checkpoint_connector, "restore", self._undo_tuning),
             # Lightning's handlers would end the loop, or requeue the job, without our last save.
             (trainer._signal_connector, "register_signal_handlers", lambda original: None),
             (trainer.fit_loop, "on_run_start", self._begin),
@@ -162,7 +163,17 @@ class _Fit:
             file = own if own.exists() else folder / _POSITION.format(rank=0)
             self._saved_position = torch.load(file, weights_only=weights_only)
 
+    def _undo_tuning(self, original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+        """A finder goes back to a checkpoint of its own, and would drop ours when that is half restored."""
+        connector = self._trainer._checkpoint_connector
+        ours = connector._loaded_checkpoint, connector._ckpt_path
+        original(*arguments, **named)
+        connector._loaded_checkpoint, connector._ckpt_path = ours
+
     def _begin(self, original: Callable[[], None]) -> None:
+        if _is_tuning(self._trainer):
+            original()
+            return
         self._restored_files.close()
         self._step = self._saved_step = self._trainer.global_step
         original()
@@ -173,6 +184,8 @@ class _Fit:
     def _after_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         original(fetcher)
         trainer = self._trainer
+        if _is_tuning(trainer):
+            return
         previous, self._step = self._step, trainer.global_step
         # Accumulated gradients are in no checkpoint, and an epoch's last step waits for the epoch's end.
         if self._step != previous and not trainer.fit_loop.epoch_loop.done:
@@ -181,6 +194,8 @@ class _Fit:
     def _after_epoch(self, original: Callable[[], None]) -> None:
         original()
         trainer = self._trainer
+        if _is_tuning(trainer):
+            return
         if (
             0 <= trainer.max_steps <= trainer.global_step
             or 0 <= trainer.max_epochs <= trainer.current_epoch
@@ -221,6 +236,11 @@ class _Fit:
             position = self._position.state_dict(mid_epoch=mid_epoch)
             torch.save(position, folder / _POSITION.format(rank=trainer.global_rank))
         self._saved_step = trainer.global_step
+
+
+def _is_tuning(trainer: Any) -> bool:
+    """A finder of the learning rate or the batch size runs the loops too, with the callbacks taken away."""
+    return not any(isinstance(each, DetCallback) for each in trainer.callbacks)
 
 
 def _await_background_writes(writer: Any) -> None:

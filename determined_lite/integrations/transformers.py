@@ -1,6 +1,7 @@
 """`DetCallback` for the `Trainer` of Hugging Face Transformers."""
 
 import contextlib
+import fcntl
 import functools
 import inspect
 import json
@@ -8,7 +9,7 @@ import logging
 import os
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from determined_lite import core, errors
@@ -18,6 +19,7 @@ from determined_lite.integrations._wrapping import wrapped
 
 try:
     from transformers import Trainer, TrainerCallback
+    from transformers.trainer_utils import rotate_checkpoints
 except ImportError as error:
     raise errors.MissingExtra.needed_for("integrations.transformers", "transformers") from error
 
@@ -26,6 +28,7 @@ __all__ = ["DetCallback"]
 logger = logging.getLogger(__name__)
 
 _STATE_FILE = "trainer_state.json"
+_LOCK_FILE = "_det-lite.lock"  # push_to_hub leaves out what begins with an underscore
 
 
 class DetCallback(TrainerCallback):
@@ -96,11 +99,23 @@ class DetCallback(TrainerCallback):
                 control.should_save = True
             return bool(best or control.should_save)
 
+        def save(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+            # Its rotation waits for on_save: among another run's leftovers, it may take the new checkpoint.
+            limit, trainer.args.save_total_limit = trainer.args.save_total_limit, None
+            try:
+                original(*arguments, **named)
+            finally:
+                trainer.args.save_total_limit = limit
+
         with (
             self._run.training(trainer.args.world_size),
+            _occupying(trainer.args.output_dir)
+            if trainer.is_world_process_zero()
+            else contextlib.nullcontext(),
             self._restored_files,
             wrapped(trainer, "_run_epoch", run_epoch),
             wrapped(trainer, "_determine_best_metric", is_best),
+            wrapped(trainer, "_save_checkpoint", save),
         ):
             self._is_training, self._stopping, self._saved_step = True, False, None
             try:
@@ -166,7 +181,13 @@ class DetCallback(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._awaits_epoch_end = False
         is_unsaved = self._is_training and self._saved_step != state.global_step
-        if self._stopping or (is_unsaved and (control.should_training_stop or self._run.save_is_due())):
+        # A resume from a save of this same step would pass over the evaluation that follows.
+        is_outdated = self._is_training and not is_unsaved and control.should_evaluate
+        if (
+            self._stopping
+            or (is_outdated and not control.should_training_stop)
+            or (is_unsaved and (control.should_training_stop or self._run.save_is_due()))
+        ):
             control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -176,6 +197,10 @@ class DetCallback(TrainerCallback):
             _folder(args, state.global_step), {"steps_completed": state.global_step, "epoch": state.epoch}
         )
         self._saved_step = state.global_step
+        if args.should_save:
+            rotate_checkpoints(
+                args.output_dir, args.save_total_limit, state.best_model_checkpoint, use_mtime=True
+            )
         if self._stopping and not self._awaits_epoch_end:
             sys.exit()  # What follows train() in the script expects a trained model.
 
@@ -185,7 +210,13 @@ class DetCallback(TrainerCallback):
         ranks.allgather(None)  # Every rank has written its files.
         has_files = ranks.local_rank == 0 and folder.is_dir()
         mine = {path.relative_to(folder).as_posix() for path in folder.rglob("*")} if has_files else set()
-        theirs = set().union(*ranks.allgather(mine)[: ranks.rank])
+        everyones = ranks.allgather(mine)
+        if not any(_STATE_FILE in paths for paths in everyones):
+            raise errors.CheckpointNotFound(
+                f"The trainer's checkpoint {folder} was removed before it could be stored. "
+                "Give each run its own output_dir."
+            )
+        theirs = set().union(*everyones[: ranks.rank])
         self.context.checkpoint.upload(
             folder if has_files else None, metadata, shard=True, selector=lambda path: path not in theirs
         )
@@ -200,6 +231,24 @@ class DetCallback(TrainerCallback):
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         self._run.report("test", state.global_step, metrics or {})
+
+
+@contextlib.contextmanager
+def _occupying(output_dir: str) -> Iterator[None]:
+    """Warn if another live run writes there too, as the trials of a search easily do."""
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = stack.enter_context(pathlib.Path(output_dir, _LOCK_FILE).open("a"))
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, no forked worker inherits it.
+        except BlockingIOError:
+            logger.warning(
+                "ANOTHER PROCESS IS TRAINING INTO %s, so each may store the other's weights as its own. "
+                "Give each run its own output_dir.",
+                output_dir,
+            )
+        except OSError:
+            pass  # Not every filesystem has locks.
+        yield
 
 
 def _is_state_file(path: str) -> bool:

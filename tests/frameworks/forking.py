@@ -1,4 +1,4 @@
-"""Running scripts in processes forked from one that has imported a slow framework."""
+"""Running scripts in processes forked from one that has imported the slow frameworks."""
 
 import contextlib
 import gc
@@ -17,12 +17,25 @@ from tests.support.processes import wait_until
 ROOT = pathlib.Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
+_PRELOADED = (
+    "boto3",
+    "determined_lite.core._init",
+    "determined_lite.integrations.lightning",
+    "determined_lite.integrations.transformers",
+    "determined_lite.ranks._connected",
+    "hydra",
+    "tensorboard.compat.proto.event_pb2",
+    "torch._dynamo",
+    "torchdata.stateful_dataloader",
+    "transformers.models.gpt2.modeling_gpt2",
+)
+
 
 class Server:
-    def __init__(self, *modules):
+    def __init__(self):
         environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, *modules],
+            [sys.executable, "-m", __name__],
             cwd=ROOT,
             env=environment,
             stdin=subprocess.PIPE,
@@ -54,6 +67,7 @@ class Server:
                     **os.environ,
                     **NO_DNS,
                     "HF_HUB_OFFLINE": "1",
+                    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
                     "DET_LITE_STORAGE": folder / "storage",
                     **(launcher_environment(rank, ranks, 1, port) if ranks > 1 else {}),
                     **(env or {}),
@@ -79,16 +93,13 @@ def _end_unless_ended(group, log):
             os.killpg(group, signal.SIGKILL)
 
 
-def _serve(modules):
+def _serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in (
-        "torch._dynamo",
-        "determined_lite.core._init",
-        "determined_lite.ranks._connected",
-        *modules,
-    ):
+    for module in _PRELOADED:
         importlib.import_module(module)
+    # Each process that saves a model would compile hundreds of patterns.
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("gpt2")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
@@ -146,4 +157,4 @@ def _signal_on_report(step, signum):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1:])
+    _serve()

@@ -7,6 +7,7 @@ import sys
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -30,6 +31,8 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 class Model(lightning.LightningModule):
+    lr, batch_size = 0.01, 2  # for the finders
+
     def __init__(self):
         super().__init__()
         self.layers = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 3))
@@ -51,6 +54,12 @@ class Model(lightning.LightningModule):
 
     on_train_epoch_start = on_train_epoch_end = on_train_batch_end
 
+    def train_dataloader(self):
+        return DataLoader(Noisy(), 4, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Noisy(), 24)
+
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
         # No epoch is good enough, so each lowers the rate.
@@ -68,6 +77,11 @@ LOADERS = {
     "stream": lambda: DataLoader(Stream(), 4),
     "resumable": lambda: data.ResumableLoader(Noisy(), 4),
 }
+OTHER_CALLBACKS = {
+    "LearningRateFinder": lambda: LearningRateFinder(num_training_steps=14, early_stop_threshold=None),
+    "BatchSizeFinder": lambda: BatchSizeFinder(steps_per_trial=2, max_trials=2),
+    "GradientAccumulationScheduler": lambda: GradientAccumulationScheduler({1: 2}),
+}
 
 
 def fit(*callbacks):
@@ -78,12 +92,13 @@ def fit(*callbacks):
     options["devices"] = int(os.environ.get("WORLD_SIZE", 1))
     if SETTINGS.get("async_writes"):
         options["plugins"] = [lightning.pytorch.plugins.AsyncCheckpointIO()]
+    if other := SETTINGS.get("other"):
+        callbacks = [*callbacks, OTHER_CALLBACKS[other]()]
     trainer = lightning.Trainer(callbacks=list(callbacks), **{**options, **SETTINGS.get("trainer", {})})
     train = LOADERS[SETTINGS.get("loader", "shuffled")]()
     if SETTINGS.get("tune"):
-        model.lr = 0.01
         lightning.pytorch.tuner.Tuner(trainer).lr_find(model, train, num_training=3, update_attr=False)
-    trainer.fit(model, train, DataLoader(Noisy(), 24), **SETTINGS.get("fit", {}))
+    trainer.fit(model, None if other else train, **SETTINGS.get("fit", {}))
     values = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
     trainer.print(f"final weights: {hashlib.sha256(values).hexdigest()} at step {trainer.global_step}")
     return trainer, model

@@ -1,3 +1,4 @@
+import itertools
 import re
 import signal
 
@@ -24,21 +25,28 @@ def steps(run):
     return [checkpoint.steps_completed for checkpoint in run.checkpoints()]
 
 
-def check_kill_and_resume(server, folder, command, *, ranks, kill_at, stop_at, last):
+def check_kill_and_resume(server, folder, command, setting, *, kill_at, stop_at, last):
     """Kill a script, preempt it, and let it finish. Returns its run and that of an undisturbed twin."""
-    plain, rough = folder / "plain", folder / "rough"
-    expected = weights(server.run(plain, *command, ranks=ranks))
+    ranks, plain, rough = setting
+    folders = (folder / str(number) for number in itertools.count())  # as on a new machine each time
 
-    server.run(rough, *command, ranks=ranks, signal_at=(kill_at, signal.SIGKILL), expect=KILLED)
-    assert 0 < steps(only_run(rough))[-1] < kill_at
-    output = server.run(rough, *command, ranks=ranks, signal_at=(stop_at, signal.SIGTERM))
+    def start(storage, **options):
+        env = {"DET_LITE_STORAGE": storage}
+        output = server.run(next(folders), *command, ranks=ranks, env=env, **options)
+        (run,) = determined_lite.list_runs(storage)
+        return run, output
+
+    twin, undisturbed = start(plain)
+    run, _ = start(rough, signal_at=(kill_at, signal.SIGKILL), expect=KILLED)
+    assert 0 < steps(run)[-1] < kill_at
+    run, output = start(rough, signal_at=(stop_at, signal.SIGTERM))
     assert "final weights" not in output
-    assert only_run(rough).state == "preempted"
-    assert steps(only_run(rough))[-1] in (stop_at, stop_at + 1)
-    assert weights(server.run(rough, *command, ranks=ranks)) == expected
+    assert run.state == "preempted"
+    assert steps(run)[-1] in (stop_at, stop_at + 1)
+    run, output = start(rough)
+    assert weights(output) == weights(undisturbed)
 
-    run = only_run(rough)
     assert (run.state, len(run.attempts), steps(run)[-1]) == ("completed", 3, last)
     assert list(series(run, "loss")) == list(range(1, last + 1))
-    assert series(run, "loss") == series(only_run(plain), "loss")
-    return run, only_run(plain)
+    assert series(run, "loss") == series(twin, "loss")
+    return run, twin

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import determined_lite
-from tests.frameworks.forking import EXAMPLES, Server
+from tests.frameworks.forking import EXAMPLES
 from tests.frameworks.support import check_kill_and_resume, only_run, series, steps
 from tests.support.processes import run_script
 
@@ -11,20 +11,11 @@ SCRIPT = EXAMPLES / "hydra/train.py"
 SHORT = ["steps=40", "save_steps=10"]
 
 
-@pytest.fixture(scope="module")
-def server():
-    with Server("hydra") as server:
-        yield server
-
-
-@pytest.mark.xdist_group("hydra")
+@pytest.mark.xdist_group("frameworks")
 class TestExample:
-    @pytest.mark.parametrize("ranks", [1, 2])
-    def test_it_survives_a_kill_and_a_preemption(self, server, tmp_path, ranks):
+    def test_it_survives_a_kill_and_a_preemption(self, server, tmp_path, setting):
         command = [SCRIPT, *SHORT]
-        run, _ = check_kill_and_resume(
-            server, tmp_path, command, ranks=ranks, kill_at=25, stop_at=33, last=40
-        )
+        run, _ = check_kill_and_resume(server, tmp_path, command, setting, kill_at=25, stop_at=33, last=40)
         assert run.hparams["optimizer"] == {"lr": 0.01, "weight_decay": 0.0}
 
     def test_timestamps_in_the_config_do_not_start_a_new_run(self, server, tmp_path):

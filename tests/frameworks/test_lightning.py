@@ -2,24 +2,16 @@ import json
 import pathlib
 import shutil
 import signal
-import sys
 
 import pytest
 
-from tests.frameworks.forking import EXAMPLES, Server
+from tests.frameworks.command import det_lite
+from tests.frameworks.forking import EXAMPLES
 from tests.frameworks.support import KILLED, check_kill_and_resume, only_run, series, steps, weights
-from tests.support.processes import run_script
-from tests.support.ranks import NO_DNS
 
-pytestmark = pytest.mark.xdist_group("lightning")
+pytestmark = pytest.mark.xdist_group("frameworks")
 
 SCRIPT = pathlib.Path(__file__).with_name("lightning_script.py")
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Server("determined_lite.integrations.lightning") as server:
-        yield server
 
 
 @pytest.fixture
@@ -32,10 +24,10 @@ def fit(server, tmp_path):
     return fit
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, ranks):
+def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, setting):
+    ranks = setting[0]
     command = [EXAMPLES / "lightning_trainer.py", "--epochs", 2 * ranks]
-    run, twin = check_kill_and_resume(server, tmp_path, command, ranks=ranks, kill_at=29, stop_at=41, last=64)
+    run, twin = check_kill_and_resume(server, tmp_path, command, setting, kill_at=29, stop_at=41, last=64)
     assert series(run, "val_loss", "validation") == series(twin, "val_loss", "validation")
     assert len(run.metrics("validation")) == 2 * ranks
 
@@ -43,7 +35,8 @@ def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, ranks):
 @pytest.mark.parametrize(
     ("loader", "trainer", "stops"),
     [
-        ("shuffled", {}, [2, 6, 8, 12, 17]),
+        ("shuffled", {}, [2, 6, 8, 17]),
+        ("shuffled", {"reload_dataloaders_every_n_epochs": 2}, [8, 12]),
         ("workers", {"max_epochs": -1, "max_steps": 16}, [2, 6, 8]),
         ("generator", {"accumulate_grad_batches": 4}, [2, 5]),
         ("stateful", {}, [2, 6, 8]),
@@ -63,11 +56,7 @@ def test_stopping_anywhere_changes_nothing_from_plain_lightning(fit, tmp_path, l
 
 def test_ranks_that_lightning_starts_itself_join_the_run(fit, tmp_path):
     fit(ranks=2, stop_at=4)
-    settings = json.dumps({"trainer": {"devices": 2, "strategy": "ddp"}})
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **NO_DNS}
-    output = run_script(
-        tmp_path, SCRIPT, settings, env={"DET_LITE_STORAGE": tmp_path / "job/storage", **loopback}
-    )
+    output = fit(trainer={"devices": 2, "strategy": "ddp"})
     assert weights(output) == weights(fit("plain", ranks=2))
     assert only_run(tmp_path / "job").state == "completed"
 
@@ -115,6 +104,16 @@ def test_a_tuner_a_logger_and_background_writes_get_along_with_it(fit, tmp_path)
     assert list(tmp_path.glob("job/lightning_logs/*/checkpoints/*.ckpt"))
 
 
+@pytest.mark.parametrize("other", ["LearningRateFinder", "BatchSizeFinder", "GradientAccumulationScheduler"])
+def test_callbacks_that_steer_the_loop_do_as_in_plain_lightning(fit, tmp_path, other):
+    fit(other=other, stop_at=7)
+    output = fit(other=other)
+    run = only_run(tmp_path / "job")
+    assert steps(run) == ([6, 7, 9, 12] if "Accumulation" in other else [6, 7, 12, 18])
+    assert list(series(run, "loss")) == list(range(1, steps(run)[-1] + 1))
+    assert weights(output) == weights(fit("bare", other=other, bare=True))
+
+
 def test_another_world_size_resumes_with_a_warning(fit):
     fit(ranks=2, stop_at=4)
     output = fit()
@@ -126,8 +125,7 @@ def test_an_imported_checkpoint_is_resumed_with_the_scripts_hparams(fit, tmp_pat
     (real,) = (tmp_path / "old/checkpoints").glob("*.ckpt")
     shutil.copy(real, real.with_name("last.ckpt"))
     real.with_name("step=99.ckpt").write_bytes(real.read_bytes()[:-40])
-    storage = ["--storage", tmp_path / "job/storage"]
-    run_script(tmp_path, "-m", "determined_lite", "import", "old", "--run", "job", *storage)
+    det_lite("import", tmp_path / "old", "--run", "job", "--storage", tmp_path / "job/storage")
 
     assert "resuming at step 12" in fit(callback={"hparams": {"lr": 0.01}})
     run = only_run(tmp_path / "job")
