@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite.record import _heartbeat, _hparams, _layout, _log
+from determined_lite.record import _heartbeat, _hparams, _hydra, _layout, _log
 from determined_lite.record._holder import Holder
 from determined_lite.record._identity import Identity
 from determined_lite.record._probe import probe_exclusive_writes
@@ -116,12 +116,16 @@ class _Claimant:
         script, command, exact = identity.name_prefixes(request.hparams)
         names = [name for name in self._store.list_names(_layout.RUNS) if name.startswith(script)]
         names.sort(key=_serial, reverse=True)
-        if claim := self._continue_restarted(identity, [name for name in names if name.startswith(command)]):
+        of_command = [name for name in names if name.startswith(command)]
+        if claim := self._continue_restarted(identity, of_command):
             return claim
         if request.resume != "never":
-            for name, log in self._open_each([name for name in names if name.startswith(exact)]):
+            alike = [name for name in names if name.startswith(exact)]
+            for name, log in self._open_each(alike):
                 if claim := self._continue_if_same(identity, name, log):
                     return claim
+            if _hydra.in_multirun() and (claim := self._reopen_in_sweep(identity, alike, of_command)):
+                return claim
             hint = self._near_match(identity, sorted(names, key=lambda name: not name.startswith(command)))
             self._refuse_if_must(f"no unfinished run with a checkpoint matches this command. {hint}")
             if hint:
@@ -159,6 +163,18 @@ class _Claimant:
                 break
             if not log.state.completed and (claim := self._begin(name, log)):
                 return claim
+        return None
+
+    def _reopen_in_sweep(self, identity: Identity, alike: list[str], sweep: list[str]) -> Claim | None:
+        """A completed job is not trained again while another job of its process is unfinished."""
+        for name, log in self._open_each(alike):
+            state = log.state
+            if not state.completed or not state.resume_candidates() or self._differences(identity, state):
+                continue
+            processes = {Holder.stored(attempt.holder) for attempt in state.attempts}
+            unfinished = (other.state for _, other in self._open_each(sweep) if not other.state.completed)
+            if any(Holder.stored(each.holder) in processes for run in unfinished for each in run.attempts):
+                return self._begin(name, log)
         return None
 
     def _differences(self, identity: Identity, state: RunState) -> list[str]:

@@ -4,7 +4,7 @@ import pytest
 
 import determined_lite
 from tests.frameworks.forking import EXAMPLES
-from tests.frameworks.support import check_kill_and_resume, only_run, series, steps
+from tests.frameworks.support import check_kill_and_resume, only_run, steps
 from tests.support.processes import run_script
 
 SCRIPT = EXAMPLES / "hydra/train.py"
@@ -27,14 +27,23 @@ class TestExample:
         assert (run.state, len(run.attempts), len(list(tmp_path.glob("out/*")))) == ("completed", 2, 2)
         assert (run.hparams["paths"]["plots"], run.hparams["tags"]) == ("@hydra/plots", ["at @now"])
 
-    def test_each_job_of_a_multirun_is_a_run_and_a_preemption_ends_the_sweep(self, server, tmp_path):
-        command = [SCRIPT, "--multirun", *SHORT, "seed=0,1"]
-        server.run(tmp_path, *command, signal_at=(15, signal.SIGTERM))
-        assert steps(only_run(tmp_path))[-1] == 15
-        server.run(tmp_path, *command)
-        runs = sorted(determined_lite.list_runs(tmp_path / "storage"), key=lambda run: run.hparams["seed"])
-        assert [(run.state, len(run.attempts)) for run in runs] == [("completed", 2), ("completed", 1)]
-        assert series(runs[0], "loss")[1] != series(runs[1], "loss")[1]
+    def test_a_preempted_multirun_goes_on_where_it_was_and_a_completed_one_anew(self, server, tmp_path):
+        def runs():
+            found = determined_lite.list_runs(tmp_path / "storage")
+            return sorted((run.hparams["steps"], run.state, len(run.attempts), steps(run)) for run in found)
+
+        command = [SCRIPT, "--multirun", "steps=2,4,5"]
+        server.run(tmp_path, *command, signal_at=(3, signal.SIGTERM))
+        assert runs() == [(2, "completed", 1, [2]), (4, "preempted", 1, [3])]
+        assert "resuming at step 2" in server.run(tmp_path, *command)
+        assert runs() == [(2, "completed", 2, [2]), (4, "completed", 2, [3, 4]), (5, "completed", 1, [5])]
+        assert "resuming" not in server.run(tmp_path, *command)
+        assert len(runs()) == 6
+
+    def test_storage_in_the_timestamped_folder_is_warned_of(self, server, tmp_path):
+        command, relative = [SCRIPT, "steps=1", "hydra.job.chdir=true"], {"DET_LITE_STORAGE": "runs"}
+        assert "WILL NOT RESUME" in server.run(tmp_path, *command, env=relative)
+        assert "WILL NOT RESUME" not in server.run(tmp_path, *command, "hydra.run.dir=fixed", env=relative)
 
     def test_a_cluster_config_makes_a_job_of_the_other_overrides(self, server, tmp_path):
         cluster = ["cluster=slurm", "cluster.gpus=2", "cluster.dry_run=true"]

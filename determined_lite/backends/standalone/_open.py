@@ -23,7 +23,7 @@ from determined_lite.backends.standalone._search_trial import SearchTrial, Trial
 from determined_lite.hooks import _attached
 from determined_lite.info import ClusterInfo, TrialInfo
 from determined_lite.ranks._team import Team
-from determined_lite.record import _hparams, _layout
+from determined_lite.record import _hparams, _hydra, _layout
 from determined_lite.record._catalog import Catalog
 from determined_lite.record._claim import Request, claim_run
 from determined_lite.record._holder import Holder
@@ -111,6 +111,7 @@ class _Chief:
     def begin(self) -> _Briefing:
         options, trial = self._options, self._trial
         _warn_if_storage_may_vanish(options, self._store)
+        _hydra.warn_if_inside_output(self._store.local_root)
         # Before the claim, so that a trial that has passed to another worker evicts nobody.
         search = TrialLog(self._store, trial.spec) if trial else None
         request = Request(
