@@ -35,7 +35,7 @@ class Slurm:
         """Until the job, or every task of an array, has ended for good. Returns their states."""
 
         def ended():
-            time.sleep(0.3)
+            time.sleep(1)
             states = set(self.call("squeue", "-h", "-t", "all", "-j", job, "-o", "%T").split())
             return states if states <= set(ENDED) else None
 
