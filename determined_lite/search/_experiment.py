@@ -2,24 +2,29 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Container
 from typing import Any
 
 from determined_lite import errors
-from determined_lite.record import _catalog, _hparams, _lookup
+from determined_lite.record import _catalog, _codec, _hparams, _lookup
+from determined_lite.record._holder import Holder
 from determined_lite.record._log import Entry
 from determined_lite.record._probe import probe_exclusive_writes
-from determined_lite.record._state import open_log
+from determined_lite.record._state import RunState, open_log
 from determined_lite.search import _names, _plan, _retention, _tpe
 from determined_lite.search._errors import BadExperiment, ExperimentChanged
 from determined_lite.search._loading import ExperimentFile
 from determined_lite.search._space import Point
-from determined_lite.search._state import ExperimentState, OpenTrial
+from determined_lite.search._state import ExperimentState, OpenTrial, Result
 from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
 _MAX_TRIALS = "searcher.max_trials"
+# They decide no trial's point, so a search in which nothing has succeeded may be tried again with others.
+_MENDABLE = ("entrypoint", "environment", "resources", "max_restarts", "data")
+_ARRAY_TASK = re.compile(r"(?<=^Slurm job )(\d+)_\d+")
 
 
 class Experiment:
@@ -39,13 +44,21 @@ class Experiment:
         self._recorded = _plan.recorded_config(file)
         if not self.state.about:
             self._refuse_earlier_runs()
+        self._stops = self.state.stops
+        self._is_of_stopped_job = any(_follows(Holder.stored(holder)) for holder in self.state.stopped)
         self.log.append(self._propose_plan)
+        self._check_points()
         if self.log.append(lambda state: {"type": "retry"} if state.is_fruitless else None):
             logger.warning("No trial of experiment %r has succeeded, so they are tried again.", self.name)
 
     @property
     def state(self) -> ExperimentState:
         return self.log.state
+
+    @property
+    def is_asked_to_stop(self) -> bool:
+        """By `det-lite stop`, as far as the log has been read. A start by hand overrules earlier requests."""
+        return self._is_of_stopped_job or self.state.stops != self._stops
 
     def require_exclusive_writes(self) -> None:
         if not self.exclusive:
@@ -57,7 +70,7 @@ class Experiment:
     def _refuse_earlier_runs(self) -> None:
         """A trial would resume such a run with other hparams, and retention would delete its checkpoints."""
         for run in _lookup.run_names(self.store):
-            if _names.is_run_of(self.name, run) and open_log(self.store, run).state.attempts:
+            if _names.is_run_of(self.name, run) and _is_taken(open_log(self.store, run).state):
                 self.log.refresh()
                 if self.state.about:  # another worker has just begun it
                     return
@@ -66,6 +79,18 @@ class Experiment:
                     f"{run!r}, as one of its trials would be called. Choose another name, as with "
                     "--config name=NEW, or remove such runs with det-lite gc --remove."
                 )
+
+    def _check_points(self) -> None:
+        """The log holds no search space, so its reader cannot do this."""
+        state, dimensions = self.state, self.file.space.dimensions
+        trials: list[OpenTrial | Result] = [*state.open.values(), *state.leaders, *state.recent]
+        for trial in trials:
+            if len(trial.point) != len(dimensions) or not all(
+                dimension.low <= value <= dimension.high
+                for dimension, value in zip(dimensions, trial.point, strict=True)
+            ):
+                cause = f"trial {trial.number} lies outside the search space"
+                raise _codec.damaged(self.store, self.log.prefix, cause)
 
     def _propose_plan(self, state: ExperimentState) -> Entry | None:
         if not state.about:
@@ -76,7 +101,7 @@ class Experiment:
                 "warm_start": self._pin_warm_start(),
             }
             plan = _plan.make_plan(self.file)
-        elif self._raises_max_trials(state):
+        elif self._has_allowed_change(state):
             about, plan = state.about, _plan.make_plan(self.file, state.plan)
         else:
             return None
@@ -89,12 +114,16 @@ class Experiment:
             _catalog.Catalog(self.store).pin(source, f"warm start of experiment {self.name}")
         return source
 
-    def _raises_max_trials(self, state: ExperimentState) -> bool:
+    def _has_allowed_change(self, state: ExperimentState) -> bool:
         changes = _hparams.differences(state.about["config"], self._recorded)
         if not changes:
             return False
-        if changes.keys() == {_MAX_TRIALS} and changes[_MAX_TRIALS][1] > changes[_MAX_TRIALS][0]:
+        if state.is_fruitless and all(key.partition(".")[0] in _MENDABLE for key in changes):
             return True
+        if changes.keys() == {_MAX_TRIALS}:
+            before, now = changes[_MAX_TRIALS]
+            if isinstance(before, int) and isinstance(now, int) and now > before:
+                return True
         lines = "".join(f"\n  {_hparams.describe({key: change})}" for key, change in changes.items())
         raise ExperimentChanged(
             f"Experiment {self.name!r} in {self.store.url} began with another config:{lines}\n"
@@ -113,6 +142,8 @@ class Experiment:
 
         def propose(state: ExperimentState) -> Entry | None:
             nonlocal number
+            if self.is_asked_to_stop:
+                return None
             for number, trial in state.open.items():
                 if trial.worker is None or trial.worker["id"] in gone:
                     return {"type": "claim", "trial": number, "worker": worker}
@@ -168,6 +199,18 @@ class Experiment:
         best = _retention.best_checkpoint(self.store, best_run, state.plan) if best_run else None
         entry = {"type": "finish", "finish": {"checkpoint": best}}
         self._append(lambda _: entry if self.log.length == length else None)
+
+
+def _is_taken(run: RunState) -> bool:
+    return bool(run.attempts) or run.removing is not None
+
+
+def _follows(earlier: Holder) -> bool:
+    """Whether a scheduler began this process by itself: as a restart of that job, or a task of its array."""
+    me = Holder.current()
+    if me.job is None or earlier.job in (None, me.job):
+        return me.is_restart_of(earlier)
+    return _ARRAY_TASK.sub(r"\1", me.job) == _ARRAY_TASK.sub(r"\1", earlier.job or "")
 
 
 def _is_current(state: ExperimentState, trial: OpenTrial) -> bool:

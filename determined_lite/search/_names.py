@@ -4,8 +4,9 @@ import re
 
 import xxhash
 
-from determined_lite.constants import RECORD_ROOT
-from determined_lite.record._log import Log
+from determined_lite import errors
+from determined_lite.record import _layout
+from determined_lite.record._log import Entry, Log
 from determined_lite.search._state import ExperimentState
 from determined_lite.storage._store import ObjectStore
 
@@ -19,11 +20,32 @@ def folder_name(experiment: str) -> str:
 
 
 def prefix(experiment: str) -> str:
-    return f"{RECORD_ROOT}/experiments/{folder_name(experiment)}"
+    return f"{_layout.EXPERIMENTS}/{folder_name(experiment)}"
 
 
-def open_log(store: ObjectStore, experiment: str, *, exclusive: bool = True) -> ExperimentLog:
-    return Log(store, prefix(experiment), ExperimentState, exclusive=exclusive)
+def workers_folder(experiment: str) -> str:
+    return f"{prefix(experiment)}/workers"
+
+
+def worker_key(experiment: str, worker_id: str) -> str:
+    """Where that worker's heartbeat is."""
+    return f"{workers_folder(experiment)}/{worker_id}.json"
+
+
+def open_log(
+    store: ObjectStore, experiment: str, *, exclusive: bool = True, outlives_removal: bool = False
+) -> ExperimentLog:
+    """Once open it does not read past a removal, so no worker or trial joins a later experiment unawares."""
+    is_fenced = False
+
+    def check(state: ExperimentState, entry: Entry) -> None:
+        state.check(entry)
+        if is_fenced and entry["type"] == "remove":
+            raise errors.Superseded(f"Experiment {experiment!r} has been removed from {store.url}.")
+
+    log = Log(store, prefix(experiment), ExperimentState, exclusive=exclusive, check=check)
+    is_fenced = not outlives_removal
+    return log
 
 
 def run_name(experiment: str, trial: int) -> str:

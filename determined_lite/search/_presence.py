@@ -24,7 +24,7 @@ class Presence:
 
     def __init__(self, store: ObjectStore, experiment: str) -> None:
         self._store = store
-        self._folder = f"{_names.prefix(experiment)}/workers"
+        self._experiment = experiment
         self._holder = Holder.current()
         lease = _heartbeat.configured_lease()
         self.worker: dict[str, Any] = {
@@ -43,7 +43,7 @@ class Presence:
         self._beating.stop()
 
     def _key(self, worker: dict[str, Any]) -> str:
-        return f"{self._folder}/{worker['id']}.json"
+        return _names.worker_key(self._experiment, worker["id"])
 
     def _beat(self) -> None:
         self._store.put(self._key(self.worker), _codec.encode({"time": time.time()}))

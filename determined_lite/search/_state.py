@@ -11,12 +11,11 @@ import struct
 from typing import Any, NamedTuple
 
 from determined_lite.record._log import Entry
+from determined_lite.record._shapes import check
+from determined_lite.search import _shapes
 from determined_lite.search._asha import WORST
 from determined_lite.search._plan import Plan
 from determined_lite.search._space import Point
-
-# How a trial can end. The search ends a `stopped` one, and a user a `cancelled` one.
-OUTCOMES = ("completed", "stopped", "cancelled", "invalid", "failed")
 
 LEADERS = 25  # as many as TPE counts among the good
 _RECENT_RESULTS = 250
@@ -45,12 +44,14 @@ class ExperimentState:
 
     def __init__(self) -> None:
         self.about: dict[str, Any] = {}  # name, config and seed; empty until the experiment has begun
+        self.stops = 0  # how often `det-lite stop` has asked its workers to leave
+        self.stopped: list[dict[str, Any]] = []  # the holders of those that it has found at work
         self._clear([])
 
     def _clear(self, rung_counts: list[int]) -> None:
         self.created = 0
         self.counted = [0] * len(rung_counts)  # each bracket's trials, without those that were replaced
-        self.ended = dict.fromkeys(OUTCOMES, 0)
+        self.ended = dict.fromkeys(_shapes.OUTCOMES, 0)
         self.open: dict[int, OpenTrial] = {}
         self.rungs = [[array.array("d") for _ in range(count)] for count in rung_counts]
         self.best: float | None = None
@@ -94,6 +95,27 @@ class ExperimentState:
         """Whether the search stopped it short of the top rung."""
         return trial.stopped_at is not None and len(trial.scores) < len(self.times_of(trial))
 
+    def check(self, entry: Entry) -> None:
+        """Raise `ValueError` unless the entry can be the next."""
+        _shapes.check_entry(entry)
+        kind, number = entry["type"], entry.get("trial")
+        if kind != "plan" and not self.about:
+            raise ValueError("no plan comes before it")
+        if kind == "create" and number != self.created + 1:
+            raise ValueError(f"trial {number} is out of order")
+        if kind != "create" and number is not None and number not in self.open:
+            raise ValueError(f"trial {number} is not open")
+
+    def _check_plan(self) -> None:
+        planned = [len(bracket.rungs) for bracket in self.plan.brackets]
+        if [len(rungs) for rungs in self.rungs] != planned or len(self.counted) != len(planned):
+            raise ValueError("its brackets are not the experiment's")
+
+    def _check_rungs(self, trial: OpenTrial) -> None:
+        """The top rung stops every trial."""
+        if len(trial.scores) > max(len(self.times_of(trial)) - (trial.stopped_at is None), 0):
+            raise ValueError(f"trial {trial.number} is beyond its top rung")
+
     def apply(self, entry: Entry) -> None:
         match entry["type"]:
             case "plan":
@@ -101,6 +123,7 @@ class ExperimentState:
                 if not self.about:
                     self._clear([len(bracket.rungs) for bracket in self.plan.brackets])
                 self.about, self.finish = entry["about"], None
+                self._check_plan()
             case "retry":
                 self._clear([len(rungs) for rungs in self.rungs])
             case "create":
@@ -120,12 +143,19 @@ class ExperimentState:
                 trial, score = self.open[entry["trial"]], self.plan.score(entry["value"])
                 bisect.insort_left(self.rungs[trial.bracket][len(trial.scores)], score)
                 self._change(entry, scores=(*trial.scores, score), stopped_at=entry["stopped_at"])
+                self._check_rungs(self.open[trial.number])
             case "warning":
                 self.warnings[entry["kind"]] = entry["text"]
             case "end":
                 self._end(self.open.pop(entry["trial"]), entry["outcome"])
             case "finish":
                 self.finish = {**entry["finish"]}
+            case "stop":
+                self.stops += 1
+                self.stopped = [*self.stopped, *(it for it in entry["holders"] if it not in self.stopped)]
+            case "remove":
+                self.about, self.stopped = {}, []
+                self._clear([len(rungs) for rungs in self.rungs])
             case other:
                 raise ValueError(f"its type is {other!r}")
 
@@ -167,7 +197,18 @@ class ExperimentState:
         }
 
     def load_snapshot(self, snapshot: dict[str, Any]) -> None:
-        for name in ("about", "created", "counted", "ended", "best", "warnings", "finish"):
+        check(snapshot, _shapes.SNAPSHOT)
+        for name in (
+            "about",
+            "created",
+            "counted",
+            "ended",
+            "best",
+            "warnings",
+            "finish",
+            "stops",
+            "stopped",
+        ):
             setattr(self, name, snapshot[name])
         self.plan = Plan.stored(snapshot["plan"])
         trials = (OpenTrial(*fields) for fields in snapshot["open"])
@@ -175,6 +216,11 @@ class ExperimentState:
         self.rungs = [[_unpack(text) for text in rungs] for rungs in snapshot["rungs"]]
         self.leaders = [Result(*fields) for fields in snapshot["leaders"]]
         self.recent = [Result(*fields) for fields in snapshot["recent"]]
+        self._check_plan()
+        for trial in self.open.values():
+            self._check_rungs(trial)
+        if self.created != len(self.open) + sum(self.ended.values()) or sum(self.counted) > self.created:
+            raise ValueError("its trials do not add up")
 
 
 def _pack(scores: "array.array[float]") -> str:

@@ -2,12 +2,18 @@ import json
 import sys
 import textwrap
 
+from determined_lite.record._holder import Holder
 from determined_lite.search._experiment import Experiment
 from determined_lite.search._loading import load_experiment
 from determined_lite.storage._locate import open_store
 from tests.support.processes import Job, write_script
 
 X_RANGE = {"x": {"type": "double", "minval": 0, "maxval": 1}}
+
+
+def worker(name):
+    """As the log describes one."""
+    return {"id": name, "holder": Holder.current()._asdict(), "lease": 30}
 
 
 def write_experiment(folder, searcher, **keys):

@@ -18,7 +18,7 @@ from determined_lite.search._experiment import Experiment
 from determined_lite.search._loading import load_experiment
 from determined_lite.storage._filesystem import FilesystemStore
 from determined_lite.storage._locate import open_store
-from tests.search.support import run, set_up, start, write_experiment
+from tests.search.support import run, set_up, start, worker, write_experiment
 from tests.support.processes import run_script, wait_until
 
 # It waits before or after each save for as long as a file such as "hold-TRIAL-STEP-after" exists.
@@ -234,7 +234,7 @@ def test_several_workers_are_refused_where_create_only_puts_are_ignored(tmp_path
     file = load_experiment(write_experiment(tmp_path, {"name": "random", "max_trials": 2}))
     with pytest.raises(errors.StorageError, match="Run one worker"):
         Experiment(file, Overwriting(tmp_path / "store"), workers=2)
-    assert Experiment(file, Overwriting(tmp_path / "store")).take({"id": "only"}).number == 1
+    assert Experiment(file, Overwriting(tmp_path / "store")).take(worker("only")).number == 1
 
 
 def launch(folder, *arguments, **options):

@@ -15,9 +15,9 @@ from determined_lite.search import _asha, _names, _retention
 from determined_lite.search._errors import ExperimentChanged
 from determined_lite.search._state import ExperimentState
 from determined_lite.search._trial import TrialLog, TrialSpec
-from tests.search.support import X_RANGE, begin
+from tests.search.support import X_RANGE, begin, worker
 
-WORKER = {"id": "worker"}
+WORKER = worker("worker")
 HALVING = {"name": "async_halving", "time_metric": "batches", "num_rungs": 3, "divisor": 3, "max_time": 900}
 
 
@@ -245,8 +245,8 @@ def test_a_trial_that_was_taken_over_is_fenced(tmp_path):
     experiment = begin(tmp_path, {**HALVING, "max_trials": 1})
     old = experiment.take(WORKER)
     log = trial_log(experiment, old)
-    assert experiment.take({"id": "other"}) is None
-    new = experiment.take({"id": "other"}, gone={"worker"})
+    assert experiment.take(worker("other")) is None
+    new = experiment.take(worker("other"), gone={"worker"})
     assert (new.number, new.point) == (old.number, old.point)
     with pytest.raises(errors.Superseded):
         log.enter_rungs(100, 100, 1.0, 1.0)
