@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from determined_lite import errors
-from determined_lite.record import _gc_plan, _gc_rules, _heartbeat, _lookup, _purging
+from determined_lite.record import _gc_plan, _gc_removal, _gc_rules, _heartbeat, _lookup, _purging
 from determined_lite.record._gc_plan import Item, Plan, RunPlan
 from determined_lite.record._log import Entry
 from determined_lite.record._state import RunLog, RunState
@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # A supervisor, a search worker or a new start also writes to the record, and each write takes a moment.
 _SETTLING_SECONDS = 5.0
+_PURGED_AT_ONCE = 16
 
 
 class Outcome(NamedTuple):
@@ -68,7 +69,6 @@ class _Collector:
         self._plan = plan
         self._run = run
         self._deleted = deleted
-        self._removals = run.state.removals  # tells this run from a later one of its name
 
     def fence(self) -> None:
         run = self._run
@@ -78,7 +78,6 @@ class _Collector:
         if removes:
             if not (is_silent and self._log.append(self._propose_removal)):
                 raise errors.RunInUse("It has changed since the plan was made, so it is not removed.")
-            self._removals += 1
         elif is_silent:
             self._log.append(self._propose_abandoning)
 
@@ -111,8 +110,13 @@ class _Collector:
         log.append(self._propose_deletion)
 
         planned = {*run.ids(_gc_plan.CHECKPOINT), *run.ids(_gc_plan.HALF_DELETED)}
-        _purging.purge(log, self.name, [uuid for uuid in log.state.deleting if uuid in planned])
-        self._report(planned - log.state.checkpoints.keys(), _gc_plan.CHECKPOINT, _gc_plan.HALF_DELETED)
+        uuids = [uuid for uuid in log.state.deleting if uuid in planned]
+        batches = [uuids[start : start + _PURGED_AT_ONCE] for start in range(0, len(uuids), _PURGED_AT_ONCE)]
+        try:
+            _lookup.for_each(log.store, lambda batch: _purging.purge(log, self.name, batch), batches)
+        finally:
+            gone = planned.difference(log.state.checkpoints, log.state.deleting)
+            self._report(gone, _gc_plan.CHECKPOINT, _gc_plan.HALF_DELETED)
 
         dead = set(self._garbage(log.state).drafts)
         drafts = [uuid for uuid in run.ids(_gc_plan.UNFINISHED_SAVE) if uuid in dead]
@@ -120,7 +124,8 @@ class _Collector:
         self._report(set(drafts), _gc_plan.UNFINISHED_SAVE)
 
         if run.ids(_gc_plan.WHOLE_RUN):
-            self._finish_removal()
+            _gc_removal.finish_removal(log, self.name)
+            self._report({self.name}, _gc_plan.WHOLE_RUN)
         self._discard_temporaries()
 
     def _garbage(self, state: RunState) -> _gc_rules.Garbage:
@@ -132,23 +137,6 @@ class _Collector:
         planned = set(self._run.garbage.unwanted)
         uuids = [uuid for uuid in self._garbage(state).unwanted if uuid in planned]
         return {"type": "delete", "uuids": uuids} if uuids else None
-
-    def _is_being_removed(self, state: RunState) -> bool:
-        return state.removing is not None and state.removals == self._removals
-
-    def _finish_removal(self) -> None:
-        log = self._log
-        for folder in _gc_plan.run_folders(self.name, self._run.state):
-            log.refresh()  # Another collector may have finished, and a new run may have the name.
-            if self._is_being_removed(log.state):
-                log.store.delete_tree(folder)
-
-        def propose(state: RunState) -> Entry | None:
-            is_empty = not (state.checkpoints or state.deleting)
-            return {"type": "removed"} if is_empty and self._is_being_removed(state) else None
-
-        log.append(propose)
-        self._report({self.name}, _gc_plan.WHOLE_RUN)
 
     def _discard_temporaries(self) -> None:
         writes = self._run.temporaries

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite.constants import RECORD_ROOT
-from determined_lite.record import _gc_rules, _heartbeat, _layout, _lookup, _retention
+from determined_lite.record import _gc_rules, _heartbeat, _layout, _lookup, _purging, _retention
 from determined_lite.record._gc_rules import Garbage, Wishes
 from determined_lite.record._holder import Holder
 from determined_lite.record._state import RunState, open_log
 from determined_lite.storage._store import ObjectStore, UnfinishedWrite
-
-_ALL_EVENTS = f"{_layout.CLUSTER_ID}/tensorboard/experiment"
 
 CHECKPOINT = "checkpoint"
 HALF_DELETED = "half-deleted checkpoint"
@@ -105,7 +103,8 @@ def is_quiet(state: RunState) -> bool:
 
 def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPlan:
     store, wishes = plan.store, plan.wishes
-    state = open_log(store, name).state
+    log = open_log(store, name)
+    state = log.state
     heartbeat, seems_lost = {}, False
     if state.attempts and not (last := state.attempts[-1]).end:
         heartbeat = _heartbeat.read_heartbeat(store, name, last.number)
@@ -119,8 +118,15 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
     items += [Item(name, HALF_DELETED, uuid, sum(_sizes(store, uuid))) for uuid in garbage.deleting]
     for uuid in garbage.drafts + garbage.doubtful:
         sizes = [*_sizes(store, uuid)]
-        if uuid in state.intents or sizes or _has_manifest(store, uuid):
+        if uuid in state.intents or ((sizes or _has_manifest(store, uuid)) and _purging.is_own(log, uuid)):
             items.append(Item(name, UNFINISHED_SAVE, uuid, sum(sizes)))
+    owned = _lookup.for_each(store, lambda item: _purging.is_own(log, item.id), items)
+    if foreign := [item.id for item, is_own in zip(items, owned, strict=True) if not is_own]:
+        items = [item if is_own else item._replace(size=0) for item, is_own in zip(items, owned, strict=True)]
+        plan.notes.append(
+            f"The log of run {name!r} names folders that are not its own. They stay, and only the log "
+            f"forgets them: {', '.join(foreign)}."
+        )
     if (size := _removal_size(plan, name, state, garbage)) is not None:
         items.append(Item(name, WHOLE_RUN, name, size))
 
@@ -172,7 +178,7 @@ def _add_temporaries(plan: Plan, *, whole_storage: bool) -> None:
         for run in plan.runs
         for folder in (_layout.run(run.name), run_folders(run.name, run.state)[1])
     }
-    prefixes = [RECORD_ROOT, _ALL_EVENTS] if whole_storage else list(homes)
+    prefixes = [RECORD_ROOT, _layout.TENSORBOARDS] if whole_storage else list(homes)
     listings = _lookup.for_each(plan.store, lambda prefix: [*plan.store.list_unfinished(prefix)], prefixes)
     quiet = {run.name: is_quiet(run.state) for run in plan.runs}
     all_quiet = all(quiet.values()) and not plan.unreadable

@@ -1,5 +1,6 @@
 """Finding runs and checkpoints from what people type."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -17,14 +18,16 @@ Result = TypeVar("Result")
 UNREADABLE = (errors.RecordCorrupt, errors.NewerFormat)
 
 _BUCKET_THREADS = 16
+_THREAD_NAME = "det-lite: side by side"
 _SHOWN_MATCHES = 5
 
 
 def for_each(store: ObjectStore, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Side by side on a bucket, where the time goes on waiting."""
-    if store.local_root is not None:
+    """Side by side on a bucket, where the time goes on waiting. Nested calls share one set of threads."""
+    is_nested = threading.current_thread().name.startswith(_THREAD_NAME)
+    if store.local_root is not None or len(items) < 2 or is_nested:
         return [work(item) for item in items]
-    pool = ThreadPoolExecutor(_BUCKET_THREADS)
+    pool = ThreadPoolExecutor(_BUCKET_THREADS, _THREAD_NAME)
     try:
         return list(pool.map(work, items))
     finally:

@@ -6,10 +6,9 @@ grow, so a byte offset leads straight to a key and following needs no listing.
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from determined_lite import errors
-from determined_lite._secrets import MASK
 from determined_lite.record import _layout
 from determined_lite.storage._store import ObjectStore
 
@@ -29,8 +28,7 @@ def _folder(run: str, attempt: int) -> str:
 class OutputBuffer:
     """Holds output until it can be stored. Adding never waits for storage."""
 
-    def __init__(self, secrets: Sequence[str] = ()) -> None:
-        self._secrets = [secret.encode(errors="surrogateescape") for secret in secrets]
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting = bytearray()
         self._left_out = 0
@@ -46,8 +44,6 @@ class OutputBuffer:
             data, left_out = bytes(self._waiting), self._left_out
             self._waiting.clear()
             self._left_out = 0
-        for secret in self._secrets:
-            data = data.replace(secret, MASK.encode())
         return b"\n[det-lite: %d bytes of output were left out]\n%s" % (left_out, data) if left_out else data
 
     def _keep_last(self, count: int) -> None:

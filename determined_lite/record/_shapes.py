@@ -172,6 +172,7 @@ _ENTRIES: Mapping[str, Shape] = {
     "delete": _IDS,
     "purged": _IDS,
     "remove": {"about": _about},
+    "clearing": {"by": _or_none(_having(_START))},
 }
 
 _ABOUT_A_RUN: Shape = {"hparams": _mapping, "seed": _of(int)}
@@ -186,6 +187,7 @@ SNAPSHOT: Shape = {
     "deleting": _list_of(_text),
     "removals": is_count,
     "removing": _or_none(_about),
+    "clearing": _or_none(_having(_START)),
 }
 ATTEMPT_IN_SNAPSHOT: Shape = {
     **_START,

@@ -65,9 +65,8 @@ class RunState:
         self.abandoned: list[str] = []  # swept saves, whose frozen writers could still wake
         self.deleting: list[str] = []  # logged as deleted, with files perhaps still there
         self.removals = 0  # how often a run of this name was removed; attempts then count from 1 again
-        self.removing: dict[str, Any] | None = (
-            None  # of an unfinished removal: the run's experiment and trial
-        )
+        self.removing: dict[str, Any] | None = None  # of an unfinished removal: the run's trial number
+        self.clearing: dict[str, Any] | None = None  # the holder and lease of whoever deletes its folders
 
     @property
     def completed(self) -> bool:
@@ -138,8 +137,10 @@ class RunState:
                 self.attempts, self.intents, self.about, self.metadata = [], {}, {}, {}
                 self.removals += 1
                 self.removing = {**entry["about"]}
+            case "clearing":
+                self.clearing = entry["by"]
             case "removed":
-                self.removing = None
+                self.removing = self.clearing = None
             case other:
                 raise ValueError(f"its type is {other!r}")
 
@@ -167,6 +168,7 @@ class RunState:
         self.intents, self.abandoned = snapshot["intents"], snapshot["abandoned"]
         self.deleting = snapshot["deleting"]
         self.removals, self.removing = snapshot["removals"], snapshot["removing"]
+        self.clearing = snapshot["clearing"]
         self.attempts = []
         for fields in snapshot["attempts"]:
             attempt = _shapes.row(AttemptEntry, fields, _shapes.ATTEMPT_IN_SNAPSHOT)
