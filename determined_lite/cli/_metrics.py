@@ -1,5 +1,7 @@
 """`det-lite metrics`."""
 
+import gc
+import itertools
 import logging
 import operator
 import os
@@ -58,9 +60,10 @@ def metrics(
     """Show runs' metrics, each step once: as a table, CSV, JSON or charts."""
     if as_csv + as_json + plot > 1:
         raise ValueError("Give only one of --csv, --json and --plot.")
+    gc.disable()  # Rows make no cycles, and looking for some among a million takes longer than reading them.
     logs = _naming.find_runs(open_store(storage), runs, experiment)
     selection = _Selection(group or [TRAINING, VALIDATION], metric, all_attempts, last)
-    reports = [report for name, log in logs.items() for report in selection.read(name, log)]
+    reports = [*itertools.chain.from_iterable(selection.read(name, log) for name, log in logs.items())]
     selection.check(named_groups=group or ())
     if as_json:
         _text.write(_json_lines(reports))
@@ -91,21 +94,20 @@ class _Selection:
         # By step, or with all attempts by order of arrival.
         found: dict[str, dict[int, Report]] = {group: {} for group in self._groups}
         history = _history.read_history(log.store, run, log.state.attempts, abandoned=self._all_attempts)
-        for number, (attempt, abandoned, row) in enumerate(history):
-            self._groups_seen.add(row.group)
-            if row.group not in found:
+        for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(history):
+            self._groups_seen.add(group)
+            if (reports := found.get(group)) is None:
                 continue
-            values = row.metrics
             if self._names:
                 self._names_seen.update(values)
                 if not (values := {name: values[name] for name in self._names if name in values}):
                     continue
-            reports, key = found[row.group], number if self._all_attempts else row.steps_completed
+            key = number if self._all_attempts else step
             if key in reports:
                 values = {**reports[key].metrics, **values}
-            reports[key] = Report(run, row.group, row.steps_completed, attempt, abandoned, row.time, values)
+            reports[key] = Report(run, sys.intern(group), step, attempt, abandoned, time, values)
         for reports in found.values():
-            yield from (reports[key] for key in sorted(reports)[-(self._last or 0) :])
+            yield from map(reports.__getitem__, sorted(reports)[-(self._last or 0) :])
 
     def check(self, named_groups: Sequence[str]) -> None:
         """A misspelt name must not look like an empty history."""
@@ -128,12 +130,14 @@ def _listed(names: Iterable[str]) -> str:
 
 def _grid(
     reports: Sequence[Report], all_attempts: bool, *, with_run: bool
-) -> tuple[list[str], Iterator[list[object]]]:
+) -> tuple[list[str], Iterator[Sequence[object]]]:
     fixed = ["run"] * with_run + ["group", "steps_completed"] + ["attempt", "abandoned"] * all_attempts
-    leading = operator.attrgetter(*fixed)
-    names = list(dict.fromkeys(name for report in reports for name in report.metrics))
+    values = [report.metrics for report in reports]
+    names = list(dict.fromkeys(itertools.chain.from_iterable(values)))
     headings = [*fixed, *(f"metrics.{name}" if name in fixed else name for name in names)]
-    return headings, ([*leading(report), *map(report.metrics.get, names)] for report in reports)
+    columns = [map(operator.attrgetter(field), reports) for field in fixed]
+    columns += (map(operator.methodcaller("get", name), values) for name in names)
+    return headings, zip(*columns, strict=True)
 
 
 def _json_lines(reports: Sequence[Report]) -> Iterator[str]:

@@ -2,7 +2,9 @@
 
 import csv
 import datetime
+import functools
 import io
+import itertools
 import json
 import math
 import re
@@ -13,6 +15,9 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any, TextIO
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_LINES_AT_ONCE = 1024
+
+_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
 def plain(text: str) -> str:
@@ -29,18 +34,29 @@ def plain_lines(text: str) -> str:
 def shown(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         return plain(json.dumps(value, ensure_ascii=False))
     return "" if value is None else plain(str(value))
 
 
-def csv_cell(value: object) -> str:
-    """Numbers keep their precision and sign. Text that a spreadsheet would evaluate gets an apostrophe."""
+def _csv_column(values: Sequence[Any]) -> Iterable[object]:
+    """Most columns hold one type, and need no look at each cell."""
+    types = set(map(type, values))
+    if types <= {int, float, bool, type(None)} and -math.inf not in values:
+        return values
+    return map(_disarmed if types == {str} else _csv_cell, values)
+
+
+def _csv_cell(value: object) -> str:
     if isinstance(value, int | float):
         return "-1e999" if value == -math.inf else repr(value)  # -inf would be a formula
-    text = shown(value)
+    return _disarmed(shown(value))
+
+
+@functools.lru_cache(256)
+def _disarmed(text: str) -> str:
     # Some locales split cells at semicolons, whatever the quotes.
-    return ";".join(f"'{part}" if _FORMULA.match(part) else part for part in text.split(";"))
+    return ";".join(f"'{part}" if _FORMULA.match(part) else part for part in plain(text).split(";"))
 
 
 def _stdout() -> TextIO:
@@ -50,21 +66,26 @@ def _stdout() -> TextIO:
 
 
 def write(lines: Iterable[str]) -> None:
-    _stdout().writelines(f"{line}\n" for line in lines)
-    sys.stdout.flush()
+    """In blocks, since standard output may be unbuffered."""
+    output, rest = _stdout(), iter(lines)
+    while block := [*itertools.islice(rest, _LINES_AT_ONCE)]:
+        output.write("\n".join(block) + "\n")
+    output.flush()
 
 
 def write_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    writer = csv.writer(_stdout(), lineterminator="\n")
-    writer.writerow(map(csv_cell, headings))
-    writer.writerows(map(csv_cell, row) for row in rows)
-    sys.stdout.flush()
+    """Numbers keep their precision and sign. Text that a spreadsheet would evaluate gets an apostrophe."""
+    rest = itertools.chain([headings], rows)
+    while block := [*itertools.islice(rest, _LINES_AT_ONCE)]:
+        text, columns = io.StringIO(), map(_csv_column, zip(*block, strict=True))
+        csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
+        write([text.getvalue()[:-1]])
 
 
 def to_json(value: Any) -> str:
     """Strict JSON in ASCII. NaN and the infinities become null."""
     try:
-        return json.dumps(value, allow_nan=False)
+        return _strict_json(value)
     except ValueError:
         return json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: None))
 
@@ -73,7 +94,7 @@ def write_json(value: Any) -> None:
     write([to_json(value)])
 
 
-def width(text: str) -> int:
+def _width(text: str) -> int:
     return len(text) if text.isascii() else sum(map(_columns, text))
 
 
@@ -89,19 +110,18 @@ def table(
     fit: bool = False,
 ) -> list[str]:
     """`right` are the columns to align so. With `fit`, a terminal's edge cuts the last column."""
-    cells = [[shown(cell) for cell in row] for row in ([headings] if headings else [])]
-    cells += ([shown(cell) for cell in row] for row in rows)
-    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
-    if fit and cells and sys.stdout.isatty():
+    everything = itertools.chain([headings] if headings else [], rows)
+    columns = [[*map(shown, column)] for column in zip(*everything, strict=True)]
+    widths = [max(map(_width, column)) for column in columns]
+    if fit and columns and sys.stdout.isatty():
         room = max(shutil.get_terminal_size().columns - sum(widths[:-1]) - 2 * len(widths[:-1]), 24)
-        for row in cells:
-            row[-1] = row[-1] if width(row[-1]) <= room else f"{row[-1][: room - 3]}..."
-
-    def padded(index: int, cell: str) -> str:
-        gap = " " * (widths[index] - width(cell))
-        return gap + cell if index in right else cell + gap
-
-    return ["  ".join(padded(index, cell) for index, cell in enumerate(row)).rstrip() for row in cells]
+        columns[-1] = [cell if _width(cell) <= room else f"{cell[: room - 3]}..." for cell in columns[-1]]
+    for index, (column, wanted) in enumerate(zip(columns, widths, strict=True)):
+        pad = str.rjust if index in right else str.ljust
+        column[:] = [
+            pad(cell, wanted if cell.isascii() else wanted + len(cell) - _width(cell)) for cell in column
+        ]
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def size(count: float) -> str:
