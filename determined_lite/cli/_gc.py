@@ -14,6 +14,7 @@ from determined_lite.record._gc_plan import Item
 from determined_lite.record._gc_rules import Wishes
 from determined_lite.record._retention import Keep
 from determined_lite.record._state import RunState
+from determined_lite.search import _management
 from determined_lite.storage._locate import open_store
 from determined_lite.storage._store import ObjectStore
 
@@ -41,12 +42,12 @@ def gc(
         int | None, typer.Option(min=1, metavar="STEPS", help="Also keep those at multiples of STEPS.")
     ] = None,
     remove: Annotated[
-        bool, typer.Option("--remove", help="Remove the named runs whole: checkpoints, metrics and output.")
+        bool, typer.Option("--remove", help="Remove the named runs, or the experiment, whole.")
     ] = False,
     ignore_pins: Annotated[
         bool, typer.Option("--ignore-pins", help="With --remove: delete pinned checkpoints too.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Print the plan, and stop.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and stop.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
     as_json: _options.Json = False,
 ) -> None:
@@ -66,16 +67,22 @@ def gc(
         raise ValueError("--ignore-pins goes with --remove. For retention, unpin the checkpoint.")
 
     store = open_store(storage)
-    plan = _gc_plan.make_plan(
-        store, _scope(store, runs, experiment, remove), Wishes(keep, remove, ignore_pins)
-    )
-    items, deleted, problems = plan.items, None, plan.unreadable
+    doomed = _removable_experiment(store, experiment) if remove and experiment is not None else None
+    names = _scope(store, runs, experiment, remove=remove, exact=remove or bool(keep and yes))
+    plan = _gc_plan.make_plan(store, names, Wishes(keep, remove, ignore_pins))
+    if metric:
+        end, reversal = ("largest", "") if larger_is_better else ("smallest", " (see --larger-is-better)")
+        plan.notes.append(f"The best checkpoints are taken to be those with the {end} {metric}{reversal}.")
+    of_experiment = [Item(None, "experiment", doomed.name, 0)] if doomed else []
+    items, deleted, problems = of_experiment + plan.items, None, plan.unreadable
     if not as_json:
         _text.write([*_listed(items), *map(_text.plain, plan.notes), _total(items)])
     refused = bool(items) and not dry_run and not (yes or (not as_json and _is_confirmed()))
     if items and not dry_run and not refused:
+        if doomed:
+            doomed.remove()  # First, so that no worker starts a removed trial over.
         deleted, failures = _gc.carry_out(plan)
-        problems = [*problems, *failures]
+        deleted, problems = of_experiment + deleted, [*problems, *failures]
 
     if as_json:
         _text.write_json(
@@ -101,30 +108,47 @@ def gc(
         raise typer.Exit(1)
 
 
+def _removable_experiment(store: ObjectStore, name: str) -> _management.Managed | None:
+    """None if only trials of it are left."""
+    experiment = _management.Managed(store, name)
+    if workers := experiment.live_workers():
+        raise errors.RunInUse(
+            f"Experiment {name!r} is running in {workers[0]}. "
+            "End it first, with `det-lite stop --wait --experiment`."
+        )
+    if not (experiment.exists or _management.trial_runs(store, name, half_removed=True)):
+        raise _management.unknown(store, name)
+    return experiment if experiment.exists else None
+
+
 def _scope(
-    store: ObjectStore, typed: Sequence[str] | None, experiment: str | None, remove: bool
+    store: ObjectStore, typed: Sequence[str] | None, experiment: str | None, *, remove: bool, exact: bool
 ) -> list[str] | None:
+    """None for the whole storage. With `exact`, the start of a name is not enough."""
     if not typed and experiment is None:
         return None
     names = []
-    for word in [*(typed or ()), *(_naming.trials_of(store, experiment) if experiment is not None else ())]:
+    for word in typed or ():
         name, log = _lookup.find_run(store, word, half_removed=True)
-        if remove and name != word:
-            raise ValueError(f"--remove takes only whole names. For {word!r}, did you mean {name!r}?")
-        if remove:
+        if exact and name != word:
+            flags = "--remove takes" if remove else "With --yes, the --keep rules take"
+            raise ValueError(f"{flags} only whole names. For {word!r}, did you mean {name!r}?")
+        if remove and log.state.about.get("experiment") not in (None, experiment):
             _refuse_open_trial(store, name, log.state)
         names.append(name)
+    if experiment is not None and remove:
+        names += _management.trial_runs(store, experiment, half_removed=True)
+    elif experiment is not None:
+        names += _naming.trials_of(store, experiment)
     return list(dict.fromkeys(names))
 
 
 def _refuse_open_trial(store: ObjectStore, name: str, state: RunState) -> None:
-    from determined_lite.search import _names
-
-    experiment = state.about.get("experiment")
-    if experiment and state.about.get("trial") in _names.open_log(store, experiment).state.open:
+    experiment = state.about["experiment"]
+    if state.about.get("trial") in _management.Managed(store, experiment).state.open:
         raise errors.RunInUse(
             f"Run {name!r} is an unfinished trial of experiment {experiment!r}, which would start it over. "
-            "Finish the experiment first, or free most of the space with --keep-latest 1."
+            "Remove all of it with --experiment, or free most of the space with --keep-latest 1."
         )
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite.record import _lookup, _overview
+from determined_lite.record import _lookup
 from determined_lite.record._state import RunLog, open_log
 from determined_lite.storage._locate import open_store
 from determined_lite.storage._store import ObjectStore
@@ -52,8 +52,9 @@ Experiment = Annotated[
 
 
 def trials_of(store: ObjectStore, experiment: str) -> list[str]:
-    names = [run.name for run in _overview.overviews(store, experiment)]
-    if not names:
+    from determined_lite.search._management import trial_runs
+
+    if not (names := trial_runs(store, experiment)):
         raise errors.RunNotFound(f"No run in {store.url} is a trial of an experiment {experiment!r}.")
     return names
 

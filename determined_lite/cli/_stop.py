@@ -9,7 +9,9 @@ import typer
 from determined_lite.cli import _naming, _options, _text
 from determined_lite.record import _lookup, _stops
 from determined_lite.record._runs import Run
+from determined_lite.search import _management
 from determined_lite.storage._locate import open_store
+from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -17,15 +19,44 @@ _POLL_SECONDS = 0.25
 
 
 def stop(
-    run: _naming.Run,
+    run: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN]", autocompletion=_naming.complete_run, show_default=False),
+    ] = None,
     storage: _options.Storage = None,
+    experiment: Annotated[
+        str | None, typer.Option("--experiment", metavar="NAME", help="Stop this experiment's workers.")
+    ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return only when it has ended.")] = False,
 ) -> None:
     """Ask a run to save and end as cancelled. Any machine that can write to its storage can do this.
 
     Its supervisor neither restarts nor requeues it. Starting it again by hand continues it.
     """
-    store = open_store(storage)
+    if run is not None and experiment is None:
+        _stop_run(open_store(storage), run, wait)
+    elif experiment is not None and run is None:
+        _stop_experiment(open_store(storage), experiment, wait)
+    else:
+        raise ValueError("Name one run, or give --experiment. `det-lite runs` lists the runs.")
+
+
+def _stop_experiment(store: ObjectStore, name: str, wait: bool) -> None:
+    experiment, title = _management.Managed(store, name), f"experiment {_text.plain(name)}"
+    if not experiment.exists:
+        raise _management.unknown(store, name)
+    if not experiment.request_stop():
+        _text.write([f"The {title} has already ended."])
+        return
+    asked = set(experiment.live_workers())
+    _text.write([f"Asked the workers of {title} to stop. If jobs of it are still queued, cancel them."])
+    if wait:
+        while asked.intersection(experiment.live_workers()):
+            time.sleep(_POLL_SECONDS)
+        _text.write(["They have left their trials. Running its file again continues it."])
+
+
+def _stop_run(store: ObjectStore, run: str, wait: bool) -> None:
     name, _ = _lookup.find_run(store, run)
     log = _lookup.open_for_writing(store, name)
     _stops.request_stop(log)
@@ -44,7 +75,7 @@ def stop(
         return
     _text.write([f"Asked attempt {last.number} of run {name} to stop."])
     if log.state.about.get("experiment"):
-        logger.info("This ends one trial. To stop a search, interrupt its workers.")
+        logger.info("This ends one trial. To stop the whole search, give --experiment.")
     if wait:
         while (state := view.state) == "running":
             time.sleep(_POLL_SECONDS)

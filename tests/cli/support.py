@@ -1,9 +1,15 @@
 """Calling `det-lite`, and a script that can be crashed and held at chosen places."""
 
+import gc
+import io
 import json
-import subprocess
+import logging
 import sys
+import types
 
+import pytest
+
+from determined_lite import cli
 from tests.support.processes import Job, write_script
 
 COMMAND = (sys.executable, "-m", "determined_lite")
@@ -15,7 +21,7 @@ _SCRIPT = """
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--crash", type=int, nargs="*", default=[], help="a step for each attempt")
-    parser.add_argument("--hold", type=int, help="the step after which it waits for a stop or a file")
+    parser.add_argument("--hold", type=int, help="the step from which on it waits for a stop or a file")
     parser.add_argument("--hold-save", type=int, help="the step in whose save it waits for input")
     parser.add_argument("--on-stop", default="save", choices=["save", "crash", "never-ask"])
     parser.add_argument("--pause", type=float, default=0)
@@ -33,7 +39,7 @@ _SCRIPT = """
             if args.crash[attempt - 1 : attempt] == [step]:
                 raise RuntimeError(f"crash at {step}")
             stop = False
-            if step == args.hold:
+            if args.hold and step >= args.hold:
                 print("holding")
                 while not stop and not os.path.exists("go"):
                     stop = args.on_stop != "never-ask" and ctx.preempt.should_preempt()
@@ -54,15 +60,25 @@ _SCRIPT = """
 """
 
 
-def det_lite(*arguments, expect=0, **options):
-    result = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=120,
-        **{"stdin": subprocess.DEVNULL, **options},
-    )
-    assert result.returncode == expect and "Traceback" not in result.stderr, result.stdout + result.stderr
+def det_lite(*arguments, expect=0, stdin=None):
+    """In this process, which is a hundred times cheaper. `COMMAND` starts a real one."""
+    logger = logging.getLogger("determined_lite")
+    level, stdout, stderr = logger.level, io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        streams = {"stdin": stdin or io.StringIO(), "stdout": stdout, "stderr": stderr}
+        for name, value in {"argv": ["det-lite", *map(str, arguments)], **streams}.items():
+            patch.setattr(sys, name, value)
+        patch.setattr(sys, "excepthook", sys.excepthook)
+        patch.setattr(logger, "handlers", [])
+        patch.setattr(logger, "propagate", False)
+        try:
+            cli.main()
+        finally:
+            logger.setLevel(level)
+            gc.enable()
+    stdout.flush()
+    result = types.SimpleNamespace(stdout=stdout.buffer.getvalue().decode(), stderr=stderr.getvalue())
+    assert ending.value.code == expect, result.stdout + result.stderr
     return result
 
 
@@ -74,7 +90,8 @@ def as_json(*arguments, **options):
 
 
 def script(folder):
-    return write_script(folder / "train.py", _SCRIPT)
+    path = folder / "train.py"
+    return path if path.exists() else write_script(path, _SCRIPT)  # Another process may be reading it.
 
 
 def training(folder, *arguments, lease=30):
@@ -87,3 +104,15 @@ def training(folder, *arguments, lease=30):
 def supervised(folder, *arguments, lease=30):
     command = ["run", "--run", "job", "--", sys.executable, script(folder), *arguments]
     return Job(folder, *command, command=COMMAND, env={"DET_LITE_LEASE_SECONDS": lease})
+
+
+def search(folder, *arguments, trials=2, env=None):
+    """A worker of experiment "sweep", whose trials run the script."""
+    config = {
+        "name": "sweep",
+        "entrypoint": [sys.executable, str(script(folder)), *map(str, arguments)],
+        "hyperparameters": {"x": {"type": "categorical", "vals": list(range(trials))}},
+        "searcher": {"name": "grid", "metric": "loss"},
+    }
+    (folder / "sweep.json").write_text(json.dumps(config))
+    return Job(folder, "run", "sweep.json", command=COMMAND, env=env)

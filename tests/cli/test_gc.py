@@ -1,7 +1,9 @@
+import collections
 import contextlib
 import os
 import pathlib
 import pty
+import shutil
 import signal
 
 import pytest
@@ -10,11 +12,12 @@ from determined_lite import core, errors, list_runs, open_run
 from determined_lite.record import _gc, _gc_plan, _heartbeat, _layout
 from determined_lite.record._catalog import Catalog
 from determined_lite.record._gc_rules import Wishes
+from determined_lite.record._holder import Holder
 from determined_lite.record._state import open_log
 from determined_lite.storage._filesystem import FilesystemStore
 from determined_lite.storage._locate import open_store
 from tests.cli.support import as_json, det_lite, training
-from tests.support.processes import wait_until
+from tests.support.processes import Job, wait_until, write_script
 from tests.support.training import files_under, make_run, restore, resumed_step, save, saved_steps
 
 LATEST = Wishes(core.Keep(latest=1))
@@ -39,6 +42,7 @@ def leave_temporary(storage, folder):
 
 def freeze(job):
     job.send(signal.SIGSTOP)
+    os.waitpid(job.process.pid, os.WUNTRACED)  # until all of its threads stand still
     wait_until(lambda: open_run("job").state == "lost")
 
 
@@ -95,10 +99,9 @@ def test_a_killed_run_leaves_no_debris(storage, tmp_path):
     foreign = leave_temporary(storage, "not-ours")
 
     result = as_json("gc", "--yes")
-    assert sorted(item["kind"] for item in result["deleted"]) == [
-        "unfinished save",
-        *["unfinished write"] * 4,
-    ]
+    kinds = collections.Counter(item["kind"] for item in result["deleted"])
+    assert kinds.pop("unfinished write") >= 4  # The kill may have left some of its own.
+    assert kinds == {"unfinished save": 1}
     assert not any(path.exists() for path in temporaries) and foreign.exists()
     assert folders(storage) == {open_run("job").checkpoints()[0].uuid, "not-ours"}
     assert not plan(Wishes(), None).items
@@ -233,6 +236,59 @@ def test_a_frozen_attempt_cannot_write_to_a_new_run_of_its_name(storage, tmp_pat
     assert open_run("job").state == "completed" and saved_steps(storage) == [1]
     _gc.carry_out(plan(Wishes()))
     assert folders(storage) == {uuid}
+
+
+SLOW_COLLECTOR = """
+    from determined_lite import cli
+    from determined_lite.storage._filesystem import FilesystemStore
+
+    def delete_tree(store, prefix, at_once=FilesystemStore.delete_tree):
+        if prefix.endswith("/attempts"):
+            input("about to delete")
+        at_once(store, prefix)
+
+    FilesystemStore.delete_tree = delete_tree
+    cli.main()
+"""
+
+
+def test_a_name_stays_taken_while_any_collector_may_delete_its_folders(storage, tmp_path):
+    make_run(storage, [1])
+    command = [write_script(tmp_path / "slow.py", SLOW_COLLECTOR), "gc", "--remove", "job", "--yes"]
+    with Job(tmp_path, *command, env={"DET_LITE_LEASE_SECONDS": 0.2}) as slow:
+        slow.wait_for("about to delete")
+        slow.send(signal.SIGSTOP)
+        assert "seems suspended" in det_lite(*command[1:], expect=1).stderr
+        with pytest.raises(errors.RunExists, match="being removed"):
+            resumed_step(storage)
+        slow.send(signal.SIGCONT)
+        slow.release()
+        assert slow.wait() == 0, slow.output
+    assert resumed_step(storage) == 0
+
+
+def test_a_late_collector_leaves_the_next_run_of_the_name_alone(storage):
+    make_run(storage, [1])
+    log = open_log(open_store(), "job")
+    elsewhere = Holder.current()._replace(pid_space="a machine that has died")._asdict()
+    log.append(lambda _: {"type": "remove", "about": {}})
+    log.append(lambda _: {"type": "clearing", "by": {"holder": elsewhere, "lease": 0.2}})
+    late = plan(REMOVE)
+    det_lite("gc", "--yes")
+    with core.init(run="job") as ctx:
+        ctx.train.report_training_metrics(1, {"new": 1})
+        save(ctx, 1)
+    before = files_under(pathlib.Path(storage))
+    assert not _gc.carry_out(late).errors
+    assert files_under(pathlib.Path(storage)) == before
+
+
+def test_what_a_copied_log_names_is_neither_deleted_nor_counted(storage):
+    ids = make_run(storage, [1, 2])
+    shutil.copytree(pathlib.Path(storage, _layout.run("job")), pathlib.Path(storage, _layout.run("copy")))
+    result = as_json("gc", "copy", "--keep-latest", 1, "--yes")
+    assert result["size"] == result["freed"] == 0 and ids[0] in result["notes"][0]
+    assert folders(storage) == set(ids) and saved_steps(storage, "copy") == [2]
 
 
 class Crash(BaseException):

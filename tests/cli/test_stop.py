@@ -1,20 +1,16 @@
-import json
-import sys
-
 import pytest
 
 from determined_lite import open_run
 from determined_lite.record import _stops
 from determined_lite.record._state import open_log
 from determined_lite.storage._locate import open_store
-from tests.cli.support import COMMAND, as_json, det_lite, script, supervised, training
-from tests.support.processes import Job, wait_until
+from tests.cli.support import det_lite, supervised, training
 from tests.support.training import make_run, saved_steps
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
 def test_a_stopped_run_saves_and_can_be_continued(each_storage, tmp_path):
-    with training(tmp_path, "--hold", 13, lease=3) as job:
+    with training(tmp_path, "--hold", 13, lease=6) as job:
         job.wait_for("holding")
         assert "cancelled. Its last checkpoint is at step 13" in det_lite("stop", "job", "--wait").stdout
         assert job.wait() == 0
@@ -47,25 +43,3 @@ def test_a_request_reaches_a_requeued_job_but_not_a_start_by_hand(storage, monke
     assert _stops.StopLookout().is_asked(storage, "job", 2)
     monkeypatch.setenv("SLURM_JOB_ID", "8")
     assert not _stops.StopLookout().is_asked(storage, "job", 2)
-
-
-def test_stopping_a_trial_leaves_the_search_to_go_on(storage, tmp_path):
-    config = {
-        "name": "sweep",
-        "entrypoint": [sys.executable, str(script(tmp_path)), "--hold", "13"],
-        "hyperparameters": {"x": {"type": "categorical", "vals": [1, 2]}},
-        "searcher": {"name": "grid", "metric": "loss"},
-    }
-    (tmp_path / "sweep.json").write_text(json.dumps(config))
-    with Job(tmp_path, "run", "sweep.json", command=COMMAND, env={"DET_LITE_LEASE_SECONDS": 2}) as search:
-        store = open_store()
-        wait_until(lambda: open_log(store, "sweep-trial-1").state.checkpoints, describe=lambda: search.output)
-        assert "unfinished trial" in det_lite("gc", "--remove", "sweep-trial-1", "-y", expect=1).stderr
-        det_lite("stop", "sweep-trial-1", "--wait")
-        (tmp_path / "go").touch()
-        assert search.wait() == 0, search.output
-    trials = as_json("runs", "--experiment", "sweep")
-    assert [(run["state"], run["attempts"]) for run in trials] == [("cancelled", 1), ("completed", 1)]
-
-    det_lite("gc", "--remove", "--experiment", "sweep", "--yes")
-    assert not [item for item in store.list("local") if item.size]

@@ -11,8 +11,8 @@ import pytest
 
 from determined_lite.cli._event_copy import EventCopy
 from determined_lite.storage._locate import open_store
-from tests.cli.support import COMMAND, det_lite, training
-from tests.support.processes import Job, wait_until
+from tests.cli.support import COMMAND, training
+from tests.support.processes import Job, run_script, wait_until
 from tests.support.training import files_under, make_run
 
 
@@ -58,10 +58,12 @@ def is_alive(process):
         return False
 
 
-def test_a_port_in_use_is_a_plain_error(storage):
+def test_a_port_in_use_is_a_plain_error(storage, tmp_path):
     make_run(storage, [])
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "--port" in det_lite("tensorboard", "job", "--port", taken.getsockname()[1], expect=1).stderr
+        port = taken.getsockname()[1]
+        output = run_script(tmp_path, "tensorboard", "job", "--port", port, command=COMMAND, expect=1)
+    assert "--port" in output and "Traceback" not in output
 
 
 def test_parts_are_joined_and_a_replaced_attempt_adds_nothing(storage, tmp_path):

@@ -110,7 +110,7 @@ def test_users_text_stays_text(storage):
         ["metrics", name, "--plot"],
         ["checkpoints", name],
     ):
-        raw = subprocess.run([*COMMAND, *arguments], capture_output=True, check=True).stdout.decode()
+        raw = det_lite(*arguments).stdout
         assert raw.replace("\n", "").isprintable() and "\\x1b[2J" in raw and "[red]x[/red]" in raw
         assert "hunter2" not in raw
     heading, row, _ = csv.reader(io.StringIO(det_lite("metrics", name, "--csv").stdout))
@@ -149,7 +149,8 @@ def test_following_logs_crosses_a_restart_and_ends_with_the_run(storage, tmp_pat
             assert "attempt 2 begins after 10" in follower.output
 
 
-def test_checkpoints_are_verified_pinned_and_downloaded_by_a_prefix(storage, tmp_path):
+def test_checkpoints_are_verified_pinned_and_downloaded_by_a_prefix(storage, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     first, second = make_run(storage, [1, 2])
     det_lite("checkpoints", "pin", first[:8], "--reason", "paper")
     make_run(storage, [], "tuned", warm_start=first)
@@ -162,9 +163,9 @@ def test_checkpoints_are_verified_pinned_and_downloaded_by_a_prefix(storage, tmp
     assert as_json("checkpoints", "verify", second[:8])["verified"]
     (tmp_path / second).mkdir()
     (tmp_path / second / "step").write_text("mine")
-    assert "--overwrite" in det_lite("checkpoints", "download", second, cwd=tmp_path, expect=1).stderr
+    assert "--overwrite" in det_lite("checkpoints", "download", second, expect=1).stderr
     assert files_under(tmp_path / second) == {"step": b"mine"}
-    det_lite("checkpoints", "download", second, "--overwrite", cwd=tmp_path)
+    det_lite("checkpoints", "download", second, "--overwrite")
     assert files_under(tmp_path / second) == files_under(pathlib.Path(storage, second))
 
     pathlib.Path(storage, second, "step").write_text("7")
@@ -182,7 +183,11 @@ def test_checkpoints_are_verified_pinned_and_downloaded_by_a_prefix(storage, tmp
         (["checkpoints", "verify", "zz"], 1, "There is no checkpoint 'zz'"),
         (["gc", "--remove", "--yes"], 2, "--remove needs the runs' names"),
         (["gc", "--remove", "--yes", "oth"], 2, "did you mean 'other'"),
+        (["gc", "--keep-latest", "1", "--yes", "oth"], 2, "did you mean 'other'"),
         (["gc", "--keep-best", "1", "--yes"], 2, "--metric"),
+        (["gc", "--remove", "--yes", "--experiment", "train"], 1, "no experiment 'train'"),
+        (["stop", "--experiment", "train"], 1, "no experiment 'train'"),
+        (["stop"], 2, "Name one run"),
     ],
 )
 def test_mistakes_get_one_line_and_change_nothing(storage, arguments, code, message):
@@ -198,7 +203,8 @@ def test_the_shell_completes_run_names(folder_storage):
     for name in ("train-a", "train-$(b)", "other"):
         make_run(folder_storage, [], name)
     typed = {"COMP_WORDS": f"det-lite show --storage {folder_storage} tr", "COMP_CWORD": "4"}
-    assert det_lite(env={**os.environ, **typed, "_DET_LITE_COMPLETE": "complete_bash"}).stdout == "train-a\n"
+    env = {**os.environ, **typed, "_DET_LITE_COMPLETE": "complete_bash"}
+    assert subprocess.check_output(COMMAND, env=env) == b"train-a\n"
 
 
 def test_a_chart_puts_points_where_they_belong():

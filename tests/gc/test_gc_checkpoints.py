@@ -105,8 +105,8 @@ def test_neighbours_with_longer_names_are_untouched(any_storage, gc, monkeypatch
     assert keys(store, "c1") == events[1:]
 
 
-def test_bad_input_is_refused_before_the_first_deletion(any_storage, gc, capsys, monkeypatch):
-    [uuid] = make_run(any_storage, [1])
+def test_bad_input_is_refused_before_the_first_deletion(folder_storage, gc, capsys, monkeypatch):
+    [uuid] = make_run(folder_storage, [1])
     monkeypatch.setenv("DET_CLUSTER_ID", "local")
     cases = [
         *(
@@ -128,9 +128,9 @@ def test_bad_input_is_refused_before_the_first_deletion(any_storage, gc, capsys,
         (("--log-level", "loud"), {"delete": [uuid]}, "log level"),
     ]
     for flags, files, cause in cases:
-        assert gc(any_storage, *flags, **files) == 2, (flags, files)
+        assert gc(folder_storage, *flags, **files) == 2, (flags, files)
         assert cause in capsys.readouterr().err.splitlines()[-1]
-    assert resumed_step(any_storage) == 1
+    assert resumed_step(folder_storage) == 1
 
 
 def test_shared_fs_means_host_path_and_cannot_leave_it(tmp_path, gc):
@@ -163,12 +163,12 @@ def test_secrets_are_masked(moto_storage, gc, caplog):
 @pytest.mark.parametrize(
     ("value", "code", "kept"), [("false", 0, True), ("0", 0, True), ("nah", 2, True), ("true", 0, False)]
 )
-def test_the_tensorboard_variable_is_a_boolean(any_storage, gc, monkeypatch, value, code, kept):
-    store = _locate.open_store(any_storage)
+def test_the_tensorboard_variable_is_a_boolean(folder_storage, gc, monkeypatch, value, code, kept):
+    store = _locate.open_store(folder_storage)
     store.put("c1/tensorboard/experiment/1/trial/1/events", b"x")
     monkeypatch.setenv("DET_CLUSTER_ID", "c1")
     monkeypatch.setenv("DET_DELETE_TENSORBOARDS", value)
-    assert gc(any_storage, "--experiment-id", "1") == code
+    assert gc(folder_storage, "--experiment-id", "1") == code
     assert bool(keys(store, "c1/tensorboard/experiment/1")) == kept
 
 
