@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 MARK_PREFIX = "DET_LITE_TREE_"
 
@@ -20,7 +20,8 @@ MARK_PREFIX = "DET_LITE_TREE_"
 _GUARDIAN = """
 trap "" HUP INT TERM USR1 USR2
 while read -r line; do [ "$line" = end ] && exit; group=$line; done
-exec "$@" "$group"
+[ -z "$group" ] || kill -s KILL -- "-$group"
+exec "$@"
 """
 
 _LEFTOVER_PATIENCE = 2.0
@@ -59,28 +60,37 @@ class ProcessTree:
         self._guardian.communicate(b"end\n")
 
 
-def signal_tree(mark: str, signum: int, group: int | None = None) -> bool:
-    """Signal `group` and the groups of the marked processes, once each. False if none is marked."""
-    marked = marked_processes(mark)
+def signal_tree(mark: str, signum: int, group: int | None = None) -> None:
+    """Signal `group` and the groups of the marked processes, once each."""
+    _signal_groups(marked_processes(mark), signum, group)
+
+
+def end_tree(mark: str, group: int | None = None, patience: float = _LEFTOVER_PATIENCE) -> None:
+    """Ask what is left to end, and kill what has not after `patience` seconds."""
+    left = marked_processes(mark)
+    if patience:
+        _signal_groups(left, signal.SIGTERM, group)
+        deadline = time.monotonic() + patience
+        while left and time.monotonic() < deadline:
+            time.sleep(0.02)
+            left = marked_processes(mark)
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while True:
+        _signal_groups(left, signal.SIGKILL, group)
+        if not left or time.monotonic() > deadline:
+            return
+        time.sleep(0.02)
+        left = marked_processes(mark)
+
+
+def _signal_groups(pids: Iterable[int], signum: int, group: int | None) -> None:
     groups = set() if group is None else {group}
-    for pid in marked:
+    for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             groups.add(os.getpgid(pid))
     for found in groups - {os.getpgrp()}:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(found, signum)
-    return bool(marked)
-
-
-def end_tree(mark: str, group: int | None = None, patience: float = _LEFTOVER_PATIENCE) -> None:
-    """Ask what is left to end, and kill what has not after `patience` seconds."""
-    if patience and signal_tree(mark, signal.SIGTERM, group):
-        deadline = time.monotonic() + patience
-        while marked_processes(mark) and time.monotonic() < deadline:
-            time.sleep(0.02)
-    deadline = time.monotonic() + _KILL_PATIENCE
-    while signal_tree(mark, signal.SIGKILL, group) and time.monotonic() < deadline:
-        time.sleep(0.02)
 
 
 def see_out(mark: str, pids: set[int]) -> None:
@@ -118,5 +128,5 @@ def _environments() -> Iterator[tuple[int, bytes]]:
 
 
 if __name__ == "__main__":
-    end_tree(sys.argv[1], int(sys.argv[3]) if sys.argv[3] else None, patience=0)
+    end_tree(sys.argv[1], patience=0)
     shutil.rmtree(sys.argv[2], ignore_errors=True)
