@@ -80,6 +80,7 @@ def test_an_image_without_det_lite_says_so(dry_run, tmp_path):
         assert job.wait() == 127 and "--no-supervise" in job.output
 
 
+@pytest.mark.xdist_group("replicas")  # The two could draw the same port.
 @pytest.mark.parametrize("supervise", ["--supervise", "--no-supervise"])
 def test_replicas_become_the_ranks_of_one_job(dry_run, tmp_path, supervise):
     show = 'echo "rank $RANK of $WORLD_SIZE"'

@@ -211,7 +211,8 @@ def _submit_own_script(cluster, folder, option, line):
 def a_users_own_script_requeues_at_the_time_limit_with_no_signal(cluster, folder, _):
     script = write_counter(folder, done=SECOND_ATTEMPT)
     command = shlex.join([*DET_LITE, "run", "--run=own", "--storage=storage", "--", PYTHON, str(script)])
-    job, log = _submit_own_script(cluster, folder, "--time=2", f"DET_LITE_DEADLINE_MARGIN=100 {command}")
+    margin = "DET_LITE_DEADLINE_MARGIN=$((SLURM_RESTART_COUNT ? 1 : 105))"  # The second start may be slow.
+    job, log = _submit_own_script(cluster, folder, "--time=2", f"{margin} {command}")
     assert cluster.wait(job, log) == {"COMPLETED"}, log()
     run = open_run("own", folder / "storage")
     assert states(run) == ["preempted", "completed"]

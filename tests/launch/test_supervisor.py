@@ -68,7 +68,7 @@ def test_ctrl_c_cancels_and_a_second_one_kills(tmp_path):
 
 
 def test_after_the_grace_time_signals_follow(tmp_path):
-    write_counter(tmp_path, leaving="signal.signal(signal.SIGTERM, signal.SIG_DFL); time.sleep(600)")
+    write_counter(tmp_path, inside="signal.signal(signal.SIGTERM, signal.SIG_DFL)", leaving="time.sleep(600)")
     with start(tmp_path, "run", "--grace=1", *TRAIN) as job:
         job.wait_for("listening")
         job.send(signal.SIGTERM)
@@ -95,7 +95,6 @@ def test_the_last_save_may_outlast_a_shell_that_the_signal_has_killed(tmp_path):
     with start(tmp_path, "run", "--", "sh", "-c", '"$0" train.py; echo done', PYTHON) as job:
         job.wait_for("listening")
         os.killpg(os.getpgid(*pids(job.output)), signal.SIGTERM)  # Slurm signals every process.
-        job.send(signal.SIGTERM)
         assert job.wait() == 75, job.output
     assert len(only_run(tmp_path).checkpoints()) == 1, job.output
 

@@ -217,9 +217,11 @@ def test_an_experiment_that_failed_goes_on_once_its_script_is_mended_and_warm_st
             assert os.path.exists("mended")
     """
     set_up(tmp_path, script, {"name": "single"}, hyperparameters={}, max_restarts=0)
+    assert "Experiment exp failed" in run(tmp_path, "--config=entrypoint=exit 1", expect=1)
     assert "Experiment exp failed" in run(tmp_path, expect=1)
     (tmp_path / "mended").touch()
     assert "from step 1" in run(tmp_path)
+    assert "began with another config" in run(tmp_path, "--config=entrypoint=exit 1", expect=2)
     [source] = runs(tmp_path)[0].checkpoints()
 
     warm = ["--run=warm", "--config=searcher.name=random", "--config=searcher.max_trials=2", "--config"]

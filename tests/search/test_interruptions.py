@@ -150,13 +150,13 @@ def test_kills_at_arbitrary_moments_lose_and_repeat_no_trial(tmp_path):
     assert all([attempt.state for attempt in trial.attempts].count("completed") == 1 for trial in runs)
 
 
-@pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 75), (signal.SIGINT, 130)])
-def test_a_signal_leaves_trials_for_the_next_worker(tmp_path, signum, code):
+@pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 75), (signal.SIGINT, 130), (None, 75)])
+def test_a_signal_or_the_stop_file_leaves_trials_for_the_next_worker(tmp_path, signum, code):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 2}, max_restarts=0)
     hold(tmp_path, "1-2-after")
-    with start(tmp_path) as job:
+    with start(tmp_path, env={"DET_LITE_STOP_FILE": "halt"}) as job:
         holder(tmp_path, 1, job)
-        job.send(signum)
+        job.send(signum) if signum else (tmp_path / "halt").touch()
         assert job.wait() == code and "Run this again to continue" in job.output
     let_go(tmp_path)
     run(tmp_path)
