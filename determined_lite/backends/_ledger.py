@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from determined_lite.record import _catalog, _purging, _warm_start
 from determined_lite.record._catalog import Catalog, Located
 from determined_lite.record._manifest import Kind, Manifest, write_manifest
 from determined_lite.storage import _transfer
+from determined_lite.storage._store import ObjectStore
 from determined_lite.storage._transfer import FileEntry
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,11 @@ T = TypeVar("T")
 
 # How long one machine may not see what another has written to a shared filesystem.
 SHARED_FOLDER_LAG = 60.0
+
+
+def reader_for(store: ObjectStore, machine: int) -> VerifiedReader:
+    """Another machine may see the chief's writes to a shared folder late."""
+    return VerifiedReader(SHARED_FOLDER_LAG if machine != 0 and store.local_root is not None else 0)
 
 
 def patiently(work: Callable[[], T], seconds: float) -> T:
@@ -143,14 +150,17 @@ def checked_metadata(metadata: object) -> dict[str, Any]:
 
 def newest_whole(ledger: Ledger, reader: VerifiedReader, candidates: Sequence[str]) -> str | None:
     """The first of the candidates that is undamaged. If all are damaged, that is an error."""
+
+    def check(uuid: str) -> None:
+        # If this is asked late, retention may have taken it since the attempt began.
+        with contextlib.suppress(_catalog.Deleted), ledger.holding(uuid):
+            reader.check(ledger.locate(uuid))
+
     problems = []
     for uuid in candidates:
         try:
-            with ledger.holding(uuid):
-                reader.check(ledger.locate(uuid))
+            patiently(functools.partial(check, uuid), reader.lag)
             return uuid
-        except _catalog.Deleted:
-            return uuid  # asked late: retention has taken it since the attempt began
         except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
             ledger.note_damaged(uuid, error)
             problems.append(error)

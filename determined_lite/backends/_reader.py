@@ -13,7 +13,8 @@ from determined_lite.storage._transfer import FileEntry
 
 
 class VerifiedReader:
-    def __init__(self) -> None:
+    def __init__(self, lag: float = 0) -> None:
+        self.lag = lag  # how long a checkpoint that seems absent or incomplete may just be late
         # What check() last saw: the files' stat results in a folder, or their download from a bucket.
         self._checked: str | None = None
         self._fingerprint: object = None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from determined_lite import errors
-from determined_lite.backends._ledger import SHARED_FOLDER_LAG, patiently
+from determined_lite.backends._ledger import patiently
 from determined_lite.backends._protocols import Backend
 from determined_lite.backends._stop import Interruptions
 from determined_lite.core._checkpoint_writer import CheckpointWriter
@@ -235,9 +235,7 @@ class CheckpointContext:
             yield group, checkpoint, [entry for entry in files if entry.path in wanted]
 
     def _patiently(self, read: Callable[[], T]) -> T:
-        """Another machine may see the chief's writes to a shared folder late."""
-        may_lag = self._team.machine != 0 and self._backend.store.local_root is not None
-        return patiently(read, SHARED_FOLDER_LAG if may_lag else 0)
+        return patiently(read, self._backend.reader.lag)
 
     def get_metadata(self, storage_id: str) -> dict[str, Any]:
         """The metadata that a checkpoint was stored with. Any rank may call this alone."""

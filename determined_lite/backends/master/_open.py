@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._discovery import Task
-from determined_lite.backends._ledger import SHARED_FOLDER_LAG
+from determined_lite.backends._ledger import SHARED_FOLDER_LAG, reader_for
 from determined_lite.backends._protocols import Backend, Options
-from determined_lite.backends._reader import VerifiedReader
 from determined_lite.backends._stop import Ending, Interruptions, StopReason
 from determined_lite.backends.master import _errors, _session, _storage
 from determined_lite.backends.master._decisions import MasterDecisions, configured_length
@@ -142,7 +141,7 @@ def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, te
         rank=rank,
         automatic=options.automatic_tensorboard,
     )
-    session, outbox, reader = link.session, link.outbox, VerifiedReader()
+    session, outbox, reader = link.session, link.outbox, reader_for(store, team.machine)
     reports = MasterReports(info, session, outbox, is_chief=rank == 0)
     lag = SHARED_FOLDER_LAG if team.world.size > 1 else 0
     ledger = MasterLedger(info, store, session, outbox, reports, events, lag=lag)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite.backends._ledger import SHARED_FOLDER_LAG, StoreLedger, newest_whole
+from determined_lite.backends._ledger import SHARED_FOLDER_LAG, StoreLedger, newest_whole, reader_for
 from determined_lite.backends._protocols import Backend, Decisions, Options
 from determined_lite.backends._reader import VerifiedReader
 from determined_lite.backends._single_trial import SingleTrial
@@ -220,7 +220,7 @@ def _follow(
     store: ObjectStore, options: Options, team: Team, briefing: _Briefing, trial: SearchTrial | None
 ) -> Backend:
     ledger = StoreLedger(Catalog(store), briefing.run, briefing.warm_start)
-    reader = VerifiedReader()
+    reader = reader_for(store, team.machine)
     reports = (
         TrialFollowerReports(store, briefing.run, trial)
         if trial
