@@ -18,6 +18,7 @@ from typing import Any
 JOURNAL = "journal.jsonl"  # every call, so that all can be done again; touched while the client lives
 ONLINE = "online"  # the client has reached its service, so there is nothing to upload later
 FINISHED = "finished"  # the client has closed its files
+UPLOADED = "uploaded"  # `det-lite sync` has sent them
 OUTPUT = "output"
 CLIENT_LOG = "client.log"
 

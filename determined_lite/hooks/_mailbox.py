@@ -14,6 +14,7 @@ from determined_lite.hooks._hook import End, Hook, Metrics
 logger = logging.getLogger(__name__)
 
 _TICK = 0.25
+_LEAST_FOR_BACKLOG = 1.0
 _MOST_ROUTINE = 100_000
 _MOST = _MOST_ROUTINE + 1000  # so that metrics cannot crowd out an alert
 _ROUTINE = ("on_metrics", "on_progress")
@@ -31,7 +32,7 @@ class Mailbox:
         self._calls: collections.deque[tuple[str, Any]] = collections.deque()
         self._woken = threading.Event()
         self._end: End | None = None
-        self._deadline = self._hurry_from = math.inf
+        self._deadline = math.inf
         self._dropped = 0
         self._failed: set[str] = set()
         self._thread = threading.Thread(target=self._deliver, name=f"det-lite: {self._name}", daemon=True)
@@ -54,14 +55,12 @@ class Mailbox:
             self._drop()
 
     def post_end(self, end: End) -> None:
-        now = time.monotonic()
-        self._hurry_from = now + self._hook.exit_timeout / 2
-        self._deadline = now + self._hook.exit_timeout
+        self._deadline = time.monotonic() + self._hook.exit_timeout
         self._end = end
         self._woken.set()
 
-    def wait(self) -> bool:
-        """After `post_end`: whether the hook has dealt with the end in its time."""
+    def wait(self) -> None:
+        """After `post_end`: until the hook has dealt with the end, or its time is up."""
         self._thread.join(min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
         if self._dropped:
             logger.warning("The %s hook was too slow, and missed %d events.", self._name, self._dropped)
@@ -71,7 +70,6 @@ class Mailbox:
                 self._name,
                 self._hook.exit_timeout,
             )
-        return not self._thread.is_alive()
 
     def _drop(self) -> None:
         if not self._dropped:
@@ -79,13 +77,18 @@ class Mailbox:
         self._dropped += 1
 
     def _deliver(self) -> None:
+        hurry_from = math.inf
         while True:
             self._woken.clear()
             end = self._end  # read first: all that precedes it is then in the queue
             ticked = time.monotonic()
             for _ in range(len(self._calls)):
                 method, event = self._calls.popleft()
-                if (now := time.monotonic()) > self._hurry_from:
+                now = time.monotonic()
+                if self._end is not None and hurry_from == math.inf:
+                    # Half of what is left, so that one slow call does not cost a quick hook its backlog.
+                    hurry_from = now + max((self._deadline - now) / 2, _LEAST_FOR_BACKLOG)
+                if now > hurry_from:
                     self._dropped += 1  # the end matters more than the backlog
                     continue
                 if isinstance(event, Metrics):

@@ -2,28 +2,22 @@
 
 import contextlib
 import fcntl
-import itertools
 import logging
 import pathlib
 import shlex
-import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from determined_lite import _secrets, errors
 from determined_lite.hooks import _client_process as files
+from determined_lite.hooks import _uploader
 from determined_lite.record import _codec, _heartbeat, _trackers
 from determined_lite.record._runs import Run
 from determined_lite.record._state import open_log
 from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
-
-_UPLOADED = "uploaded"
-_LONGEST_UPLOAD = 3600
 
 
 class Upload(NamedTuple):
@@ -49,10 +43,6 @@ class Result(NamedTuple):
     upload: Upload
     state: str  # uploaded, waiting or failed
     detail: str = ""
-
-
-class _Failed(Exception):
-    pass
 
 
 def command(storage: str | None, *, watch: bool = False) -> str:
@@ -84,7 +74,7 @@ def sync(store: ObjectStore, run: str | None = None) -> Iterator[Result]:
         else:
             try:
                 result = _sync_one(store, upload)
-            except (_Failed, OSError, errors.Error) as error:
+            except (OSError, errors.Error) as error:
                 result = Result(upload, "failed", _secrets.mask_text(str(error)))
         if result is not None:
             if result.state != "uploaded":
@@ -113,28 +103,27 @@ def _sync_one(store: ObjectStore, upload: Upload) -> Result | None:
     inside = store.local_path(upload.place)
     folder = pathlib.Path(upload.folder) if upload.folder else inside
     if folder is None or not folder.is_dir():
-        raise _Failed(
+        raise _uploader.Failed(
             f"{folder or 'Its folder'} is not on this machine. Run the command where it is; to give the "
             f"attempt up, delete {store.url}/{upload.key}."
         )
-    with _locked(folder) as ours:
-        if not ours:
+    with _locked(folder) as lock:
+        if lock is None:
             return Result(upload, "waiting", "another det-lite sync is uploading it")
-        if (folder / _UPLOADED).exists() or (folder / files.ONLINE).exists():
+        is_finished = (folder / files.FINISHED).exists()  # read first: a client is online before that
+        if (folder / files.UPLOADED).exists() or (folder / files.ONLINE).exists():
             remove(store, upload)
             return None
-        if not (folder / files.FINISHED).exists():
-            if _may_still_be_written(store, upload, folder):
-                return Result(upload, "waiting", "it has not ended")
-            _rebuild(upload.tracker, folder)
-        (_upload_wandb if upload.tracker == "wandb" else _upload_comet)(folder / files.OUTPUT)
-        (folder / _UPLOADED).touch()
+        if not is_finished and _may_still_be_written(store, upload, folder):
+            return Result(upload, "waiting", "it has not ended")
+        _uploader.upload(upload.tracker, folder, lock)
         remove(store, upload)
     return Result(upload, "uploaded")
 
 
 @contextlib.contextmanager
-def _locked(folder: pathlib.Path) -> Iterator[bool]:
+def _locked(folder: pathlib.Path) -> Iterator[int | None]:
+    """The lock's descriptor, or None if another process has it."""
     with open(folder / "sync.lock", "ab") as lock:
         ours = True
         try:
@@ -143,7 +132,7 @@ def _locked(folder: pathlib.Path) -> Iterator[bool]:
             ours = False
         except OSError:
             logger.warning("%s cannot be locked, so run only one det-lite sync at a time.", folder)
-        yield ours
+        yield lock.fileno() if ours else None
 
 
 def _may_still_be_written(store: ObjectStore, upload: Upload, folder: pathlib.Path) -> bool:
@@ -152,68 +141,3 @@ def _may_still_be_written(store: ObjectStore, upload: Upload, folder: pathlib.Pa
     if any(a.number == upload.attempt and a.state == "running" for a in Run(upload.run, log).attempts):
         return True
     return time.time() - (folder / files.JOURNAL).stat().st_mtime < 2 * _heartbeat.configured_lease()
-
-
-def _rebuild(tracker: str, folder: pathlib.Path) -> None:
-    """A client that was killed leaves files that are empty or cut short. The journal has it all."""
-    shutil.rmtree(folder / files.OUTPUT, ignore_errors=True)
-    with open(folder / files.JOURNAL, "rb") as journal:
-        output = _execute(files.command(tracker, folder, offline=True), stdin=journal.fileno()).stdout
-    if not (folder / files.FINISHED).exists():
-        raise _Failed(f"Its files could not be made again from {folder / files.JOURNAL}: {_gist(output)}")
-
-
-def _upload_wandb(output: pathlib.Path) -> None:
-    """Its exit status says nothing, so W&B's marker decides."""
-    for log in _some(output, "wandb/offline-run-*/run-*.wandb"):
-        marker = log.with_name(f"{log.name}.synced")
-        if not marker.exists():
-            said = _execute([sys.executable, "-m", "wandb", "sync", str(log.parent)]).stdout
-            if not marker.exists():
-                raise _Failed(_explained("wandb", said))
-
-
-def _upload_comet(output: pathlib.Path) -> None:
-    archives = map(str, _some(output, "*.zip"))
-    process = _execute([sys.executable, "-m", "comet_ml.scripts.comet_upload", *archives])
-    if process.returncode:
-        raise _Failed(_explained("comet", process.stdout))
-
-
-def _some(output: pathlib.Path, pattern: str) -> list[pathlib.Path]:
-    if found := sorted(output.glob(pattern)):
-        return found
-    raise _Failed(
-        f"{output} holds nothing to upload. Delete the file {files.FINISHED!r} beside it to remake it."
-    )
-
-
-def _execute(arguments: list[str], stdin: int = subprocess.DEVNULL) -> "subprocess.CompletedProcess[str]":
-    environment = files.environment()
-    for name in ("WANDB_MODE", "COMET_START_ONLINE"):  # left over from the job's settings
-        environment.pop(name, None)
-    try:
-        return subprocess.run(
-            arguments,
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            text=True,
-            errors="replace",
-            timeout=_LONGEST_UPLOAD,
-        )
-    except subprocess.TimeoutExpired:
-        raise _Failed(f"The upload had not finished after {_LONGEST_UPLOAD} s.") from None
-
-
-def _explained(tracker: str, output: str) -> str:
-    if "No module named" in output:
-        return str(errors.MissingExtra.needed_for(f"Uploading to {_trackers.TITLES[tracker]}", tracker))
-    return _gist(output)
-
-
-def _gist(output: str) -> str:
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
-    complaints = [line for line in lines if "error" in line.lower()] or lines[-3:]
-    return " ".join(itertools.islice(dict.fromkeys(complaints), 3))[:600]

@@ -75,6 +75,7 @@ class FakeWandB:
         self.runs = {}
         self.refusing = False
         self.on_next_history = None  # called once, and those rows are lost
+        self.after_history = lambda: None
 
     @property
     def env(self):
@@ -100,6 +101,7 @@ class FakeWandB:
                     interrupt()
                     return 500, {}
                 run["history"][chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
+                self.after_history()
             if request.get("complete"):
                 run["exit_codes"].append(request.get("exitcode", 0))
         return 200, {}

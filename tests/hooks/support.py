@@ -3,7 +3,7 @@ import json
 from determined_lite import hooks
 from determined_lite.record._state import open_log
 from determined_lite.storage._locate import open_store
-from tests.support.processes import run_script
+from tests.frameworks.command import det_lite
 
 
 class Recorder(hooks.Hook):
@@ -58,7 +58,6 @@ def about(storage, run="lm"):
     return open_log(open_store(storage), run).state.about
 
 
-def sync(folder, *arguments, expect=0):
+def sync(*arguments, expect=0):
     """What `det-lite sync` says of each attempt."""
-    output = run_script(folder, "-m", "determined_lite", "sync", "--json", *arguments, expect=expect)
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return list(map(json.loads, det_lite("sync", "--json", *arguments, expect=expect).out.splitlines()))

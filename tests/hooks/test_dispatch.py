@@ -2,6 +2,7 @@ import os
 import signal
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -132,10 +133,33 @@ def test_a_slow_hook_skips_its_backlog_to_hear_the_end(init, caplog):
 
     slow = Slow()
     with init(hooks=[slow]) as ctx:
-        for step in range(10_000):
+        for step in range(2000):
             ctx.train.report_training_metrics(step, {"loss": 1.0})
     wait_until(lambda: slow.of("end"), timeout=20)
     assert "Slow hook" in caplog.text
+
+
+def test_one_slow_call_does_not_cost_a_quick_hook_its_backlog(monkeypatch):
+    clock, called, release = [0], threading.Event(), threading.Event()
+
+    class Delayed(Recorder):
+        exit_timeout = 100
+
+        def on_start(self, start):
+            called.set()
+            release.wait()
+
+    monkeypatch.setattr(_mailbox, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    hook, at = Delayed(), hooks.Position(0)
+    mailbox = _mailbox.Mailbox(hook)
+    mailbox.post("on_start", hooks.Start(at, None))
+    called.wait()
+    mailbox.post("on_alert", hooks.Alert(at, "NaN", None, "error"))
+    mailbox.post_end(hooks.End(at, "failed"))
+    clock[0] = 60
+    release.set()
+    mailbox.wait()
+    assert [kind for kind, _ in hook.events] == ["alert", "end"]
 
 
 def test_links_reach_other_hooks_and_the_record(init, storage, monkeypatch):

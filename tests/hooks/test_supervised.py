@@ -6,7 +6,7 @@ from determined_lite.record import _trackers
 from determined_lite.record._state import open_log
 from determined_lite.storage._locate import open_store
 from tests.support.beaker import serving_beaker
-from tests.support.processes import run_script, write_script
+from tests.support.processes import run_script, wait_until, write_script
 
 KILLED_ONCE = """
     import os, signal, sys
@@ -31,12 +31,12 @@ def test_the_supervisor_reports_a_killed_child_to_the_scripts_hooks(slack, stora
     with serving_beaker(tmp_path) as beaker:
         beaker.descriptions["01JOB"] = "words"
         output = det_lite(tmp_path, "run", "--run", "lm", "--", sys.executable, script, env=env)
+        wait_until(lambda: ("01JOB", "[failed at step 7] words") in beaker.updates)  # it may go on alone
     link = f"<{beaker.url}/ex/01JOB|Beaker>"
     assert slack.messages == [
         f"Run `lm`\n:x: Failed at step 7: `the command was killed by SIGKILL`\n{link}",
         f"Run `lm`, attempt 2\n:white_check_mark: Completed at step 7\n{link}",
     ]
-    assert ("01JOB", "[failed at step 7] words") in beaker.updates
     assert slack.SECRET not in output
     assert not any(
         slack.SECRET.encode() in path.read_bytes() for path in storage.rglob("*") if path.is_file()

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 import signal
@@ -8,7 +9,7 @@ import pytest
 
 import determined_lite as det
 from determined_lite import errors, hooks
-from determined_lite.hooks import _attached
+from determined_lite.hooks import _attached, _sync
 from determined_lite.record import _trackers
 from determined_lite.record._state import open_log
 from determined_lite.storage._locate import open_store
@@ -46,7 +47,7 @@ def states(results):
     return [(result["attempt"], result["state"]) for result in results]
 
 
-def test_wandb_online_is_one_run_that_drops_nothing(init, wandb, storage, tmp_path):
+def test_wandb_online_is_one_run_that_drops_nothing(init, wandb, storage):
     crash_and_resume(init, hooks.WandB("p", "team", mode="online"), hooks.WandB(mode="online"))
 
     [(run_id, run)] = wandb.runs.items()
@@ -57,7 +58,7 @@ def test_wandb_online_is_one_run_that_drops_nothing(init, wandb, storage, tmp_pa
     assert run["exit_codes"] == [1, 0]
     assert about(storage)["links"]["W&B"] == {"url": f"{wandb.address}/team/p/runs/{run_id}", "id": run_id}
     assert _trackers.resolve_run(open_store(storage), run_id) == "lm"
-    assert sync(tmp_path) == []
+    assert sync() == []
 
 
 def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_path, monkeypatch, caplog):
@@ -68,11 +69,25 @@ def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_p
     assert f"det-lite sync --storage {storage}" in caplog.text
 
     wandb.refusing = True
-    assert states(sync(tmp_path, expect=1)) == [(1, "failed"), (2, "waiting")]
+    assert states(sync(expect=1)) == [(1, "failed"), (2, "waiting")]
     wandb.refusing = False
-    assert sync(tmp_path, "--run", "another") == []
-    assert states(sync(tmp_path, "--run", "old-run")) == [(1, "uploaded"), (2, "uploaded")]
-    assert sync(tmp_path) == []
+    assert sync("--run", "another") == []
+
+    # The terminal goes away when the first rows have arrived.
+    with Job(tmp_path, "-m", "determined_lite", "sync") as job:
+        meanwhile = []
+
+        def hang_up():
+            wandb.after_history = lambda: None
+            os.killpg(job.process.pid, signal.SIGKILL)
+            job.wait()
+            meanwhile.extend(result.detail for result in _sync.sync(open_store(storage)))
+
+        wandb.after_history = hang_up
+        wait_until(lambda: len(meanwhile) == 2, describe=lambda: job.output)
+    assert meanwhile == ["another det-lite sync is uploading it", "an earlier attempt goes first"]
+    wait_until(lambda: states(sync("--run", "old-run")) == [(2, "uploaded")])
+    assert sync() == []
     assert losses(wandb, "old-run") == BOTH_ATTEMPTS
 
 
@@ -83,8 +98,8 @@ def test_comet_continues_online_what_began_offline(init, comet, storage, tmp_pat
     assert len(list(elsewhere.rglob("*.zip"))) == 1
     assert comet.values("loss") == BOTH_ATTEMPTS[6:]
 
-    assert states(sync(tmp_path)) == [(1, "uploaded")]
-    assert sync(tmp_path) == []
+    assert states(sync()) == [(1, "uploaded")]
+    assert sync() == []
     assert sorted(comet.values("loss")) == sorted(BOTH_ATTEMPTS)
     assert comet.values("validation/loss") == [(8, 0.5)]
     [(key, made)] = comet.experiments.items()
@@ -119,7 +134,8 @@ def test_a_killed_attempt_loses_nothing_and_a_live_one_is_left_alone(wandb, stor
         if whole_machine:
             wait_until(lambda: list(folder.rglob("*.wandb")))
             for process in psutil.Process(job.process.pid).children(recursive=True):
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
         job.send(signal.SIGKILL)
         job.wait()
         watcher.wait_for("lm, attempt 1, to W&B: uploaded")
@@ -151,15 +167,15 @@ def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum, durin
     assert wandb.runs["abc"]["exit_codes"][-1] == 0
 
 
-def test_what_the_service_refused_can_be_uploaded_later(init, wandb, tmp_path, monkeypatch, caplog):
+def test_what_the_service_refused_can_be_uploaded_later(init, wandb, monkeypatch, caplog):
     wandb.refusing = True
     with init(hooks=[patient(hooks.WandB(id="abc", mode="online"))]) as ctx:
         wait_until(lambda: "W&B failed, and training goes on" in caplog.text)
         ctx.train.report_training_metrics(1, {"loss": 1.0})
     assert "det-lite sync" in caplog.text
     wandb.refusing = False
-    monkeypatch.setenv("DET_LITE_LEASE_SECONDS", "0.01")
-    assert states(sync(tmp_path)) == [(1, "uploaded")]
+    monkeypatch.setenv("DET_LITE_LEASE_SECONDS", "1e-9")
+    assert states(sync()) == [(1, "uploaded")]
     assert losses(wandb, "abc") == [(1, 1.0)]
 
 
@@ -218,12 +234,12 @@ def test_an_id_that_is_used_again_in_a_new_storage_is_uploaded_again(init, wandb
         hook = patient(hooks.WandB(id="abc", dir=tmp_path / "scratch"))
         with init(hooks=[hook], checkpoint_storage=storage) as ctx:
             ctx.train.report_training_metrics(1, {"loss": value})
-        assert states(sync(tmp_path, "--storage", storage)) == [(1, "uploaded")]
+        assert states(sync("--storage", storage)) == [(1, "uploaded")]
     assert losses(wandb, "abc") == [(1, 0), (1, 1)]
 
 
 def test_neither_an_outage_at_the_start_nor_a_full_disk_loses_the_attempt(
-    init, wandb, storage, tmp_path, monkeypatch, caplog
+    init, wandb, storage, monkeypatch, caplog
 ):
     unsynced, folder = storage / _trackers.UNSYNCED, storage / _trackers.place("wandb", "abc") / "1"
     unsynced.parent.mkdir(parents=True)
@@ -235,8 +251,8 @@ def test_neither_an_outage_at_the_start_nor_a_full_disk_loses_the_attempt(
     start, *rest = (folder / "journal.jsonl").read_text().splitlines(keepends=True)
     (folder / "journal.jsonl").write_text("".join([start, '["log", {"ro\n', *rest]))
     (folder / "finished").unlink()
-    monkeypatch.setenv("DET_LITE_LEASE_SECONDS", "0.01")
-    assert states(sync(tmp_path)) == [(1, "uploaded")]
+    monkeypatch.setenv("DET_LITE_LEASE_SECONDS", "1e-9")
+    assert states(sync()) == [(1, "uploaded")]
     assert losses(wandb, "abc") == [(1, 1.0)]
 
 
