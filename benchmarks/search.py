@@ -24,6 +24,7 @@ from determined_lite.launch._search_worker import SearchWorker
 from determined_lite.launch._trial_job import trial_job
 from determined_lite.search._experiment import Experiment
 from determined_lite.search._loading import load_experiment
+from determined_lite.search._presence import Presence
 from determined_lite.search._trial import TrialLog, TrialSpec
 from determined_lite.storage._locate import open_store
 from tests.support import servers, stores
@@ -97,8 +98,9 @@ def race(folder, arguments):
 
 def enter_without_running(experiment, until):
     """Give the log the entries that trials up to `until` would have left."""
+    worker = Presence(experiment.store, experiment.name).worker
     while experiment.state.created < until:
-        trial = experiment.take({"id": "nobody"})
+        trial = experiment.take(worker)
         spec = TrialSpec(**trial_job(experiment, trial, CPU, {}).trial)
         TrialLog(experiment.store, spec).enter_rungs(16, 16, trial.point[0], trial.point[0])
         experiment.end(trial, "completed")

@@ -139,9 +139,6 @@ class SearchWorker:
             if self._experiment.is_asked_to_stop:
                 self.request_stop(StopReason.COMMAND)
                 return bool(self._slots)
-            if self._experiment.is_asked_to_stop:
-                self.request_stop(StopReason.COMMAND)
-                return bool(self._slots)
             self._release_strays()
             gone = {name for name, alive in others.items() if alive is False}
             while (
