@@ -49,7 +49,9 @@ def _build(commands: Mapping[str, str], groups: Mapping[str, str], arguments: Se
             parents[group] = _new_app(groups[group])
             app.add_typer(parents[group], name=group)
         module, _, function = commands[name].rpartition(".")
-        parents[group].command(word)(getattr(importlib.import_module(f"{__package__}.{module}"), function))
+        command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        # Left to itself, typer cuts the summary off at the terminal's edge.
+        parents[group].command(word, short_help=(command.__doc__ or "").partition("\n")[0])(command)
     return app
 
 

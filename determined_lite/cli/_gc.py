@@ -27,7 +27,9 @@ def gc(
     experiment: _naming.Experiment = None,
     keep_latest: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Keep each run's N newest checkpoints. With other rules: 1."),
+        typer.Option(
+            min=1, metavar="N", help="Keep each run's N newest checkpoints. Default with other rules: 1."
+        ),
     ] = None,
     keep_best: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Also keep the N best by --metric.")
@@ -76,7 +78,7 @@ def gc(
     of_experiment = [Item(None, "experiment", doomed.name, 0)] if doomed else []
     items, deleted, problems = of_experiment + plan.items, None, plan.unreadable
     if not as_json:
-        _text.write([*_listed(items), *map(_text.plain, plan.notes), _total(items)])
+        _text.write([*_listed(items), *map(_text.plain, plan.notes), _total(store, items)])
     refused = bool(items) and not dry_run and not (yes or (not as_json and _is_confirmed()))
     if items and not dry_run and not refused:
         if doomed:
@@ -161,10 +163,11 @@ def _listed(items: Sequence[Item]) -> list[str]:
     return _text.table(("RUN", "DELETE", "STEP", "SIZE", "ID"), rows, right=(2, 3)) if rows else []
 
 
-def _total(items: Sequence[Item]) -> str:
+def _total(store: ObjectStore, items: Sequence[Item]) -> str:
+    where = _text.plain(store.url)
     if not items:
-        return "There is nothing to delete."
-    return f"Deleting {_text.counted(len(items), 'item')} would free {_text.size(_size(items))}."
+        return f"There is nothing to delete in {where}."
+    return f"Deleting {_text.counted(len(items), 'item')} would free {_text.size(_size(items))} in {where}."
 
 
 def _is_confirmed() -> bool:

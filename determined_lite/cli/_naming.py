@@ -40,7 +40,7 @@ Run = Annotated[
 Runs = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[RUN]...",
+        metavar="RUN",
         help="Runs' names, or their unique starts.",
         autocompletion=complete_run,
         show_default=False,

@@ -21,7 +21,9 @@ _POLL_SECONDS = 0.25
 def stop(
     run: Annotated[
         str | None,
-        typer.Argument(metavar="[RUN]", autocompletion=_naming.complete_run, show_default=False),
+        typer.Argument(
+            metavar="RUN", help="A run's name, or its unique start.", autocompletion=_naming.complete_run
+        ),
     ] = None,
     storage: _options.Storage = None,
     experiment: Annotated[
@@ -29,9 +31,10 @@ def stop(
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return only when it has ended.")] = False,
 ) -> None:
-    """Ask a run to save and end as cancelled. Any machine that can write to its storage can do this.
+    """Ask a run to save and end as cancelled.
 
-    Its supervisor neither restarts nor requeues it. Starting it again by hand continues it.
+    Any machine that can write to its storage can do this. Its supervisor neither restarts nor requeues it.
+    Starting it again by hand continues it.
     """
     if run is not None and experiment is None:
         _stop_run(open_store(storage), run, wait)

@@ -10,7 +10,8 @@ from determined_lite.constants import RECORD_ROOT
 from determined_lite.record import _gc_rules, _heartbeat, _layout, _lookup, _purging, _retention
 from determined_lite.record._gc_rules import Garbage, Wishes
 from determined_lite.record._holder import Holder
-from determined_lite.record._state import RunState, open_log
+from determined_lite.record._manifest import read_manifest
+from determined_lite.record._state import RunLog, RunState, open_log
 from determined_lite.storage._store import ObjectStore, UnfinishedWrite
 
 CHECKPOINT = "checkpoint"
@@ -113,20 +114,7 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
             raise errors.RunInUse(f"Run {name!r} is running. End it first, with `det-lite stop --wait`.")
     garbage = _gc_rules.garbage(state, wishes, seems_lost=seems_lost, is_gone=is_gone)
 
-    commits = [state.checkpoints[uuid] for uuid in garbage.unwanted]
-    items = [Item(name, CHECKPOINT, commit.uuid, commit.size, commit.step) for commit in commits]
-    items += [Item(name, HALF_DELETED, uuid, sum(_sizes(store, uuid))) for uuid in garbage.deleting]
-    for uuid in garbage.drafts + garbage.doubtful:
-        sizes = [*_sizes(store, uuid)]
-        if uuid in state.intents or ((sizes or _has_manifest(store, uuid)) and _purging.is_own(log, uuid)):
-            items.append(Item(name, UNFINISHED_SAVE, uuid, sum(sizes)))
-    owned = _lookup.for_each(store, lambda item: _purging.is_own(log, item.id), items)
-    if foreign := [item.id for item, is_own in zip(items, owned, strict=True) if not is_own]:
-        items = [item if is_own else item._replace(size=0) for item, is_own in zip(items, owned, strict=True)]
-        plan.notes.append(
-            f"The log of run {name!r} names folders that are not its own. They stay, and only the log "
-            f"forgets them: {', '.join(foreign)}."
-        )
+    items = _checkpoint_items(plan, name, log, garbage)
     if (size := _removal_size(plan, name, state, garbage)) is not None:
         items.append(Item(name, WHOLE_RUN, name, size))
 
@@ -141,6 +129,30 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
             f"Run {name!r} keeps all its checkpoints: none has the validation metric {wishes.keep.metric!r}."
         )
     return RunPlan(name, state, heartbeat, garbage, items)
+
+
+def _checkpoint_items(plan: Plan, name: str, log: RunLog, garbage: Garbage) -> list[Item]:
+    store, state = plan.store, log.state
+    commits = [state.checkpoints[uuid] for uuid in garbage.unwanted]
+    items = [Item(name, CHECKPOINT, commit.uuid, commit.size, commit.step) for commit in commits]
+    items += [Item(name, HALF_DELETED, uuid, sum(_sizes(store, uuid))) for uuid in garbage.deleting]
+    for uuid in garbage.drafts + garbage.doubtful:
+        sizes, stage = [*_sizes(store, uuid)], _stage(store, uuid)
+        if uuid in state.intents or ((sizes or stage) and _purging.is_own(log, uuid)):
+            items.append(Item(name, UNFINISHED_SAVE, uuid, sum(sizes)))
+            if sizes and stage == "written":
+                plan.notes.append(
+                    f"Save {uuid} of run {name!r} was written whole, and only not committed. "
+                    "To keep it, copy its folder first."
+                )
+    owned = _lookup.for_each(store, lambda item: _purging.is_own(log, item.id), items)
+    if foreign := [item.id for item, is_own in zip(items, owned, strict=True) if not is_own]:
+        items = [item if is_own else item._replace(size=0) for item, is_own in zip(items, owned, strict=True)]
+        plan.notes.append(
+            f"The log of run {name!r} names folders that are not its own. They stay, and only the log "
+            f"forgets them: {', '.join(foreign)}."
+        )
+    return items
 
 
 def _removal_size(plan: Plan, name: str, state: RunState, garbage: Garbage) -> int | None:
@@ -163,12 +175,13 @@ def _sizes(store: ObjectStore, prefix: str) -> Iterator[int]:
         yield 0
 
 
-def _has_manifest(store: ObjectStore, uuid: str) -> bool:
+def _stage(store: ObjectStore, uuid: str) -> str | None:
+    """Of its manifest, if there is one."""
     try:
-        store.get(_layout.manifest(uuid), 0, 1)
-    except errors.ObjectNotFound:
-        return False
-    return True
+        manifest = read_manifest(store, uuid)
+    except _lookup.UNREADABLE:
+        return "unreadable"
+    return None if manifest is None else manifest.stage
 
 
 def _add_temporaries(plan: Plan, *, whole_storage: bool) -> None:

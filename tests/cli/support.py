@@ -43,6 +43,7 @@ _SCRIPT = """
                 print("holding")
                 while not stop and not os.path.exists("go"):
                     stop = args.on_stop != "never-ask" and ctx.preempt.should_preempt()
+                    open(f"held-{attempt}", "w").close()
                     time.sleep(0.02)
             if stop and args.on_stop == "crash":
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -17,18 +17,14 @@ RANDOM = {"name": "random", "max_trials": 3}
 REMOVAL = ("gc", "--remove", "--yes", "--experiment")
 
 
-def wait_for_a_save(trial, job):
-    wait_until(lambda: open_log(open_store(), trial).state.checkpoints, describe=lambda: job.output)
-
-
 def trials():
     return [(run["state"], run["attempts"]) for run in as_json("runs", "--experiment", "sweep")]
 
 
 def test_a_search_is_stopped_whole_continued_less_a_trial_and_removed(storage, tmp_path):
-    quick = {"DET_LITE_LEASE_SECONDS": 6}
+    quick = {"DET_LITE_LEASE_SECONDS": 8}
     with search(tmp_path, "--hold", 13, env=quick) as job:
-        wait_for_a_save("sweep-trial-1", job)
+        wait_until((tmp_path / "held-1").exists, describe=lambda: job.output)
         assert "unfinished trial" in det_lite("gc", "--remove", "sweep-trial-1", "-y", expect=1).stderr
         assert "is running" in det_lite(*REMOVAL, "sweep", expect=1).stderr
         det_lite("stop", "--experiment", "sweep", "--wait")
@@ -36,7 +32,7 @@ def test_a_search_is_stopped_whole_continued_less_a_trial_and_removed(storage, t
         assert job.wait() == 130, job.output
 
     with search(tmp_path, "--hold", 13, env=quick) as job:
-        wait_until(lambda: len(open_run("sweep-trial-1").attempts) == 2, describe=lambda: job.output)
+        wait_until((tmp_path / "held-2").exists, describe=lambda: job.output)
         det_lite("stop", "sweep-trial-1")
         wait_until(lambda: open_run("sweep-trial-1").state == "cancelled", describe=lambda: job.output)
         (tmp_path / "go").touch()

@@ -108,6 +108,15 @@ def test_a_killed_run_leaves_no_debris(storage, tmp_path):
     assert resumed_step(storage) == 10
 
 
+def test_the_plan_points_out_a_save_that_lacks_only_its_commit(storage):
+    [uuid] = make_run(storage, [1])
+    for entry in sorted(pathlib.Path(storage, _layout.run("job"), "log").iterdir())[2:]:
+        entry.unlink()
+    end = {"outcome": "failed", "reason": "the commit could not be written"}
+    open_log(open_store(), "job").append(lambda _: {"type": "end", "attempt": 1, "end": end})
+    assert f"Save {uuid} of run 'job' was written whole" in det_lite("gc", "--dry-run").stdout
+
+
 def test_a_live_run_keeps_its_save_its_writes_and_its_name(storage, tmp_path):
     with training(tmp_path, "--hold-save", 30) as job:
         job.wait_for("saving")
