@@ -22,6 +22,7 @@ _STEP_FIELDS = {
     _TRAINER_STATE: "global_step",
     METADATA_FILE: "steps_completed",
 }
+_TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
 _ID_FILE = re.compile(r"\.?wandb[_-](run[_-])?id(\.txt)?", re.IGNORECASE)
 _WANDB_FOLDER = re.compile(r"(?:offline-)?run-\d{8}_\d{6}-(.+)")
 
@@ -41,7 +42,7 @@ def find_checkpoint(path: pathlib.Path) -> Found:
         raise ValueError(f"{path} is a storage of runs already. Give one checkpoint's folder inside it.")
     if path.is_dir() and path.suffix != ".ckpt":
         files = sorted(_lightning_files(path))
-        folders = [item for item in path.iterdir() if re.fullmatch(r"checkpoint-\d+", item.name)]
+        folders = [item for item in path.iterdir() if _TRAINER_FOLDER.fullmatch(item.name) and item.is_dir()]
         if folders:
             ranked = sorted(folders, key=lambda item: int(item.name.partition("-")[2]), reverse=True)
             return _first_whole(path, ranked)
@@ -57,6 +58,9 @@ def find_checkpoint(path: pathlib.Path) -> Found:
 
 def _lightning_files(root: pathlib.Path) -> Iterator[pathlib.Path]:
     for parent, folders, files in os.walk(root):
+        if RECORD_ROOT in folders:  # Its checkpoints belong to other runs.
+            folders.clear()
+            continue
         yield from (pathlib.Path(parent, name) for name in (*files, *folders) if name.endswith(".ckpt"))
         folders[:] = [
             name for name in folders if name not in ("wandb", ".git") and not name.endswith(".ckpt")

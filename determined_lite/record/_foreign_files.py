@@ -57,8 +57,10 @@ def check_whole(path: pathlib.Path) -> None:
         raise Incomplete("is empty")
     if path.suffix == ".safetensors":
         _check_safetensors(path, int.from_bytes(start, "little"))
-    elif start.startswith(_ZIP_START) or (path.suffix == ".ckpt" and start.startswith(_PICKLE_START)):
+    elif start.startswith(_ZIP_START):
         _check_archive(path)
+    elif path.suffix == ".ckpt" and start.startswith(_PICKLE_START):
+        raise Incomplete("is a bare pickle, which cannot be checked (write it again with torch.save)")
     elif path.suffix in _TORCH_SUFFIXES and not start.strip(b"\0"):
         raise Incomplete("begins with zeros")
 

@@ -49,6 +49,9 @@ def test_the_newest_complete_lightning_checkpoint_wins_and_nothing_is_unpickled(
     (folder / "step=140.ckpt").symlink_to("gone")
     write_ckpt(folder / "best.ckpt", 150, resumable=False)
     write_ckpt(folder / "last.ckpt", 80)
+    write_ckpt(folder / "runs/of-another-run/trainer.ckpt", 160)
+    (folder / "runs/.det-lite").mkdir()
+    (tmp_path / "old/checkpoint-170").touch()
 
     out, err = det_lite("import", "old", "--run", "job")
     assert f"{newest} at step 100" in out
@@ -143,6 +146,7 @@ def test_bad_input_and_a_dry_run_write_nothing(tmp_path):
     cut.write_bytes(cut.read_bytes()[:500])
     (tmp_path / "empty").mkdir()
     (tmp_path / "empty.pt").touch()
+    torch.save({"global_step": 4}, tmp_path / "legacy.ckpt", _use_new_zipfile_serialization=False)
     (tmp_path / "cut.safetensors").write_bytes(safetensors.torch.save({"w": torch.ones(9)})[:-4])
     for words, code, message in [
         (["absent"], 2, "does not exist"),
@@ -152,6 +156,7 @@ def test_bad_input_and_a_dry_run_write_nothing(tmp_path):
         (["cut"], 1, "no complete checkpoint"),
         ([cut], 1, "is cut short"),
         (["cut.safetensors"], 1, "is cut short"),
+        (["legacy.ckpt"], 1, "is a bare pickle"),
         (["empty"], 1, "holds no files"),
         (["empty.pt"], 1, "is empty"),
     ]:
