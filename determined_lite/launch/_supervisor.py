@@ -56,7 +56,8 @@ class Supervisor:
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
         """Ask the command to save and leave. Any thread or signal handler may call this."""
-        self._interrupts += reason == StopReason.INTERRUPT
+        if reason == StopReason.INTERRUPT:
+            self._interrupts += 1
         self._note_stop(reason)
 
     def _note_stop(self, reason: StopReason) -> None:
