@@ -47,7 +47,8 @@ class Metered(FilesystemStore):
         if self.refusing:
             raise errors.StorageError("away")
         self.sent += len(data)
-        super().put(key, data if key.endswith("end") or b"!" in data or b"[" in data else b"")
+        if key.endswith("end") or b"!" in data or b"[" in data:  # A flood's zeros need not reach the disk.
+            super().put(key, data)
 
 
 def test_a_flood_is_bounded_and_its_end_is_kept(tmp_path):
