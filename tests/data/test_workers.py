@@ -52,21 +52,13 @@ def workers_in(output):
     return [int(pid) for pid in re.search(r"workers ([\d ]+) ready", output)[1].split()]
 
 
-@pytest.mark.parametrize(
-    ("kind", "method", "signum"),
-    [
-        ("stock", "fork", signal.SIGTERM),
-        ("stock", "fork", signal.SIGINT),
-        ("stock", "spawn", signal.SIGTERM),
-        ("stock", "spawn", signal.SIGINT),
-        ("resumable", "fork", signal.SIGTERM),
-    ],
-)
-def test_the_last_save_survives_a_signal_to_the_process_group(tmp_path, kind, method, signum):
+@pytest.mark.parametrize(("kind", "method"), [("stock", "fork"), ("stock", "spawn"), ("resumable", "fork")])
+def test_the_last_save_survives_signals_to_the_process_group(tmp_path, kind, method):
     script = write_script(tmp_path / "train.py", SCRIPT)
     with Job(tmp_path, script, kind, method, tmp_path / "storage") as job:
         job.wait_for("ready", timeout=120)
-        os.killpg(job.process.pid, signum)
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            os.killpg(job.process.pid, signum)
         job.release()
         assert job.wait() == 0, job.output
         assert all(map(has_ended, workers_in(job.output)))

@@ -49,23 +49,26 @@ def train(storage, run, stop, num_workers, rank=0):
     return seen, bits(state)
 
 
-def stop_after_each_step(rank, storage, size, num_workers):
+def stop_after_each_step(rank, storage, size):
     if size > 1:
         torch.distributed.init_process_group("gloo", f"file://{storage}/group", rank=rank, world_size=size)
-    expected_seen, expected_state = train(storage, "whole", STEPS, num_workers, rank)
+    expected_seen, expected_state = train(storage, "whole", STEPS, 0, rank)
     assert len(expected_seen) == STEPS
-    for stop in range(STEPS + 1):
-        before, _ = train(storage, f"stop-{stop}", stop, num_workers, rank)
-        after, state = train(storage, f"stop-{stop}", STEPS, num_workers, rank)
-        assert before + after == expected_seen, f"stopped after step {stop}"
-        assert state == expected_state, f"stopped after step {stop}"
+    assert train(storage, "whole-with-workers", STEPS, 2, rank) == (expected_seen, expected_state)
+    for num_workers in (0, 2):
+        # Each start takes one step, so the run is stopped after every one, and then started once more.
+        seen = []
+        for stop in [*range(STEPS + 1), STEPS]:
+            more, state = train(storage, f"workers-{num_workers}", stop, num_workers, rank)
+            seen += more
+            assert seen == expected_seen[:stop], f"with {num_workers} workers, at step {stop}"
+        assert state == expected_state, f"with {num_workers} workers"
     return expected_state
 
 
-@pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("size", [1, 2])
-def test_stopping_after_each_step_changes_no_bit(tmp_path, size, num_workers):
-    states = run_ranks(stop_after_each_step, size, tmp_path, size, num_workers, timeout=240)
+def test_stopping_after_each_step_changes_no_bit(tmp_path, size):
+    states = run_ranks(stop_after_each_step, size, tmp_path, size, timeout=240)
     assert size == 1 or states[0] != states[1]  # each rank has batch-norm statistics of its own
 
 

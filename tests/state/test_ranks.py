@@ -191,6 +191,8 @@ def resume_sharded(rank, storage, size):
         join_group(rank, size, storage)
     state = sharded_state(1)
     with start(storage) as ctx:
+        with pytest.raises(errors.StateMismatch, match="reshard="):
+            ctx.checkpoint.resume(state)
         assert ctx.checkpoint.resume(state, reshard=["model", "optimizer"]) == 1
     loaded = bits(state)
     take_step(state)

@@ -9,6 +9,7 @@ import xxhash
 from torch import nn
 
 from determined_lite import data, errors, open_run
+from determined_lite.state import _generators
 from determined_lite.storage._locate import open_store
 from tests.state.support import (
     bits,
@@ -57,6 +58,16 @@ def test_the_generators_continue(tmp_path):
     seed_everything(2)
     resume(tmp_path, {})
     assert (draws(), draws()) == expected
+
+
+@pytest.mark.parametrize("library", ["python", "numpy", "torch"])
+def test_a_generator_that_cannot_be_restored_is_never_skipped(tmp_path, monkeypatch, library):
+    states = _generators.capture()
+    states[library] = {"bit_generator": "MT19937"} if library == "numpy" else states[library][:2]
+    monkeypatch.setattr(_generators, "capture", lambda: states)
+    save_steps(tmp_path, 1)
+    with pytest.raises(errors.CheckpointCorrupt, match=r"rank-0\.json"):
+        resumed_weights(tmp_path)
 
 
 @pytest.mark.parametrize("file", ["weights-00000.safetensors", "rank-0.json", "state.json"])

@@ -5,6 +5,7 @@ import logging
 import pathlib
 import random
 import signal
+import socket
 import ssl
 import subprocess
 import traceback
@@ -18,7 +19,6 @@ from determined_lite import errors, storage
 from determined_lite.storage import _transfer
 from determined_lite.storage._locate import open_store
 from tests.storage.trees import TREE, read_tree, write_tree
-from tests.support import servers
 from tests.support.faulty_front import FaultyFront, refusal
 from tests.support.processes import Job, run_script, wait_until, write_script
 from tests.support.stores import azure_connection_string
@@ -128,19 +128,8 @@ def test_the_direct_client_speaks_tls_and_signs_as_botocore_does(
 ):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-keyout",
-        key,
-        "-out",
-        certificate,
-    ]
-    subprocess.run([*command, *subject], check=True, capture_output=True)
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key]
+    subprocess.run([*command, "-out", certificate, *subject], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     front = FaultyFront(moto_server)
@@ -307,10 +296,18 @@ def test_ctrl_c_ends_the_retries_and_aborts_the_upload(front, tmp_path):
     assert unfinished_uploads(open_store(front.location)) == []
 
 
+@pytest.fixture
+def closed_port():
+    """Held, so that no other test's server can take it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 @pytest.mark.parametrize("kind", ["s3", "azure"])
-def test_an_endpoint_that_never_answers_fails_soon_and_shows_no_secret(kind, caplog):
+def test_an_endpoint_that_never_answers_fails_soon_and_shows_no_secret(kind, caplog, closed_port):
     caplog.set_level(logging.INFO)
-    url, secret = f"http://127.0.0.1:{servers.free_port()}", "".join(["hunter", "2"])
+    url, secret = f"http://127.0.0.1:{closed_port}", "".join(["hunter", "2"])
     configs = {
         "s3": {"bucket": "b", "endpoint_url": url, "access_key": "key", "secret_key": secret},
         "azure": {"container": "b", "account_url": f"{url}/test", "credential": f"sv=1&sig={secret}"},

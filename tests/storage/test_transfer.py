@@ -186,14 +186,21 @@ def test_a_background_thread_can_upload_while_the_interpreter_exits(store, any_s
 
 def test_only_the_main_thread_at_a_terminal_gets_a_bar(tmp_path):
     script = """
-        import threading, time
+        import sys, threading, time
         from determined_lite.storage import _parallel, _progress
 
-        def transfer(name):
-            _progress.Progress(name, 10).run([_parallel.Task(lambda: time.sleep(1))], 1)
+        def transfer(name, expects_bar):
+            def work():
+                time.sleep(0.2)
+                while expects_bar and progress._bar is None:
+                    time.sleep(0.01)
 
-        threading.Thread(target=transfer, args=["Background"]).start()
-        transfer("Foreground [/x]")
+            progress = _progress.Progress(name, 10)
+            progress.run([_parallel.Task(work)], 1)
+
+        _progress._QUIET_SECONDS = 0
+        threading.Thread(target=transfer, args=["Background", False]).start()
+        transfer("Foreground [/x]", sys.stderr.isatty())
     """
     command = [sys.executable, write_script(tmp_path / "bar.py", script)]
     ours, theirs = pty.openpty()

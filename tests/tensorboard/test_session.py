@@ -63,7 +63,7 @@ def test_the_thread_stores_unasked_and_ends_with_the_session(root):
     folder = session.path
     session.report(row(1, {"a": 1}))
     session.sync_soon()
-    wait_until(lambda: (root / "trial").exists() and curves(root / "trial"))
+    wait_until(lambda: any(b"Determined/a" in path.read_bytes() for path in root.glob("trial/*")))
     session.report(row(2, {"a": 1}))
     session.close()
     assert curves(root / "trial") == {"Determined/a": [(1, 1), (2, 1)]}
@@ -145,7 +145,7 @@ def test_during_an_outage_the_backlog_waits_on_disk(bucket, root, monkeypatch):
     assert curves(root / "trial") == {"Determined/a": points(range(200), 1)}
 
 
-def test_a_failed_last_sync_says_where_the_files_are(bucket):
+def test_a_failed_last_sync_says_where_the_files_are(bucket, temporary_folder):
     session = begin(bucket)
     session.start()
     session.report(row(1, {"a": 1}))
@@ -154,6 +154,7 @@ def test_a_failed_last_sync_says_where_the_files_are(bucket):
     with pytest.raises(errors.StorageError, match="refused") as caught:
         session.close()
     assert str(session.path) in str(caught.value)
+    assert list(temporary_folder.iterdir()) == [session.path], "with a lease it would be swept"
     assert (session.path / "trace.json").exists()
     [events] = session.path.rglob("*tfevents*")
     assert curves(events.parent) == {"Determined/a": [(1, 1)]}
