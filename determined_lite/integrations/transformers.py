@@ -28,6 +28,7 @@ __all__ = ["DetCallback"]
 logger = logging.getLogger(__name__)
 
 _STATE_FILE = "trainer_state.json"
+_POSITIONS = ("epoch", "num_input_tokens_seen")
 _LOCK_FILE = "_det-lite.lock"  # push_to_hub leaves out what begins with an underscore
 
 
@@ -227,7 +228,9 @@ class DetCallback(TrainerCallback):
             self._run.report(TRAINING, state.global_step, logs)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
-        self._run.report(VALIDATION, state.global_step, metrics or {})
+        # Each of several datasets would repeat these, and a master refuses a report that repeats a name.
+        own = {name: value for name, value in (metrics or {}).items() if name not in _POSITIONS}
+        self._run.report(VALIDATION, state.global_step, own)
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         self._run.report("test", state.global_step, metrics or {})

@@ -96,6 +96,14 @@ def test_another_runs_leftovers_in_the_output_folder_cost_no_checkpoint(train, t
     assert len(list(newer.parent.glob("checkpoint-*"))) == 1
 
 
+def test_a_master_takes_the_evaluation_of_each_dataset(server, fake_master, tmp_path):
+    settings = {"two_evaluations": True, "arguments": {"max_steps": 6}}
+    server.run(tmp_path, SCRIPT, json.dumps(settings), env=fake_master.allocate())
+    (row,) = fake_master.metrics("validation")
+    assert {"eval_a_loss", "eval_b_loss"} <= row.keys()
+    assert fake_master.checkpoints[fake_master.latest_checkpoint]["metadata"]["steps_completed"] == 6
+
+
 def test_settings_that_would_lose_work_are_refused(train):
     assert "callback.attach(trainer)" in train(way="add_callback", expect=1)
     assert "save_only_model" in train(arguments={"save_only_model": True}, expect=1)

@@ -33,7 +33,7 @@ trainer = transformers.Trainer(
     model,
     transformers.TrainingArguments(**arguments),
     train_dataset=rows,
-    eval_dataset=rows[:8],
+    eval_dataset={"a": rows[:4], "b": rows[4:8]} if settings.get("two_evaluations") else rows[:8],
     callbacks=[callback] if way == "callbacks" else [],
 )
 if way == "attach":
