@@ -51,7 +51,7 @@ def delete_checkpoints(
             before = {key[len(storage_id) + 1 :]: size for key, size in catalog.store.list(storage_id)}
             left = _paths.survivors(before, patterns)
             if patterns and dry_run:
-                _check_deletable(catalog, storage_id)
+                catalog.check_deletable(storage_id)
             elif patterns:
                 left = _delete(catalog, storage_id, patterns)
         except (errors.Error, ValueError) as error:
@@ -77,16 +77,6 @@ def delete_checkpoints(
         failure.survivors = survivors
         raise failure
     return survivors
-
-
-def _check_deletable(catalog: Catalog, storage_id: str) -> None:
-    """Raise what a real deletion would be refused with."""
-    owner = catalog._owner(storage_id)
-    if owner is None:
-        with contextlib.suppress(errors.CheckpointNotFound):
-            catalog.check_unrecorded(storage_id, any_folder=True)
-    elif owner.run is not None:
-        catalog._log_without_live_save(owner.run, storage_id)
 
 
 def _delete(catalog: Catalog, storage_id: str, patterns: Sequence[str]) -> dict[str, int]:

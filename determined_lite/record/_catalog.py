@@ -1,5 +1,6 @@
 """Finding, pinning and deleting checkpoints by id, whichever run or tool made them."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -86,7 +87,7 @@ class Catalog:
         """
         owner = self._owner(uuid)
         if owner is None:
-            self.check_unrecorded(uuid, any_folder)
+            self._check_unrecorded(uuid, any_folder)
             self.store.delete_tree(uuid)
         elif owner.run is None:
             write_tombstone(self.store, uuid, None)
@@ -104,7 +105,7 @@ class Catalog:
 
         owner = self._owner(uuid)
         if owner is None:
-            self.check_unrecorded(uuid, any_folder=True)
+            self._check_unrecorded(uuid, any_folder=True)
             return _managers.delete_matching(self.store, uuid, globs)
         log = None if owner.run is None else self._log_without_live_save(owner.run, uuid)
         left = _paths.survivors({entry.path: entry.size for entry in owner.files}, globs)
@@ -117,6 +118,15 @@ class Catalog:
             kept = [entry for entry in owner.files if entry.path in left]
             write_manifest(self.store, owner._replace(files=kept, partial=True))
         return _managers.delete_matching(self.store, uuid, globs)
+
+    def check_deletable(self, uuid: str) -> None:
+        """Raise what `delete(any_folder=True)` would be refused with. One that is gone is no error."""
+        owner = self._owner(uuid)
+        if owner is None:
+            with contextlib.suppress(errors.CheckpointNotFound):
+                self._check_unrecorded(uuid, any_folder=True)
+        elif owner.run is not None:
+            self._log_without_live_save(owner.run, uuid)
 
     def _owner(self, uuid: str) -> Manifest | None:
         """The stored manifest, at any stage. If it is lost, an open log may still know the run."""
@@ -135,7 +145,7 @@ class Catalog:
             raise errors.Error(f"Checkpoint {uuid} is not committed: run {run!r} may still be writing it.")
         return log
 
-    def check_unrecorded(self, uuid: str, any_folder: bool) -> None:
+    def _check_unrecorded(self, uuid: str, any_folder: bool) -> None:
         # Not list_files(), which follows links and so fails on a dangling one.
         paths = [item.key.partition("/")[2] for item in self.store.list(uuid)]
         if not paths:

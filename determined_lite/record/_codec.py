@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from determined_lite import errors
-from determined_lite.record import _shapes
+from determined_lite.record import _checks
 from determined_lite.storage._store import ObjectStore
 
 FORMAT = 1
@@ -36,7 +36,7 @@ def encode(document: dict[str, Any]) -> bytes:
     return wrap(to_json(document))
 
 
-def read(store: ObjectStore, key: str, shape: _shapes.Shape | None = None) -> dict[str, Any] | None:
+def read(store: ObjectStore, key: str, shape: _checks.Shape | None = None) -> dict[str, Any] | None:
     """The document at `key`, or None if there is none."""
     try:
         data = store.get(key)
@@ -56,7 +56,7 @@ def read(store: ObjectStore, key: str, shape: _shapes.Shape | None = None) -> di
         document = json.loads(parts[3], object_hook=_untag_float if tagged else None)
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
-        _shapes.check(document, shape or {})
+        _checks.check(document, shape or {})
         return document
 
 

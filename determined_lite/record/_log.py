@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from determined_lite import errors
-from determined_lite.record import _codec, _shapes
+from determined_lite.record import _checks, _codec
 from determined_lite.record._snapshot import SnapshotEncoder
 from determined_lite.storage._store import ObjectStore
 
@@ -142,7 +142,7 @@ class Log(Generic[State]):
     def _load_snapshot(self) -> bool:
         """Whether there is one, and it is a snapshot of this log."""
         try:
-            snapshot = _codec.read(self.store, self._snapshot_key, {"length": _shapes.is_count})
+            snapshot = _codec.read(self.store, self._snapshot_key, {"length": _checks.is_count})
             if snapshot is None or not snapshot["length"]:
                 return False
             with _codec.interpreting(self.store, self._snapshot_key):

@@ -1,237 +1,175 @@
-"""What each field of the record may hold.
-
-A checksum shows only that a document is as somebody wrote it. These tests run where it is read, so that
-a wrong value is reported as damage to that file, and not met later as some other error.
-"""
+"""What each field of a run's record may hold."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
-Test = Callable[[Any], bool]
-Shape = Mapping[str, Test]
+from determined_lite.record._checks import (
+    YEAR_9999,
+    Shape,
+    all_optional,
+    check,
+    dict_of,
+    exactly,
+    having,
+    is_count,
+    is_flag,
+    is_mapping,
+    is_number,
+    is_text,
+    is_time,
+    list_of,
+    of,
+    one_of,
+    optional,
+    or_none,
+)
 
-Row = TypeVar("Row", bound=NamedTuple)
+_kind = one_of("files", "state")
 
-_ABSENT = object()
-_YEAR_9999 = 253_370_000_000
-
-
-def check(document: Any, shape: Shape) -> None:
-    """Raise `ValueError` unless each field that `shape` names passes its test."""
-    for name, test in shape.items():
-        value = document.get(name, _ABSENT)
-        if not test(value):
-            raise ValueError(f"it lacks {name!r}" if value is _ABSENT else f"its {name} is {value!r:.200}")
-
-
-def row(kind: type[Row], fields: Any, shape: Shape) -> Row:
-    """The named tuple that a JSON list stands for."""
-    check(dict(zip(kind._fields, fields, strict=True)), shape)
-    return kind._make(fields)
-
-
-def _of(*kinds: type) -> Test:
-    return lambda value: type(value) in kinds
-
-
-def _one_of(*choices: str) -> Test:
-    return lambda value: value in choices
-
-
-def _or_none(test: Test) -> Test:
-    return lambda value: value is None or test(value)
-
-
-def _optional(test: Test) -> Test:
-    return lambda value: value is _ABSENT or test(value)
-
-
-def _all_optional(**shape: Test) -> Shape:
-    return {name: _optional(test) for name, test in shape.items()}
-
-
-def _list_of(test: Test) -> Test:
-    return lambda value: type(value) in (list, tuple) and all(map(test, value))
-
-
-def _dict_of(test: Test) -> Test:
-    return lambda value: type(value) is dict and all(map(test, value.values()))
-
-
-def _having(shape: Shape) -> Test:
-    fields = shape.items()
-    return lambda value: type(value) is dict and all(test(value.get(name, _ABSENT)) for name, test in fields)
-
-
-def _exactly(shape: Shape) -> Test:
-    has_fields = _having(shape)
-    return lambda value: has_fields(value) and value.keys() <= shape.keys()
-
-
-def is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**63
-
-
-def _is_time(value: Any) -> bool:
-    """A moment, or a duration, in seconds."""
-    return type(value) in (float, int) and 0 <= value < _YEAR_9999
-
-
-def _number(value: Any) -> bool:
-    return type(value) in (float, int)
-
-
-def _text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-_flag, _mapping = _of(bool), _of(dict)
-_kind = _one_of("files", "state")
-
-_identity = _exactly(
+_identity = exactly(
     {
-        "user": _text,
-        "script": _text,
-        "arguments": _list_of(_text),
-        "array_task": _or_none(_text),
-        "files": _dict_of(_text),
-        **_all_optional(folder=_or_none(_text), call=is_count),
+        "user": is_text,
+        "script": is_text,
+        "arguments": list_of(is_text),
+        "array_task": or_none(is_text),
+        "files": dict_of(is_text),
+        **all_optional(folder=or_none(is_text), call=is_count),
     }
 )
-_about = _having(
-    _all_optional(
-        hparams=_mapping,
-        seed=_of(int),
-        identity=_or_none(_identity),
-        launch=_or_none(_identity),
-        experiment=_or_none(_text),
-        trial=_or_none(is_count),
-        imported=_mapping,
-        hooks=_having(_all_optional(epochs=_number)),
-        links=_dict_of(_having({"url": _or_none(_text), "id": _or_none(_text)})),
-        trackers=_dict_of(_mapping),
+_about = having(
+    all_optional(
+        hparams=is_mapping,
+        seed=of(int),
+        identity=or_none(_identity),
+        launch=or_none(_identity),
+        experiment=or_none(is_text),
+        trial=or_none(is_count),
+        imported=is_mapping,
+        hooks=having(all_optional(epochs=is_number)),
+        links=dict_of(having({"url": or_none(is_text), "id": or_none(is_text)})),
+        trackers=dict_of(is_mapping),
     )
 )
-_holder = _having(
+is_holder = having(
     {
-        "host": _text,
-        "pid_space": _text,
+        "host": is_text,
+        "pid_space": is_text,
         "pid": lambda pid: is_count(pid) and 0 < pid < 2**31,
-        "process_start": _text,
-        "job": _or_none(_text),
-        "job_start": _text,
+        "process_start": is_text,
+        "job": or_none(is_text),
+        "job_start": is_text,
     }
 )
 
-_SUMMARY = _all_optional(
+_SUMMARY = all_optional(
     steps_completed=is_count,
-    training=_mapping,
-    validation=_mapping,
-    progress=lambda share: _number(share) and not (share < 0 or share > 1),  # NaN can be reported
-    status=_text,
-    save_seconds=_is_time,
-    time=_is_time,
+    training=is_mapping,
+    validation=is_mapping,
+    progress=lambda share: is_number(share) and not (share < 0 or share > 1),  # NaN can be reported
+    status=is_text,
+    save_seconds=is_time,
+    time=is_time,
 )
-HEARTBEAT = {**_SUMMARY, "time": _is_time}
-_end = _having(
+HEARTBEAT = {**_SUMMARY, "time": is_time}
+_end = having(
     {
         **_SUMMARY,
-        "outcome": _one_of("completed", "preempted", "cancelled", "failed"),
-        "reason": _or_none(_text),
-        "trained": _optional(_flag),
+        "outcome": one_of("completed", "preempted", "cancelled", "failed"),
+        "reason": or_none(is_text),
+        "trained": optional(is_flag),
     }
 )
 
-_START: Shape = {"holder": _holder, "lease": lambda lease: _number(lease) and 0 < lease < math.inf}
-POINT: Shape = {"uuid": _text, "attempt": is_count, "position": is_count, "step": _or_none(is_count)}
+HOLD: Shape = {"holder": is_holder, "lease": lambda lease: is_number(lease) and 0 < lease < math.inf}
+POINT: Shape = {"uuid": is_text, "attempt": is_count, "position": is_count, "step": or_none(is_count)}
 _COMMIT: Shape = {
     **POINT,
-    "steps_completed": _or_none(is_count),
+    "steps_completed": or_none(is_count),
     "kind": _kind,
     "size": is_count,
-    "validation": _dict_of(_number),
+    "validation": dict_of(is_number),
 }
-_IDS: Shape = {"uuids": _list_of(_text)}
+_IDS: Shape = {"uuids": list_of(is_text)}
 
-_EVERY_ENTRY: Shape = {"type": _text, "time": _is_time}
+EVERY_ENTRY: Shape = {"type": is_text, "time": is_time}
 _ENTRIES: Mapping[str, Shape] = {
-    "attempt": {**_START, "base": _or_none(_text), "about": _about},
+    "attempt": {**HOLD, "base": or_none(is_text), "about": _about},
     "about": {"about": _about},
-    "base": {"attempt": is_count, "base": _or_none(_text)},
+    "base": {"attempt": is_count, "base": or_none(is_text)},
     "stop": {"attempt": is_count},
     "end": {"attempt": is_count, "end": _end},
-    "metadata": {"metadata": _mapping},
-    "intent": {"attempt": is_count, "uuid": _text},
+    "metadata": {"metadata": is_mapping},
+    "intent": {"attempt": is_count, "uuid": is_text},
     "commit": _COMMIT,
     "abandon": _IDS,
-    "score": {"uuid": _text, "validation": _COMMIT["validation"]},
-    "damaged": {"uuid": _text},
-    "trim": {"uuid": _text, "size": is_count},
-    "pins": {"uuid": _text, "pins": _list_of(_text)},
+    "score": {"uuid": is_text, "validation": _COMMIT["validation"]},
+    "damaged": {"uuid": is_text},
+    "trim": {"uuid": is_text, "size": is_count},
+    "pins": {"uuid": is_text, "pins": list_of(is_text)},
     "delete": _IDS,
     "purged": _IDS,
     "remove": {"about": _about},
-    "clearing": {"by": _or_none(_having(_START))},
+    "clearing": {"by": or_none(having(HOLD))},
 }
 
-_ABOUT_A_RUN: Shape = {"hparams": _mapping, "seed": _of(int)}
+_ABOUT_A_RUN: Shape = {"hparams": is_mapping, "seed": of(int)}
 
 SNAPSHOT: Shape = {
     "about": _about,
-    "metadata": _mapping,
-    "attempts": _list_of(_of(list)),
-    "checkpoints": _list_of(_of(list)),
-    "intents": _dict_of(is_count),
-    "abandoned": _list_of(_text),
-    "deleting": _list_of(_text),
+    "metadata": is_mapping,
+    "attempts": list_of(of(list)),
+    "checkpoints": list_of(of(list)),
+    "intents": dict_of(is_count),
+    "abandoned": list_of(is_text),
+    "deleting": list_of(is_text),
     "removals": is_count,
-    "removing": _or_none(_about),
-    "clearing": _or_none(_having(_START)),
+    "removing": or_none(_about),
+    "clearing": or_none(having(HOLD)),
 }
 ATTEMPT_IN_SNAPSHOT: Shape = {
-    **_START,
+    **HOLD,
     "number": is_count,
-    "started": _is_time,
-    "base": _or_none(_of(list)),
-    "ended": _or_none(_is_time),
-    "end": _or_none(_end),
-    "stop_requested": _flag,
+    "started": is_time,
+    "base": or_none(of(list)),
+    "ended": or_none(is_time),
+    "end": or_none(_end),
+    "stop_requested": is_flag,
 }
 COMMIT_IN_SNAPSHOT: Shape = {
     **_COMMIT,
-    "time": _is_time,
-    "pins": _list_of(_text),
-    "damaged": _flag,
-    "partial": _flag,
+    "time": is_time,
+    "pins": list_of(is_text),
+    "damaged": is_flag,
+    "partial": is_flag,
 }
 
 MANIFEST: Shape = {
-    "run": _or_none(_text),
+    "run": or_none(is_text),
     "kind": _kind,
-    "metadata": _mapping,
-    "stage": _one_of("writing", "written", "deleted"),
-    "partial": _flag,
-    "files": _list_of(
-        lambda row: type(row) is list and _text(row[0]) and is_count(row[1]) and _or_none(_text)(row[2])
+    "metadata": is_mapping,
+    "stage": one_of("writing", "written", "deleted"),
+    "partial": is_flag,
+    "files": list_of(
+        lambda row: type(row) is list and is_text(row[0]) and is_count(row[1]) and or_none(is_text)(row[2])
     ),
 }
 
 PROVENANCE: Shape = {
-    **dict.fromkeys(["directory", "python", "determined_lite", "host", "system"], _text),
-    "command": _list_of(_text),
-    "packages": _dict_of(_text),
-    "job": _dict_of(_text),
-    "git": _or_none(
-        _having({"commit": _or_none(_text), "branch": _or_none(_text), "dirty": _or_none(_flag)})
+    **dict.fromkeys(["directory", "python", "determined_lite", "host", "system"], is_text),
+    "command": list_of(is_text),
+    "packages": dict_of(is_text),
+    "job": dict_of(is_text),
+    "git": or_none(
+        having({"commit": or_none(is_text), "branch": or_none(is_text), "dirty": or_none(is_flag)})
     ),
 }
 
-_batches = _list_of(_mapping)
+_batches = list_of(is_mapping)
 
 
 def check_entry(entry: dict[str, Any]) -> None:
-    check(entry, _EVERY_ENTRY)
+    check(entry, EVERY_ENTRY)
     check(entry, _ENTRIES.get(entry["type"], {}))
 
 
@@ -248,7 +186,7 @@ def is_metric_row(row: Any) -> bool:
         and type(step) is int
         and step >= 0
         and type(time) in (float, int)
-        and 0 <= time < _YEAR_9999
+        and 0 <= time < YEAR_9999
         and type(metrics) is dict
         and (batches is None or _batches(batches))
     )

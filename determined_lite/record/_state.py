@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from determined_lite.record import _layout, _shapes
+from determined_lite.record import _checks, _layout, _shapes
 from determined_lite.record._log import Entry, Log
 from determined_lite.record._manifest import Kind
 from determined_lite.storage._store import ObjectStore, check_name
@@ -163,7 +163,7 @@ class RunState:
         return {**vars(self), "checkpoints": list(self.checkpoints.values())}
 
     def load_snapshot(self, snapshot: dict[str, Any]) -> None:
-        _shapes.check(snapshot, _shapes.SNAPSHOT)
+        _checks.check(snapshot, _shapes.SNAPSHOT)
         self.about, self.metadata = snapshot["about"], snapshot["metadata"]
         self.intents, self.abandoned = snapshot["intents"], snapshot["abandoned"]
         self.deleting = snapshot["deleting"]
@@ -171,14 +171,14 @@ class RunState:
         self.clearing = snapshot["clearing"]
         self.attempts = []
         for fields in snapshot["attempts"]:
-            attempt = _shapes.row(AttemptEntry, fields, _shapes.ATTEMPT_IN_SNAPSHOT)
+            attempt = _checks.row(AttemptEntry, fields, _shapes.ATTEMPT_IN_SNAPSHOT)
             if attempt.base is not None:
-                attempt = attempt._replace(base=(base := _shapes.row(Point, attempt.base, _shapes.POINT)))
+                attempt = attempt._replace(base=(base := _checks.row(Point, attempt.base, _shapes.POINT)))
                 self._check_attempt(base.attempt)
             self.attempts.append(attempt)
             if attempt.number != len(self.attempts):
                 raise ValueError("its attempts are out of order")
-        commits = [_shapes.row(Commit, row, _shapes.COMMIT_IN_SNAPSHOT) for row in snapshot["checkpoints"]]
+        commits = [_checks.row(Commit, row, _shapes.COMMIT_IN_SNAPSHOT) for row in snapshot["checkpoints"]]
         self.checkpoints = {item.uuid: item._replace(pins=tuple(item.pins)) for item in commits}
         for uuid in (*self.checkpoints, *self.intents, *self.abandoned, *self.deleting):
             check_name(uuid, "checkpoint id")

@@ -10,8 +10,8 @@ import bisect
 import struct
 from typing import Any, NamedTuple
 
+from determined_lite.record._checks import check
 from determined_lite.record._log import Entry
-from determined_lite.record._shapes import check
 from determined_lite.search import _shapes
 from determined_lite.search._asha import WORST
 from determined_lite.search._plan import Plan
