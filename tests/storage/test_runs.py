@@ -21,17 +21,17 @@ def save_state(ctx, step):
 
 
 def test_a_folder_that_turns_read_only_fails_each_kind_of_save(folder_storage, monkeypatch):
-    mkdir = os.mkdir
+    mkdir = pathlib.Path.mkdir
 
-    def refuse_checkpoints(path, *mode):  # Real permissions do not bind root.
+    def refuse_checkpoints(path, **options):  # Real permissions do not bind root.
         if os.path.dirname(path) == folder_storage:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        mkdir(path, *mode)
+        mkdir(path, **options)
 
     with core.init(checkpoint_storage=folder_storage, run="job", keep=core.Keep(latest=1)) as ctx:
         save(ctx, 1)
         with monkeypatch.context() as patch:
-            patch.setattr(os, "mkdir", refuse_checkpoints)
+            patch.setattr(pathlib.Path, "mkdir", refuse_checkpoints)
             for saving in (save, save_state):
                 with pytest.raises(errors.StorageError, match="Permission denied"):
                     saving(ctx, 2)
