@@ -17,10 +17,6 @@ class InvalidHP(Error):
 class MissingExtra(Error, ImportError):
     """A feature needs an optional dependency that is not installed."""
 
-    @classmethod
-    def needed_for(cls, feature: str, extra: str) -> "MissingExtra":
-        return cls(f"{feature} needs the '{extra}' extra: install determined-lite[{extra}].")
-
 
 class StorageError(Error, OSError):
     """Storage could not be read or written."""

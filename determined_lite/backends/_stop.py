@@ -48,21 +48,28 @@ _ENDINGS = {
 }
 
 
-class Interruptions:
-    """What signal handlers and other threads leave for the training thread. It takes no lock."""
+class StopRequests:
+    """The greatest request so far. Threads and signal handlers add theirs without a lock."""
 
     def __init__(self) -> None:
         self.reason = StopReason.NONE
+
+    def request_stop(self, reason: int) -> None:
+        request = StopReason(reason)
+        # Python switches threads and runs handlers only at calls and loops, so this overwrites nothing.
+        if request > self.reason:
+            self.reason = request
+
+
+class Interruptions(StopRequests):
+    """What signal handlers and other threads leave for the training thread. It takes no lock."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self.error: Exception | None = None
         self.checks: list[Callable[[], None]] = []  # each raises what failed in its background
         self._committing = False
         self._deferred: BaseException | None = None
-
-    def request_stop(self, reason: int) -> None:
-        request = StopReason(reason)
-        # With no call between the test and the assignment, no signal's request is written over.
-        if request > self.reason:
-            self.reason = request
 
     def fail(self, error: Exception) -> None:
         """Make every later call raise `error`."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._extras import missing_extra
 from determined_lite.data._order import Order, Position
 from determined_lite.ranks._layout import detect_layout
 
@@ -44,7 +45,7 @@ class ResumableLoader:
         try:
             import torch
         except ImportError as error:
-            raise errors.MissingExtra.needed_for("ResumableLoader", "torch") from error
+            raise missing_extra("ResumableLoader", "torch") from error
         from determined_lite.data import _fetch
 
         if isinstance(dataset, torch.utils.data.IterableDataset) or not (

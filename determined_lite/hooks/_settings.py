@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 
-from determined_lite import errors
+from determined_lite._extras import missing_extra
 
 
 def check_types(hook: object, kind: type, **arguments: object) -> None:
@@ -25,4 +25,4 @@ def check_installed(hook: object, module: str, extra: str) -> None:
     """Without importing it. A mere folder of that name, as W&B leaves in projects, does not count."""
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
-        raise errors.MissingExtra.needed_for(f"The {type(hook).__name__} hook", extra)
+        raise missing_extra(f"The {type(hook).__name__} hook", extra)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 from determined_lite import errors
+from determined_lite._extras import missing_extra
 from determined_lite.hooks import _client_process as files
 from determined_lite.record._trackers import TITLES
 
@@ -101,7 +102,7 @@ def _execute(arguments: list[str], stdin: int = subprocess.DEVNULL) -> "subproce
 
 def _explained(tracker: str, output: str) -> str:
     if "No module named" in output:
-        return str(errors.MissingExtra.needed_for(f"Uploading to {TITLES[tracker]}", tracker))
+        return str(missing_extra(f"Uploading to {TITLES[tracker]}", tracker))
     return _gist(output)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from determined_lite import core, errors
+from determined_lite._extras import missing_extra
 from determined_lite.constants import TRAINING, VALIDATION
 
 try:
@@ -20,7 +21,7 @@ try:
     else:
         from lightning.pytorch import Callback
 except ImportError as error:
-    raise errors.MissingExtra.needed_for("integrations.lightning", "lightning") from error
+    raise missing_extra("integrations.lightning", "lightning") from error
 
 from determined_lite.integrations._lightning_position import Position
 from determined_lite.integrations._trainer_run import Start, TrainerRun

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from determined_lite import core, errors
+from determined_lite._extras import missing_extra
 from determined_lite.constants import TRAINING, VALIDATION
 from determined_lite.integrations._trainer_run import TrainerRun
 from determined_lite.integrations._wrapping import wrapped
@@ -21,7 +22,7 @@ try:
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import rotate_checkpoints
 except ImportError as error:
-    raise errors.MissingExtra.needed_for("integrations.transformers", "transformers") from error
+    raise missing_extra("integrations.transformers", "transformers") from error
 
 __all__ = ["DetCallback"]
 

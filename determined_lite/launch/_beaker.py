@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from determined_lite import _secrets, errors
+from determined_lite._extras import missing_extra
 from determined_lite.hooks._beaker import client_config
 from determined_lite.launch._beaker_settings import Settings
 from determined_lite.launch._beaker_tasks import Task
@@ -15,7 +16,7 @@ try:
     from beaker import beaker_pb2
     from beaker.exceptions import BeakerError
 except ImportError as error:
-    raise errors.MissingExtra.needed_for("det-lite launch beaker", "beaker") from error
+    raise missing_extra("det-lite launch beaker", "beaker") from error
 
 _RESULTS = "/results"
 _DEADLINE_SECONDS = 30

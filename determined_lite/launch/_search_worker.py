@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from determined_lite import errors
-from determined_lite.backends._stop import StopReason
+from determined_lite.backends._stop import StopReason, StopRequests
 from determined_lite.launch._devices import Share
 from determined_lite.launch._job import Result
-from determined_lite.launch._stopping import StopRequests, next_or_none
+from determined_lite.launch._stopping import next_or_none
 from determined_lite.launch._supervisor import Supervisor
 from determined_lite.launch._trial_job import trial_job
 from determined_lite.record._holder import Holder
@@ -86,11 +86,11 @@ class SearchWorker:
 
     @property
     def stop(self) -> StopReason:
-        return self._requests.greatest
+        return self._requests.reason
 
     def request_stop(self, reason: StopReason) -> None:
         """Any thread or signal handler may call this."""
-        self._requests.add(reason)
+        self._requests.request_stop(reason)
         for slot in self._slots.copy():
             slot.supervisor.request_stop(reason)
 

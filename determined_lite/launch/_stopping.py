@@ -15,20 +15,6 @@ _Item = TypeVar("_Item")
 _TICK = 0.5
 
 
-class StopRequests:
-    """Threads and signal handlers add to it without a lock, and none can overwrite another's request."""
-
-    def __init__(self) -> None:
-        self._reasons = {StopReason.NONE}
-
-    def add(self, reason: StopReason) -> None:
-        self._reasons.add(reason)
-
-    @property
-    def greatest(self) -> StopReason:
-        return max(self._reasons.copy())
-
-
 def next_or_none(items: queue.SimpleQueue[_Item]) -> _Item | None:
     """It waits only briefly: handlers run on the main thread, but a signal can wake another in its place."""
     try:

@@ -13,14 +13,14 @@ from typing import Any
 
 from determined_lite import _secrets, errors
 from determined_lite._background import Periodic
-from determined_lite.backends._stop import StopReason
+from determined_lite.backends._stop import StopReason, StopRequests
 from determined_lite.backends._supervision import Held, Orders, Reported
 from determined_lite.hooks._relay import Relay
 from determined_lite.launch._child import Child
 from determined_lite.launch._job import Job, Result
 from determined_lite.launch._nodes import Event, NodeExit, Peers
 from determined_lite.launch._processes import ProcessTree
-from determined_lite.launch._stopping import StopRequests, next_or_none
+from determined_lite.launch._stopping import next_or_none
 from determined_lite.launch._verdict import Exit, Verdict, blame, judge, local_exit, made_progress
 from determined_lite.record._heartbeat import read_heartbeat
 from determined_lite.record._launches import launch_identity
@@ -62,12 +62,12 @@ class Supervisor:
 
     def _note_stop(self, reason: StopReason) -> None:
         """One Ctrl-C can reach every machine, so only this one's are counted."""
-        self._requests.add(reason)
+        self._requests.request_stop(reason)
         self._events.put(None)
 
     @property
     def _stop(self) -> StopReason:
-        return self._requests.greatest
+        return self._requests.reason
 
     def run(self) -> Result:
         with ProcessTree() as tree:

@@ -10,8 +10,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from determined_lite._extras import missing_extra
 from determined_lite.backends._supervision import Orders
-from determined_lite.errors import MissingExtra
 from determined_lite.launch._verdict import blame, shell_code
 
 ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
@@ -28,7 +28,7 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     except ImportError:
-        missing = str(MissingExtra.needed_for("Starting several ranks", "torch"))
+        missing = str(missing_extra("Starting several ranks", "torch"))
         if orders:
             orders.report("refused", error=missing)
         raise SystemExit(missing) from None

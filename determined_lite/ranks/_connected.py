@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from determined_lite._extras import missing_extra
 from determined_lite.errors import MissingExtra, RankFailed
 from determined_lite.ranks._group import Group
 from determined_lite.ranks._layout import Layout
@@ -20,7 +21,7 @@ from determined_lite.ranks._waits import BACKGROUND, LOCAL, WORLD, Wait, name_ra
 try:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 except ImportError as error:
-    raise MissingExtra.needed_for("A job with several ranks", "torch") from error
+    raise missing_extra("A job with several ranks", "torch") from error
 
 from determined_lite.ranks._circle import Circle, Events, Failure
 from determined_lite.ranks._collectives import StoreGroup, describe_error

@@ -4,7 +4,7 @@ import importlib.util
 import warnings
 from typing import Any
 
-from determined_lite import errors
+from determined_lite._extras import missing_extra
 from determined_lite.search import _names
 from determined_lite.search._space import Dimension, Point, Space
 from determined_lite.search._state import ExperimentState
@@ -15,7 +15,7 @@ STARTUP_TRIALS = 10
 
 def require_optuna() -> None:
     if importlib.util.find_spec("optuna") is None:
-        raise errors.MissingExtra.needed_for("sampler: tpe", "optuna")
+        raise missing_extra("sampler: tpe", "optuna")
 
 
 def suggest(space: Space, state: ExperimentState, trial: int) -> Point:

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._extras import missing_extra
 
 _SAFETENSORS_CODES = {
     name: code
@@ -32,7 +33,7 @@ def import_torch() -> Any:
     try:
         import torch
     except ImportError as error:
-        raise errors.MissingExtra.needed_for("Loading torch tensors", "torch") from error
+        raise missing_extra("Loading torch tensors", "torch") from error
     return torch
 
 

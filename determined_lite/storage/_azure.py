@@ -10,6 +10,7 @@ import requests
 import requests.adapters
 
 from determined_lite import errors
+from determined_lite._extras import missing_extra
 from determined_lite.storage import _parallel
 from determined_lite.storage._bucket import (
     CONNECT_TIMEOUT,
@@ -25,7 +26,7 @@ try:
     import azure.core.exceptions as azure_errors
     from azure.storage.blob import BlobBlock, BlobPrefix, ContainerClient
 except ImportError as error:
-    raise errors.MissingExtra.needed_for("Azure storage", "azure") from error
+    raise missing_extra("Azure storage", "azure") from error
 
 _BROKEN_CONNECTION = (
     azure_errors.ServiceRequestError,

@@ -260,7 +260,8 @@ def test_plain_torchrun_restarts_its_workers_on_the_same_store_and_a_file_stops_
     )
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    with Job(tmp_path, *torchrun, script, env={**NO_DNS, "DET_LITE_STOP_FILE": "halt"}) as job:
+    env = {**NO_DNS, "DET_LITE_STOP_FILE": "halt", "PYTHONWARNINGS": "ignore:This process"}  # of the fork
+    with Job(tmp_path, *torchrun, script, env=env) as job:
         job.wait_for("training", 120)
         (tmp_path / "halt").touch()
         assert job.wait() == 0, job.output

@@ -3,7 +3,7 @@
 import os
 from typing import Any, SupportsFloat
 
-from determined_lite import errors
+from determined_lite._extras import missing_extra
 from determined_lite.tensorboard import _paths
 from determined_lite.tensorboard.metric_writers._base import MetricWriter
 
@@ -18,7 +18,7 @@ class TorchWriter(MetricWriter):
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
-            raise errors.MissingExtra.needed_for("TorchWriter", "torch") from error
+            raise missing_extra("TorchWriter", "torch") from error
         make_writer: Any = SummaryWriter
         self.writer = make_writer(os.path.abspath(_paths.get_base_path({}) if log_dir is None else log_dir))
 
