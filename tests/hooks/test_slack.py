@@ -123,3 +123,9 @@ def test_a_dead_webhook_does_not_hold_the_exit_or_reach_the_log(init, slack, cap
     wait_until(lambda: "Slack could not be told" in caplog.text)
     assert "very-secret" not in caplog.text
     assert not any(b"very-secret" in path.read_bytes() for path in storage.rglob("*.json"))
+
+
+def test_a_webhook_in_the_environment_is_not_used_unasked(init, slack):
+    with init() as ctx:
+        ctx.alert("nobody listens")
+    assert slack.arrivals == []

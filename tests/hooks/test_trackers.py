@@ -55,6 +55,9 @@ def test_wandb_online_is_one_run_that_drops_nothing(init, wandb, storage):
     assert losses(wandb, run_id) == BOTH_ATTEMPTS
     assert wandb.history(run_id)[-1]["validation/loss"] == 0.5
     assert wandb.config(run_id)["opt"] == {"lr": 2}
+    # What define_metric() sent, by protobuf field: 1 is a name, 2 a pattern, 5 the axis's place from 1.
+    defined = wandb.config(run_id)["_wandb"]["m"]
+    assert {defined[each["5"] - 1]["1"] for each in defined if each.get("2") == "*"} == {"steps_completed"}
     assert run["exit_codes"] == [1, 0]
     assert about(storage)["links"]["W&B"] == {"url": f"{wandb.address}/team/p/runs/{run_id}", "id": run_id}
     assert _trackers.resolve_run(open_store(storage), run_id) == "lm"
