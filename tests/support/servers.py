@@ -4,13 +4,13 @@ import contextlib
 import os
 import pathlib
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import urllib.error
 import urllib.request
 
+from determined_lite.testing._ranks import free_port
 from tests.support.offline import OFFLINE_ENVIRONMENT
 from tests.support.processes import wait_until
 
@@ -18,12 +18,6 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 ACCESS_KEY, SECRET_KEY = "testkey", "testsecret"
 AZURE_ACCOUNT, AZURE_KEY = "test", "dGVzdGtleQ=="
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def find_program(name):

@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+import secrets
 import socket
 import subprocess
 import tempfile
@@ -11,7 +12,6 @@ import time
 import pytest
 
 from tests.support.processes import wait_until
-from tests.support.servers import free_port
 
 _SCRIPT = pathlib.Path(__file__).parents[2] / ".ci/slurm-up.sh"
 
@@ -44,11 +44,11 @@ class Slurm:
 
 def _three_free_ports():
     while True:
-        first = free_port()
+        first = 20_000 + secrets.randbelow(9000)  # below those that the kernel hands out
         try:
-            for port in (first + 1, first + 2):
+            for port in range(first, first + 3):
                 socket.create_server(("127.0.0.1", port)).close()
-        except (OSError, OverflowError):
+        except OSError:
             continue
         return first
 
