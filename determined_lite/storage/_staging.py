@@ -57,8 +57,9 @@ def discard(folder: pathlib.Path) -> None:
 
 def keep(folder: pathlib.Path) -> bool:
     """Put a folder out of every sweep's reach, from any process. False if it is gone."""
-    with contextlib.suppress(OSError), _opened(_lease(folder)) as descriptor:
-        with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The failure may be that no descriptor is left.
+            descriptor = stack.enter_context(_opened(_lease(folder)))
             fcntl.flock(descriptor, fcntl.LOCK_SH)  # Its maker may be dead, and a sweep under way.
         _lease(folder).unlink()
     _unlock(folder)

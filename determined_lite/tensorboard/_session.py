@@ -316,13 +316,14 @@ class EventSession:
                 sequence.spill(self.path / _UNSENT / folder, everything=everything)
 
     def _rescue(self) -> str:
+        lines = []
         try:
             self._spill(everything=True)
         except OSError as error:
-            return f"The latest events could not be kept on this machine either: {error}"
-        if self._folder is None or not _staging.keep(self._folder):
-            return "No events were waiting to be stored."
-        return f"The files are kept in {self._folder}; `tensorboard --logdir` shows them there."
+            lines.append(f"The latest events could not be kept on this machine either: {error}")
+        if self._folder is not None and _staging.keep(self._folder):
+            lines.append(f"The files are kept in {self._folder}; `tensorboard --logdir` shows them there.")
+        return "\n".join(lines) or "No events were waiting to be stored."
 
     def _remove_folder(self) -> None:
         if self._folder is not None:

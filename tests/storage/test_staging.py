@@ -11,7 +11,7 @@ import pytest
 
 from determined_lite import errors
 from determined_lite.storage import _staging
-from tests.support.processes import Job, wait_until, write_script
+from tests.support.processes import Job, run_script, wait_until, write_script
 
 STAGES = """
     from determined_lite.storage import _staging
@@ -59,6 +59,23 @@ def test_a_copy_that_a_failure_named_is_never_swept(staging, caplog, failure):
     assert f"kept in {folder}" in f"{caught.value} {caplog.text}"
     stage_once()
     assert os.listdir(staging) == [folder.name] and (folder / "weights").exists()
+
+
+def test_a_process_that_has_run_out_of_descriptors_can_keep_a_copy(staging, tmp_path):
+    source = """
+        import resource
+        from determined_lite.storage import _staging
+
+        folder = _staging.make_folder(None)
+        (folder / "weights").write_text("weeks of work")
+        with _staging.keeping_on_failure(folder):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+            (folder / "weights").read_text()
+    """
+    output = run_script(tmp_path, write_script(tmp_path / "leak.py", source), expect=1)
+    stage_once()
+    [weights] = staging.glob("*/weights")
+    assert f"kept in {weights.parent}" in output
 
 
 def test_a_folder_that_is_kept_as_a_sweep_arrives_stays(staging, monkeypatch):

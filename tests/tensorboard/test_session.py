@@ -11,7 +11,7 @@ from boto3.exceptions import S3UploadFailedError
 from determined_lite import errors
 from determined_lite.storage._filesystem import FilesystemStore
 from determined_lite.tensorboard import _events
-from determined_lite.tensorboard._session import EventSession, bucket_pause
+from determined_lite.tensorboard._session import _UNSENT, EventSession, bucket_pause
 from tests.support.processes import run_script, wait_until, write_script
 from tests.tensorboard.support import UserWriter, curves, points, row
 
@@ -158,6 +158,17 @@ def test_a_failed_last_sync_says_where_the_files_are(bucket, temporary_folder):
     assert (session.path / "trace.json").exists()
     [events] = session.path.rglob("*tfevents*")
     assert curves(events.parent) == {"Determined/a": [(1, 1)]}
+
+
+def test_files_are_kept_even_if_the_latest_events_find_no_room_beside_them(bucket, temporary_folder):
+    session = begin(bucket)
+    session.report(row(1, {"a": 1}))
+    (session.path / _UNSENT).write_text("in the way")
+    bucket.failure = "refused"
+    with pytest.raises(errors.StorageError, match="could not be kept") as caught:
+        session.close()
+    assert list(temporary_folder.iterdir()) == [session.path], "with a lease it would be swept"
+    assert f"kept in {session.path}" in str(caught.value)
 
 
 def test_the_last_sync_outlasts_a_failure_that_the_store_does_not_retry(bucket, root):
