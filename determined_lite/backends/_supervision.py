@@ -144,9 +144,15 @@ def watch_stop_file(request_stop: Callable[[StopReason], object]) -> Periodic | 
     path = pathlib.Path(name).absolute()
 
     def look() -> None:
-        with contextlib.suppress(FileNotFoundError):
-            named = StopReason.__members__.get(path.read_text(errors="replace").strip())
-            request_stop(named or StopReason.SUPERVISOR)
+        try:
+            text = path.read_text(errors="replace")
+        except FileNotFoundError:
+            return
+        except OSError:
+            if not os.path.exists(path):
+                raise
+            text = ""  # It is another user's, say.
+        request_stop(StopReason.__members__.get(text.strip()) or StopReason.SUPERVISOR)
 
     watch = Periodic("Reading the stop file", look, _STOP_FILE_INTERVAL)
     watch.wake()

@@ -245,11 +245,11 @@ def test_a_closed_output_does_not_end_training(tmp_path):
     assert stored_output(tmp_path / "storage", run.name, 1).count("x" * 1000) == 1000
 
 
-def test_the_users_own_stop_file_is_heeded(tmp_path):
+def test_the_users_own_stop_file_is_heeded_even_if_it_cannot_be_read(tmp_path):
     write_counter(tmp_path)
     with start(tmp_path, "run", *TRAIN, env={"DET_LITE_STOP_FILE": "halt"}) as job:
         job.wait_for("listening")
-        (tmp_path / "halt").touch()
+        (tmp_path / "halt").mkdir()  # Permissions do not bind root.
         assert job.wait() == 75
     assert len(only_run(tmp_path).checkpoints()) == 1
 
