@@ -172,9 +172,11 @@ class _Claimant:
             if not state.completed or not state.resume_candidates() or self._differences(identity, state):
                 continue
             processes = {Holder.stored(attempt.holder) for attempt in state.attempts}
-            unfinished = (other.state for _, other in self._open_each(sweep) if not other.state.completed)
-            if any(Holder.stored(each.holder) in processes for run in unfinished for each in run.attempts):
-                return self._begin(name, log)
+            for _, other in self._open_each(sweep):
+                holders = {Holder.stored(attempt.holder) for attempt in other.state.attempts}
+                # Hydra goes on after a failed job, so this process may have just finished the last such one.
+                if holders & processes and (not other.state.completed or self._holder in holders):
+                    return self._begin(name, log)
         return None
 
     def _differences(self, identity: Identity, state: RunState) -> list[str]:

@@ -5,10 +5,25 @@ import pytest
 import determined_lite
 from tests.frameworks.forking import EXAMPLES
 from tests.frameworks.support import check_kill_and_resume, only_run, steps
-from tests.support.processes import run_script
+from tests.support.processes import run_script, write_script
 
 SCRIPT = EXAMPLES / "hydra/train.py"
 SHORT = ["steps=40", "save_steps=10"]
+
+FAILS_ONCE = """
+    import hydra
+    from determined_lite import core
+
+    @hydra.main(version_base=None)
+    def main(cfg):
+        with core.init(hparams=cfg) as ctx:
+            if not ctx.checkpoint.resume({"progress": {}}):
+                print("training anew")
+                ctx.checkpoint.save({"progress": {}}, 1).wait()
+                assert cfg.seed != 1
+
+    main()
+"""
 
 
 @pytest.mark.xdist_group("frameworks")
@@ -39,6 +54,12 @@ class TestExample:
         assert runs() == [(2, "completed", 2, [2]), (4, "completed", 2, [3, 4]), (5, "completed", 1, [5])]
         assert "resuming" not in server.run(tmp_path, *command)
         assert len(runs()) == 6
+
+    def test_jobs_that_completed_after_a_failed_one_are_not_trained_again(self, server, tmp_path):
+        command = [write_script(tmp_path / "sweep.py", FAILS_ONCE), "--multirun", "+seed=0,1,2"]
+        assert server.run(tmp_path, *command, expect=1).count("training anew") == 3
+        assert "training anew" not in server.run(tmp_path, *command)
+        assert [run.state for run in determined_lite.list_runs(tmp_path / "storage")] == ["completed"] * 3
 
     def test_storage_in_the_timestamped_folder_is_warned_of(self, server, tmp_path):
         command, relative = [SCRIPT, "steps=1", "hydra.job.chdir=true"], {"DET_LITE_STORAGE": "runs"}
