@@ -58,8 +58,6 @@ def test_wandb_online_is_one_run_that_drops_nothing(init, wandb, storage):
     # What define_metric() sent, by protobuf field: 1 is a name, 2 a pattern, 5 the axis's place from 1.
     defined = wandb.config(run_id)["_wandb"]["m"]
     assert {defined[each["5"] - 1]["1"] for each in defined if each.get("2") == "*"} == {"steps_completed"}
-    axis, others = wandb.config(run_id)["_wandb"]["m"][:2]  # define_metric(), by protobuf field number
-    assert (axis["1"], others["2"], others["5"]) == ("steps_completed", "*", 1)
     assert run["exit_codes"] == [1, 0]
     assert about(storage)["links"]["W&B"] == {"url": f"{wandb.address}/team/p/runs/{run_id}", "id": run_id}
     assert _trackers.resolve_run(open_store(storage), run_id) == "lm"
