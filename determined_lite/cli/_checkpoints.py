@@ -59,7 +59,10 @@ def checkpoints(
     """
     action = words[0] if len(words) > 1 else None
     if action not in (None, *_ACTIONS) or len(words) > (3 if action == "download" else 2):
-        raise ValueError(f"Give one run, or one of {', '.join(_ACTIONS)} and then one checkpoint.")
+        raise ValueError(
+            f"Give one run to list its checkpoints, or one of {', '.join(_ACTIONS)} and then one checkpoint. "
+            "`det-lite gc` deletes checkpoints."
+        )
     for flag, given, owner in (
         ("--overwrite", overwrite, "download"),
         ("--reason", reason is not None, "pin"),

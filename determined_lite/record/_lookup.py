@@ -101,7 +101,8 @@ def find_checkpoint(store: ObjectStore, typed: str) -> str:
         raise _ambiguous(typed, "checkpoint", matches)
     if not matches and not any(store.list_names(typed)):  # Determined's have no manifest
         raise errors.CheckpointNotFound(
-            f"There is no checkpoint {typed!r} in {store.url}. `det-lite checkpoints RUN` lists a run's."
+            f"There is no checkpoint {typed!r} in {store.url}. Give an id, RUN@STEP or RUN@latest; "
+            "`det-lite checkpoints RUN` lists a run's."
         )
     return matches[0] if matches else typed
 
@@ -112,7 +113,7 @@ def _checkpoint_at(run: str, state: RunState, step: str) -> str:
     commits = list(state.checkpoints.values())
     found = commits[-1:] if step == "latest" else [commit for commit in commits if commit.step == int(step)]
     if not found:
-        where = "" if step == "latest" else f" at step {step}"
+        where = "" if step == "latest" else f" at step {step}. `det-lite checkpoints RUN` lists them"
         raise errors.CheckpointNotFound(f"Run {run!r} has no checkpoint{where}.")
     if len(found) > 1:
         raise _ambiguous(f"{run}@{step}", "checkpoint", [commit.uuid for commit in found])

@@ -66,6 +66,11 @@ def _target(name: object, value: Any) -> Any:
         return value
     if adapter := _generators.adapt(value):
         return adapter
+    if _is(value, "torch.utils.data", "DataLoader"):
+        raise TypeError(
+            f"{_tree.show((name,))} is a DataLoader, which cannot save its position. Use "
+            "determined_lite.data.ResumableLoader(dataset, batch_size=...), or leave it out of the state."
+        )
     raise TypeError(
         f"{_tree.show((name,))} is of type {type(value).__name__}, which resume() cannot refill in place. "
         f"Put plain values in a dict or list, as in state['progress'] = {{{name!r}: ...}}, and read them "

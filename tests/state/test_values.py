@@ -226,6 +226,7 @@ def test_unsupported_values_are_refused_with_their_path(tmp_path):
         ({"step": 3}, r"state\['step'\] is of type int.*in a dict or list"),
         ({"name": "abc"}, r"state\['name'\] is of type str.*in a dict or list"),
         ({"pair": (1, 2)}, "cannot refill in place"),
+        ({"data": torch.utils.data.DataLoader([1])}, r"state\['data'\] is a DataLoader.*ResumableLoader"),
         ({1: []}, "must be strings"),
         (torch.nn.Linear(1, 1), "must map names to objects"),
         ({"a": {"b": [0, object()]}}, r"state\['a'\]\['b'\]\[1\]: it is an object of type builtins.object"),
