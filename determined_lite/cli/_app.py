@@ -5,20 +5,34 @@ import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+import typer.core
 
 from determined_lite import _secrets, errors
 from determined_lite.cli._text import plain_lines
 from determined_lite.constants import VERSION
 
 _SUMMARY = "Run training jobs that can be stopped anywhere and continued exactly."
+_TAKE_A_COMMAND = ("run", "check-resume", "slurm", "beaker")
 
 
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return plain_lines(super().format(record))
+
+
+class _Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        lacks_dashes = "--" not in args and self.name in _TAKE_A_COMMAND
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # By name: newer releases of typer have a private copy of click.
+            if lacks_dashes and type(error).__name__ == "NoSuchOption":
+                hint = "If the unknown option is your script's, put -- before the command."
+                print(f"det-lite: {hint}", file=sys.stderr)
+            raise
 
 
 def run_app(commands: Mapping[str, str], groups: Mapping[str, str]) -> None:
@@ -51,7 +65,8 @@ def _build(commands: Mapping[str, str], groups: Mapping[str, str], arguments: Se
         module, _, function = commands[name].rpartition(".")
         command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         # Left to itself, typer cuts the summary off at the terminal's edge.
-        parents[group].command(word, short_help=(command.__doc__ or "").partition("\n")[0])(command)
+        summary = (command.__doc__ or "").partition("\n")[0]
+        parents[group].command(word, cls=_Command, short_help=summary)(command)
     return app
 
 

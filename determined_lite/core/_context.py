@@ -224,7 +224,10 @@ class Context:
         self.close(exc_val=getattr(sys, "last_value", None) or self._unclosed())
 
     def _unclosed(self) -> BaseException | None:
-        return None if self.preempt._acknowledged else RuntimeError("the script ended without ctx.close()")
+        if self.preempt._acknowledged:
+            return None
+        logger.warning("The run counts as failed, because the script ended without `with` or ctx.close().")
+        return RuntimeError("the script ended without ctx.close()")
 
 
 def _attempt(failures: list[BaseException], step: Callable[[], object]) -> None:

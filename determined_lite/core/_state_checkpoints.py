@@ -104,6 +104,8 @@ class StateCheckpoints:
             return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
 
         request = each(world, call, check_arguments)
+        if world.rank == 0:
+            _warn_of_detached_states(state)
         points = world.decide(call, lambda: self._ledger.resume_points("state"))
         step = None
         if points.own:
@@ -225,6 +227,17 @@ def _with_step(metadata: Mapping[str, Any] | None, steps_completed: Any) -> dict
             f"steps_completed is {step}, but metadata says {metadata['steps_completed']!r}. Remove that."
         )
     return {**metadata, "steps_completed": step}
+
+
+def _warn_of_detached_states(state: Mapping[str, Any]) -> None:
+    """No error, because the script may load the refilled dict itself."""
+    for name, value in state.items():
+        if _kinds.is_detached_state(value):
+            logger.warning(
+                "state[%r] looks like the result of a state_dict() call. resume() refills that dict, and "
+                "DOES NOT RESTORE the optimizer or scheduler. Put the object itself in the state.",
+                name,
+            )
 
 
 def _names(argument: str, names: Iterable[str] | None, targets: Mapping[str, Any]) -> list[str] | None:

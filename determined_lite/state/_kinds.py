@@ -48,6 +48,12 @@ def is_scheduler(value: object) -> bool:
     return _is(value, "torch.optim.lr_scheduler", "LRScheduler")
 
 
+def is_detached_state(value: object) -> bool:
+    """What an optimizer's or a scheduler's `state_dict()` returns."""
+    marks = ({"state", "param_groups"}, {"last_epoch", "_last_lr"})
+    return isinstance(value, dict) and any(keys <= value.keys() for keys in marks)
+
+
 def targets(state: object) -> dict[str, Any]:
     """The object to read or fill for each name of a user's state. None stands for an unused entry."""
     if not isinstance(state, Mapping):

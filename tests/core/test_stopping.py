@@ -180,6 +180,12 @@ def test_a_context_that_is_never_closed_still_stores_its_metrics(launch, run):
     assert run().attempts[-1].reason == "ZeroDivisionError: division by zero" and len(run().metrics()) == 1
 
 
+def test_a_script_that_forgets_to_close_is_told_that_its_run_failed(launch, run):
+    with launch("from determined_lite import core; core.init(run='job')") as job:
+        assert job.wait() == 0
+    assert "counts as failed" in job.output and run().state == "failed"
+
+
 def test_forked_children_end_nothing_and_can_be_terminated(launch, run):
     source = """
         import multiprocessing, os, sys, time

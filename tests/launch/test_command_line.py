@@ -27,6 +27,7 @@ from tests.support.processes import run_script
         ("run --nodes 2 -- true", "--node-rank and --master-addr"),
         ("run --nodes 2 --node-rank 2 --master-addr localhost -- true", "from 0"),
         ("run --restarts 2 -- true", "No such option"),
+        ("run python train.py --steps 3", "put -- before the command"),
         ("launch slurm --time soon -- true", "--time must be"),
         ("launch slurm --sbatch=--array=1 -- true", "Use --array"),
         ("launch slurm --dry-run", "Give the command"),

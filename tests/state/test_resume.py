@@ -333,3 +333,13 @@ def test_overwriting_a_changed_hparam_is_warned_of(tmp_path, caplog, changed, wa
     resume(tmp_path, build(hparams | changed), hparams=hparams | changed, allow_changed_hparams=True)
     warnings = [message for message in caplog.messages if "resuming overwrites" in message]
     assert [warned_of in message for message in warnings] == ([True] if warned_of else [])
+
+
+def test_a_state_dict_given_in_place_of_its_object_is_warned_of_from_the_first_start(tmp_path, caplog):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    objects = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+    resume(tmp_path, {**objects, "model": model.state_dict(), "progress": {"state": "warm"}})
+    assert not caplog.messages
+    resume(tmp_path, {name: value.state_dict() for name, value in objects.items()})
+    assert [message.split()[0] for message in caplog.messages] == ["state['optimizer']", "state['scheduler']"]
