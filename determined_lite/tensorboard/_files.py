@@ -108,14 +108,17 @@ class GrowingFile:
         self.size += len(data)
 
     def _put_part(self, data: bytes) -> None:
-        folder = _staging.make_folder(self._store.temp_dir)
-        try:
-            part = folder / "part"
-            with _filesystem.explained("write", part):
-                part.write_bytes(data)
-            self._store.put_file(part, part_key(self._key, self.size))
-        finally:
-            _staging.discard(folder)
+        key = part_key(self._key, self.size)
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = _staging.make_folder(self._store.temp_dir)
+                stack.callback(_staging.discard, folder)
+                (folder / "part").write_bytes(data)
+            except OSError:
+                # Saves commit with a full local disk, so the curves up to them must get through too.
+                self._store.put(key, data)
+            else:
+                self._store.put_file(folder / "part", key)
 
     def _write_in_place(self, path: pathlib.Path, data: bytes) -> None:
         if self.size > self._part_start and not path.exists():

@@ -11,9 +11,11 @@ import time
 import pytest
 
 from determined_lite import core, errors, open_run
+from determined_lite.storage._locate import open_store
 from tests.support.faulty_front import FaultyFront, refusal
 from tests.support.ranks import Ranks
 from tests.support.training import make_run, restore, resumed_step, save, saved_steps
+from tests.tensorboard.support import curves
 
 
 def save_state(ctx, step):
@@ -64,6 +66,26 @@ def test_saving_and_resuming_in_a_folder_need_no_temporary_one(folder_storage, m
         with core.init(checkpoint_storage=folder_storage, run="job") as ctx:
             assert ctx.checkpoint.resume({"progress": {}}) == done
             save_state(ctx, done + 1)
+
+
+@pytest.mark.parametrize("refused", [(tempfile, "mkdtemp"), (pathlib.Path, "write_bytes")])
+def test_with_a_full_local_disk_the_curves_reach_a_bucket_before_the_commit(
+    moto_storage, tmp_path, monkeypatch, refused
+):
+    def refuse(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store = open_store(moto_storage)
+    with core.init(checkpoint_storage=moto_storage, run="job") as ctx:
+        with monkeypatch.context() as patch:
+            patch.setattr(*refused, refuse)
+            for step in (1, 2):
+                ctx.train.report_training_metrics(step, {"loss": step})
+                save_state(ctx, step)
+            stored = {key: store.get(key) for key, _ in store.list("local/tensorboard")}
+    for key, data in stored.items():
+        (tmp_path / os.path.basename(key)).write_bytes(data)
+    assert curves(tmp_path) == {"Determined/loss": [(1, 1), (2, 2)]}
 
 
 def fails_one_upload_and_stalls_in_the_next(rank, storage):
