@@ -10,6 +10,9 @@ os.environ.update(OFFLINE_ENVIRONMENT)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell starts background jobs with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise under nohup. Unlike SIG_IGN, a handler that does nothing is not passed on.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 pytest_plugins = [
     "determined_lite.testing.pytest_plugin",

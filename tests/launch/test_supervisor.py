@@ -16,9 +16,18 @@ from determined_lite.launch._supervisor import Supervisor
 from determined_lite.record._state import open_log
 from determined_lite.record._stops import request_stop
 from determined_lite.storage._locate import open_store
-from tests.launch.support import PYTHON, det_lite, is_alive, start, states, stored_output, write_counter
+from tests.launch.support import (
+    DET_LITE,
+    PYTHON,
+    det_lite,
+    is_alive,
+    start,
+    states,
+    stored_output,
+    write_counter,
+)
 from tests.support.processes import Job as Process
-from tests.support.processes import wait_until, write_script
+from tests.support.processes import run_script, wait_until, write_script
 
 TRAIN = ("--", PYTHON, "train.py")
 
@@ -49,6 +58,13 @@ def test_each_stop_signal_saves_and_the_same_command_continues(tmp_path):
 
     assert "began at 0 " in det_lite(tmp_path, "run", *TRAIN)
     assert len(list_runs(tmp_path / "storage")) == 2
+
+
+def test_a_hang_up_under_nohup_stops_nothing(tmp_path):
+    write_counter(tmp_path, done="os.kill(os.getppid(), signal.SIGHUP) or step == 30")
+    output = run_script(tmp_path, "run", "--storage=storage", *TRAIN, command=("nohup", *DET_LITE))
+    assert "saved 30" in output
+    assert states(only_run(tmp_path)) == ["completed"]
 
 
 def test_ctrl_c_cancels_and_a_second_one_kills(tmp_path):
