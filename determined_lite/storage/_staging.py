@@ -1,8 +1,8 @@
 """Local folders for files on their way to or from a bucket.
 
 Beside each lies a lease: a file that the folder's maker keeps locked, and that says where the lock can be
-seen from. A lease that is unlocked there has lost its process, and its folder is swept. A folder without a
-lease never is.
+seen from. A lease that is unlocked there has lost its process, and its folder is swept. A folder whose lease
+is missing or empty never is.
 """
 
 import contextlib
@@ -61,6 +61,7 @@ def keep(folder: pathlib.Path) -> bool:
         with contextlib.suppress(OSError):  # The failure may be that no descriptor is left.
             descriptor = stack.enter_context(_opened(_lease(folder)))
             fcntl.flock(descriptor, fcntl.LOCK_SH)  # Its maker may be dead, and a sweep under way.
+            os.ftruncate(descriptor, 0)  # In case the lease cannot be deleted.
         _lease(folder).unlink()
     _unlock(folder)
     return folder.is_dir()
@@ -132,5 +133,5 @@ def _sweep(parent: pathlib.Path) -> None:
             if _lock_scopes(parent).isdisjoint(os.read(descriptor, 4096).splitlines(keepends=True)):
                 continue
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if _lease(folder).exists():  # else it has just been kept
+            if _lease(folder).stat().st_size:  # else it has just been kept
                 discard(folder)

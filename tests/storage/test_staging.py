@@ -6,6 +6,7 @@ import os
 import pathlib
 import signal
 import threading
+from unittest import mock
 
 import pytest
 
@@ -78,12 +79,25 @@ def test_a_process_that_has_run_out_of_descriptors_can_keep_a_copy(staging, tmp_
     assert f"kept in {weights.parent}" in output
 
 
-def test_a_folder_that_is_kept_as_a_sweep_arrives_stays(staging, monkeypatch):
+def keep_while_deleting_is_refused(folder):
+    with mock.patch.object(pathlib.Path, "unlink", side_effect=PermissionError):
+        return _staging.keep(folder)
+
+
+def test_a_copy_is_kept_although_its_lease_cannot_be_deleted(staging):
+    folder = abandoned()
+    assert keep_while_deleting_is_refused(folder)
+    stage_once()
+    assert (folder / "weights").read_text() == "weeks of work"
+
+
+@pytest.mark.parametrize("keep", [_staging.keep, keep_while_deleting_is_refused])
+def test_a_folder_that_is_kept_as_a_sweep_arrives_stays(staging, monkeypatch, keep):
     folder, flock = abandoned(), fcntl.flock
 
     def keep_first(descriptor, operation):
         if operation & fcntl.LOCK_EX:
-            assert _staging.keep(folder)
+            assert keep(folder)
         flock(descriptor, operation)
 
     monkeypatch.setattr(fcntl, "flock", keep_first)
