@@ -7,7 +7,7 @@ TOX := .venv/bin/tox
 demo: $(TOX)
 	$(TOX) -q -e demo -- $(if $(TEXT),"$(TEXT)")
 
-# ARGS go to pytest. By default it leaves out the tests that need what .ci/run provides.
+# ARGS go to pytest. Unless they have an -m, it leaves out the tests that need what .ci/run provides.
 test: $(TOX)
 	$(TOX) -e test -- $(ARGS)
 
