@@ -185,7 +185,7 @@ def slurms_own_signal_at_the_time_limit_counts_as_running_out_of_time(cluster, f
         job.wait_for(f"listening in attempt {attempt}")
         cluster.call("scancel", "--batch", "--signal=USR1", job.id)
     job.wait_for("listening in attempt 3")
-    cluster.call("scontrol", "update", f"JobId={job.id}", "EndTime=now")
+    cluster.end_time_limit(job.id)
     assert states(job.finish("TIMEOUT", restarts=2)) == ["preempted"] * 3
     assert "Give the job more time" in job.output()
 

@@ -31,6 +31,17 @@ class Slurm:
         """The fields of `scontrol show job`, for a job or one task of an array."""
         return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", job)))
 
+    def end_time_limit(self, job):
+        """scontrol settles what "now" is, and Slurm refuses it as past if a second ticks on the way."""
+
+        def is_accepted():
+            command = ["scontrol", "update", f"JobId={job}", "EndTime=now"]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+            assert done.returncode == 0 or "Invalid time" in done.stderr, done.stderr
+            return done.returncode == 0
+
+        wait_until(is_accepted)
+
     def wait(self, job, describe=lambda: "", timeout=150):
         """Until the job, or every task of an array, has ended for good. Returns their states."""
 
