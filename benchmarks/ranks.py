@@ -20,8 +20,8 @@ import torch
 import torch.distributed
 
 from determined_lite import core
-from determined_lite.backends._stop import Interruptions
-from determined_lite.ranks import _mailbox
+from determined_lite._internal.ranks import mailbox
+from determined_lite._internal.stopping.interruptions import Interruptions
 
 TURNS, CALLS = 10, 500
 
@@ -112,7 +112,7 @@ def simulate(size, calls):
 def scaling(most, calls=20):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 16 * most + 256), hard))
-    _mailbox.TCPStore = CountingStore
+    mailbox.TCPStore = CountingStore
     size = 2
     while size <= most:
         overhead, _ = simulate(size, 0)

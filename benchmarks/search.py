@@ -19,14 +19,14 @@ import tempfile
 import time
 
 import determined_lite
-from determined_lite.launch._devices import Share
-from determined_lite.launch._search_worker import SearchWorker
-from determined_lite.launch._trial_job import trial_job
-from determined_lite.search._experiment import Experiment
-from determined_lite.search._loading import load_experiment
-from determined_lite.search._presence import Presence
-from determined_lite.search._trial import TrialLog, TrialSpec
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.launch.devices import Share
+from determined_lite._internal.launch.search_worker import SearchWorker
+from determined_lite._internal.launch.trial_job import trial_job
+from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.loading import load_experiment
+from determined_lite._internal.search.trial import TrialLog, TrialSpec
+from determined_lite._internal.search.worker_heartbeat import Presence
+from determined_lite._internal.storage.locate import open_store
 from tests.support import servers, stores
 from tests.support.offline import OFFLINE_ENVIRONMENT
 

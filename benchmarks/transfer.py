@@ -35,15 +35,15 @@ def timed(action):
 
 
 def ours(direction, folder, name):
-    from determined_lite.storage import _locate, _transfer
+    from determined_lite._internal.storage import locate, transfer
 
-    store, manifest = _locate.open_store(f"s3://{stores.BUCKET}"), folder.with_name("manifest.json")
+    store, manifest = locate.open_store(f"s3://{stores.BUCKET}"), folder.with_name("manifest.json")
     if direction == "up":
         return timed(
-            lambda: manifest.write_text(json.dumps(_transfer.upload(store, name, _transfer.scan(folder))))
+            lambda: manifest.write_text(json.dumps(transfer.upload(store, name, transfer.scan(folder))))
         )
-    entries = [_transfer.FileEntry(*entry) for entry in json.loads(manifest.read_text())]
-    return timed(lambda: _transfer.download(store, name, entries, folder))
+    entries = [transfer.FileEntry(*entry) for entry in json.loads(manifest.read_text())]
+    return timed(lambda: transfer.download(store, name, entries, folder))
 
 
 def determined(direction, folder, name):
@@ -125,7 +125,7 @@ def compare_on_bucket(work, options, scratch, cleaner):
 
 
 def compare_on_folder(options, scratch):
-    from determined_lite.storage import _locate, _transfer
+    from determined_lite._internal.storage import locate, transfer
 
     pieces = [os.urandom(16 * MIB) for _ in range(64)]
 
@@ -136,7 +136,7 @@ def compare_on_folder(options, scratch):
             os.fsync(file.fileno())
 
     def hashed():
-        _transfer.upload(_locate.open_store(scratch), "checkpoint", {"weights": pieces})
+        transfer.upload(locate.open_store(scratch), "checkpoint", {"weights": pieces})
 
     results = {"write+fsync": (plain, []), "ours": (hashed, [])}
     for _ in range(options.rounds):
@@ -165,12 +165,12 @@ def main():
         tool, direction, folder, name = options.one
         print(json.dumps([TOOLS[tool](direction, pathlib.Path(folder), name), peak_memory()]))
         return
-    from determined_lite.storage import _locate
+    from determined_lite._internal.storage import locate
 
     with tempfile.TemporaryDirectory() as scratch, servers.minio() as minio:
         stores.s3_client(minio).create_bucket(Bucket=stores.BUCKET)
         os.environ.update(stores.s3_environment(minio))
-        cleaner = _locate.open_store(f"s3://{stores.BUCKET}")
+        cleaner = locate.open_store(f"s3://{stores.BUCKET}")
         proxy = [sys.executable, "-m", "benchmarks.delay_proxy"]
         with servers.serving(lambda port, _: [*proxy, port, minio.rpartition(":")[2], 20]) as distant:
             os.environ.update(stores.s3_environment(distant), AWS_REGION="us-east-1")

@@ -1,47 +1,27 @@
 """Determined's Core API with no master needed: stop a job anywhere, run it again, and it continues."""
 
-from typing import TYPE_CHECKING
+import importlib
+import importlib.util
+import typing
 
-from determined_lite import _lazy, errors
-from determined_lite.constants import LOG_FORMAT
-from determined_lite.constants import VERSION as __version__
-from determined_lite.errors import InvalidHP
+from determined_lite import constants, errors as errors
+from determined_lite.constants import LOG_FORMAT as LOG_FORMAT
+from determined_lite.errors import InvalidHP as InvalidHP
 
-if TYPE_CHECKING:
-    from determined_lite._env_context import EnvContext
-    from determined_lite.info import ClusterInfo, TrialInfo, get_cluster_info
-    from determined_lite.record._runs import Run, list_runs, open_run
+__version__ = constants.VERSION
+
+if typing.TYPE_CHECKING:
+    from determined_lite._api import *  # noqa: F403
 else:
-    __getattr__, __dir__ = _lazy.exports(
-        __name__,
-        {
-            ".info": ["ClusterInfo", "TrialInfo", "get_cluster_info"],
-            "._env_context": ["EnvContext"],
-            ".record._runs": ["Run", "list_runs", "open_run"],
-        },
-        submodules=[
-            "common",
-            "core",
-            "data",
-            "hooks",
-            "integrations",
-            "launch",
-            "storage",
-            "tensorboard",
-            "testing",
-        ],
-    )
 
-__all__ = [
-    "LOG_FORMAT",
-    "ClusterInfo",
-    "EnvContext",
-    "InvalidHP",
-    "Run",
-    "TrialInfo",
-    "__version__",
-    "errors",
-    "get_cluster_info",
-    "list_runs",
-    "open_run",
-]
+    def __getattr__(name):
+        """Subpackages and `_api` load on first use, because every helper process imports this module."""
+        if name.isidentifier() and not name.startswith("_"):
+            if importlib.util.find_spec(f"{__name__}.{name}"):
+                return importlib.import_module(f"{__name__}.{name}")
+            if hasattr(api := importlib.import_module(f"{__name__}._api"), name):
+                return getattr(api, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *vars(importlib.import_module(f"{__name__}._api"))})

@@ -1,6 +1,6 @@
 import pytest
 
-from determined_lite import _secrets
+from determined_lite._internal.util import secrets
 
 
 @pytest.mark.parametrize(
@@ -21,9 +21,9 @@ from determined_lite import _secrets
     ],
 )
 def test_secrets_in_a_command_line_are_masked_and_the_rest_is_unchanged(given, shown):
-    assert _secrets.mask_arguments(given) == [word.replace("*", _secrets.MASK) for word in shown]
+    assert secrets.mask_arguments(given) == [word.replace("*", secrets.MASK) for word in shown]
 
 
 def test_all_under_a_section_of_secrets_is_masked():
-    masked = _secrets.mask({"secrets": {"service": {"a": "k"}}, "model": {"key": "x"}})
-    assert masked == {"secrets": {"service": {"a": _secrets.MASK}}, "model": {"key": "x"}}
+    masked = secrets.mask({"secrets": {"service": {"a": "k"}}, "model": {"key": "x"}})
+    assert masked == {"secrets": {"service": {"a": secrets.MASK}}, "model": {"key": "x"}}

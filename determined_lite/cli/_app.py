@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 import typer.core
 
-from determined_lite import _secrets, errors
+from determined_lite import errors
+from determined_lite._internal.util import secrets
 from determined_lite.cli._text import plain_lines
 from determined_lite.constants import VERSION
 
@@ -47,7 +48,7 @@ def run_app(commands: Mapping[str, str], groups: Mapping[str, str]) -> None:
     except (errors.Error, ValueError, OSError) as error:
         if os.environ.get("DET_LITE_DEBUG"):
             raise
-        print(f"det-lite: error: {plain_lines(_secrets.mask_text(str(error)))}", file=sys.stderr)
+        print(f"det-lite: error: {plain_lines(secrets.mask_text(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ValueError) else 1)
 
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from determined_lite._internal.launch.beaker_settings import load_settings
+from determined_lite._internal.launch.beaker_tasks import Supervision, plan_tasks
 from determined_lite.cli import _options
-from determined_lite.launch._beaker_settings import load_settings
-from determined_lite.launch._beaker_tasks import Supervision, plan_tasks
 
 _LITERAL_DASHES = "\\--"
 _TAKE_SEVERAL = {"--cluster": "cluster", "--beaker_datasets": "datasets", "--beaker-datasets": "datasets"}
@@ -126,14 +126,14 @@ def beaker(
     supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace)
     tasks = plan_tasks(commands, settings, supervision, dry_run=dry_run)
 
-    from determined_lite.launch import _beaker
+    from determined_lite._internal.launch import beaker as launch_beaker
 
     if dry_run:
-        print(json.dumps(_beaker.experiment_spec(settings, tasks, settings.secret), indent=2))
-        if optional := _beaker.optional_secrets(settings):
+        print(json.dumps(launch_beaker.experiment_spec(settings, tasks, settings.secret), indent=2))
+        if optional := launch_beaker.optional_secrets(settings):
             print(f"A launch adds these secrets, if they exist: {', '.join(optional)}", file=sys.stderr)
         return
-    print(f"Experiment: {_beaker.submit(settings, tasks)}")
+    print(f"Experiment: {launch_beaker.submit(settings, tasks)}")
     for task in tasks:
         print(f"Task {task.name}: run {task.run}")
 

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
-from determined_lite import _secrets
+from determined_lite._internal.launch.check_resume import Cancelled, Finding, Report, ResumeCheck
+from determined_lite._internal.launch.comparison import Comparison, Difference
+from determined_lite._internal.launch.job import EXIT_CANCELLED, Job
+from determined_lite._internal.stopping.launcher import stop_on_signals
+from determined_lite._internal.util import secrets
 from determined_lite.cli import _options
-from determined_lite.launch._comparison import Comparison, Difference
-from determined_lite.launch._job import EXIT_CANCELLED, Job
-from determined_lite.launch._resume_check import Cancelled, Finding, Report, ResumeCheck
-from determined_lite.launch._stopping import stop_on_signals
 
 _GRACE = 5.0  # Nothing that a cancelled check would save is worth waiting for.
 _MOST_KEYS = 8
@@ -96,7 +96,7 @@ def _lines(report: Report, kept: str | None) -> Iterator[str]:
         if finding.comparison:
             yield from _details(finding.comparison)
         if finding.output.strip():
-            yield textwrap.indent(_secrets.mask_text(finding.output.rstrip()), "  | ")
+            yield textwrap.indent(secrets.mask_text(finding.output.rstrip()), "  | ")
     if report.left_out:
         yield f"Left out, because they also vary between uninterrupted runs: {', '.join(report.left_out)}"
     if kept:
@@ -150,7 +150,7 @@ def _described(report: Report, kept: str | None) -> dict[str, Any]:
             "name": finding.name,
             "verdict": finding.verdict,
             "problem": finding.problem,
-            "output": _secrets.mask_text(finding.output),
+            "output": secrets.mask_text(finding.output),
             "resumed_from": list(finding.resumed_from),
             "first_step": comparison.first_step,
             **comparison._asdict(),

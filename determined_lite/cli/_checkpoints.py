@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.record.log.append_log import Entry
+from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.record.manifest import Manifest
+from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.cli import _naming, _options, _text
-from determined_lite.record import _lookup
-from determined_lite.record._catalog import Catalog
-from determined_lite.record._log import Entry
-from determined_lite.record._manifest import Manifest
-from determined_lite.record._state import Commit, RunState
-from determined_lite.storage import _transfer
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -74,11 +74,11 @@ def checkpoints(
     if action is None:
         _list(store, words[0], as_json)
         return
-    manifest = Catalog(store).manifest(_lookup.find_checkpoint(store, words[1]))
+    manifest = Catalog(store).manifest(lookup.find_checkpoint(store, words[1]))
     if action == "download":
         facts, line = _download(store, manifest, pathlib.Path(*words[2:] or [manifest.uuid]), overwrite)
     elif action == "verify":
-        _transfer.verify(store, manifest.uuid, manifest.files)
+        transfer.verify(store, manifest.uuid, manifest.files)
         facts, line = _contents(manifest)
         line = f"Checkpoint {manifest.uuid} has {line}."
     else:
@@ -88,7 +88,7 @@ def checkpoints(
 
 def _list(store: ObjectStore, typed: str, as_json: bool) -> None:
     try:
-        name, log = _lookup.find_run(store, typed, half_removed=True)
+        name, log = lookup.find_run(store, typed, half_removed=True)
     except errors.RunNotFound:
         if typed in _ACTIONS:
             raise ValueError(f"Say which checkpoint: det-lite checkpoints {typed} CHECKPOINT") from None
@@ -138,7 +138,7 @@ def _download(
     paths = (folder / entry.path for entry in manifest.files if not entry.path.endswith("/"))
     if not overwrite and (taken := next(filter(os.path.lexists, paths), None)):
         raise errors.Error(f"{taken} exists. Choose another folder, or give --overwrite.")
-    _transfer.download(store, manifest.uuid, manifest.files, folder)
+    transfer.download(store, manifest.uuid, manifest.files, folder)
     facts, line = _contents(manifest)
     return {**facts, "folder": str(folder.absolute())}, f"Downloaded {manifest.uuid} to {folder}: {line}."
 
@@ -149,7 +149,7 @@ def _change_pins(
     uuid = manifest.uuid
     if manifest.run is None:
         raise errors.Error(f"Checkpoint {uuid} belongs to no run, so it has no pins and no retention.")
-    log = _lookup.open_for_writing(store, manifest.run)
+    log = lookup.open_for_writing(store, manifest.run)
 
     def propose_unpinning(state: RunState) -> Entry | None:
         pins = state.checkpoints[uuid].pins if uuid in state.checkpoints else ()

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from determined_lite._internal.launch import run_experiment
+from determined_lite._internal.launch.job import DEFAULT_GRACE
+from determined_lite._internal.record.runs import hparams
+from determined_lite._internal.search import names, retention
+from determined_lite._internal.search.experiment import Experiment
 from determined_lite.cli import _trials
-from determined_lite.launch import _run_experiment
-from determined_lite.launch._job import DEFAULT_GRACE
-from determined_lite.record import _hparams
-from determined_lite.search import _names, _retention
-from determined_lite.search._experiment import Experiment
 
 
 def run(
@@ -27,14 +27,14 @@ def run(
 ) -> int:
     """Returns the exit code."""
 
-    def display(experiment: Experiment) -> AbstractContextManager[_run_experiment.Watch]:
+    def display(experiment: Experiment) -> AbstractContextManager[run_experiment.Watch]:
         lines = _trials.Lines(experiment, shows_tails=as_json or experiment.state.plan.trials > 1)
         if as_json or experiment.state.plan.trials == 1 or not sys.stdout.isatty():
             return nullcontext(lines)
         return _trials.live_table(experiment, lines)
 
-    experiment, code = _run_experiment.run_experiment(
-        _run_experiment.load(path, overrides),
+    experiment, code = run_experiment.run_experiment(
+        run_experiment.load(path, overrides),
         display,
         storage=storage,
         workers=workers,
@@ -53,14 +53,14 @@ def _result(experiment: Experiment) -> dict[str, Any]:
     state, best = experiment.state, None
     if state.leaders:
         leader = state.leaders[0]
-        run = _names.run_name(experiment.name, leader.number)
+        run = names.run_name(experiment.name, leader.number)
         best = {
             "trial": leader.number,
             "run": run,
             "value": leader.best,
-            "hparams": _hparams.for_record(experiment.file.space.hparams(leader.point)),
+            "hparams": hparams.for_record(experiment.file.space.hparams(leader.point)),
             # Looked up again, because it may have been deleted since the end.
-            "checkpoint": state.finish and _retention.best_checkpoint(experiment.store, run, state.plan),
+            "checkpoint": state.finish and retention.best_checkpoint(experiment.store, run, state.plan),
         }
     return {
         "experiment": experiment.name,

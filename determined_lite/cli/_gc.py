@@ -8,15 +8,17 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint.retention import Keep
+from determined_lite._internal.maintenance import gc_plan
+from determined_lite._internal.maintenance.gc import carry_out
+from determined_lite._internal.maintenance.gc_plan import Item
+from determined_lite._internal.maintenance.gc_rules import Wishes
+from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.search import management
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.cli import _naming, _options, _text
-from determined_lite.record import _gc, _gc_plan, _lookup
-from determined_lite.record._gc_plan import Item
-from determined_lite.record._gc_rules import Wishes
-from determined_lite.record._retention import Keep
-from determined_lite.record._state import RunState
-from determined_lite.search import _management
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ def gc(
     store = open_store(storage)
     doomed = _removable_experiment(store, experiment) if remove and experiment is not None else None
     names = _scope(store, runs, experiment, remove=remove, exact=remove or bool(keep and yes))
-    plan = _gc_plan.make_plan(store, names, Wishes(keep, remove, ignore_pins))
+    plan = gc_plan.make_plan(store, names, Wishes(keep, remove, ignore_pins))
     if metric:
         end, reversal = ("largest", "") if larger_is_better else ("smallest", " (see --larger-is-better)")
         plan.notes.append(f"The best checkpoints are taken to be those with the {end} {metric}{reversal}.")
@@ -83,7 +85,7 @@ def gc(
     if items and not dry_run and not refused:
         if doomed:
             doomed.remove()  # First, so that no worker starts a removed trial over.
-        deleted, failures = _gc.carry_out(plan)
+        deleted, failures = carry_out(plan)
         deleted, problems = of_experiment + deleted, [*problems, *failures]
 
     if as_json:
@@ -110,16 +112,16 @@ def gc(
         raise typer.Exit(1)
 
 
-def _removable_experiment(store: ObjectStore, name: str) -> _management.Managed | None:
+def _removable_experiment(store: ObjectStore, name: str) -> management.Managed | None:
     """None if only trials of it are left."""
-    experiment = _management.Managed(store, name)
+    experiment = management.Managed(store, name)
     if workers := experiment.live_workers():
         raise errors.RunInUse(
             f"Experiment {name!r} is running in {workers[0]}. "
             "End it first, with `det-lite stop --wait --experiment`."
         )
-    if not (experiment.exists or _management.trial_runs(store, name, half_removed=True)):
-        raise _management.unknown(store, name)
+    if not (experiment.exists or management.trial_runs(store, name, half_removed=True)):
+        raise management.unknown(store, name)
     return experiment if experiment.exists else None
 
 
@@ -131,7 +133,7 @@ def _scope(
         return None
     names = []
     for word in typed or ():
-        name, log = _lookup.find_run(store, word, half_removed=True)
+        name, log = lookup.find_run(store, word, half_removed=True)
         if exact and name != word:
             flags = "--remove takes" if remove else "With --yes, the --keep rules take"
             raise ValueError(f"{flags} only whole names. For {word!r}, did you mean {name!r}?")
@@ -139,7 +141,7 @@ def _scope(
             _refuse_open_trial(store, name, log.state)
         names.append(name)
     if experiment is not None and remove:
-        names += _management.trial_runs(store, experiment, half_removed=True)
+        names += management.trial_runs(store, experiment, half_removed=True)
     elif experiment is not None:
         names += _naming.trials_of(store, experiment)
     return list(dict.fromkeys(names))
@@ -147,7 +149,7 @@ def _scope(
 
 def _refuse_open_trial(store: ObjectStore, name: str, state: RunState) -> None:
     experiment = state.about["experiment"]
-    if state.about.get("trial") in _management.Managed(store, experiment).state.open:
+    if state.about.get("trial") in management.Managed(store, experiment).state.open:
         raise errors.RunInUse(
             f"Run {name!r} is an unfinished trial of experiment {experiment!r}, which would start it over. "
             "Remove all of it with --experiment, or free most of the space with --keep-latest 1."

@@ -7,11 +7,10 @@ from typing import Annotated
 
 import typer
 
-from determined_lite.backends.standalone import _import
+from determined_lite._internal.maintenance import foreign, importing
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import check_name
 from determined_lite.cli import _options
-from determined_lite.record import _foreign
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import check_name
 
 
 def import_checkpoint(
@@ -39,17 +38,17 @@ def import_checkpoint(
     if not path or "://" in path:
         raise ValueError("PATH must be a local file or folder. Download the checkpoint first.")
     given = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
-    found = _foreign.find_checkpoint(given)
+    found = foreign.find_checkpoint(given)
     if step is not None:
         if found.step not in (None, step):
             raise ValueError(f"{found.path} is of step {found.step}, not {step}. Leave --step out.")
         found = found._replace(step=step)
     if wandb_id is None and not no_wandb:
-        wandb_id = _foreign.find_wandb_id(given, found)
+        wandb_id = foreign.find_wandb_id(given, found)
 
     store = open_store(storage)
-    _import.check_import(store, run, wandb_id)
-    uuid = None if dry_run else _import.import_checkpoint(store, run, found, wandb_id)
+    importing.check_import(store, run, wandb_id)
+    uuid = None if dry_run else importing.import_checkpoint(store, run, found, wandb_id)
     facts = {"run": run, "path": str(found.path), "steps_completed": found.step, "wandb_id": wandb_id}
     if as_json:
         print(json.dumps({**facts, "uuid": uuid}, indent=2))

@@ -10,12 +10,13 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.query.runs import Run
+from determined_lite._internal.record.log.run_state import AttemptEntry, RunLog
+from determined_lite._internal.record.output import OutputReader, output_nodes
+from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.record.runs.heartbeat import read_heartbeat
+from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _naming, _options, _text
-from determined_lite.record import _heartbeat, _lookup
-from determined_lite.record._output import OutputReader, output_nodes
-from determined_lite.record._runs import Run
-from determined_lite.record._state import AttemptEntry, RunLog
-from determined_lite.storage._locate import open_store
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def logs(
     """Print the output that `det-lite run` kept of a run's attempts."""
     if raw and as_json:
         raise ValueError("Give only one of --raw and --json.")
-    name, log = _lookup.find_run(open_store(storage), run)
+    name, log = lookup.find_run(open_store(storage), run)
     if attempt is not None and attempt > len(log.state.attempts):
         raise ValueError(f"Run {name!r} has had only {_text.counted(len(log.state.attempts), 'attempt')}.")
     printer = _Printer(raw, as_json, headed=attempt is None)
@@ -151,7 +152,7 @@ class _Output:
         if attempts[self._attempt - 1].state == "running":
             return None
         entry = self._entry
-        heartbeat = _heartbeat.read_heartbeat(self._log.store, self._run, self._attempt)
+        heartbeat = read_heartbeat(self._log.store, self._run, self._attempt)
         return abs(time.time() - float(entry.ended or heartbeat.get("time", entry.started)))
 
     @property

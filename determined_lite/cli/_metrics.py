@@ -12,12 +12,13 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from determined_lite import _values, errors
+from determined_lite import errors
+from determined_lite._internal.record.history import read_history
+from determined_lite._internal.record.log.run_state import RunLog
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.util.values import is_number
 from determined_lite.cli import _naming, _options, _plot, _text
 from determined_lite.constants import TRAINING, VALIDATION
-from determined_lite.record import _history
-from determined_lite.record._state import RunLog
-from determined_lite.storage._locate import open_store
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ class _Selection:
     def read(self, run: str, log: RunLog) -> Iterator[Report]:
         # By step, or with all attempts by order of arrival.
         found: dict[str, dict[int, Report]] = {group: {} for group in self._groups}
-        history = _history.read_history(log.store, run, log.state.attempts, abandoned=self._all_attempts)
+        history = read_history(log.store, run, log.state.attempts, abandoned=self._all_attempts)
         for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(history):
             self._groups_seen.add(group)
             if (reports := found.get(group)) is None:
@@ -154,7 +155,7 @@ def _charts(reports: Sequence[Report], all_attempts: bool) -> Iterator[str]:
     for report in reports:
         label = f"{report.run}, attempt {report.attempt}" if all_attempts else report.run
         for name, value in report.metrics.items():
-            if _values.is_number(value) and not (isinstance(value, int) and abs(value) > sys.float_info.max):
+            if is_number(value) and not (isinstance(value, int) and abs(value) > sys.float_info.max):
                 series = charts.setdefault(f"{name} ({report.group})", {})
                 series.setdefault(label, []).append((report.steps_completed, value))
     if not charts:

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite.record import _lookup
-from determined_lite.record._state import RunLog, open_log
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import ObjectStore
+from determined_lite._internal.record.log.run_state import RunLog, open_log
+from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import ObjectStore
 
 _MOST_CHECKED = 50
 
@@ -18,12 +18,12 @@ _MOST_CHECKED = 50
 def complete_run(ctx: typer.Context, incomplete: str) -> list[str]:
     with contextlib.suppress(errors.Error, ValueError):
         store = open_store(ctx.params.get("storage"))
-        names = [name for name in _lookup.run_names(store) if name.startswith(incomplete)]
+        names = [name for name in lookup.run_names(store) if name.startswith(incomplete)]
         # Shells expand what they are offered, so names with their special characters are left out.
         names = [name for name in names if all(char.isalnum() or char in "._-+=@,%" for char in name)]
         if len(names) > _MOST_CHECKED:
             return names
-        exist = _lookup.for_each(store, lambda name: bool(open_log(store, name).state.attempts), names)
+        exist = lookup.for_each(store, lambda name: bool(open_log(store, name).state.attempts), names)
         return [name for name, exists in zip(names, exist, strict=True) if exists]
     return []
 
@@ -52,7 +52,7 @@ Experiment = Annotated[
 
 
 def trials_of(store: ObjectStore, experiment: str) -> list[str]:
-    from determined_lite.search._management import trial_runs
+    from determined_lite._internal.search.management import trial_runs
 
     if not (names := trial_runs(store, experiment)):
         raise errors.RunNotFound(f"No run in {store.url} is a trial of an experiment {experiment!r}.")
@@ -63,4 +63,4 @@ def find_runs(store: ObjectStore, typed: Sequence[str] | None, experiment: str |
     names = [*(typed or ()), *(trials_of(store, experiment) if experiment is not None else ())]
     if not names:
         raise ValueError("Name at least one run, or give --experiment. `det-lite runs` lists them.")
-    return dict(_lookup.for_each(store, lambda name: _lookup.find_run(store, name), names))
+    return dict(lookup.for_each(store, lambda name: lookup.find_run(store, name), names))

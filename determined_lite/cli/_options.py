@@ -53,8 +53,8 @@ Offline = Annotated[
 
 def run_named(name: str | None, storage: str | None) -> str | None:
     """The run that `--run` means: it also takes a W&B id that the record knows."""
-    from determined_lite.record._trackers import resolve_run
-    from determined_lite.storage._locate import open_store
+    from determined_lite._internal.record.trackers import resolve_run
+    from determined_lite._internal.storage.locate import open_store
 
     return name and resolve_run(open_store(storage), name)
 

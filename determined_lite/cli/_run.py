@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from determined_lite._internal.hooks import attached
+from determined_lite._internal.launch.job import DEFAULT_GRACE, DEFAULT_MAX_RESTARTS, Job
+from determined_lite._internal.launch.supervisor.run import run_job
 from determined_lite.cli import _experiment_options, _options
-from determined_lite.hooks import _attached
-from determined_lite.launch._job import DEFAULT_GRACE, DEFAULT_MAX_RESTARTS, Job
-from determined_lite.launch._run import run_job
 
 
 def run(
@@ -46,7 +46,7 @@ def run(
 
     Given an experiment file in place of a command, it runs that search's trials.
     """
-    environment = _attached.environment(hook, offline=offline)
+    environment = attached.environment(hook, offline=offline)
     if command and _options.is_experiment_file(command):
         from determined_lite.cli import _experiment
 

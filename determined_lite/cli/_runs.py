@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from determined_lite import _values
+from determined_lite._internal.query.overview import Overview, overviews
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.util import values
 from determined_lite.cli import _naming, _options, _text
 from determined_lite.constants import VALIDATION
-from determined_lite.record._overview import Overview, overviews
-from determined_lite.storage._locate import open_store
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def latest_metrics(run: Overview, most: int | None = None) -> str:
     """The numbers, with validation metrics named as in TensorBoard."""
     words = []
     for group, metrics in run.metrics.items():
-        numbers = [(name, value) for name, value in metrics.items() if _values.is_number(value)]
+        numbers = [(name, value) for name, value in metrics.items() if values.is_number(value)]
         for name, value in numbers[:most]:
             prefix = "val_" if group == VALIDATION and not name.startswith("val") else ""
             words.append(f"{prefix}{name}={_text.shown(value)}")

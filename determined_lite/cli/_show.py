@@ -5,14 +5,15 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from determined_lite import _secrets, errors
+from determined_lite import errors
+from determined_lite._internal.query.overview import Overview, Stint, overview, timeline
+from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.provenance import read_provenance
+from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util import secrets
 from determined_lite.cli import _naming, _options, _runs, _text
-from determined_lite.record import _lookup
-from determined_lite.record._overview import Overview, Stint, overview, timeline
-from determined_lite.record._provenance import read_provenance
-from determined_lite.record._state import RunState
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ Pairs = Sequence[tuple[str, object]]
 def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.Json = False) -> None:
     """Describe a run: hparams, provenance, links, and its attempts with what each one cost."""
     store = open_store(storage)
-    name, log = _lookup.find_run(store, run)
+    name, log = lookup.find_run(store, run)
     summary, stints, state = overview(name, log), timeline(name, log), log.state
-    provenances = _lookup.for_each(store, lambda stint: _provenance(store, name, stint.number), stints)
+    provenances = lookup.for_each(store, lambda stint: _provenance(store, name, stint.number), stints)
     if as_json:
         attempts = [
             {**stint._asdict(), "started": _text.iso_time(stint.started), "provenance": provenance}
@@ -37,7 +38,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
                 **_runs.described(summary),
                 "storage": store.url,
                 "hparams": state.about["hparams"],
-                "metadata": _secrets.mask(state.metadata),
+                "metadata": secrets.mask(state.metadata),
                 "links": state.about.get("links", {}),
                 "steps_redone": sum(stint.steps_redone for stint in stints),
                 "save_seconds": sum(stint.save_seconds or 0 for stint in stints),
@@ -48,7 +49,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     links = state.about.get("links", {})
     lines = _text.table((), _present(_headline(store, summary, state, stints)))
     lines += _section("Hparams", list(_flattened(state.about["hparams"])))
-    lines += _section("Metadata", list(_flattened(_secrets.mask(state.metadata))))
+    lines += _section("Metadata", list(_flattened(secrets.mask(state.metadata))))
     lines += _section("Links", [(title, link["url"] or link["id"]) for title, link in links.items()])
     if known := [(stint.number, found) for stint, found in zip(stints, provenances, strict=True) if found]:
         lines += _section(f"Provenance of attempt {known[-1][0]}", _present(_origin(known[-1][1])))

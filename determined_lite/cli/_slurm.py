@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
+from determined_lite._internal.hooks import attached
+from determined_lite._internal.hooks.trackers import sync
+from determined_lite._internal.launch import slurm as launch_slurm
+from determined_lite._internal.launch.job import EXIT_CANCELLED
+from determined_lite._internal.launch.slurm_script import Resources
+from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _experiment_options, _options
-from determined_lite.hooks import _attached, _sync
-from determined_lite.launch import _slurm
-from determined_lite.launch._job import EXIT_CANCELLED
-from determined_lite.launch._sbatch import Resources
-from determined_lite.storage._locate import open_store
 
 
 def slurm(
@@ -78,9 +79,9 @@ def slurm(
         "sbatch": sbatch or (),
         "log_dir": log_dir,
     }
-    environment = _attached.environment(hook, offline=offline)
+    environment = attached.environment(hook, offline=offline)
     if command and _options.is_experiment_file(command):
-        from determined_lite.launch._run_experiment import submit_experiment
+        from determined_lite._internal.launch.run_experiment import submit_experiment
 
         _experiment_options.refuse_for_experiment(nproc_per_node=nproc_per_node)
         submitted = submit_experiment(
@@ -94,12 +95,12 @@ def slurm(
             dry_run=dry_run,
         )
         if offline:
-            from determined_lite.search._loading import load_experiment
+            from determined_lite._internal.search.loading import load_experiment
 
             _show_sync_command(load_experiment(command[0], config or ()).open_store(storage).url)
         return _show(submitted, follow)
     _experiment_options.refuse_for_command(workers=workers, config=config)
-    job = _slurm.slurm(
+    job = launch_slurm.slurm(
         command or [],
         run=name if dry_run else _options.run_named(name, storage),
         environment=environment,
@@ -116,10 +117,10 @@ def slurm(
 
 
 def _show_sync_command(storage: str | None) -> None:
-    print(f"To upload to W&B and Comet, run here: {_sync.command(storage, watch=True)}", file=sys.stderr)
+    print(f"To upload to W&B and Comet, run here: {sync.command(storage, watch=True)}", file=sys.stderr)
 
 
-def _show(job: _slurm.SlurmJob, follow: bool) -> None:
+def _show(job: launch_slurm.SlurmJob, follow: bool) -> None:
     if job.id is None:
         print(job.script, end="")
         return

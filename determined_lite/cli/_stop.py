@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from determined_lite._internal.query.runs import Run
+from determined_lite._internal.record.runs import lookup, stops
+from determined_lite._internal.search import management
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.cli import _naming, _options, _text
-from determined_lite.record import _lookup, _stops
-from determined_lite.record._runs import Run
-from determined_lite.search import _management
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def stop(
 
 
 def _stop_experiment(store: ObjectStore, name: str, wait: bool) -> None:
-    experiment, title = _management.Managed(store, name), f"experiment {_text.plain(name)}"
+    experiment, title = management.Managed(store, name), f"experiment {_text.plain(name)}"
     if not experiment.exists:
-        raise _management.unknown(store, name)
+        raise management.unknown(store, name)
     if not experiment.request_stop():
         _text.write([f"The {title} has already ended."])
         return
@@ -60,9 +60,9 @@ def _stop_experiment(store: ObjectStore, name: str, wait: bool) -> None:
 
 
 def _stop_run(store: ObjectStore, run: str, wait: bool) -> None:
-    name, _ = _lookup.find_run(store, run)
-    log = _lookup.open_for_writing(store, name)
-    _stops.request_stop(log)
+    name, _ = lookup.find_run(store, run)
+    log = lookup.open_for_writing(store, name)
+    stops.request_stop(log)
     view = Run(name, log)
     state, last = view.state, log.state.attempts[-1]
     if not last.stop_requested or state in ("completed", "cancelled"):

@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.hooks.trackers import sync as trackers_sync
+from determined_lite._internal.record import trackers
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.cli import _options
-from determined_lite.hooks import _sync
-from determined_lite.record import _trackers
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +47,12 @@ def sync(
         raise typer.Exit(1)
 
 
-def _one_pass(store: ObjectStore, run: str | None) -> Iterator[_sync.Result]:
-    return _sync.sync(store, run and _trackers.resolve_run(store, run))
+def _one_pass(store: ObjectStore, run: str | None) -> Iterator[trackers_sync.Result]:
+    return trackers_sync.sync(store, run and trackers.resolve_run(store, run))
 
 
-def _changes(store: ObjectStore, run: str | None, interval: float) -> Iterator[_sync.Result]:
-    states: dict[_sync.Upload, str] = {}
+def _changes(store: ObjectStore, run: str | None, interval: float) -> Iterator[trackers_sync.Result]:
+    states: dict[trackers_sync.Upload, str] = {}
     while True:
         try:
             for result in _one_pass(store, run):
@@ -64,13 +64,11 @@ def _changes(store: ObjectStore, run: str | None, interval: float) -> Iterator[_
         time.sleep(interval)
 
 
-def _show(result: _sync.Result, as_json: bool) -> None:
+def _show(result: trackers_sync.Result, as_json: bool) -> None:
     upload = result.upload
     if as_json:
         line = json.dumps({**upload._asdict(), "state": result.state, "detail": result.detail})
     else:
-        line = (
-            f"{upload.run}, attempt {upload.attempt}, to {_trackers.TITLES[upload.tracker]}: {result.state}"
-        )
+        line = f"{upload.run}, attempt {upload.attempt}, to {trackers.TITLES[upload.tracker]}: {result.state}"
         line += f" ({result.detail})" if result.detail else ""
     print(line, flush=True)

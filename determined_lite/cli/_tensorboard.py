@@ -11,12 +11,12 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.storage import staging
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.tensorboard.event_copy import EventCopy
 from determined_lite.cli import _naming, _options, _text
-from determined_lite.cli._event_copy import EventCopy
-from determined_lite.record import _lookup
-from determined_lite.storage import _staging
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
@@ -43,20 +43,20 @@ def tensorboard(
     for signum in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda number, _frame: sys.exit(128 + number))
-    folder = _staging.make_folder(store.temp_dir)
+    folder = staging.make_folder(store.temp_dir)
     try:
         copies = [
-            EventCopy(store, _lookup.tensorboard_folder(name, log.state.about), folder / name)
+            EventCopy(store, lookup.tensorboard_folder(name, log.state.about), folder / name)
             for name, log in logs.items()
         ]
-        _lookup.for_each(store, EventCopy.update, copies)
+        lookup.for_each(store, EventCopy.update, copies)
         url = _serve(folder, port, interval)
         _text.write([f"TensorBoard is at {url} with {_text.counted(len(logs), 'run')}. Ctrl-C stops it."])
         _keep_current(store, copies, interval)
     except KeyboardInterrupt:
         pass
     finally:
-        _staging.discard(folder)
+        staging.discard(folder)
 
 
 def _serve(folder: pathlib.Path, port: int | None, interval: float) -> str:
@@ -79,7 +79,7 @@ def _keep_current(store: ObjectStore, copies: Sequence[EventCopy], interval: flo
     while True:
         time.sleep(interval)
         try:
-            _lookup.for_each(store, EventCopy.update, copies)
+            lookup.for_each(store, EventCopy.update, copies)
             failing = False
         except errors.StorageError as error:
             if not failing:

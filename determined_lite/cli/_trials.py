@@ -6,15 +6,16 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from determined_lite import _secrets, errors
-from determined_lite._background import Periodic
-from determined_lite.launch._run_experiment import Watch
-from determined_lite.launch._search_worker import Ended
-from determined_lite.record import _hparams
-from determined_lite.record._runs import Run, open_run
-from determined_lite.search import _names
-from determined_lite.search._experiment import Experiment
-from determined_lite.search._space import Point
+from determined_lite import errors
+from determined_lite._internal.launch.run_experiment import Watch
+from determined_lite._internal.launch.search_worker import Ended
+from determined_lite._internal.query.runs import Run, open_run
+from determined_lite._internal.record.runs import hparams
+from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.names import run_name
+from determined_lite._internal.search.space import Point
+from determined_lite._internal.util import secrets
+from determined_lite._internal.util.background import Periodic
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -43,7 +44,7 @@ def counts(ended: Mapping[str, int]) -> str:
 
 def _searched(experiment: Experiment, point: Point) -> dict[str, str]:
     values = experiment.file.space.searched(point)
-    masked = _hparams.for_record({".".join(path): value for path, value in values.items()})
+    masked = hparams.for_record({".".join(path): value for path, value in values.items()})
     return {shown(name): shown(value) or repr(value) for name, value in masked.items()}
 
 
@@ -74,7 +75,7 @@ class Lines:
             line += f": {ended.reason}"
         if ended.outcome == "failed" and self._tails_left:
             self._tails_left -= 1
-            tail = _secrets.mask_text(ended.tail).splitlines()[-_TAIL_LINES:]
+            tail = secrets.mask_text(ended.tail).splitlines()[-_TAIL_LINES:]
             line += "".join(f"\n    {shown(text.expandtabs())}" for text in tail)
         logger.info("%s", line)
 
@@ -89,7 +90,7 @@ class _TrialTable:
     def _step(self, number: int) -> Any:
         try:
             if number not in self._runs:
-                name = _names.run_name(self._experiment.name, number)
+                name = run_name(self._experiment.name, number)
                 self._runs[number] = open_run(name, self._experiment.store)
             return self._runs[number]._summary().get("steps_completed")
         except errors.Error:

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from determined_lite import errors
-from determined_lite.backends._ledger import patiently
-from determined_lite.backends._protocols import Backend
-from determined_lite.backends._stop import Interruptions
-from determined_lite.core._checkpoint_writer import CheckpointWriter
-from determined_lite.core._state_handle import SaveHandle
-from determined_lite.ranks._group import Group, Solo
-from determined_lite.ranks._team import Team
-from determined_lite.record._catalog import Located
-from determined_lite.storage._transfer import FileEntry, Selector
+from determined_lite._internal.backends.base import Backend
+from determined_lite._internal.checkpoint.catalog import Located
+from determined_lite._internal.checkpoint.files import CheckpointWriter
+from determined_lite._internal.checkpoint.registry import patiently
+from determined_lite._internal.checkpoint.save_handle import SaveHandle
+from determined_lite._internal.ranks.group import Group, Solo
+from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.stopping.interruptions import Interruptions
+from determined_lite._internal.storage.transfer import FileEntry, Selector
 
 if TYPE_CHECKING:
-    from determined_lite.core._state_checkpoints import StateCheckpoints
+    from determined_lite._internal.checkpoint.state_checkpoints import StateCheckpoints
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class CheckpointContext:
     def _state_checkpoints(self) -> "StateCheckpoints":
         if self._states is None:
             self._check()
-            from determined_lite.core._state_checkpoints import StateCheckpoints
+            from determined_lite._internal.checkpoint.state_checkpoints import StateCheckpoints
 
             self._states = StateCheckpoints(
                 self._backend.store,

@@ -10,8 +10,11 @@ from types import TracebackType
 from typing import Any
 
 from determined_lite import errors
-from determined_lite.backends._protocols import Backend, Options
-from determined_lite.backends._stop import Ending, Interruptions, StopReason
+from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.hooks.dispatch import Dispatch
+from determined_lite._internal.record.provenance import ProvenanceWriter
+from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
+from determined_lite._internal.stopping.signals import SignalExit
 from determined_lite.core import _hooks, _rehearsal
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._distributed import DistributedContext
@@ -19,10 +22,7 @@ from determined_lite.core._experimental import ExperimentalCoreContext
 from determined_lite.core._preempt import PreemptContext, PreemptMode
 from determined_lite.core._profiler import ProfilerContext
 from determined_lite.core._searcher import SearcherContext
-from determined_lite.core._signals import SignalExit
 from determined_lite.core._train import EarlyExitReason, TrainContext
-from determined_lite.hooks._dispatch import Dispatch
-from determined_lite.record._provenance import ProvenanceWriter
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import operator
 import os
 from typing import Any, TypeVar
 
-from determined_lite.ranks import _layout
-from determined_lite.ranks._team import Team
+from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.schedulers import rank_layout
 
 T = TypeVar("T")
 
@@ -48,30 +48,30 @@ class DistributedContext:
         force_tcp: bool = False,
     ) -> None:
         numbers = (rank, size, local_rank, local_size, cross_rank, cross_size)
-        layout = _layout.Layout(*map(operator.index, numbers))
+        layout = rank_layout.Layout(*map(operator.index, numbers))
         self.rank, self.size = layout.rank, layout.size
         self.local_rank, self.local_size = layout.local_rank, layout.local_size
         self.cross_rank, self.cross_size = layout.cross_rank, layout.cross_size
         self._team = Team()
         if size > 1:
-            from determined_lite.ranks._connected import connect
+            from determined_lite._internal.ranks.connected import connect
 
             self._team = connect(layout, chief_ip, pub_port + port_offset, pull_port + port_offset)
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
         """Read torchrun's variables. Every rank calls this."""
-        return cls._from_layout(_layout.read_layout(os.environ, _layout.TORCHRUN_NAMES), chief_ip)
+        return cls._from_layout(rank_layout.read_layout(os.environ, rank_layout.TORCHRUN_NAMES), chief_ip)
 
     @classmethod
     def from_deepspeed(cls, chief_ip: str | None = None) -> "DistributedContext":
         """Read the DeepSpeed launcher's variables. Every rank calls this."""
-        return cls._from_layout(_layout.read_layout(os.environ, _layout.DEEPSPEED_NAMES), chief_ip)
+        return cls._from_layout(rank_layout.read_layout(os.environ, rank_layout.DEEPSPEED_NAMES), chief_ip)
 
     @classmethod
     def from_horovod(cls, hvd: Any, chief_ip: str | None = None) -> "DistributedContext":
         """Ask an initialised Horovod module, such as `horovod.torch`. Every rank calls this."""
-        layout = _layout.Layout(
+        layout = rank_layout.Layout(
             hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()
         )
         return cls._from_layout(layout, chief_ip)
@@ -85,13 +85,13 @@ class DistributedContext:
             several_gpus = len(tensorflow.config.list_physical_devices("GPU")) > 1
             distribute = tensorflow.distribute
             strategy = distribute.MirroredStrategy() if several_gpus else distribute.get_strategy()
-            return cls._from_layout(_layout.Layout(), None), strategy
-        layout, chief = _layout.tensorflow_layout(json.loads(os.environ["TF_CONFIG"]))
+            return cls._from_layout(rank_layout.Layout(), None), strategy
+        layout, chief = rank_layout.tensorflow_layout(json.loads(os.environ["TF_CONFIG"]))
         strategy = tensorflow.distribute.MultiWorkerMirroredStrategy()
         return cls._from_layout(layout, os.environ.get("DET_CHIEF_IP") or chief), strategy
 
     @classmethod
-    def _from_layout(cls, layout: _layout.Layout, chief_ip: str | None) -> "DistributedContext":
+    def _from_layout(cls, layout: rank_layout.Layout, chief_ip: str | None) -> "DistributedContext":
         return cls(**dataclasses.asdict(layout), chief_ip=chief_ip)
 
     def get_rank(self) -> int:
@@ -148,4 +148,4 @@ class DummyDistributedContext(DistributedContext):
 
 def detect() -> DistributedContext:
     """The context that torchrun's variables describe, else srun's, else that of one rank."""
-    return DistributedContext._from_layout(_layout.detect_layout(os.environ), None)
+    return DistributedContext._from_layout(rank_layout.detect_layout(os.environ), None)

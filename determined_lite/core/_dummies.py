@@ -6,11 +6,17 @@ import pathlib
 import tempfile
 from typing import Any
 
-from determined_lite.backends._ledger import StoreLedger
-from determined_lite.backends._protocols import Backend
-from determined_lite.backends._reader import VerifiedReader
-from determined_lite.backends._single_trial import SingleTrial
-from determined_lite.backends._stop import Interruptions
+from determined_lite._internal.backends.base import Backend
+from determined_lite._internal.backends.single_trial import SingleTrial
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.checkpoint.read import VerifiedReader
+from determined_lite._internal.checkpoint.registry import StoreLedger
+from determined_lite._internal.ranks.group import Solo
+from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.stopping.interruptions import Interruptions
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.tensorboard.session import EventSession
+from determined_lite._internal.util.cluster_info import ClusterInfo
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._experimental import ExperimentalCoreContext
@@ -18,12 +24,6 @@ from determined_lite.core._preempt import PreemptContext, PreemptMode
 from determined_lite.core._profiler import ProfilerContext
 from determined_lite.core._searcher import SearcherContext, SearcherOperation
 from determined_lite.core._train import TrainContext
-from determined_lite.info import ClusterInfo
-from determined_lite.ranks._group import Solo
-from determined_lite.record._catalog import Catalog
-from determined_lite.record._rows import MetricRow
-from determined_lite.storage._locate import open_store
-from determined_lite.tensorboard._session import EventSession
 
 logger = logging.getLogger(__name__)
 

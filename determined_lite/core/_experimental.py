@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from determined_lite.backends._protocols import Reports
+from determined_lite._internal.backends.base import Reports
 
 
 class ExperimentalCoreContext:

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from determined_lite import errors
-from determined_lite.backends._protocols import Backend, Decisions, Draft, Ledger
-from determined_lite.hooks._dispatch import Dispatch
-from determined_lite.record import _hparams
-from determined_lite.record._state import open_log
-from determined_lite.storage._transfer import FileEntry
+from determined_lite._internal.backends.base import Backend, Decisions, Draft, Ledger
+from determined_lite._internal.hooks.dispatch import Dispatch
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.runs import hparams
+from determined_lite._internal.storage.transfer import FileEntry
 
 
 def open_dispatch(backend: Backend) -> Dispatch:
     info = backend.info
     # Under a master, the log holds nothing but what hooks must remember between attempts.
     log = backend.log or open_log(backend.store, info.run_name)
-    return Dispatch(info.run_name, info.attempt, _hparams.for_record(backend.hparams), log)
+    return Dispatch(info.run_name, info.attempt, hparams.for_record(backend.hparams), log)
 
 
 def resume_point(backend: Backend) -> tuple[str | None, int | None]:

@@ -4,22 +4,24 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from determined_lite import _discovery, _values
-from determined_lite.backends._protocols import Backend, Options
-from determined_lite.backends._stop import Ending, Interruptions
-from determined_lite.backends._supervision import watch_stop_file
-from determined_lite.backends.standalone._open import open_standalone
+from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.backends.standalone.backend import open_standalone
+from determined_lite._internal.checkpoint.retention import Keep
+from determined_lite._internal.hooks import attached
+from determined_lite._internal.hooks.base import Hook
+from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.record.runs.claim import RESUME_MODES
+from determined_lite._internal.record.runs.hparams import to_dict
+from determined_lite._internal.schedulers import determined
+from determined_lite._internal.stopping.interruptions import Ending, Interruptions
+from determined_lite._internal.stopping.stop_file import watch_stop_file
+from determined_lite._internal.storage.store import check_name
+from determined_lite._internal.tensorboard.mode import TensorboardMode
+from determined_lite._internal.util import values
 from determined_lite.core import _distributed, _preempt, _rehearsal
 from determined_lite.core._context import Context
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._preempt import PreemptMode
-from determined_lite.hooks import Hook, _attached
-from determined_lite.ranks._team import Team
-from determined_lite.record import _hparams
-from determined_lite.record._claim import RESUME_MODES
-from determined_lite.record._retention import Keep
-from determined_lite.storage._store import check_name
-from determined_lite.tensorboard._mode import TensorboardMode
 
 _UNITS = ("batches", "epochs", "records")
 
@@ -71,23 +73,23 @@ def init(
     options = Options(
         storage=checkpoint_storage if storage_manager is None else storage_manager,
         run=None if run is None else check_name(run, "run name"),
-        hparams=_hparams.to_dict(hparams),
+        hparams=to_dict(hparams),
         allow_changed_hparams=allow_changed_hparams,
         resume=_resume_mode(resume),
         warm_start=None if warm_start is None else os.fspath(warm_start),
         keep=keep,
         max_length=_length(max_length),
         automatic_tensorboard=TensorboardMode(tensorboard_mode) is TensorboardMode.AUTO,
-        hooks=_attached.checked_types(hooks),
+        hooks=attached.checked_types(hooks),
     )
     preempt_mode = PreemptMode(preempt_mode)
     _preempt.check_settings()
-    task = _discovery.find_task()
+    task = determined.find_task()
 
     distributed = distributed or _detect_ranks(task)
     interruptions = Interruptions()
     try:
-        options = options._replace(hooks=_attached.prepare(options.hooks) if distributed.rank == 0 else ())
+        options = options._replace(hooks=attached.prepare(options.hooks) if distributed.rank == 0 else ())
         options = _rehearsal.confined(options) if distributed.rank == 0 else options
         backend = _open_backend(task, options, distributed._team, interruptions)
         backend = _heeding_stop_file(backend, interruptions)
@@ -98,7 +100,7 @@ def init(
     return Context(backend, options, distributed, preempt_mode, interruptions)
 
 
-def _detect_ranks(task: _discovery.Task | None) -> DistributedContext:
+def _detect_ranks(task: determined.Task | None) -> DistributedContext:
     distributed = _distributed.detect()
     if task is not None and distributed.size == 1:
         several_slots = len(task.cluster["slot_ids"]) > 1 and not os.environ.get("WORLD_SIZE")
@@ -111,11 +113,11 @@ def _detect_ranks(task: _discovery.Task | None) -> DistributedContext:
 
 
 def _open_backend(
-    task: _discovery.Task | None, options: Options, team: Team, interruptions: Interruptions
+    task: determined.Task | None, options: Options, team: Team, interruptions: Interruptions
 ) -> Backend:
     if task is None:
         return open_standalone(options, team, interruptions)
-    from determined_lite.backends.master._open import open_master
+    from determined_lite._internal.backends.master.backend import open_master
 
     return open_master(task, options, team, interruptions)
 
@@ -149,7 +151,7 @@ def _length(max_length: Mapping[str, int] | int | None) -> tuple[str | None, int
         raise ValueError(
             f'max_length must name one of {", ".join(_UNITS)}, like {{"batches": 1000}}: {max_length!r}'
         )
-    unit, length = items[0][0], _values.step_count(items[0][1], "max_length")
+    unit, length = items[0][0], values.step_count(items[0][1], "max_length")
     if length == 0:
         raise ValueError("max_length must be 1 or more")
     return unit, length

@@ -6,13 +6,13 @@ import os
 import time
 from collections.abc import Callable
 
-from determined_lite._background import Periodic
-from determined_lite.backends._stop import Interruptions, StopReason
-from determined_lite.backends._supervision import note_listening
-from determined_lite.core._deadline import SlurmWatch, configured_deadline
-from determined_lite.core._signals import StopSignals, configured_signals
-from determined_lite.core._spot import configured_cloud
-from determined_lite.ranks._team import Team
+from determined_lite._internal.backends.supervision import note_listening
+from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.stopping.deadline import SlurmWatch, configured_deadline
+from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
+from determined_lite._internal.stopping.signals import StopSignals, configured_signals
+from determined_lite._internal.stopping.spot import configured_cloud
+from determined_lite._internal.util.background import Periodic
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from determined_lite import _values
-from determined_lite._background import Periodic
-from determined_lite.backends._protocols import Backend
+from determined_lite._internal.backends.base import Backend
+from determined_lite._internal.util import values
+from determined_lite._internal.util.background import Periodic
 
 if TYPE_CHECKING:
-    from determined_lite.core._system_samples import Sampler
+    from determined_lite._internal.util.system_metrics import Sampler
 
 _SHORTEST_INTERVAL = 0.1
 
@@ -35,7 +35,7 @@ class ProfilerContext:
             sampling_interval: Seconds between two samples, from 0.1.
             samples_per_report: How many samples are averaged into one report.
         """
-        if not _values.is_number(sampling_interval) or not _SHORTEST_INTERVAL <= sampling_interval < math.inf:
+        if not values.is_number(sampling_interval) or not _SHORTEST_INTERVAL <= sampling_interval < math.inf:
             raise ValueError(
                 f"sampling_interval must be {_SHORTEST_INTERVAL} seconds or more, not {sampling_interval!r}"
             )
@@ -44,7 +44,7 @@ class ProfilerContext:
         self._check()
         if self._running or not self._samples_here:
             return
-        from determined_lite.core._system_samples import Sampler
+        from determined_lite._internal.util.system_metrics import Sampler
 
         folder = self._backend.store.local_root
         disks = ["/"] if folder is None else ["/", str(folder)]

@@ -1,57 +1,23 @@
 """The script's side of `det-lite check-resume`: interruptions that land on a chosen call, not at a time."""
 
 import contextlib
-import json
 import os
 import pathlib
 import signal
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from determined_lite.backends._protocols import Options
-from determined_lite.backends._stop import StopReason
+from determined_lite._internal.backends.base import Options
+from determined_lite._internal.checkpoint.catalog import Catalog, Located
+from determined_lite._internal.checkpoint.files import CheckpointWriter
+from determined_lite._internal.checkpoint.save_handle import SaveHandle
+from determined_lite._internal.checkpoint.warm_start import as_path, locate_path
+from determined_lite._internal.stopping.fault_injection import VARIABLE, Rehearsal
+from determined_lite._internal.stopping.interruptions import StopReason
+from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage.locate import open_store
 from determined_lite.core._checkpoint import CheckpointContext
-from determined_lite.core._checkpoint_writer import CheckpointWriter
 from determined_lite.core._preempt import PreemptContext
-from determined_lite.core._state_handle import SaveHandle
-from determined_lite.record import _warm_start
-from determined_lite.record._catalog import Catalog, Located
-from determined_lite.storage import _transfer
-from determined_lite.storage._locate import open_store
-
-VARIABLE = "DET_LITE_REHEARSAL"
-
-
-class Calls(NamedTuple):
-    """A number for each kind of call that an interruption can land on. They count from 1 in each attempt."""
-
-    should_preempt: int = 0  # from this call on, the answer is true
-    is_due: int = 0  # only at this call is the answer true
-    checkpoint: int = 0  # the chief is killed as it begins this one
-
-
-class Rehearsal(NamedTuple):
-    folder: str
-    cues: Calls
-
-    @classmethod
-    def received(cls) -> "Rehearsal":
-        folder, cues = json.loads(os.environ[VARIABLE])
-        return cls(folder, Calls(*cues))
-
-    def to_environment(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(self)}
-
-    def note_calls(self, kind: str, count: int) -> None:
-        pathlib.Path(self.folder, f"{kind}.count").write_text(str(count))
-
-    def take_calls(self) -> Calls:
-        """How many calls the chief of the last attempt made."""
-        counts = {}
-        for path in pathlib.Path(self.folder).glob("*.count"):
-            counts[path.stem] = int(path.read_text() or 0)
-            path.unlink()
-        return Calls(**counts)
 
 
 def context_types() -> tuple[type[PreemptContext], type[CheckpointContext]]:
@@ -73,11 +39,11 @@ def _private_copy(warm_start: str, storage: Any) -> str:
     if copy.exists():
         return str(copy)
     catalog = Catalog(open_store(storage))
-    if (path := _warm_start.as_path(catalog, warm_start)) is None:
+    if (path := as_path(catalog, warm_start)) is None:
         source = Located(catalog.store, catalog.manifest(warm_start))
-    elif (source := _warm_start.locate_path(path)).manifest.run is None:
+    elif (source := locate_path(path)).manifest.run is None:
         return warm_start
-    _transfer.download(source.store, source.manifest.uuid, source.manifest.files, copy)
+    transfer.download(source.store, source.manifest.uuid, source.manifest.files, copy)
     return str(copy)
 
 

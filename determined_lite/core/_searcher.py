@@ -4,9 +4,9 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 
-from determined_lite import _values
-from determined_lite.backends._protocols import Decisions
-from determined_lite.ranks._group import Group, Solo
+from determined_lite._internal.backends.base import Decisions
+from determined_lite._internal.ranks.group import Group, Solo
+from determined_lite._internal.util import values
 
 
 class Unit(enum.Enum):
@@ -62,8 +62,8 @@ class SearcherOperation:
 
 
 def _number(value: object, name: str) -> float:
-    number = _values.plain(value, name)
-    if not _values.is_number(number):
+    number = values.plain(value, name)
+    if not values.is_number(number):
         raise TypeError(f"{name} must be a number, not {value!r}")
     return float(number)
 

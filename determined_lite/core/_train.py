@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from determined_lite import _values
-from determined_lite.backends._protocols import Reports
+from determined_lite._internal.backends.base import Reports
+from determined_lite._internal.hooks.dispatch import Dispatch
+from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.tensorboard.session import EventSession
+from determined_lite._internal.util.values import is_number, plain, plain_dict, step_count
 from determined_lite.constants import TRAINING, VALIDATION
-from determined_lite.hooks._dispatch import Dispatch
-from determined_lite.record._rows import MetricRow
-from determined_lite.tensorboard._session import EventSession
 
 
 class EarlyExitReason(enum.Enum):
@@ -50,8 +50,8 @@ class TrainContext:
         """Report to the group "training". `batch_metrics` has a dict for each batch up to the step."""
         batches = None
         if batch_metrics is not None:
-            batches = [_values.plain_dict(batch, "each of batch_metrics") for batch in batch_metrics]
-        self._report(TRAINING, steps_completed, _values.plain_dict(metrics, "metrics"), batches)
+            batches = [plain_dict(batch, "each of batch_metrics") for batch in batch_metrics]
+        self._report(TRAINING, steps_completed, plain_dict(metrics, "metrics"), batches)
 
     def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
         """Report to the group "validation", which scores the checkpoint of that step. Bytes are left out."""
@@ -59,7 +59,7 @@ class TrainContext:
             metrics = {
                 name: value for name, value in metrics.items() if not isinstance(value, bytes | bytearray)
             }
-        values = _values.plain_dict(metrics, "metrics")
+        values = plain_dict(metrics, "metrics")
         if missing := [name for name, value in values.items() if value is None]:
             raise RuntimeError(
                 f"The validation metric {missing[0]!r} is None. Give it a value, or leave it out."
@@ -73,12 +73,12 @@ class TrainContext:
         if group == VALIDATION:
             self.report_validation_metrics(steps_completed, metrics)
         else:
-            self._report(str(group), steps_completed, _values.plain_dict(metrics, "metrics"), None)
+            self._report(str(group), steps_completed, plain_dict(metrics, "metrics"), None)
 
     def _report(
         self, group: str, step: int, metrics: dict[str, Any], batches: list[dict[str, Any]] | None
     ) -> None:
-        row = MetricRow(group, _values.step_count(step), time.time(), metrics, batches)
+        row = MetricRow(group, step_count(step), time.time(), metrics, batches)
         self._check()
         if self._is_chief:
             self._events.report(row)
@@ -96,13 +96,13 @@ class TrainContext:
             epoch: For hooks: how many epochs are complete, in all attempts. It may have a fraction.
             tokens: For hooks: how many tokens have been trained on, in all attempts.
         """
-        value = _values.plain(progress, "progress")
-        if not _values.is_number(value) or not 0 <= value <= 1:
+        value = plain(progress, "progress")
+        if not is_number(value) or not 0 <= value <= 1:
             raise ValueError(f"progress must be a number from 0 to 1, not {progress!r}")
-        epochs = _values.plain(epoch, "epoch")
-        if epochs is not None and not (_values.is_number(epochs) and 0 <= epochs < math.inf):
+        epochs = plain(epoch, "epoch")
+        if epochs is not None and not (is_number(epochs) and 0 <= epochs < math.inf):
             raise ValueError(f"epoch must be a number, 0 or more, not {epoch!r}")
-        tokens = None if tokens is None else _values.step_count(tokens, "tokens")
+        tokens = None if tokens is None else step_count(tokens, "tokens")
         self._check()
         self._reports.set_progress(float(value))
         if self._hooks is not None:
@@ -118,8 +118,8 @@ class TrainContext:
     def set_metadata(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """Replace the run's metadata, which lasts across attempts, and return it. This waits for storage."""
         self._check()
-        self._reports.set_metadata(_values.plain_dict(metadata, "metadata"))
-        return _values.plain_dict(metadata, "metadata")
+        self._reports.set_metadata(plain_dict(metadata, "metadata"))
+        return plain_dict(metadata, "metadata")
 
     def get_metadata(self) -> dict[str, Any]:
         """The run's metadata."""

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._extras import missing_extra
+from determined_lite._internal.schedulers.rank_layout import detect_layout
+from determined_lite._internal.util.extras import missing_extra
 from determined_lite.data._order import Order, Position
-from determined_lite.ranks._layout import detect_layout
 
 
 class ResumableLoader:

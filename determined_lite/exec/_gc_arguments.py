@@ -7,9 +7,9 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from determined_lite._internal.storage import paths
+from determined_lite._internal.storage.store import check_name
 from determined_lite.constants import VERSION
-from determined_lite.storage import _paths
-from determined_lite.storage._store import check_name
 
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 _LARGEST_FILE = 64 << 20
@@ -73,7 +73,7 @@ def check(given: argparse.Namespace) -> Arguments:
     return Arguments(
         storage_config=_read_json("--storage-config", given.storage_config),
         ids=_read_ids(given.delete),
-        globs=None if given.globs is None else _paths.check_globs(_read_json("--globs", given.globs)),
+        globs=None if given.globs is None else paths.check_globs(_read_json("--globs", given.globs)),
         tensorboards=tensorboards,
         dry_run=given.dry_run,
         log_level=level,

@@ -6,13 +6,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from determined_lite import _discovery, _secrets, errors, storage, tensorboard
-from determined_lite.backends.master._storage import mount_of
+from determined_lite import errors, storage, tensorboard
+from determined_lite._internal.backends.master.storage import mount_of
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.schedulers import determined
+from determined_lite._internal.schedulers.determined import describe_task
+from determined_lite._internal.storage import locate, paths
+from determined_lite._internal.util import secrets
 from determined_lite.constants import LOG_FORMAT
 from determined_lite.exec import _gc_arguments
-from determined_lite.info import describe_task
-from determined_lite.record._catalog import Catalog
-from determined_lite.storage import _locate, _paths
 
 __all__ = ["DeletionFailed", "delete_checkpoints", "delete_tensorboards", "main"]
 
@@ -42,14 +44,14 @@ def delete_checkpoints(
     if isinstance(globs, bool):  # older releases of Determined have dry_run in this place
         globs, dry_run = None, globs or dry_run
     ids = _gc_arguments.checked_ids(to_delete)
-    patterns = [_paths.EVERYTHING] if globs is None else _paths.check_globs(globs)
-    catalog = Catalog(_locate.open_store(manager))
+    patterns = [paths.EVERYTHING] if globs is None else paths.check_globs(globs)
+    catalog = Catalog(locate.open_store(manager))
     survivors: Survivors = {}
     failed, freed = [], 0
     for storage_id in ids:
         try:
             before = {key[len(storage_id) + 1 :]: size for key, size in catalog.store.list(storage_id)}
-            left = _paths.survivors(before, patterns)
+            left = paths.survivors(before, patterns)
             if patterns and dry_run:
                 catalog.check_deletable(storage_id)
             elif patterns:
@@ -81,7 +83,7 @@ def delete_checkpoints(
 
 def _delete(catalog: Catalog, storage_id: str, patterns: Sequence[str]) -> dict[str, int]:
     try:
-        if _paths.EVERYTHING not in patterns:
+        if paths.EVERYTHING not in patterns:
             return catalog.trim(storage_id, patterns)
         catalog.delete(storage_id, any_folder=True)
     except errors.CheckpointNotFound:
@@ -98,13 +100,13 @@ def delete_tensorboards(manager: tensorboard.TensorboardManager, dry_run: bool =
     logger.info("%s %s bytes of TensorBoard files in %s", verb, f"{size:,}", manager.sync_path)
 
 
-def _mount(config: object, task: _discovery.Task | None) -> str | None:
+def _mount(config: object, task: determined.Task | None) -> str | None:
     return None if task is None or not isinstance(config, Mapping) else mount_of(config, task)
 
 
-def _tell_master(task: _discovery.Task, survivors: Survivors) -> None:
-    from determined_lite.backends.master._ledger import report_survivors
-    from determined_lite.backends.master._session import Session
+def _tell_master(task: determined.Task, survivors: Survivors) -> None:
+    from determined_lite._internal.backends.master.registry import report_survivors
+    from determined_lite._internal.backends.master.session import Session
 
     with contextlib.closing(Session(describe_task(task))) as session:
         report_survivors(session, survivors)
@@ -115,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _gc_arguments.make_parser()
     try:
         arguments = _gc_arguments.check(parser.parse_args(argv))
-        task = _discovery.find_task()
+        task = determined.find_task()
         mount = _mount(arguments.storage_config, task)
         manager = storage.build(arguments.storage_config, mount)
         events = arguments.tensorboards and tensorboard.build(
@@ -127,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Only ours: at DEBUG, the cloud clients would log their requests' credentials.
     logging.basicConfig(format=LOG_FORMAT)
     logger.setLevel(arguments.log_level)
-    logger.info("Storage: %s", _secrets.mask(arguments.storage_config))
+    logger.info("Storage: %s", secrets.mask(arguments.storage_config))
     root = manager._store.local_root
     if root is not None and not root.is_dir():
         parser.error(f"{root} is not a folder. Check the storage config, and that it is mounted.")

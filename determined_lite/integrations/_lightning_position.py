@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from determined_lite._internal.state import generators
 from determined_lite.integrations._wrapping import wrapped
-from determined_lite.state import _generators
 
 logger = logging.getLogger(__name__)
 
@@ -136,11 +136,11 @@ class Position:
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _capture(self) -> dict[str, Any]:
-        return {"global": _generators.capture(), "own": [each.get_state() for each in self._own_generators()]}
+        return {"global": generators.capture(), "own": [each.get_state() for each in self._own_generators()]}
 
     def _restore(self, states: dict[str, Any] | None) -> None:
         if states is not None:
-            _generators.restore(states["global"])
+            generators.restore(states["global"])
             for generator, state in zip(self._own_generators(), states["own"], strict=False):
                 generator.set_state(state)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import core, errors
-from determined_lite.backends._ledger import newest_whole
+from determined_lite._internal.checkpoint.registry import newest_whole
 
 FileTest = Callable[[str], bool]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from determined_lite import core, errors
-from determined_lite._extras import missing_extra
+from determined_lite._internal.util.extras import missing_extra
 from determined_lite.constants import TRAINING, VALIDATION
 
 try:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from determined_lite import core, errors
-from determined_lite._extras import missing_extra
+from determined_lite._internal.util.extras import missing_extra
 from determined_lite.constants import TRAINING, VALIDATION
 from determined_lite.integrations._trainer_run import TrainerRun
 from determined_lite.integrations._wrapping import wrapped

@@ -10,10 +10,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from determined_lite.backends._supervision import Orders
+from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Cluster
+from determined_lite._internal.launch.supervisor.torchrun import ONE_MACHINE, run_torchrun
 from determined_lite.info import ClusterInfo, get_cluster_info
-from determined_lite.launch._nodes import DEFAULT_PORT, Cluster
-from determined_lite.launch._torchrun import ONE_MACHINE, run_torchrun
 
 
 def parse_args(args: Sequence[str]) -> tuple[list[str], list[str]]:

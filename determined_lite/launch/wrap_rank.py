@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from determined_lite.launch._verdict import shell_code
+from determined_lite._internal.launch.supervisor.exit_status import shell_code
 
 # In a Determined container these lead to its log, past a launcher that would relay output to the chief.
 _CONTAINER_STREAMS = ("/run/determined/train/logs/stdout.log", "/run/determined/train/logs/stderr.log")

@@ -1,61 +1,36 @@
 """TensorBoard files: writing metrics to them, and keeping them in checkpoint storage."""
 
-from typing import TYPE_CHECKING
-
-from determined_lite import _lazy
-
-if TYPE_CHECKING:
-    from determined_lite.tensorboard import util
-    from determined_lite.tensorboard._build import build, get_metric_writer, prepare_tensorboard
-    from determined_lite.tensorboard._manager import TensorboardManager
-    from determined_lite.tensorboard._named_managers import (
-        AzureTensorboardManager,
-        DirectoryTensorboardManager,
-        GCSTensorboardManager,
-        S3TensorboardManager,
-        SharedFSTensorboardManager,
-    )
-    from determined_lite.tensorboard._paths import get_base_path, get_experiment_sync_path, get_sync_path
-    from determined_lite.tensorboard.metric_writers import BatchMetricWriter, MetricWriter
-    from determined_lite.tensorboard.metric_writers.pytorch import TorchWriter
-    from determined_lite.tensorboard.metric_writers.tensorflow import TFWriter
-else:
-    __getattr__, __dir__ = _lazy.exports(
-        __name__,
-        {
-            "._build": ["build", "get_metric_writer", "prepare_tensorboard"],
-            "._manager": ["TensorboardManager"],
-            "._named_managers": [
-                "AzureTensorboardManager",
-                "DirectoryTensorboardManager",
-                "GCSTensorboardManager",
-                "S3TensorboardManager",
-                "SharedFSTensorboardManager",
-            ],
-            "._paths": ["get_base_path", "get_experiment_sync_path", "get_sync_path"],
-            ".metric_writers": ["BatchMetricWriter", "MetricWriter"],
-            ".metric_writers.pytorch": ["TorchWriter"],
-            ".metric_writers.tensorflow": ["TFWriter"],
-        },
-        submodules=["azure", "base", "directory", "gcs", "metric_writers", "s3", "shared", "util"],
-    )
-
-__all__ = [
-    "AzureTensorboardManager",
-    "BatchMetricWriter",
-    "DirectoryTensorboardManager",
-    "GCSTensorboardManager",
-    "MetricWriter",
-    "S3TensorboardManager",
-    "SharedFSTensorboardManager",
-    "TFWriter",
-    "TensorboardManager",
-    "TorchWriter",
-    "build",
-    "get_base_path",
-    "get_experiment_sync_path",
-    "get_metric_writer",
-    "get_sync_path",
-    "prepare_tensorboard",
-    "util",
-]
+from determined_lite._internal.tensorboard.build import (
+    build as build,
+    get_metric_writer as get_metric_writer,
+    prepare_tensorboard as prepare_tensorboard,
+)
+from determined_lite._internal.tensorboard.manager import TensorboardManager as TensorboardManager
+from determined_lite._internal.tensorboard.named_managers import (
+    AzureTensorboardManager as AzureTensorboardManager,
+    DirectoryTensorboardManager as DirectoryTensorboardManager,
+    GCSTensorboardManager as GCSTensorboardManager,
+    S3TensorboardManager as S3TensorboardManager,
+    SharedFSTensorboardManager as SharedFSTensorboardManager,
+)
+from determined_lite._internal.tensorboard.paths import (
+    get_base_path as get_base_path,
+    get_experiment_sync_path as get_experiment_sync_path,
+    get_sync_path as get_sync_path,
+)
+from determined_lite.tensorboard import (
+    azure as azure,
+    base as base,
+    directory as directory,
+    gcs as gcs,
+    metric_writers as metric_writers,
+    s3 as s3,
+    shared as shared,
+    util as util,
+)
+from determined_lite.tensorboard.metric_writers import (
+    BatchMetricWriter as BatchMetricWriter,
+    MetricWriter as MetricWriter,
+)
+from determined_lite.tensorboard.metric_writers.pytorch import TorchWriter as TorchWriter
+from determined_lite.tensorboard.metric_writers.tensorflow import TFWriter as TFWriter

@@ -1,5 +1,5 @@
 """Determined's path to `AzureTensorboardManager`."""
 
-from determined_lite.tensorboard._named_managers import AzureTensorboardManager
-
-__all__ = ["AzureTensorboardManager"]
+from determined_lite._internal.tensorboard.named_managers import (
+    AzureTensorboardManager as AzureTensorboardManager,
+)

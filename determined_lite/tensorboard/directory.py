@@ -1,5 +1,5 @@
 """Determined's path to `DirectoryTensorboardManager`."""
 
-from determined_lite.tensorboard._named_managers import DirectoryTensorboardManager
-
-__all__ = ["DirectoryTensorboardManager"]
+from determined_lite._internal.tensorboard.named_managers import (
+    DirectoryTensorboardManager as DirectoryTensorboardManager,
+)

@@ -1,5 +1,5 @@
 """Determined's path to `GCSTensorboardManager`."""
 
-from determined_lite.tensorboard._named_managers import GCSTensorboardManager
-
-__all__ = ["GCSTensorboardManager"]
+from determined_lite._internal.tensorboard.named_managers import (
+    GCSTensorboardManager as GCSTensorboardManager,
+)

@@ -1,5 +1,3 @@
 """Determined's path to `S3TensorboardManager`."""
 
-from determined_lite.tensorboard._named_managers import S3TensorboardManager
-
-__all__ = ["S3TensorboardManager"]
+from determined_lite._internal.tensorboard.named_managers import S3TensorboardManager as S3TensorboardManager

@@ -1,5 +1,5 @@
 """Determined's path to `SharedFSTensorboardManager`."""
 
-from determined_lite.tensorboard._named_managers import SharedFSTensorboardManager
-
-__all__ = ["SharedFSTensorboardManager"]
+from determined_lite._internal.tensorboard.named_managers import (
+    SharedFSTensorboardManager as SharedFSTensorboardManager,
+)

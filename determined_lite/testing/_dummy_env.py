@@ -1,6 +1,6 @@
 """A trial description that needs no cluster."""
 
-from determined_lite._env_context import EnvContext, ExperimentConfig
+from determined_lite._internal.util.env_context import EnvContext, ExperimentConfig
 
 
 def get_dummy_env() -> EnvContext:

@@ -21,7 +21,12 @@ T = TypeVar("T")
 
 Variables = Mapping[str, object] | Callable[[int], Mapping[str, object] | None] | None
 
-_PRELOADED = ("torch", "torch.distributed", "determined_lite.core._init", "determined_lite.ranks._connected")
+_PRELOADED = (
+    "torch",
+    "torch.distributed",
+    "determined_lite.core._init",
+    "determined_lite._internal.ranks.connected",
+)
 
 
 @dataclasses.dataclass

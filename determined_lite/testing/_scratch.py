@@ -7,13 +7,13 @@ import unittest.mock
 from typing import Any
 
 from determined_lite import core
-from determined_lite._values import step_count
-from determined_lite.backends._protocols import Backend
-from determined_lite.backends._stop import StopReason
+from determined_lite._internal.backends.base import Backend
+from determined_lite._internal.query.runs import Run, open_run
+from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.stopping.interruptions import StopReason
+from determined_lite._internal.util.values import step_count
 from determined_lite.constants import TRAINING
 from determined_lite.core import _init
-from determined_lite.record._rows import MetricRow
-from determined_lite.record._runs import Run, open_run
 from determined_lite.testing import _environment
 
 _RUN_NAME = "test"

@@ -1,4 +1,4 @@
-# yaml-language-server: $schema=../../determined_lite/search/experiment.schema.json
+# yaml-language-server: $schema=../../determined_lite/_internal/search/experiment.schema.json
 name: char-asha
 entrypoint: python train.py
 

@@ -4,8 +4,8 @@ import contextlib
 import signal
 import time
 
-from determined_lite.record._state import open_log
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.storage.locate import open_store
 from tests.chaos import job, starts
 
 HANG_SECONDS = 120

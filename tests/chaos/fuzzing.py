@@ -5,7 +5,7 @@ import json
 import os
 import random
 
-from determined_lite.record import _codec
+from determined_lite._internal.record.log import codec
 
 # `FUZZ_SCALE=20 FUZZ_SEED=7 pytest tests/chaos -k fuzz` looks further.
 SCALE = float(os.environ.get("FUZZ_SCALE", "1"))
@@ -59,7 +59,7 @@ def body_of(path):
 
 def seal(path, body):
     """Write a document of the record, with a right checksum."""
-    path.write_bytes(_codec.encode(body))
+    path.write_bytes(codec.encode(body))
 
 
 def contents(folder):

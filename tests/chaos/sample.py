@@ -6,9 +6,11 @@ import sys
 import numpy
 
 from determined_lite import core, open_run
-from determined_lite.record import _catalog, _stops, _trackers
-from determined_lite.record._state import open_log
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.checkpoint import catalog
+from determined_lite._internal.record import trackers
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.runs import stops
+from determined_lite._internal.storage.locate import open_store
 from tests.support.processes import wait_until
 from tests.support.training import make_run
 
@@ -35,16 +37,16 @@ def main(storage):
     with core.init(**options, keep=core.Keep(latest=3)) as ctx:
         _train(ctx, 6)
         ctx.train.set_status("training")
-    _trackers.remember(open_log(store, RUN), "links", {"Board": {"id": "a", "url": None}})
+    trackers.remember(open_log(store, RUN), "links", {"Board": {"id": "a", "url": None}})
 
     ctx = core.init(**options)
     _train(ctx, LAST_SAVE)
     ctx.train.set_metadata({"note": "text"})
     ctx.train.set_status("about to crash")
     run = open_run(RUN, storage)
-    _catalog.Catalog(store).pin(run.checkpoints()[0].uuid, "wanted")
+    catalog.Catalog(store).pin(run.checkpoints()[0].uuid, "wanted")
     wait_until(lambda: run.status and len(run.metrics("validation")) == LAST_SAVE)
-    _stops.request_stop(open_log(store, RUN))
+    stops.request_stop(open_log(store, RUN))
     with ctx.checkpoint.store_path({"steps_completed": LAST_SAVE}) as (path, _):
         (path / "half").write_text("written")
         os._exit(0)

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from determined_lite import core, errors, open_run
-from determined_lite.record import _history
-from determined_lite.record._rows import MetricRow
-from determined_lite.record._state import open_log
-from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite._internal.record import history
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.chaos import fuzzing
 from tests.support.training import make_run, resumed_step, save, saved_steps
 
@@ -59,7 +59,7 @@ def test_new_metrics_need_only_their_own_room_and_are_stored_once(folder_storage
                 raise errors.StorageError("full")
 
     make_run(folder_storage, [])
-    writer, failures = _history.HistoryWriter(NearlyFull(folder_storage), "job", 1), 0
+    writer, failures = history.HistoryWriter(NearlyFull(folder_storage), "job", 1), 0
     for step in range(20):
         writer.add(MetricRow("training", step, 0.0, {"loss": 1}, None))
         try:

@@ -10,11 +10,12 @@ import traceback
 import pytest
 
 from determined_lite import core, errors, open_run
+from determined_lite._internal.maintenance import gc, gc_plan
+from determined_lite._internal.maintenance.gc_rules import Wishes
+from determined_lite._internal.query import overview
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _show
-from determined_lite.record import _gc, _gc_plan, _overview
-from determined_lite.record._gc_rules import Wishes
-from determined_lite.record._state import open_log
-from determined_lite.storage._locate import open_store
 from tests.chaos import fuzzing
 from tests.chaos.sample import HPARAMS, LAST_SAVE, NEIGHBOUR, RUN, state_at
 
@@ -126,7 +127,7 @@ def files(storage):
 
 
 def shown(storage):
-    _overview.overviews(open_store(storage))
+    overview.overviews(open_store(storage))
     with contextlib.redirect_stdout(io.StringIO()):
         _show.show(RUN, str(storage))
         _show.show(RUN, str(storage), as_json=True)
@@ -145,12 +146,12 @@ def resumed(storage):
 
 
 def collected(storage):
-    _gc.carry_out(_gc_plan.make_plan(open_store(storage), None, Wishes(core.Keep(1))))
+    gc.carry_out(gc_plan.make_plan(open_store(storage), None, Wishes(core.Keep(1))))
 
 
 def removed(storage):
     if open_log(store := open_store(storage), RUN).state.completed:
-        _gc.carry_out(_gc_plan.make_plan(store, [RUN], Wishes(remove=True, ignore_pins=True)))
+        gc.carry_out(gc_plan.make_plan(store, [RUN], Wishes(remove=True, ignore_pins=True)))
 
 
 @pytest.mark.parametrize("kind", _DOCUMENTS)

@@ -6,15 +6,15 @@ import traceback
 import pytest
 
 from determined_lite import errors
+from determined_lite._internal.launch.devices import Share
+from determined_lite._internal.launch.trial_job import trial_job
+from determined_lite._internal.search import management, names
+from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.loading import load_experiment
+from determined_lite._internal.search.trial import TrialLog, TrialSpec
+from determined_lite._internal.search.worker_heartbeat import Presence
+from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _experiment as command
-from determined_lite.launch._devices import Share
-from determined_lite.launch._trial_job import trial_job
-from determined_lite.search import _management, _names
-from determined_lite.search._experiment import Experiment
-from determined_lite.search._loading import load_experiment
-from determined_lite.search._presence import Presence
-from determined_lite.search._trial import TrialLog, TrialSpec
-from determined_lite.storage._locate import open_store
 from tests.chaos import fuzzing
 from tests.search.support import X_RANGE, worker, write_experiment
 
@@ -45,16 +45,16 @@ def sample(tmp_path_factory):
             experiment.end(trial, outcome)
     experiment.release(trial)
     experiment.take(worker("second"))
-    _management.Managed(experiment.store, "exp").request_stop()
-    return file, folder / "store" / _names.prefix("exp")
+    management.Managed(experiment.store, "exp").request_stop()
+    return file, folder / "store" / names.prefix("exp")
 
 
 def read(file, store):
-    return _names.open_log(store, "exp").state.to_snapshot()
+    return names.open_log(store, "exp").state.to_snapshot()
 
 
 def managed(file, store):
-    return _management.Managed(store, "exp").live_workers()
+    return management.Managed(store, "exp").live_workers()
 
 
 def worked_on(file, store):
@@ -77,7 +77,7 @@ def outcomes(file, storage, change=""):
         try:
             found[use] = use(file, open_store(storage))
         except (errors.RecordCorrupt, errors.NewerFormat) as error:
-            assert _names.prefix("exp") in str(error)
+            assert names.prefix("exp") in str(error)
             return {**found, use: REFUSED}
         except errors.Error:  # as for a config that seems changed
             found[use] = REFUSED
@@ -88,7 +88,7 @@ def outcomes(file, storage, change=""):
 
 def fresh_copy(sample, storage, kind, draw):
     """Returns a document of the copy. Each type of entry is as likely as the others."""
-    home = storage / _names.prefix("exp")
+    home = storage / names.prefix("exp")
     shutil.rmtree(home, ignore_errors=True)
     shutil.copytree(sample[1], home, copy_function=shutil.copyfile)
     if kind == "snapshot":

@@ -5,7 +5,7 @@ import json
 import logging
 
 from determined_lite import open_run
-from determined_lite.storage._store import TEMPORARY_PREFIX
+from determined_lite._internal.storage.store import TEMPORARY_PREFIX
 from tests.chaos import job
 from tests.tensorboard.support import curves
 

@@ -9,8 +9,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from determined_lite.launch import _fingerprints
-from determined_lite.launch._resume_check import stop_points
+from determined_lite._internal.launch import fingerprints
+from determined_lite._internal.launch.check_resume import stop_points
 
 
 def test_one_default_stop_falls_inside_an_epoch_of_any_length():
@@ -55,7 +55,7 @@ def test_files_are_compared_by_their_values(tmp_path, key):
     for number, value in enumerate([1.0, 1.0, 2.0]):
         (folder := tmp_path / str(number)).mkdir()
         WRITERS[key](folder, value)
-        found.append(_fingerprints.of_files(folder))
+        found.append(fingerprints.of_files(folder))
     changed = [[name for name in one if one[name] != other[name]] for one, other in itertools.pairwise(found)]
     assert changed == [[], [key]]
 
@@ -66,5 +66,5 @@ def test_reading_a_pickle_runs_nothing(tmp_path):
             return open, (str(tmp_path / "touched"), "w")
 
     (tmp_path / "file").write_bytes(pickle.dumps({"it": Touches()}))
-    assert "file['it']['__class__']" in _fingerprints.of_files(tmp_path)
+    assert "file['it']['__class__']" in fingerprints.of_files(tmp_path)
     assert not (tmp_path / "touched").exists()

@@ -3,11 +3,11 @@
 import pytest
 
 from determined_lite import errors, list_runs, open_run
-from determined_lite.record._holder import Holder
-from determined_lite.record._state import open_log
-from determined_lite.search._errors import BadExperiment
-from determined_lite.search._management import Managed
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.search.errors import BadExperiment
+from determined_lite._internal.search.management import Managed
+from determined_lite._internal.storage.locate import open_store
 from tests.cli.support import as_json, det_lite, search
 from tests.search.support import begin, worker
 from tests.support.processes import wait_until

@@ -9,13 +9,15 @@ import signal
 import pytest
 
 from determined_lite import core, errors, list_runs, open_run
-from determined_lite.record import _gc, _gc_plan, _heartbeat, _layout
-from determined_lite.record._catalog import Catalog
-from determined_lite.record._gc_rules import Wishes
-from determined_lite.record._holder import Holder
-from determined_lite.record._state import open_log
-from determined_lite.storage._filesystem import FilesystemStore
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.maintenance import gc, gc_plan
+from determined_lite._internal.maintenance.gc_rules import Wishes
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.runs import heartbeat
+from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.cli.support import as_json, det_lite, training
 from tests.support.processes import Job, wait_until, write_script
 from tests.support.training import files_under, make_run, restore, resumed_step, save, saved_steps
@@ -25,7 +27,7 @@ REMOVE = Wishes(remove=True)
 
 
 def plan(wishes, names=("job",)):
-    return _gc_plan.make_plan(open_store(), names, wishes)
+    return gc_plan.make_plan(open_store(), names, wishes)
 
 
 def folders(storage):
@@ -72,13 +74,13 @@ def test_each_deletion_is_decided_again_and_none_is_added(storage):
     made = plan(LATEST)
     Catalog(open_store()).pin(ids[0], "since")
     make_run(storage, [4])
-    assert [item.step for item in _gc.carry_out(made).deleted] == [2]
+    assert [item.step for item in gc.carry_out(made).deleted] == [2]
     assert saved_steps(storage) == [1, 3, 4]
 
 
 def test_a_log_with_lost_entries_is_left_alone(storage):
     ids = make_run(storage, [1, 2, 3, 4, 5])
-    for entry in sorted(pathlib.Path(storage, _layout.run("job"), "log").iterdir())[6:10]:
+    for entry in sorted(pathlib.Path(storage, layout.run("job"), "log").iterdir())[6:10]:
         entry.unlink()
     assert "is missing" in det_lite("gc", "--keep-latest", 1, "--yes", expect=1).stderr
     assert folders(storage) == set(ids)
@@ -94,7 +96,7 @@ def test_a_killed_run_leaves_no_debris(storage, tmp_path):
     with training(tmp_path, "--hold-save", 20) as job:
         job.wait_for("saving")
     run = ".det-lite/runs/job"
-    places = [f"{run}/log", f"{run}/attempts/1", ".det-lite/manifests", _layout.tensorboard("job", "0")]
+    places = [f"{run}/log", f"{run}/attempts/1", ".det-lite/manifests", layout.tensorboard("job", "0")]
     temporaries = [leave_temporary(storage, place) for place in places]
     foreign = leave_temporary(storage, "not-ours")
 
@@ -110,7 +112,7 @@ def test_a_killed_run_leaves_no_debris(storage, tmp_path):
 
 def test_the_plan_points_out_a_save_that_lacks_only_its_commit(storage):
     [uuid] = make_run(storage, [1])
-    for entry in sorted(pathlib.Path(storage, _layout.run("job"), "log").iterdir())[2:]:
+    for entry in sorted(pathlib.Path(storage, layout.run("job"), "log").iterdir())[2:]:
         entry.unlink()
     end = {"outcome": "failed", "reason": "the commit could not be written"}
     open_log(open_store(), "job").append(lambda _: {"type": "end", "attempt": 1, "end": end})
@@ -141,7 +143,7 @@ def test_the_save_of_a_frozen_attempt_is_fenced_before_it_is_swept(storage, tmp_
     with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
         job.wait_for("saving")
         freeze(job)
-        (swept,) = _gc.carry_out(plan(Wishes())).deleted
+        (swept,) = gc.carry_out(plan(Wishes())).deleted
         assert swept.id not in folders(storage)
         job.send(signal.SIGCONT)
         job.release()
@@ -150,7 +152,7 @@ def test_the_save_of_a_frozen_attempt_is_fenced_before_it_is_swept(storage, tmp_
 
     # Another rank of it wakes later still.
     open_store().put(f"{swept.id}/shard", b"late")
-    assert [item.id for item in _gc.carry_out(plan(Wishes())).deleted] == [swept.id]
+    assert [item.id for item in gc.carry_out(plan(Wishes())).deleted] == [swept.id]
     assert len(folders(storage)) == 1
 
 
@@ -160,10 +162,10 @@ def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, wishe
         job.wait_for("saving")
         freeze(job)
         made = plan(wishes)
-        assert made.runs[0].ids(_gc_plan.UNFINISHED_SAVE)
+        assert made.runs[0].ids(gc_plan.UNFINISHED_SAVE)
         job.send(signal.SIGCONT)
-        wait_until(lambda: _heartbeat.read_heartbeat(made.store, "job", 1) != made.runs[0].heartbeat)
-        assert not [item for item in _gc.carry_out(made).deleted if item.kind != _gc_plan.TEMPORARY]
+        wait_until(lambda: heartbeat.read_heartbeat(made.store, "job", 1) != made.runs[0].heartbeat)
+        assert not [item for item in gc.carry_out(made).deleted if item.kind != gc_plan.TEMPORARY]
         job.release()
         assert job.wait() == 0, job.output
     assert saved_steps(storage) == [10, 20, 30]
@@ -179,7 +181,7 @@ def test_unfinished_multipart_uploads_are_counted_and_aborted(each_storage):
     log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": draft})
     for _ in ("the crash", "a frozen writer that wakes"):
         store.begin_upload(f"{draft}/weights").put_part(0, [b"x" * 1000])
-        assert [(item.id, item.size) for item in _gc.carry_out(plan(Wishes())).deleted] == [(draft, 1000)]
+        assert [(item.id, item.size) for item in gc.carry_out(plan(Wishes())).deleted] == [(draft, 1000)]
         assert not list(store.list_unfinished(draft))
 
 
@@ -188,10 +190,10 @@ def test_a_removed_run_leaves_only_its_log_and_frees_its_name(each_storage):
         ctx.train.report_training_metrics(1, {"old": 1})
         uuid = save(ctx, 1)
     make_run(each_storage, [7], "job2")
-    assert not _gc.carry_out(plan(REMOVE)).errors
+    assert not gc.carry_out(plan(REMOVE)).errors
 
     store = open_store()
-    for prefix in (uuid, f"{_layout.run('job')}/attempts", _layout.tensorboard("job", "0")):
+    for prefix in (uuid, f"{layout.run('job')}/attempts", layout.tensorboard("job", "0")):
         assert not list(store.list(prefix))
     assert [run.name for run in list_runs()] == ["job2"]
     with core.init(run="job", hparams={"lr": 2}, resume="never") as ctx:
@@ -219,7 +221,7 @@ def test_a_pin_lapses_with_its_run_and_a_late_one_holds(storage):
     make_run(storage, [], "tuned", warm_start=first)
     made = plan(REMOVE, ["job", "tuned"])
     make_run(storage, [], "late", warm_start=second)
-    assert not _gc.carry_out(made).errors
+    assert not gc.carry_out(made).errors
     assert folders(storage) == {second}
 
 
@@ -227,7 +229,7 @@ def test_a_run_that_started_again_since_the_plan_is_not_removed(storage):
     make_run(storage, [1])
     made = plan(REMOVE)
     make_run(storage, [])
-    outcome = _gc.carry_out(made)
+    outcome = gc.carry_out(made)
     assert not outcome.deleted and "has changed" in outcome.errors[0]
     assert resumed_step(storage) == 1
 
@@ -236,20 +238,20 @@ def test_a_frozen_attempt_cannot_write_to_a_new_run_of_its_name(storage, tmp_pat
     with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
         job.wait_for("saving")
         freeze(job)
-        assert not _gc.carry_out(plan(REMOVE)).errors
+        assert not gc.carry_out(plan(REMOVE)).errors
         with core.init(run="job") as ctx:
             job.send(signal.SIGCONT)
             job.release()
             assert job.wait() == 1 and "it has been removed" in job.output
             uuid = save(ctx, 1)
     assert open_run("job").state == "completed" and saved_steps(storage) == [1]
-    _gc.carry_out(plan(Wishes()))
+    gc.carry_out(plan(Wishes()))
     assert folders(storage) == {uuid}
 
 
 SLOW_COLLECTOR = """
     from determined_lite import cli
-    from determined_lite.storage._filesystem import FilesystemStore
+    from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 
     def delete_tree(store, prefix, at_once=FilesystemStore.delete_tree):
         if prefix.endswith("/attempts"):
@@ -288,13 +290,13 @@ def test_a_late_collector_leaves_the_next_run_of_the_name_alone(storage):
         ctx.train.report_training_metrics(1, {"new": 1})
         save(ctx, 1)
     before = files_under(pathlib.Path(storage))
-    assert not _gc.carry_out(late).errors
+    assert not gc.carry_out(late).errors
     assert files_under(pathlib.Path(storage)) == before
 
 
 def test_what_a_copied_log_names_is_neither_deleted_nor_counted(storage):
     ids = make_run(storage, [1, 2])
-    shutil.copytree(pathlib.Path(storage, _layout.run("job")), pathlib.Path(storage, _layout.run("copy")))
+    shutil.copytree(pathlib.Path(storage, layout.run("job")), pathlib.Path(storage, layout.run("copy")))
     result = as_json("gc", "copy", "--keep-latest", 1, "--yes")
     assert result["size"] == result["freed"] == 0 and ids[0] in result["notes"][0]
     assert folders(storage) == set(ids) and saved_steps(storage, "copy") == [2]
@@ -324,7 +326,7 @@ def test_a_removal_that_crashes_anywhere_is_never_resumed_and_is_finished(tmp_pa
         make_run(storage, [1, 2])
         store = CrashingStore(storage, writes)
         with contextlib.suppress(Crash):
-            _gc.carry_out(_gc_plan.make_plan(store, ["job"], REMOVE))
+            gc.carry_out(gc_plan.make_plan(store, ["job"], REMOVE))
             break
         if writes == 0:
             assert resumed_step(storage) == 2
@@ -332,7 +334,7 @@ def test_a_removal_that_crashes_anywhere_is_never_resumed_and_is_finished(tmp_pa
         if open_log(open_store(), "job").state.removing is not None:
             with pytest.raises(errors.RunExists):
                 resumed_step(storage)
-        _gc.carry_out(plan(Wishes(), None))
-        assert not folders(storage) and not pathlib.Path(storage, _layout.attempt("job", 1)).exists()
+        gc.carry_out(plan(Wishes(), None))
+        assert not folders(storage) and not pathlib.Path(storage, layout.attempt("job", 1)).exists()
         assert resumed_step(storage) == 0
     assert 8 < writes < 99

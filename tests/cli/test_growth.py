@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from determined_lite.record import _codec
-from determined_lite.record._retainer import Retainer
-from determined_lite.record._retention import Keep, expendable
-from determined_lite.record._snapshot import SnapshotEncoder
-from determined_lite.record._state import Commit
+from determined_lite._internal.checkpoint.retention import Keep, expendable
+from determined_lite._internal.checkpoint.retention_tracker import Retainer
+from determined_lite._internal.record.log import codec
+from determined_lite._internal.record.log.run_state import Commit
+from determined_lite._internal.record.log.snapshot import SnapshotEncoder
 
 
 def commit(step, chance):
@@ -25,7 +25,7 @@ def test_a_paged_snapshot_is_the_plain_one():
         index = chance.randrange(len(commits))
         commits[index : index + 1] = chance.choice([[], [commits[index]._replace(pins=("pin",))]])
         state = {"about": {"a": 1}, "checkpoints": commits, "empty": []}
-        assert encoder.encode(length, state) == _codec.encode({"length": length, "state": state})
+        assert encoder.encode(length, state) == codec.encode({"length": length, "state": state})
 
 
 @pytest.mark.parametrize("meddling", [False, True])

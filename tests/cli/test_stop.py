@@ -1,9 +1,9 @@
 import pytest
 
 from determined_lite import open_run
-from determined_lite.record import _stops
-from determined_lite.record._state import open_log
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.runs import stops
+from determined_lite._internal.storage.locate import open_store
 from tests.cli.support import det_lite, supervised, training
 from tests.support.training import make_run, saved_steps
 
@@ -40,6 +40,6 @@ def test_a_request_reaches_a_requeued_job_but_not_a_start_by_hand(storage, monke
     assert open_log(open_store(), "job").state.attempts[0].stop_requested
     fail()
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert _stops.StopLookout().is_asked(storage, "job", 2)
+    assert stops.StopLookout().is_asked(storage, "job", 2)
     monkeypatch.setenv("SLURM_JOB_ID", "8")
-    assert not _stops.StopLookout().is_asked(storage, "job", 2)
+    assert not stops.StopLookout().is_asked(storage, "job", 2)

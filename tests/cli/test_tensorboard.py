@@ -9,8 +9,8 @@ import urllib.request
 import psutil
 import pytest
 
-from determined_lite.cli._event_copy import EventCopy
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.tensorboard.event_copy import EventCopy
 from tests.cli.support import COMMAND, training
 from tests.support.processes import Job, run_script, wait_until
 from tests.support.training import files_under, make_run

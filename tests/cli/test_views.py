@@ -11,10 +11,11 @@ import subprocess
 import pytest
 
 from determined_lite import core, open_run
+from determined_lite._internal.record import trackers
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.output import CHUNK, OutputBuffer, OutputWriter
+from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _plot, _text
-from determined_lite.record import _output, _trackers
-from determined_lite.record._state import open_log
-from determined_lite.storage._locate import open_store
 from tests.cli.support import COMMAND, as_json, det_lite, supervised
 from tests.support.processes import Job
 from tests.support.training import files_under, make_run, save
@@ -25,7 +26,7 @@ HOSTILE = "\x1b[2J\x1b]0;title\x07[red]x[/red]\r\u202e\x9b"
 def test_a_run_that_crashed_twice_is_shown_as_it_happened(storage, tmp_path):
     with supervised(tmp_path, "--crash", 14, 27) as job:
         assert job.wait() == 0, job.output
-    _trackers.remember(
+    trackers.remember(
         open_log(open_store(), "job"), "links", {"W&B": {"url": "http://127.0.0.1/r", "id": "r"}}
     )
     before = files_under(pathlib.Path(storage))
@@ -122,11 +123,11 @@ def test_users_text_stays_text(storage):
 
 def test_logs_joins_chunks_labels_machines_and_disarms_escapes(storage):
     make_run(storage, [])
-    first = b"x" * (_output.CHUNK - 1) + "\u00e9\n10%\r20%\r\n\x1b[31mred\x1b[0m \x1b]0;t\x07\nend".encode()
+    first = b"x" * (CHUNK - 1) + "\u00e9\n10%\r20%\r\n\x1b[31mred\x1b[0m \x1b]0;t\x07\nend".encode()
     for node, data in enumerate([first, b"other \xff\n"]):
-        buffer = _output.OutputBuffer()
+        buffer = OutputBuffer()
         buffer.add(data)
-        _output.OutputWriter(open_store(), "job", 1, node).close(buffer)
+        OutputWriter(open_store(), "job", 1, node).close(buffer)
 
     lines = det_lite("logs", "job", "--attempt", 1).stdout.splitlines()
     assert lines[0].endswith("xx\u00e9")

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from determined_lite import core, errors, open_run
-from determined_lite.storage import _locate
+from determined_lite._internal.storage import locate
 from tests.support.training import restore, save
 
 LAST_STEP = 2
@@ -84,7 +84,7 @@ def main(root):
     train(f"{root}/warm-up")
     resumed = set()
     for fatal in itertools.count():
-        store = _locate.open_store(f"{root}/{fatal}")
+        store = locate.open_store(f"{root}/{fatal}")
         killed, acknowledged = crash(store, fatal)
         resumed.add(check(store, acknowledged))
         if not killed:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from determined_lite import core, errors, list_runs, open_run, storage
-from determined_lite.storage import _locate
+from determined_lite._internal.storage import locate
 from tests.support.processes import run_script, write_script
 from tests.support.training import files_under, make_run, restore, resumed_step, save, saved_steps
 
@@ -135,7 +135,7 @@ def test_an_exception_in_the_block_commits_nothing_and_leaves_nothing(any_storag
         with pytest.raises(errors.CheckpointNotFound):
             ctx.checkpoint.get_metadata(uuid)
     assert not path.exists() and saved_steps(any_storage) == []
-    assert list(_locate.open_store(any_storage).list(".det-lite/manifests")) == []
+    assert list(locate.open_store(any_storage).list(".det-lite/manifests")) == []
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
@@ -227,7 +227,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_resume_passes_over_damage_but_a_request_by_id_does_not(any_storage, tmp_path, damage, caplog):
     good, bad = make_run(any_storage, [1, 2])
-    DAMAGE[damage](_locate.open_store(any_storage), bad)
+    DAMAGE[damage](locate.open_store(any_storage), bad)
     with core.init(checkpoint_storage=any_storage, run="job") as ctx:
         assert ctx.info.latest_checkpoint == good and restore(ctx) == 1
         with pytest.raises(errors.CheckpointCorrupt), ctx.checkpoint.restore_path(bad):

@@ -3,7 +3,7 @@ import re
 import signal
 
 from determined_lite import open_run
-from determined_lite.storage import _locate
+from determined_lite._internal.storage import locate
 from tests.support.processes import Job, run_script, write_script
 from tests.support.training import saved_steps
 
@@ -57,7 +57,7 @@ def test_the_same_command_continues_after_sigterm_and_after_sigkill(any_storage,
 
     assert f"Run {name}, attempt 3" in output and "resuming at step 10" in output
     assert output.count(unfinished) == 1
-    assert list(_locate.open_store(any_storage).list(unfinished)) == []
+    assert list(locate.open_store(any_storage).list(unfinished)) == []
     run = open_run(name, any_storage)
     assert [attempt.state for attempt in run.attempts] == ["preempted", "lost", "completed"]
     assert saved_steps(any_storage, name) == [5, 10, 20, 30]

@@ -295,7 +295,7 @@ def test_relative_inputs_in_another_folder_and_late_imports_count(folder_storage
 def test_a_start_is_refused_beyond_the_limit_of_kept_checkpoints_but_a_save_never(
     folder_storage, monkeypatch
 ):
-    monkeypatch.setattr("determined_lite.record._claim.MOST_CHECKPOINTS", 2)
+    monkeypatch.setattr("determined_lite._internal.record.runs.claim.MOST_CHECKPOINTS", 2)
     make_run(folder_storage, [1, 2, 3])
     with pytest.raises(errors.Error, match=r"keeps 3 checkpoints.*det-lite gc"):
         make_run(folder_storage, [4])

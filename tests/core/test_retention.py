@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from determined_lite import core, errors, open_run
-from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.training import make_run, restore, resumed_step, save, saved_steps
 
 

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from determined_lite import core, errors, open_run
-from determined_lite.record._state import open_log
-from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.processes import Job, run_script, wait_until, write_script
 from tests.support.training import save, saved_steps
 

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from determined_lite import InvalidHP, core, errors, open_run
-from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.processes import Job, run_script, wait_until, write_script
 from tests.support.training import restore, save, saved_steps
 

@@ -5,8 +5,7 @@ import random
 import numpy
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from determined_lite import errors
 from determined_lite.data import ResumableLoader

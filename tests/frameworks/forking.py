@@ -22,7 +22,7 @@ _PRELOADED = (
     "determined_lite.core._init",
     "determined_lite.integrations.lightning",
     "determined_lite.integrations.transformers",
-    "determined_lite.ranks._connected",
+    "determined_lite._internal.ranks.connected",
     "hydra",
     "tensorboard.compat.proto.event_pb2",
     "torch._dynamo",

@@ -5,9 +5,9 @@ import pathlib
 import pytest
 
 from determined_lite import core, errors, open_run, storage
+from determined_lite._internal.storage import locate, transfer
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from determined_lite.exec import gc_checkpoints
-from determined_lite.storage import _locate, _transfer
-from determined_lite.storage._filesystem import FilesystemStore
 from tests.support.processes import run_script
 from tests.support.training import files_under, make_run, resumed_step, saved_steps
 
@@ -32,7 +32,7 @@ def gc(tmp_path):
 
 
 def config_of(location):
-    return _locate.open_store(location).config
+    return locate.open_store(location).config
 
 
 def keys(store, prefix):
@@ -45,7 +45,7 @@ def test_a_deleted_checkpoint_leaves_the_record_and_the_run_resumes_before_it(an
 
     assert gc(any_storage, delete=[second]) == 0
 
-    store = _locate.open_store(any_storage)
+    store = locate.open_store(any_storage)
     assert keys(store, second) == [] and keys(store, first)
     assert saved_steps(any_storage) == [1] and resumed_step(any_storage) == 1
     assert f"Freed {size} bytes" in caplog.text
@@ -93,7 +93,7 @@ def test_files_saved_on_windows(folder_storage, gc, encoding):
 
 
 def test_neighbours_with_longer_names_are_untouched(any_storage, gc, monkeypatch):
-    store = _locate.open_store(any_storage)
+    store = locate.open_store(any_storage)
     events = [f"c1/tensorboard/experiment/{number}/trial/1/events" for number in (1, 10, 11)]
     for key in ["step1/a", "step10/a", *events]:
         store.put(key, b"x")
@@ -164,7 +164,7 @@ def test_secrets_are_masked(moto_storage, gc, caplog):
     ("value", "code", "kept"), [("false", 0, True), ("0", 0, True), ("nah", 2, True), ("true", 0, False)]
 )
 def test_the_tensorboard_variable_is_a_boolean(folder_storage, gc, monkeypatch, value, code, kept):
-    store = _locate.open_store(folder_storage)
+    store = locate.open_store(folder_storage)
     store.put("c1/tensorboard/experiment/1/trial/1/events", b"x")
     monkeypatch.setenv("DET_CLUSTER_ID", "c1")
     monkeypatch.setenv("DET_DELETE_TENSORBOARDS", value)
@@ -206,8 +206,8 @@ def test_one_failure_does_not_stop_the_others_and_a_live_save_is_left_alone(fold
     "any_storage", ["folder", pytest.param("minio", marks=pytest.mark.services)], indirect=True
 )
 def test_more_than_a_thousand_objects(any_storage, gc):
-    store = _locate.open_store(any_storage)
-    _transfer.upload(store, "big", {"keep": [b"x"], **{f"shards/{n}.bin": [b"x"] for n in range(1100)}})
+    store = locate.open_store(any_storage)
+    transfer.upload(store, "big", {"keep": [b"x"], **{f"shards/{n}.bin": [b"x"] for n in range(1100)}})
     assert gc(any_storage, delete=["big"], globs=["**/*.bin"]) == 0
     assert keys(store, "big") == ["big/keep", "big/shards/"]
 

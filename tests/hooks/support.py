@@ -1,8 +1,8 @@
 import json
 
 from determined_lite import hooks
-from determined_lite.record._state import open_log
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.storage.locate import open_store
 from tests.frameworks.command import det_lite
 
 

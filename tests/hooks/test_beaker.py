@@ -5,7 +5,7 @@ import time
 import pytest
 
 from determined_lite import errors, hooks
-from determined_lite.hooks import _beaker
+from determined_lite._internal.hooks import beaker as hooks_beaker
 from tests.hooks.support import about, patient
 from tests.support.beaker import TOKEN, serving_beaker
 from tests.support.processes import wait_until
@@ -54,7 +54,7 @@ def test_the_description_follows_the_run_and_keeps_the_users_words(init, beaker,
 
 
 def test_updates_wait_for_their_interval(init, beaker, make_hook, monkeypatch, storage, tmp_path):
-    monkeypatch.setattr(_beaker, "_SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr(hooks_beaker, "_SECONDS_BETWEEN_UPDATES", 0)
     beaker.descriptions["01OTHER"] = "replaced"
     hook = make_hook(experiment_id="01OTHER", update_interval=10, description="x" * 2000, config={"a": [1]})
     with init(hooks=[hook]) as ctx:
@@ -81,7 +81,7 @@ def test_updates_wait_for_their_interval(init, beaker, make_hook, monkeypatch, s
 )
 def test_the_estimate_counts_only_this_attempt(first, now, shown):
     positions = [hooks.Position(seconds, None, progress) for seconds, progress in (first, now)]
-    assert _beaker.status(*positions) == shown
+    assert hooks_beaker.status(*positions) == shown
 
 
 def test_a_refused_token_and_an_unwritable_folder_only_warn(init, beaker, make_hook, monkeypatch, caplog):
@@ -147,6 +147,6 @@ def test_configuration_errors(beaker, make_hook, monkeypatch, tmp_path):
     ],
 )
 def test_only_what_an_earlier_attempt_wrote_is_replaced(before, words):
-    from determined_lite.hooks._beaker_client import users_words  # slow, so not at collection
+    from determined_lite._internal.hooks.beaker_client import users_words  # slow, so not at collection
 
     assert users_words(before, "http://w/a") == words

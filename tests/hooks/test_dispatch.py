@@ -9,8 +9,8 @@ import pytest
 
 import determined_lite as det
 from determined_lite import core, errors, hooks, testing
-from determined_lite.backends.standalone._run_ledger import RunLedger
-from determined_lite.hooks import _attached, _mailbox
+from determined_lite._internal.checkpoint.run_registry import RunLedger
+from determined_lite._internal.hooks import attached, mailbox as hooks_mailbox
 from tests.hooks.support import Recorder, about, patient, restore, save
 from tests.support.processes import wait_until
 from tests.support.ranks import Ranks
@@ -98,7 +98,7 @@ def test_hooks_that_hang_raise_or_meddle_harm_nothing(init, storage, caplog, mon
             report.metrics["sizes"].clear()
             raise SystemExit("https://me:hunter2@tracker/")
 
-    monkeypatch.setattr(_mailbox, "_MOST_ROUTINE", 5)
+    monkeypatch.setattr(hooks_mailbox, "_MOST_ROUTINE", 5)
     heard, hanging = patient(Recorder()), Hanging()
     with init(hooks=[hanging, patient(Raising()), heard]) as ctx:
         assert not ctx.preempt.should_preempt()
@@ -149,9 +149,9 @@ def test_one_slow_call_does_not_cost_a_quick_hook_its_backlog(monkeypatch):
             called.set()
             release.wait()
 
-    monkeypatch.setattr(_mailbox, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(hooks_mailbox, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     hook, at = Delayed(), hooks.Position(0)
-    mailbox = _mailbox.Mailbox(hook)
+    mailbox = hooks_mailbox.Mailbox(hook)
     mailbox.post("on_start", hooks.Start(at, None))
     called.wait()
     mailbox.post("on_alert", hooks.Alert(at, "NaN", None, "error"))
@@ -208,7 +208,7 @@ def test_bad_epochs_and_tokens_are_refused(init, wrong):
 
 
 def test_launchers_attach_hooks_unless_the_script_has_its_own(init, slack, monkeypatch):
-    for name, value in _attached.environment(["slack:name=from the launcher,enabled=true"]).items():
+    for name, value in attached.environment(["slack:name=from the launcher,enabled=true"]).items():
         monkeypatch.setenv(name, value)
     with init():
         pass
@@ -237,7 +237,7 @@ def test_launchers_attach_hooks_unless_the_script_has_its_own(init, slack, monke
 )
 def test_a_launcher_refuses_a_wrong_hook(wrong, words):
     with pytest.raises(ValueError, match=words):
-        _attached.environment(wrong)
+        attached.environment(wrong)
 
 
 def test_hooks_work_alike_under_a_master(tmp_path):

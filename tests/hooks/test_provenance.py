@@ -5,9 +5,9 @@ import subprocess
 import pytest
 
 import determined_lite as det
-from determined_lite.record import _provenance
-from determined_lite.record._provenance import read_provenance
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record import provenance
+from determined_lite._internal.record.provenance import read_provenance
+from determined_lite._internal.storage.locate import open_store
 from tests.support.processes import run_script, wait_until, write_script
 
 SCRIPT = """
@@ -62,7 +62,7 @@ def test_a_slow_git_does_not_hold_the_exit(init, project, storage, tmp_path, mon
     slow.write_text('#!/bin/sh\ncase "$*" in *status*) exec sleep 600;; *) echo abc123;; esac\n')
     slow.chmod(0o755)
     monkeypatch.setenv("PATH", f"{slow.parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(_provenance, "_GIT_PATIENCE", 600)
+    monkeypatch.setattr(provenance, "_GIT_PATIENCE", 600)
     monkeypatch.chdir(project)
     with init():
         pass

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from determined_lite import hooks
-from determined_lite.hooks import _slack_text
+from determined_lite._internal.hooks import slack_text
 from tests.hooks.support import patient, save
 from tests.support.offline import NOWHERE
 from tests.support.processes import wait_until
@@ -85,7 +85,7 @@ def test_any_text_gives_a_safe_message_within_the_limit():
         events = [hooks.Start(at, "id"), hooks.Checkpoint(at, "id", 1, {}), at]
         events += [hooks.Alert(at, text(), text(), "warn") for _ in range(generator.randrange(7))]
         events += [hooks.End(at, "failed", text(), None, text())] * generator.randrange(2)
-        message = _slack_text.compose(text(), 2, events, {"W&B": hooks.Link("https://w/r?a=1&b=|>", "r")})
+        message = slack_text.compose(text(), 2, events, {"W&B": hooks.Link("https://w/r?a=1&b=|>", "r")})
         body, link = message.rsplit("\n", 1)
         assert link == "<https://w/r?a=1&amp;b=%7C&gt;|W&amp;B>"
         assert len(message) < 4000

@@ -9,10 +9,11 @@ import pytest
 
 import determined_lite as det
 from determined_lite import errors, hooks
-from determined_lite.hooks import _attached, _sync
-from determined_lite.record import _trackers
-from determined_lite.record._state import open_log
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.hooks import attached
+from determined_lite._internal.hooks.trackers import sync as trackers_sync
+from determined_lite._internal.record import trackers
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.storage.locate import open_store
 from tests.hooks.support import about, patient, restore, save, sync
 from tests.support.processes import Job, wait_until, write_script
 
@@ -60,12 +61,12 @@ def test_wandb_online_is_one_run_that_drops_nothing(init, wandb, storage):
     assert {defined[each["5"] - 1]["1"] for each in defined if each.get("2") == "*"} == {"steps_completed"}
     assert run["exit_codes"] == [1, 0]
     assert about(storage)["links"]["W&B"] == {"url": f"{wandb.address}/team/p/runs/{run_id}", "id": run_id}
-    assert _trackers.resolve_run(open_store(storage), run_id) == "lm"
+    assert trackers.resolve_run(open_store(storage), run_id) == "lm"
     assert sync() == []
 
 
 def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_path, monkeypatch, caplog):
-    for name, value in _attached.environment([], offline=True).items():
+    for name, value in attached.environment([], offline=True).items():
         monkeypatch.setenv(name, value)
     crash_and_resume(init, hooks.WandB("p", id="old-run", mode="online"), hooks.WandB())
     assert wandb.runs == {}
@@ -84,7 +85,7 @@ def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_p
             wandb.after_history = lambda: None
             os.killpg(job.process.pid, signal.SIGKILL)
             job.wait()
-            meanwhile.extend(result.detail for result in _sync.sync(open_store(storage)))
+            meanwhile.extend(result.detail for result in trackers_sync.sync(open_store(storage)))
 
         wandb.after_history = hang_up
         wait_until(lambda: len(meanwhile) == 2, describe=lambda: job.output)
@@ -125,7 +126,7 @@ KILLED = """
 
 @pytest.mark.parametrize("whole_machine", [False, True])
 def test_a_killed_attempt_loses_nothing_and_a_live_one_is_left_alone(wandb, storage, tmp_path, whole_machine):
-    folder = storage / _trackers.place("wandb", "abc") / "1"
+    folder = storage / trackers.place("wandb", "abc") / "1"
     journal = folder / "journal.jsonl"
     watch = ("-m", "determined_lite", "sync", "--watch", "--interval", "0.2")
     with (
@@ -186,7 +187,7 @@ def test_a_conflicting_id_or_project_is_an_error(init, storage, monkeypatch):
     with init():
         pass
     store = open_store(storage)
-    _trackers.adopt(open_log(store, "lm"), "lm", "wandb", "abc", project="p")
+    trackers.adopt(open_log(store, "lm"), "lm", "wandb", "abc", project="p")
 
     with pytest.raises(ValueError, match="logs to the W&B id 'abc', and cannot change to 'xyz'"):
         init(hooks=[hooks.WandB(id="xyz")])
@@ -198,10 +199,10 @@ def test_a_conflicting_id_or_project_is_an_error(init, storage, monkeypatch):
     assert about(storage)["trackers"] == {"wandb": {"id": "abc", "project": "p"}}
     assert [(run.name, run.state) for run in det.list_runs(storage)] == [("lm", "completed")]
 
-    assert [_trackers.resolve_run(store, name) for name in ("abc", "xyz", "a b")] == ["lm", "xyz", "a b"]
+    assert [trackers.resolve_run(store, name) for name in ("abc", "xyz", "a b")] == ["lm", "xyz", "a b"]
     with init(run="abc"):
         pass
-    assert _trackers.resolve_run(store, "abc") == "abc"
+    assert trackers.resolve_run(store, "abc") == "abc"
 
 
 @pytest.mark.parametrize(
@@ -244,7 +245,7 @@ def test_an_id_that_is_used_again_in_a_new_storage_is_uploaded_again(init, wandb
 def test_neither_an_outage_at_the_start_nor_a_full_disk_loses_the_attempt(
     init, wandb, storage, monkeypatch, caplog
 ):
-    unsynced, folder = storage / _trackers.UNSYNCED, storage / _trackers.place("wandb", "abc") / "1"
+    unsynced, folder = storage / trackers.UNSYNCED, storage / trackers.place("wandb", "abc") / "1"
     unsynced.parent.mkdir(parents=True)
     unsynced.touch()  # in the way of the note that says what to upload
     with init(hooks=[patient(hooks.WandB(id="abc"))]) as ctx:
@@ -261,4 +262,4 @@ def test_neither_an_outage_at_the_start_nor_a_full_disk_loses_the_attempt(
 
 def test_offline_leaves_a_disabled_wandb_disabled(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    assert _attached.environment([], offline=True).get("WANDB_MODE", "disabled") == "disabled"
+    assert attached.environment([], offline=True).get("WANDB_MODE", "disabled") == "disabled"

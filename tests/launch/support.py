@@ -5,8 +5,8 @@ import re
 import sys
 import textwrap
 
-from determined_lite.record._output import OutputReader
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record.output import OutputReader
+from determined_lite._internal.storage.locate import open_store
 from tests.support.processes import Job, run_script, write_script
 from tests.support.ranks import NO_DNS
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from determined_lite import get_cluster_info, list_runs, open_run
-from determined_lite.record._launches import launch_identity
+from determined_lite._internal.record.runs.launches import launch_identity
 from tests.launch.support import PYTHON, det_lite, start, states, write_counter
 from tests.support.processes import run_script, write_script
 
@@ -96,7 +96,7 @@ def test_cluster_info_is_the_same_before_and_after_init_through_restarts_and_dam
     source = """
         import json, os
         import determined_lite as det
-        from determined_lite.storage._locate import open_store
+        from determined_lite._internal.storage.locate import open_store
 
         def describe():
             info = det.get_cluster_info()

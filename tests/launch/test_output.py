@@ -4,10 +4,16 @@ import random
 import pytest
 
 from determined_lite import errors
-from determined_lite.launch._hiding import StreamMasker
-from determined_lite.record._output import CHUNK, OutputBuffer, OutputReader, OutputWriter, output_nodes
-from determined_lite.storage._filesystem import FilesystemStore
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record.output import (
+    CHUNK,
+    OutputBuffer,
+    OutputReader,
+    OutputWriter,
+    output_nodes,
+)
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+from determined_lite._internal.util.redaction import StreamMasker
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)

@@ -11,11 +11,11 @@ import threading
 import pytest
 
 from determined_lite import list_runs
-from determined_lite.launch._job import Job
-from determined_lite.launch._supervisor import Supervisor
-from determined_lite.record._state import open_log
-from determined_lite.record._stops import request_stop
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.launch.job import Job
+from determined_lite._internal.launch.supervisor.supervisor import Supervisor
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.runs.stops import request_stop
+from determined_lite._internal.storage.locate import open_store
 from tests.launch.support import (
     DET_LITE,
     PYTHON,
@@ -26,8 +26,7 @@ from tests.launch.support import (
     stored_output,
     write_counter,
 )
-from tests.support.processes import Job as Process
-from tests.support.processes import run_script, wait_until, write_script
+from tests.support.processes import Job as Process, run_script, wait_until, write_script
 
 TRAIN = ("--", PYTHON, "train.py")
 

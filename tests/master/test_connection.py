@@ -11,7 +11,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from determined_lite import _discovery, core, errors, get_cluster_info
+from determined_lite import core, errors, get_cluster_info
+from determined_lite._internal.schedulers import determined
 from determined_lite.common import api
 from determined_lite.testing import FakeMaster
 from tests.support.processes import wait_until
@@ -95,7 +96,7 @@ def test_one_process_may_use_several_slots_if_it_says_so(fake_master):
     ],
 )
 def test_addresses_are_completed(address, url):
-    assert _discovery.master_url(address) == url
+    assert determined.master_url(address) == url
 
 
 @pytest.fixture

@@ -115,7 +115,11 @@ def test_the_absent_modules_are_absent_and_the_errors_are_not():
         assert not importlib.util.find_spec(f"determined_lite.{module}")
     theirs, ours = (importlib.import_module(name) for name in ("determined", "determined_lite"))
     named = set(re.findall(r"`(\w+Exception)`", GUIDE))
-    assert named == set(ours.common.api.errors.__all__) <= vars(theirs.common.api.errors).keys()
+    assert (
+        named
+        == {name for name in vars(ours.common.api.errors) if name[0] != "_"}
+        <= vars(theirs.common.api.errors).keys()
+    )
 
 
 def test_a_dummy_checkpoint_context_stores_and_verifies(tmp_path):

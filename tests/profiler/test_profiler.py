@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from determined_lite import core
-from determined_lite.core._system_samples import Sampler
+from determined_lite._internal.util.system_metrics import Sampler
 from tests.support.processes import wait_until
 from tests.support.ranks import run_ranks
 
@@ -65,7 +65,8 @@ def test_levels_are_averaged_totals_become_rates_and_the_rest_is_reported(monkey
         return types.SimpleNamespace(available=next(free))
 
     monkeypatch.setattr(
-        "determined_lite.core._system_samples.time", types.SimpleNamespace(monotonic=lambda: clock.now)
+        "determined_lite._internal.util.system_metrics.time",
+        types.SimpleNamespace(monotonic=lambda: clock.now),
     )
     monkeypatch.setattr(psutil, "virtual_memory", memory)
     monkeypatch.setattr(

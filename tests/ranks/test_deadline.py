@@ -7,7 +7,7 @@ import pytest
 
 import determined_lite
 from determined_lite import core
-from determined_lite.core._deadline import Deadline, configured_deadline, parse_time_left
+from determined_lite._internal.stopping.deadline import Deadline, configured_deadline, parse_time_left
 from tests.support.processes import wait_until
 
 

@@ -4,10 +4,15 @@ import types
 
 import pytest
 
+from determined_lite._internal.ranks.settings import Settings
+from determined_lite._internal.ranks.waits import name_ranks
+from determined_lite._internal.schedulers.rank_layout import (
+    TORCHRUN_NAMES,
+    Layout,
+    detect_layout,
+    tensorflow_layout,
+)
 from determined_lite.core._distributed import DistributedContext
-from determined_lite.ranks._layout import TORCHRUN_NAMES, Layout, detect_layout, tensorflow_layout
-from determined_lite.ranks._settings import Settings
-from determined_lite.ranks._waits import name_ranks
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 STEP = {

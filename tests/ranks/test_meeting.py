@@ -11,10 +11,10 @@ import types
 import pytest
 
 from determined_lite import open_run
+from determined_lite._internal.ranks.connection import Seal
+from determined_lite._internal.ranks.rendezvous import first_node
+from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
 from determined_lite.core._distributed import DistributedContext, detect
-from determined_lite.ranks._layout import TORCHRUN_NAMES
-from determined_lite.ranks._places import first_node
-from determined_lite.ranks._wire import Seal
 from tests.support.processes import Job, wait_until, write_script
 from tests.support.ranks import NO_DNS, Ranks, free_port, rank_outcomes, run_ranks, without_dns_warning
 

@@ -6,7 +6,7 @@ import pytest
 
 import determined_lite
 from determined_lite import core
-from determined_lite.core._spot import configured_cloud
+from determined_lite._internal.stopping.spot import configured_cloud
 from tests.support.processes import wait_until
 from tests.support.ranks import run_ranks
 

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from determined_lite import core, errors, list_runs, open_run
-from determined_lite.record._log import Log
-from determined_lite.record._state import open_log
-from determined_lite.storage import _locate
-from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite._internal.record.log.append_log import Log
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.storage import locate
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.training import make_run, restore, resumed_step, save, saved_steps
 
 
@@ -33,13 +33,13 @@ def entry_path(root, number):
 
 def test_racing_writers_each_decide_on_the_latest_state(any_storage):
     def count(_):
-        log = Log(_locate.open_store(any_storage), "counter", Words)
+        log = Log(locate.open_store(any_storage), "counter", Words)
         for _ in range(5):
             log.append(lambda state: {"word": len(state.words)})
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(count, range(3)))
-    assert Log(_locate.open_store(any_storage), "counter", Words).state.words == list(range(15))
+    assert Log(locate.open_store(any_storage), "counter", Words).state.words == list(range(15))
 
 
 @pytest.mark.parametrize("reply", ["collision", "error"])

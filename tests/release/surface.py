@@ -10,7 +10,7 @@ from docs import build_api
 
 PROJECT = pathlib.Path(__file__).parents[2]
 SNAPSHOT = pathlib.Path(__file__).with_name("surface.txt")
-SCHEMA = PROJECT / "determined_lite/search/experiment.schema.json"
+SCHEMA = PROJECT / "determined_lite/_internal/search/experiment.schema.json"
 
 
 def callable_lines(name, function):

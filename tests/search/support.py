@@ -2,10 +2,10 @@ import json
 import sys
 import textwrap
 
-from determined_lite.record._holder import Holder
-from determined_lite.search._experiment import Experiment
-from determined_lite.search._loading import load_experiment
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.loading import load_experiment
+from determined_lite._internal.storage.locate import open_store
 from tests.support.processes import Job, write_script
 
 X_RANGE = {"x": {"type": "double", "minval": 0, "maxval": 1}}

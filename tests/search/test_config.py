@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-import determined_lite.search
-from determined_lite.search._errors import BadExperiment
-from determined_lite.search._loading import load_experiment
-from determined_lite.search._schema import json_schema
+import determined_lite._internal.search
+from determined_lite._internal.search.errors import BadExperiment
+from determined_lite._internal.search.loading import load_experiment
+from determined_lite._internal.search.schema import json_schema
 from tests.search.support import load_text
 
 CLEAN = """\
@@ -248,9 +248,9 @@ def test_storage_comes_from_the_flag_then_the_file_then_the_environment(tmp_path
 
 
 def test_the_published_schema_is_current_and_agrees_with_the_loader():
-    package = pathlib.Path(determined_lite.search.__file__).parent
+    package = pathlib.Path(determined_lite._internal.search.__file__).parent
     schema = json.loads((package / "experiment.schema.json").read_text())
-    assert schema == json_schema(), "print a new one with: python -m determined_lite.search._schema"
+    assert schema == json_schema(), "print a new one with: python -m determined_lite._internal.search.schema"
     jsonschema.Draft202012Validator.check_schema(schema)
     is_valid = jsonschema.Draft202012Validator(schema).is_valid
     read = YAML(typ="safe").load
@@ -260,6 +260,6 @@ def test_the_published_schema_is_current_and_agrees_with_the_loader():
 
 
 def test_a_trial_imports_no_parser():
-    modules = "determined_lite.core, determined_lite.backends.standalone._search_trial"
+    modules = "determined_lite.core, determined_lite._internal.backends.standalone.search_trial"
     check = f"import sys, {modules}; print([n for n in ('pydantic', 'ruamel', 'optuna') if n in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 import determined_lite
-from determined_lite.launch import _devices
+from determined_lite._internal.launch import devices
 from tests.search.support import X_RANGE, run, set_up
 from tests.support.processes import run_script
 
@@ -324,7 +324,7 @@ def test_mistakes_are_refused_before_anything_is_stored(tmp_path, arguments, mes
 )
 def test_gpus_are_divided(monkeypatch, visible, workers, slots, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    shares = _devices.divide(_devices.visible_gpus(), workers, slots)
+    shares = devices.divide(devices.visible_gpus(), workers, slots)
     assert [share.environment.get("CUDA_VISIBLE_DEVICES") for share in shares] == expected
 
 
@@ -333,9 +333,9 @@ def test_gpus_are_listed_by_nvidia_smi_and_too_few_are_refused(tmp_path, monkeyp
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert _devices.visible_gpus() == ("cuda", ["GPU-a", "GPU-b"])
+    assert devices.visible_gpus() == ("cuda", ["GPU-a", "GPU-b"])
     with pytest.raises(ValueError, match="shows 2 GPUs"):
-        _devices.divide(_devices.visible_gpus(), 1, 4)
+        devices.divide(devices.visible_gpus(), 1, 4)
 
 
 def test_the_example_runs(tmp_path):

@@ -10,11 +10,11 @@ import sys
 import pytest
 
 from determined_lite import errors
-from determined_lite.record._state import Commit, RunState
-from determined_lite.search import _asha, _names, _retention
-from determined_lite.search._errors import ExperimentChanged
-from determined_lite.search._state import ExperimentState
-from determined_lite.search._trial import TrialLog, TrialSpec
+from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.search import asha, names, retention
+from determined_lite._internal.search.errors import ExperimentChanged
+from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from tests.search.support import X_RANGE, begin, worker
 
 WORKER = worker("worker")
@@ -49,13 +49,13 @@ def all_hparams(experiment):
 
 
 def test_rung_times():
-    assert _asha.rung_times(3, 3, 900) == [100, 300, 900]
-    assert _asha.rung_times(4, 2, 10) == [1, 2, 5, 10]
-    assert _asha.rung_times(3, 4, 2) == [1, 1, 2]
+    assert asha.rung_times(3, 3, 900) == [100, 300, 900]
+    assert asha.rung_times(4, 2, 10) == [1, 2, 5, 10]
+    assert asha.rung_times(3, 4, 2) == [1, 1, 2]
 
 
 def test_trials_are_split_among_brackets():
-    assert _asha.split_trials([4, 3, 2], 4, 100) == [70, 22, 8]
+    assert asha.split_trials([4, 3, 2], 4, 100) == [70, 22, 8]
 
 
 @pytest.mark.parametrize(
@@ -264,9 +264,9 @@ def test_snapshots_equal_the_replay_and_stay_small(tmp_path):
         sizes.append(len(json.dumps(experiment.state.to_snapshot())))
     assert experiment.state.counted == [bracket.trials for bracket in experiment.state.plan.brackets]
     assert (sizes[-30] - sizes[100]) / (len(sizes) - 130) < 25
-    restored = _names.open_log(experiment.store, "exp").state
-    experiment.store.delete(f"{_names.prefix('exp')}/snapshot.json")
-    replayed: ExperimentState = _names.open_log(experiment.store, "exp").state
+    restored = names.open_log(experiment.store, "exp").state
+    experiment.store.delete(f"{names.prefix('exp')}/snapshot.json")
+    replayed: ExperimentState = names.open_log(experiment.store, "exp").state
     assert vars(restored) == vars(replayed)
 
 
@@ -302,7 +302,7 @@ def test_retention_judges_each_trial_on_its_own(saves, kept):
         "c": _trial("c", [None, None]),
         "d": _trial("d", [9, 8], completed=False),
     }
-    assert _retention.wanted(runs, _retention.Saves(*saves), "loss", True) == set(kept.split())
+    assert retention.wanted(runs, retention.Saves(*saves), "loss", True) == set(kept.split())
 
 
 @pytest.mark.parametrize(
@@ -313,13 +313,13 @@ def test_retention_goes_by_steps_and_keeps_all_of_a_step(saves, kept):
     state = _trial("a", [3, 1, 2])
     for name, step in [("ema", 1), ("ema", 2), ("ema", 3), ("export", 1)]:
         state.checkpoints[f"{name}{step}"] = state.checkpoints[f"a{step}"]._replace(uuid=f"{name}{step}")
-    assert _retention.wanted({"a": state}, _retention.Saves(*saves), "loss", True) == set(kept.split())
+    assert retention.wanted({"a": state}, retention.Saves(*saves), "loss", True) == set(kept.split())
 
 
 def test_a_lost_entry_is_refused_and_never_written_over(tmp_path):
     experiment = begin(tmp_path, {"name": "random", "max_trials": 6})
     all_hparams(experiment)
     for number in range(3, 9):
-        experiment.store.delete(f"{_names.prefix('exp')}/log/{number:010d}.json")
+        experiment.store.delete(f"{names.prefix('exp')}/log/{number:010d}.json")
     with pytest.raises(errors.RecordCorrupt, match="missing"):
         begin(tmp_path, {"name": "random", "max_trials": 6})

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from determined_lite import open_run
-from determined_lite.launch._devices import Share
-from determined_lite.launch._search_worker import SearchWorker
+from determined_lite._internal.launch.devices import Share
+from determined_lite._internal.launch.search_worker import SearchWorker
 from tests.search.support import begin, worker
 from tests.support.processes import wait_until, write_script
 

@@ -9,8 +9,8 @@ import xxhash
 from torch import nn
 
 from determined_lite import data, errors, open_run
-from determined_lite.state import _generators
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.state import generators
+from determined_lite._internal.storage.locate import open_store
 from tests.state.support import (
     bits,
     draws,
@@ -62,9 +62,9 @@ def test_the_generators_continue(tmp_path):
 
 @pytest.mark.parametrize("library", ["python", "numpy", "torch"])
 def test_a_generator_that_cannot_be_restored_is_never_skipped(tmp_path, monkeypatch, library):
-    states = _generators.capture()
+    states = generators.capture()
     states[library] = {"bit_generator": "MT19937"} if library == "numpy" else states[library][:2]
-    monkeypatch.setattr(_generators, "capture", lambda: states)
+    monkeypatch.setattr(generators, "capture", lambda: states)
     save_steps(tmp_path, 1)
     with pytest.raises(errors.CheckpointCorrupt, match=r"rank-0\.json"):
         resumed_weights(tmp_path)

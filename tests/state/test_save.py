@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 
 from determined_lite import core, errors, open_run
-from determined_lite.state import _direct
-from determined_lite.storage import _transfer
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.state import direct
+from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage.locate import open_store
 from tests.state.support import bits, resume, save, saved_steps, start, trained
 from tests.support.processes import wait_until
 from tests.support.ranks import Ranks, rank_outcomes, run_ranks
@@ -24,9 +24,9 @@ from tests.support.ranks import Ranks, rank_outcomes, run_ranks
 
 def before_uploads(monkeypatch, action):
     """Run `action(sources)` whenever files are about to be stored, as slow or broken storage would."""
-    upload = _transfer.upload
+    upload = transfer.upload
     monkeypatch.setattr(
-        _transfer,
+        transfer,
         "upload",
         lambda store, prefix, sources: (action(sources), upload(store, prefix, sources))[1],
     )
@@ -69,7 +69,7 @@ def test_every_save_of_a_changing_state_is_its_own(tmp_path):
 @pytest.mark.parametrize("block", [4096, 2])
 def test_large_files_of_odd_sizes_are_written_whole(tmp_path, monkeypatch, block):
     # With blocks of 2 bytes a disk refuses the direct writes, as some filesystems refuse all.
-    monkeypatch.setattr(_direct, "BLOCK", block)
+    monkeypatch.setattr(direct, "BLOCK", block)
     kinds = [torch.int64, torch.float32, torch.bfloat16, torch.uint8]
     sizes = [3, (1 << 20) + 1, 0, 5, (1 << 18) + 7]
     state = {

@@ -10,10 +10,9 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from determined_lite.state import _tree
+from determined_lite._internal.state import tree
 from tests.state.support import bits, resume, save, saved_steps, start, tensor_files, trained
 from tests.support.processes import run_script, write_script
 
@@ -34,8 +33,8 @@ PLAIN = st.recursive(
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(PLAIN)
 def test_plain_values_pass_through_strict_json(value):
-    text = json.dumps(_tree.Encoder((), None).encode(value), allow_nan=False)
-    assert bits(_tree.decode(json.loads(text), None)) == bits(value)
+    text = json.dumps(tree.Encoder((), None).encode(value), allow_nan=False)
+    assert bits(tree.decode(json.loads(text), None)) == bits(value)
 
 
 def test_every_supported_value_round_trips(tmp_path):

@@ -5,15 +5,15 @@ import tempfile
 
 import pytest
 
-from determined_lite.storage import _download
+from determined_lite._internal.storage.transfer import downloads
 
 
 @pytest.fixture
 def small_parts(monkeypatch):
     """Parts as small as S3 allows, so that files in parts are cheap."""
-    monkeypatch.setattr("determined_lite.storage._bucket.BucketStore.smallest_part", 5 << 20)
-    monkeypatch.setattr("determined_lite.storage._gcs.GCSStore.smallest_part", 300_000)
-    monkeypatch.setattr(_download, "RANGE_SIZE", 3 << 20)
+    monkeypatch.setattr("determined_lite._internal.storage.stores.bucket.BucketStore.smallest_part", 5 << 20)
+    monkeypatch.setattr("determined_lite._internal.storage.stores.gcs.GCSStore.smallest_part", 300_000)
+    monkeypatch.setattr(downloads, "RANGE_SIZE", 3 << 20)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import random
 import pytest
 
 from determined_lite import errors
-from determined_lite.storage._locate import location_text, open_store
+from determined_lite._internal.storage.locate import location_text, open_store
 from tests.support.stores import BUCKET
 
 ODD_NAMES = ["a b+c", "100%", "q?x=1&y#z", "ünï✓", "semi;colon,=", "quo'te\"<>", "%2F", "~*[x]"]

@@ -16,8 +16,8 @@ import botocore.awsrequest
 import pytest
 
 from determined_lite import errors, storage
-from determined_lite.storage import _transfer
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage.locate import open_store
 from tests.storage.trees import TREE, read_tree, write_tree
 from tests.support.faulty_front import FaultyFront, refusal
 from tests.support.processes import Job, run_script, wait_until, write_script
@@ -70,8 +70,8 @@ def unfinished_uploads(store):
 def test_passing_faults_are_retried(front, fault, tmp_path):
     front.rule = failing_once(fault)
     store, state = open_store(front.location), random.getstate()
-    entries = _transfer.upload(store, "c", _transfer.scan(write_tree(tmp_path / "source", TREE)))
-    _transfer.download(store, "c", entries, tmp_path / "back")
+    entries = transfer.upload(store, "c", transfer.scan(write_tree(tmp_path / "source", TREE)))
+    transfer.download(store, "c", entries, tmp_path / "back")
     assert read_tree(tmp_path / "back") == TREE
     assert "weights.pt" in store.list_names("c")
     assert random.getstate() == state
@@ -117,7 +117,7 @@ def test_a_failed_upload_keeps_the_only_copy_and_says_where(front, staging, monk
 def test_minio_accepts_the_direct_clients_signatures(front, small_parts):
     store = open_store(front.location)
     sources = {"ünï +%?&=~*'": [b"1"], "empty": [], "large": [LARGE]}
-    _transfer.verify(store, "c", _transfer.upload(store, "c", sources))
+    transfer.verify(store, "c", transfer.upload(store, "c", sources))
     for_data = [r for r in front.requests if r.method == "PUT" or "range" in r.headers]
     assert len(for_data) == 5 + 6
     assert not any("user-agent" in request.headers for request in for_data)
@@ -174,7 +174,7 @@ def test_boto3_takes_over_where_the_direct_client_is_refused(front):
 def test_a_mocked_boto3_is_not_bypassed(front, tmp_path):
     script = """
         import os, moto
-        from determined_lite.storage._locate import open_store
+        from determined_lite._internal.storage.locate import open_store
 
         os.environ["MOTO_S3_CUSTOM_ENDPOINTS"] = os.environ["AWS_ENDPOINT_URL"]
         with moto.mock_aws():
@@ -204,7 +204,7 @@ def test_rotated_credentials_are_picked_up(front, tmp_path, monkeypatch):
     store = open_store(front.location)
     store.put("c/first", b"1")
     issue("B")
-    _transfer.upload(store, "c", {name: [b"1"] for name in "abcd"})
+    transfer.upload(store, "c", {name: [b"1"] for name in "abcd"})
     issue("C")
     with pytest.raises(boto3.exceptions.S3UploadFailedError):
         store.put_file(pathlib.Path(__file__), "c/events")
@@ -224,7 +224,7 @@ def test_a_server_without_the_newer_checksums_works(front, small_parts):
     front.rule = old_server
     for sources in ({"large": [LARGE]}, {"small": [b"1"]}):
         store = open_store(front.location)
-        _transfer.verify(store, "c", _transfer.upload(store, "c", sources))
+        transfer.verify(store, "c", transfer.upload(store, "c", sources))
     store.put_file(pathlib.Path(__file__), "c/events")
     store.delete_tree("c")
     assert [*store.list("c")] == []
@@ -241,7 +241,7 @@ def test_a_failed_part_aborts_the_upload(front, small_parts):
     front.rule = lambda r: refusal(400, "EntityTooLarge") if "partNumber=2" in r.path else r.forward()
     store = open_store(front.location)
     with pytest.raises(errors.StorageError, match=r"c/large.*EntityTooLarge"):
-        _transfer.upload(store, "c", {"large": [LARGE]})
+        transfer.upload(store, "c", {"large": [LARGE]})
     assert unfinished_uploads(store) == [*store.list("c")] == []
 
 
@@ -279,11 +279,11 @@ def test_a_key_that_a_batch_could_not_delete_is_an_error(front):
 def test_ctrl_c_ends_the_retries_and_aborts_the_upload(front, tmp_path):
     script = """
         import signal, sys
-        from determined_lite.storage import _locate, _transfer
+        from determined_lite._internal.storage import locate, transfer
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            _transfer.upload(_locate.open_store(sys.argv[1]), "c", {"large": [bytes(17 << 20)]})
+            transfer.upload(locate.open_store(sys.argv[1]), "c", {"large": [bytes(17 << 20)]})
         except KeyboardInterrupt:
             print("interrupted")
     """

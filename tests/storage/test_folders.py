@@ -12,8 +12,8 @@ import tracemalloc
 import pytest
 
 from determined_lite import errors
-from determined_lite.storage import _transfer
-from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.storage.trees import TREE, read_tree, write_tree
 
 
@@ -85,8 +85,8 @@ def test_scan_follows_links_and_takes_odd_names(tmp_path):
     (source / "one").symlink_to("../outside/data")
     (source / "two").symlink_to("../outside/data")
     store = FilesystemStore(tmp_path / "store")
-    entries = _transfer.upload(store, "c", _transfer.scan(source))
-    _transfer.download(store, "c", entries, tmp_path / "back")
+    entries = transfer.upload(store, "c", transfer.scan(source))
+    transfer.download(store, "c", entries, tmp_path / "back")
     linked = {"one/": None, "one/x": b"x", "two/": None, "two/x": b"x"}
     assert read_tree(tmp_path / "back") == {**dict.fromkeys(names, b"odd"), **linked}
 
@@ -105,15 +105,15 @@ def test_scan_refuses_what_it_cannot_store_unless_left_out(unprivileged, make, c
     write_tree(unprivileged, {"sub/good": b"1"})
     make(unprivileged / "sub/bad")
     with pytest.raises(errors.StorageError, match=f"sub/bad.*{complaint}"):
-        _transfer.scan(unprivileged)
-    assert [*_transfer.scan(unprivileged, lambda path: "bad" not in path)] == ["sub/", "sub/good"]
+        transfer.scan(unprivileged)
+    assert [*transfer.scan(unprivileged, lambda path: "bad" not in path)] == ["sub/", "sub/good"]
 
 
 def test_scan_needs_a_folder(tmp_path):
     (tmp_path / "file").touch()
     for name, complaint in [("file", "is not a folder"), ("missing", "No such file")]:
         with pytest.raises(errors.StorageError, match=complaint):
-            _transfer.scan(tmp_path / name)
+            transfer.scan(tmp_path / name)
 
 
 def test_links_become_copies_and_their_targets_stay_as_they_are(tmp_path):
@@ -123,7 +123,7 @@ def test_links_become_copies_and_their_targets_stay_as_they_are(tmp_path):
     (folder / "soft").symlink_to(outside / "file")
     (folder / "data").symlink_to(outside / "data")
     (folder / "hard").hardlink_to(outside / "file")
-    _transfer.replace_links(folder)
+    transfer.replace_links(folder)
     assert (outside / "data/inner").is_symlink()
     write_tree(outside, {"file": b"new", "data/x": b"new"})
     assert read_tree(folder) == {
@@ -138,12 +138,12 @@ def test_sealing_and_uploading_sync_every_file_and_folder(tmp_path, monkeypatch)
         os, "fsync", lambda descriptor: (synced.add(os.fstat(descriptor).st_ino), fsync(descriptor))
     )
     sealed = write_tree(tmp_path / "store/sealed", TREE)
-    entries = _transfer.seal(sealed, TREE)
+    entries = transfer.seal(sealed, TREE)
     assert synced == {path.stat().st_ino for path in [sealed.parent, sealed, *sealed.rglob("*")]}
     synced.clear()
     uploaded = tmp_path / "store/uploaded"
     assert sorted(
-        _transfer.upload(FilesystemStore(sealed.parent), "uploaded", _transfer.scan(sealed))
+        transfer.upload(FilesystemStore(sealed.parent), "uploaded", transfer.scan(sealed))
     ) == sorted(entries)
     assert synced == {path.stat().st_ino for path in [uploaded.parent, uploaded, *uploaded.rglob("*")]}
 
@@ -155,7 +155,7 @@ def test_a_full_disk_is_named_and_leaves_no_half_file(tmp_path, monkeypatch):
     store = FilesystemStore(tmp_path)
     store.put("c/a", b"old")
     monkeypatch.setattr(os, "fsync", full)
-    for write in (lambda: store.put("c/a", b"new"), lambda: _transfer.upload(store, "c", {"a": [b"new"]})):
+    for write in (lambda: store.put("c/a", b"new"), lambda: transfer.upload(store, "c", {"a": [b"new"]})):
         with pytest.raises(errors.StorageError, match=r"c/a: No space left.*free some space"):
             write()
     assert read_tree(tmp_path / "c") == {"a": b"old"}
@@ -166,7 +166,7 @@ def test_a_write_that_stops_midway_leaves_nothing(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, limits[1]))
     try:
         with pytest.raises(errors.StorageError, match="file size limit"):
-            _transfer.upload(FilesystemStore(tmp_path), "c", {"big": [bytes(9 << 20)]})
+            transfer.upload(FilesystemStore(tmp_path), "c", {"big": [bytes(9 << 20)]})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert read_tree(tmp_path / "c") == {}
@@ -175,10 +175,10 @@ def test_a_write_that_stops_midway_leaves_nothing(tmp_path):
 @pytest.mark.parametrize("locked", ["c", "c/a"])
 def test_unreadable_storage_is_not_taken_for_damage(unprivileged, locked):
     store = FilesystemStore(unprivileged)
-    entries = _transfer.upload(store, "c", {"a": [b"1"]})
+    entries = transfer.upload(store, "c", {"a": [b"1"]})
     (unprivileged / locked).chmod(0)
     with pytest.raises(errors.StorageError, match="Permission denied"):
-        _transfer.verify(store, "c", entries)
+        transfer.verify(store, "c", entries)
 
 
 def test_read_only_folders_can_be_deleted(unprivileged):
@@ -190,20 +190,20 @@ def test_read_only_folders_can_be_deleted(unprivileged):
 
 def test_sizes_are_checked_before_any_file_is_read(tmp_path, monkeypatch):
     store = FilesystemStore(tmp_path)
-    entries = _transfer.upload(store, "c", {"big": [b"12345"], "short": [b"12"]})
+    entries = transfer.upload(store, "c", {"big": [b"12345"], "short": [b"12"]})
     store.put("c/short", b"1")
     monkeypatch.setattr(pathlib.Path, "open", None)
     with pytest.raises(errors.CheckpointCorrupt, match=r"short .* 1 bytes, not 2"):
-        _transfer.verify(store, "c", entries)
+        transfer.verify(store, "c", entries)
 
 
 def test_large_files_need_little_memory(tmp_path):
     store, data = FilesystemStore(tmp_path), bytes(40 << 20)
     tracemalloc.start()
     try:
-        entries = _transfer.upload(store, "c", {"big": [data]})
-        assert _transfer.seal(tmp_path / "c", ["big"]) == entries
-        _transfer.download(store, "c", entries, tmp_path / "back")
+        entries = transfer.upload(store, "c", {"big": [data]})
+        assert transfer.seal(tmp_path / "c", ["big"]) == entries
+        transfer.download(store, "c", entries, tmp_path / "back")
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()

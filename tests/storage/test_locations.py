@@ -6,7 +6,7 @@ import boto3
 import pytest
 
 from determined_lite import storage
-from determined_lite.storage._locate import location_text, open_config, open_store
+from determined_lite._internal.storage.locate import location_text, open_config, open_store
 from tests.support.processes import run_script
 from tests.support.stores import azure_connection_string
 

@@ -7,11 +7,10 @@ import pathlib
 import tempfile
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from determined_lite import errors, storage
-from determined_lite.storage import _paths
+from determined_lite._internal.storage import paths
 from tests.storage.trees import TREE, read_tree, write_tree
 from tests.support.stores import BUCKET
 
@@ -140,7 +139,7 @@ def test_globs_match_as_pythons_do(pattern, end):
         ]
     expected = {path for path in tree if not any((root / path).is_relative_to(match) for match in matches)}
     everything = pattern + end == "**/*"
-    assert _paths.survivors(dict.fromkeys(tree, 0), [pattern + end]).keys() == (
+    assert paths.survivors(dict.fromkeys(tree, 0), [pattern + end]).keys() == (
         set() if everything else expected
     )
 

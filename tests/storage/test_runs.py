@@ -11,7 +11,7 @@ import time
 import pytest
 
 from determined_lite import core, errors, open_run
-from determined_lite.storage._locate import open_store
+from determined_lite._internal.storage.locate import open_store
 from tests.support.faulty_front import FaultyFront, refusal
 from tests.support.ranks import Ranks
 from tests.support.training import make_run, restore, resumed_step, save, saved_steps

@@ -11,13 +11,13 @@ from unittest import mock
 import pytest
 
 from determined_lite import errors
-from determined_lite.storage import _staging
+from determined_lite._internal.storage import staging as storage_staging
 from tests.support.processes import Job, run_script, wait_until, write_script
 
 STAGES = """
-    from determined_lite.storage import _staging
+    from determined_lite._internal.storage import staging
 
-    folder = _staging.make_folder(None)
+    folder = staging.make_folder(None)
     (folder / "weights").write_text("weeks of work")
     print(folder, "is staged")
     input()
@@ -25,19 +25,19 @@ STAGES = """
 
 
 def stage_once():
-    _staging.discard(_staging.make_folder(None))
+    storage_staging.discard(storage_staging.make_folder(None))
 
 
 def abandoned():
     """A folder as its maker's death leaves it."""
-    folder = _staging.make_folder(None)
+    folder = storage_staging.make_folder(None)
     (folder / "weights").write_text("weeks of work")
-    _staging._unlock(folder)
+    storage_staging._unlock(folder)
     return folder
 
 
 def test_a_folder_is_swept_once_its_process_is_dead_and_no_sooner(staging, tmp_path):
-    own = _staging.make_folder(None)
+    own = storage_staging.make_folder(None)
     with Job(tmp_path, write_script(tmp_path / "stage.py", STAGES)) as job:
         job.wait_for("is staged")
         folder = pathlib.Path(job.output.split()[0])
@@ -48,14 +48,14 @@ def test_a_folder_is_swept_once_its_process_is_dead_and_no_sooner(staging, tmp_p
         job.wait()
     stage_once()
     assert own.is_dir() and not folder.exists()
-    _staging.discard(own)
+    storage_staging.discard(own)
     assert os.listdir(staging) == []
 
 
 @pytest.mark.parametrize("failure", [errors.NoDirectStorageAccess("refused"), KeyboardInterrupt()])
 def test_a_copy_that_a_failure_named_is_never_swept(staging, caplog, failure):
     folder = abandoned()  # by another rank, say
-    with pytest.raises(type(failure)) as caught, _staging.keeping_on_failure(folder):
+    with pytest.raises(type(failure)) as caught, storage_staging.keeping_on_failure(folder):
         raise failure
     assert f"kept in {folder}" in f"{caught.value} {caplog.text}"
     stage_once()
@@ -65,11 +65,11 @@ def test_a_copy_that_a_failure_named_is_never_swept(staging, caplog, failure):
 def test_a_process_that_has_run_out_of_descriptors_can_keep_a_copy(staging, tmp_path):
     source = """
         import resource
-        from determined_lite.storage import _staging
+        from determined_lite._internal.storage import staging
 
-        folder = _staging.make_folder(None)
+        folder = staging.make_folder(None)
         (folder / "weights").write_text("weeks of work")
-        with _staging.keeping_on_failure(folder):
+        with staging.keeping_on_failure(folder):
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
             (folder / "weights").read_text()
     """
@@ -81,7 +81,7 @@ def test_a_process_that_has_run_out_of_descriptors_can_keep_a_copy(staging, tmp_
 
 def keep_while_deleting_is_refused(folder):
     with mock.patch.object(pathlib.Path, "unlink", side_effect=PermissionError):
-        return _staging.keep(folder)
+        return storage_staging.keep(folder)
 
 
 def test_a_copy_is_kept_although_its_lease_cannot_be_deleted(staging):
@@ -91,7 +91,7 @@ def test_a_copy_is_kept_although_its_lease_cannot_be_deleted(staging):
     assert (folder / "weights").read_text() == "weeks of work"
 
 
-@pytest.mark.parametrize("keep", [_staging.keep, keep_while_deleting_is_refused])
+@pytest.mark.parametrize("keep", [storage_staging.keep, keep_while_deleting_is_refused])
 def test_a_folder_that_is_kept_as_a_sweep_arrives_stays(staging, monkeypatch, keep):
     folder, flock = abandoned(), fcntl.flock
 
@@ -106,8 +106,8 @@ def test_a_folder_that_is_kept_as_a_sweep_arrives_stays(staging, monkeypatch, ke
 
 
 def test_a_folder_that_is_being_swept_is_not_said_to_be_kept(staging, monkeypatch):
-    folder, flock, remove_tree, asked, kept = abandoned(), fcntl.flock, _staging.remove_tree, [], []
-    keeper = threading.Thread(target=lambda: kept.append(_staging.keep(folder)))
+    folder, flock, remove_tree, asked, kept = abandoned(), fcntl.flock, storage_staging.remove_tree, [], []
+    keeper = threading.Thread(target=lambda: kept.append(storage_staging.keep(folder)))
 
     def remove_late(path):
         if path == folder:
@@ -116,7 +116,7 @@ def test_a_folder_that_is_being_swept_is_not_said_to_be_kept(staging, monkeypatc
         remove_tree(path)
 
     monkeypatch.setattr(fcntl, "flock", lambda file, how: (asked.append(how), flock(file, how)))
-    monkeypatch.setattr(_staging, "remove_tree", remove_late)
+    monkeypatch.setattr(storage_staging, "remove_tree", remove_late)
     stage_once()
     keeper.join()
     assert kept == [False]
@@ -165,7 +165,7 @@ def test_a_removal_that_failed_is_finished_later(staging, monkeypatch):
         raise OSError(errno.EBUSY, "Device or resource busy")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_staging, "remove_tree", busy)
+        patch.setattr(storage_staging, "remove_tree", busy)
         stage_once()
     assert os.listdir(staging) != []
     stage_once()

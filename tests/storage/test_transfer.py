@@ -11,13 +11,12 @@ import threading
 
 import pytest
 import xxhash
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from determined_lite import errors
-from determined_lite.storage import _content, _parallel, _transfer
-from determined_lite.storage._locate import open_store
-from determined_lite.storage._transfer import FileEntry
+from determined_lite._internal.storage import parallel, transfer
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.transfer import FileEntry, content as transfer_content
 from tests.storage.trees import TREE, read_tree, write_tree
 from tests.support.processes import run_script, write_script
 
@@ -32,13 +31,13 @@ def store(any_storage):
 def test_a_folder_comes_back_the_same(store, tmp_path, small_parts):
     tree = {**TREE, "large": LARGE}
     threads = {*threading.enumerate()}
-    sources = _transfer.scan(write_tree(tmp_path / "source", tree))
-    entries = _transfer.upload(store, "c", sources)
-    assert entries == [_transfer.describe(path, source) for path, source in sources.items()]
+    sources = transfer.scan(write_tree(tmp_path / "source", tree))
+    entries = transfer.upload(store, "c", sources)
+    assert entries == [transfer.describe(path, source) for path, source in sources.items()]
     assert FileEntry("large", len(LARGE), xxhash.xxh3_128_hexdigest(LARGE)) in entries
-    _transfer.verify(store, "c", entries)
-    _transfer.download(store, "c", entries, tmp_path / "checked")
-    _transfer.download(store, "c", _transfer.list_files(store, "c"), tmp_path / "listed")
+    transfer.verify(store, "c", entries)
+    transfer.download(store, "c", entries, tmp_path / "checked")
+    transfer.download(store, "c", transfer.list_files(store, "c"), tmp_path / "listed")
     assert read_tree(tmp_path / "checked") == read_tree(tmp_path / "listed") == tree
     assert {*threading.enumerate()} <= threads
 
@@ -46,7 +45,7 @@ def test_a_folder_comes_back_the_same(store, tmp_path, small_parts):
 def test_buffers_of_any_shape_make_one_file(store, small_parts):
     numbers = array.array("d", range(1000))
     pieces = [b"head", b"", memoryview(numbers), memoryview(bytearray(LARGE)), b"tail"]
-    entries = _transfer.upload(store, "c", {"tensors": pieces, "none": []})
+    entries = transfer.upload(store, "c", {"tensors": pieces, "none": []})
     whole = b"".join(pieces)
     assert entries[0] == FileEntry("tensors", len(whole), xxhash.xxh3_128_hexdigest(whole))
     assert (store.get("c/tensors"), store.get("c/none")) == (whole, b"")
@@ -55,16 +54,16 @@ def test_buffers_of_any_shape_make_one_file(store, small_parts):
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.lists(st.binary(max_size=6), max_size=6), st.integers(1, 9))
 def test_parts_of_buffers_are_views_that_cover_them(pieces, part_size):
-    content, whole = _content.MemoryContent(pieces), b"".join(pieces)
-    for start, end in _content.split(content.size, part_size):
+    content, whole = transfer_content.MemoryContent(pieces), b"".join(pieces)
+    for start, end in transfer_content.split(content.size, part_size):
         views = content.read(start, end)
         assert b"".join(views) == whole[start:end]
         assert all(any(view.obj is piece for piece in pieces) for view in views)
 
 
 def test_damage_is_named_and_never_takes_the_final_name(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("determined_lite.storage._download.RANGE_SIZE", 4)
-    entries = _transfer.upload(store, "c", {"bad": [b"0123456789"]})
+    monkeypatch.setattr("determined_lite._internal.storage.transfer.downloads.RANGE_SIZE", 4)
+    entries = transfer.upload(store, "c", {"bad": [b"0123456789"]})
     target = write_tree(tmp_path / "target", {"bad": b"mine"})
     for damaged in (b"0123406789", b"01234", b"", b"0123456789!", None):
         store.delete("c/bad")
@@ -72,25 +71,25 @@ def test_damage_is_named_and_never_takes_the_final_name(store, tmp_path, monkeyp
             store.put("c/bad", damaged)
         complaint = f"bad of checkpoint c {'is missing' if damaged is None else 'differs'}"
         with pytest.raises(errors.CheckpointCorrupt, match=complaint):
-            _transfer.verify(store, "c", entries)
+            transfer.verify(store, "c", entries)
         with pytest.raises(errors.CheckpointCorrupt, match=complaint):
-            _transfer.download(store, "c", entries, target)
+            transfer.download(store, "c", entries, target)
         assert read_tree(target) == {"bad": b"mine"}
 
 
 def test_nothing_is_written_outside_the_target(store, tmp_path):
-    entries = _transfer.upload(store, "c", {"file": [b"new"], "sub/file": [b"new"]})
+    entries = transfer.upload(store, "c", {"file": [b"new"], "sub/file": [b"new"]})
     outside = write_tree(tmp_path / "outside", {"file": b"mine"})
     target = write_tree(tmp_path / "target", {})
     for path in ("../outside/file", str(outside / "file"), "sub/../../outside/new/"):
         with pytest.raises(errors.CheckpointCorrupt, match="not a path inside"):
-            _transfer.download(store, "c", [*entries, FileEntry(path, 3, None)], target)
+            transfer.download(store, "c", [*entries, FileEntry(path, 3, None)], target)
     assert read_tree(target) == {}
     (target / "file").symlink_to(outside / "file")
     (target / "sub").symlink_to(outside)
     with pytest.raises(errors.StorageError, match="link that leads out"):
-        _transfer.download(store, "c", entries, target)
-    _transfer.download(store, "c", entries[:1], target)
+        transfer.download(store, "c", entries, target)
+    transfer.download(store, "c", entries[:1], target)
     assert read_tree(outside) == {"file": b"mine"}
 
 
@@ -120,7 +119,7 @@ def test_deleting_a_tree_takes_abandoned_parts(bucket_storage):
 
 def test_gcs_leaves_no_parts_behind(gcs_storage, small_parts):
     store = open_store(gcs_storage)
-    _transfer.upload(store, "c", {"large": [LARGE]})
+    transfer.upload(store, "c", {"large": [LARGE]})
     assert [blob.name for blob in store.client.list_blobs(store.bucket, prefix=store.prefix)] == [
         f"{store.prefix}/c/large"
     ]
@@ -130,7 +129,7 @@ def test_gcs_leaves_no_parts_behind(gcs_storage, small_parts):
     "any_storage", ["moto", pytest.param("minio", marks=pytest.mark.services)], indirect=True
 )
 def test_s3_copies_large_objects_in_parts(store, monkeypatch):
-    monkeypatch.setattr("determined_lite.storage._s3.COPY_PART_SIZE", 5 << 20)
+    monkeypatch.setattr("determined_lite._internal.storage.stores.s3.COPY_PART_SIZE", 5 << 20)
     store.put("large", LARGE)
     store.copy("large", "copy")
     assert store.get("copy") == LARGE
@@ -139,7 +138,7 @@ def test_s3_copies_large_objects_in_parts(store, monkeypatch):
 
 def test_a_name_that_a_bucket_cannot_hold_is_refused(bucket_storage):
     with pytest.raises(errors.StorageError, match="not UTF-8"):
-        _transfer.upload(open_store(bucket_storage), "c", {os.fsdecode(b"\xff"): [b"1"]})
+        transfer.upload(open_store(bucket_storage), "c", {os.fsdecode(b"\xff"): [b"1"]})
 
 
 def test_tasks_overlap_as_far_as_the_memory_budget_allows():
@@ -153,7 +152,7 @@ def test_tasks_overlap_as_far_as_the_memory_budget_allows():
         with lock:
             running.remove(threading.get_ident())
 
-    _parallel.run_all([_parallel.Task(work, _parallel.MEMORY_BUDGET // 3)] * 30, 16)
+    parallel.run_all([parallel.Task(work, parallel.MEMORY_BUDGET // 3)] * 30, 16)
     assert (len(seen), max(seen)) == (30, 3)
 
 
@@ -163,21 +162,21 @@ def test_transfers_work_when_no_thread_can_start(moto_storage, small_parts, monk
 
     store = open_store(moto_storage)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    _transfer.verify(store, "c", _transfer.upload(store, "c", {"large": [LARGE], "small": [b"1"]}))
+    transfer.verify(store, "c", transfer.upload(store, "c", {"large": [LARGE], "small": [b"1"]}))
     assert store.get("c/large") == LARGE
 
 
 def test_a_background_thread_can_upload_while_the_interpreter_exits(store, any_storage, tmp_path):
     script = """
         import pathlib, sys, threading
-        from determined_lite.storage import _locate, _transfer
+        from determined_lite._internal.storage import locate, transfer
 
         def save():
             threading.main_thread().join()
-            _transfer.upload(store, "c", {"a": [b"1"], "b": [b"2"]})
+            transfer.upload(store, "c", {"a": [b"1"], "b": [b"2"]})
             store.put_file(pathlib.Path(sys.argv[0]), "c/script")
 
-        store = _locate.open_store(sys.argv[1])
+        store = locate.open_store(sys.argv[1])
         threading.Thread(target=save).start()
     """
     output = run_script(tmp_path, write_script(tmp_path / "save.py", script), any_storage)
@@ -187,7 +186,8 @@ def test_a_background_thread_can_upload_while_the_interpreter_exits(store, any_s
 def test_only_the_main_thread_at_a_terminal_gets_a_bar(tmp_path):
     script = """
         import sys, threading, time
-        from determined_lite.storage import _parallel, _progress
+        from determined_lite._internal.storage import parallel
+        from determined_lite._internal.storage.transfer import progress as bars
 
         def transfer(name, expects_bar):
             def work():
@@ -195,10 +195,10 @@ def test_only_the_main_thread_at_a_terminal_gets_a_bar(tmp_path):
                 while expects_bar and progress._bar is None:
                     time.sleep(0.01)
 
-            progress = _progress.Progress(name, 10)
-            progress.run([_parallel.Task(work)], 1)
+            progress = bars.Progress(name, 10)
+            progress.run([parallel.Task(work)], 1)
 
-        _progress._QUIET_SECONDS = 0
+        bars._QUIET_SECONDS = 0
         threading.Thread(target=transfer, args=["Background", False]).start()
         transfer("Foreground [/x]", sys.stderr.isatty())
     """

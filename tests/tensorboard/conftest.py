@@ -2,7 +2,7 @@ import tempfile
 
 import pytest
 
-from determined_lite.storage._filesystem import FilesystemStore
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.tensorboard.support import Bucket
 
 

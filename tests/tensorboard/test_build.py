@@ -50,7 +50,7 @@ def s3_config(base, monkeypatch):
 
 
 def test_the_public_names():
-    for name in tensorboard.__all__:
+    for name in [name for name in vars(tensorboard) if name[0] != "_"]:
         assert getattr(tensorboard, name).__doc__
         assert name in dir(tensorboard)
     assert not hasattr(tensorboard, "EventFileWriter")

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from determined_lite import errors, tensorboard
-from determined_lite.storage._filesystem import FilesystemStore
-from determined_lite.tensorboard import _events
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+from determined_lite._internal.tensorboard import events
 from tests.support.processes import wait_until
 from tests.tensorboard.support import PythonLoaders, UserWriter, points
 
@@ -22,7 +22,7 @@ def manager_on(store, local, **options):
 
 
 def records(steps, value=1):
-    return b"".join(_events.scalars(value, step, [("a", value)]) for step in steps)
+    return b"".join(events.scalars(value, step, [("a", value)]) for step in steps)
 
 
 def append(path, data):
@@ -74,7 +74,7 @@ def test_each_byte_is_sent_once_in_whole_records(bucket, local, root):
     assert bucket.uploaded_bytes == len(data)
     assert joined(root / "trial") == data
     for part in (root / "trial").iterdir():
-        assert _events.read_chunk(part, 0, len(data)).end == part.stat().st_size > 0
+        assert events.read_chunk(part, 0, len(data)).end == part.stat().st_size > 0
 
 
 def test_a_later_manager_repeats_no_record(store, local, root):
@@ -124,7 +124,7 @@ def test_a_retried_part_is_the_same_part(bucket, local, root, failure):
 def test_a_started_manager_retries_by_itself_and_never_skips_the_last_sync(
     bucket, local, root, caplog, monkeypatch
 ):
-    monkeypatch.setattr("determined_lite.tensorboard._manager._RETRY_PAUSE", 0.01)
+    monkeypatch.setattr("determined_lite._internal.tensorboard.manager._RETRY_PAUSE", 0.01)
     before = set(threading.enumerate())
     bucket.failure = "refused"
     with manager_on(bucket, local) as manager:

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from determined_lite.storage._filesystem import FilesystemStore
-from determined_lite.tensorboard._session import EventSession
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+from determined_lite._internal.tensorboard.session import EventSession
 from tests.support.processes import Job, write_script
 from tests.tensorboard.support import Bucket, PythonLoaders, Server, UserWriter, curves, points, row
 
@@ -76,9 +76,9 @@ def test_a_killed_job_with_an_unflushed_summary_writer_leaves_no_hole(tmp_path, 
         """
         import os, signal, sys, time
         from torch.utils.tensorboard import SummaryWriter
-        from determined_lite.record._rows import MetricRow
-        from determined_lite.storage._filesystem import FilesystemStore
-        from determined_lite.tensorboard._session import EventSession
+        from determined_lite._internal.record.rows import MetricRow
+        from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+        from determined_lite._internal.tensorboard.session import EventSession
 
         session = EventSession(FilesystemStore(sys.argv[1]), "trial", attempt=1, rank=0, automatic=True)
         session.start()

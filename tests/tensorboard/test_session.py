@@ -9,9 +9,9 @@ import pytest
 from boto3.exceptions import S3UploadFailedError
 
 from determined_lite import errors
-from determined_lite.storage._filesystem import FilesystemStore
-from determined_lite.tensorboard import _events
-from determined_lite.tensorboard._session import _UNSENT, EventSession, bucket_pause
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+from determined_lite._internal.tensorboard import events as tensorboard_events
+from determined_lite._internal.tensorboard.session import _UNSENT, EventSession, bucket_pause
 from tests.support.processes import run_script, wait_until, write_script
 from tests.tensorboard.support import UserWriter, curves, points, row
 
@@ -85,7 +85,9 @@ def test_a_long_run_sends_each_byte_once_and_nothing_when_idle(bucket, root, tem
     session.close()
     assert len(bucket.uploads) == count == 101
     assert bucket.uploaded_bytes == sum(path.stat().st_size for path in stored_files(root).values())
-    assert bucket.uploaded_bytes < 1.01 * 10_100 * len(_events.scalars(1, 9999, [("Determined/loss", 1)]))
+    assert bucket.uploaded_bytes < 1.01 * 10_100 * len(
+        tensorboard_events.scalars(1, 9999, [("Determined/loss", 1)])
+    )
     assert not list(temporary_folder.iterdir())
 
 
@@ -131,7 +133,7 @@ def test_a_failed_sync_is_made_up_for(bucket, root, failure):
 
 
 def test_during_an_outage_the_backlog_waits_on_disk(bucket, root, monkeypatch):
-    monkeypatch.setattr(_events, "CHUNK_SIZE", 1000)
+    monkeypatch.setattr(tensorboard_events, "CHUNK_SIZE", 1000)
     bucket.failure = "refused"
     session = begin(bucket)
     for step in range(200):
@@ -220,7 +222,7 @@ def test_ranks_do_not_collide(store, root):
 
 
 def test_unfinished_and_damaged_records_cost_no_other_point(store, root, caplog):
-    one, two, three = (_events.scalars(1, step, [("mine", 1)]) for step in (1, 2, 3))
+    one, two, three = (tensorboard_events.scalars(1, step, [("mine", 1)]) for step in (1, 2, 3))
     session = begin(store)
     (session.path / "tfevents-notes.txt").write_text("These are no events at all.")
     with (session.path / "events.out.tfevents.1").open("wb", buffering=0) as file:
@@ -237,13 +239,15 @@ def test_unfinished_and_damaged_records_cost_no_other_point(store, root, caplog)
 def test_a_renamed_event_file_is_not_stored_twice(store, root):
     session = begin(store)
     path = session.path / "events.out.tfevents.1"
-    path.write_bytes(_events.scalars(1, 1, [("mine", 1)]))
+    path.write_bytes(tensorboard_events.scalars(1, 1, [("mine", 1)]))
     session.sync()
     path.rename(session.path / "events.out.tfevents.2")
     session.sync()
-    path.write_bytes(_events.scalars(2, 2, [("mine", 1)]))
+    path.write_bytes(tensorboard_events.scalars(2, 2, [("mine", 1)]))
     session.sync()
-    path.write_bytes(_events.scalars(3, 3, [("mine", 1)]) + _events.scalars(3, 4, [("mine", 1)]))
+    path.write_bytes(
+        tensorboard_events.scalars(3, 3, [("mine", 1)]) + tensorboard_events.scalars(3, 4, [("mine", 1)])
+    )
     session.close()
     assert curves(root / "trial") == {"mine": points([1, 2, 3, 4], 1)}
 
@@ -294,9 +298,9 @@ def test_manners_in_the_users_process(tmp_path, root):
         tmp_path / "job.py",
         """
         import os, random, sys, tempfile
-        from determined_lite.record._rows import MetricRow
-        from determined_lite.storage._filesystem import FilesystemStore
-        from determined_lite.tensorboard._session import EventSession
+        from determined_lite._internal.record.rows import MetricRow
+        from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+        from determined_lite._internal.tensorboard.session import EventSession
 
         tempfile.tempdir = "no-such-folder"
         state = random.getstate()

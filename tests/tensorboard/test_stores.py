@@ -1,8 +1,8 @@
 """Managers and sessions on every kind of store."""
 
 from determined_lite import tensorboard
-from determined_lite.storage import _locate
-from determined_lite.tensorboard._session import EventSession
+from determined_lite._internal.storage import locate
+from determined_lite._internal.tensorboard.session import EventSession
 from tests.tensorboard.support import UserWriter, curves, points, row
 
 MANAGERS = {
@@ -21,7 +21,7 @@ def download(store, prefix, folder):
 
 
 def test_a_manager_stores_a_growing_file(any_storage, tmp_path):
-    config = {**_locate.parse_location(any_storage), "base_path": tmp_path}
+    config = {**locate.parse_location(any_storage), "base_path": tmp_path}
     manager = tensorboard.build("c", "1", "1", config)
     assert type(manager) is MANAGERS[config["type"]]
     if config["type"] != "directory":
@@ -32,13 +32,13 @@ def test_a_manager_stores_a_growing_file(any_storage, tmp_path):
             manager.sync()
     (manager.base_path / "empty ü#1.txt").touch()
     manager.close()
-    copy = download(_locate.open_store(any_storage), "c/tensorboard/experiment/1/trial/1", tmp_path / "copy")
+    copy = download(locate.open_store(any_storage), "c/tensorboard/experiment/1/trial/1", tmp_path / "copy")
     assert curves(copy) == {"a": points([1, 2, 3], 1)}
     assert (copy / "empty ü#1.txt").read_bytes() == b""
 
 
 def test_delete_spares_ids_that_begin_the_same(any_storage):
-    store = _locate.open_store(any_storage)
+    store = locate.open_store(any_storage)
 
     def left():
         return {item.key for item in store.list("c") if not item.key.endswith("/")}
@@ -55,7 +55,7 @@ def test_delete_spares_ids_that_begin_the_same(any_storage):
 
 
 def test_a_resumed_run_shows_each_step_once(any_storage, tmp_path):
-    store = _locate.open_store(any_storage)
+    store = locate.open_store(any_storage)
     for attempt, after, last in [(1, None, 15), (2, 10, 20), (3, 18, 18)]:
         session = EventSession(store, "trial", attempt=attempt, rank=0, automatic=True)
         session.resume_after(after)

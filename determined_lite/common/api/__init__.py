@@ -1,5 +1,3 @@
 """Determined's path to the errors of talking to a master."""
 
-from determined_lite.common.api import errors
-
-__all__ = ["errors"]
+from determined_lite.common.api import errors as errors

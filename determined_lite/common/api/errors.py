@@ -1,21 +1,11 @@
 """What a request to a Determined master can raise."""
 
-from determined_lite.backends.master._errors import (
-    APIException,
-    BadRequestException,
-    BadResponseException,
-    ForbiddenException,
-    MasterNotFoundException,
-    NotFoundException,
-    UnauthenticatedException,
+from determined_lite._internal.backends.master.errors import (
+    APIException as APIException,
+    BadRequestException as BadRequestException,
+    BadResponseException as BadResponseException,
+    ForbiddenException as ForbiddenException,
+    MasterNotFoundException as MasterNotFoundException,
+    NotFoundException as NotFoundException,
+    UnauthenticatedException as UnauthenticatedException,
 )
-
-__all__ = [
-    "APIException",
-    "BadRequestException",
-    "BadResponseException",
-    "ForbiddenException",
-    "MasterNotFoundException",
-    "NotFoundException",
-    "UnauthenticatedException",
-]

@@ -1,5 +1,3 @@
 """Determined's path to these names of `determined_lite.storage`."""
 
-from determined_lite.storage import AzureStorageManager
-
-__all__ = ["AzureStorageManager"]
+from determined_lite.storage import AzureStorageManager as AzureStorageManager

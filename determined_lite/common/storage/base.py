@@ -1,5 +1,8 @@
 """Determined's path to these names of `determined_lite.storage`."""
 
-from determined_lite.storage import Paths, Selector, StorageManager, from_string
-
-__all__ = ["Paths", "Selector", "StorageManager", "from_string"]
+from determined_lite.storage import (
+    Paths as Paths,
+    Selector as Selector,
+    StorageManager as StorageManager,
+    from_string as from_string,
+)

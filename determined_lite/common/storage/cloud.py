@@ -1,5 +1,3 @@
 """Determined's path to these names of `determined_lite.storage`."""
 
-from determined_lite.storage import CloudStorageManager
-
-__all__ = ["CloudStorageManager"]
+from determined_lite.storage import CloudStorageManager as CloudStorageManager

@@ -1,5 +1,3 @@
 """Determined's path to these names of `determined_lite.storage`."""
 
-from determined_lite.storage import DirectoryStorageManager
-
-__all__ = ["DirectoryStorageManager"]
+from determined_lite.storage import DirectoryStorageManager as DirectoryStorageManager

@@ -1,5 +1,3 @@
 """Determined's path to these names of `determined_lite.storage`."""
 
-from determined_lite.storage import GCSStorageManager
-
-__all__ = ["GCSStorageManager"]
+from determined_lite.storage import GCSStorageManager as GCSStorageManager

@@ -1,5 +1,3 @@
 """Determined's path to these names of `determined_lite.storage`."""
 
-from determined_lite.storage import SharedFSStorageManager
-
-__all__ = ["SharedFSStorageManager"]
+from determined_lite.storage import SharedFSStorageManager as SharedFSStorageManager

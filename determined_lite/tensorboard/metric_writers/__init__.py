@@ -1,5 +1,6 @@
 """Writers of scalars to event files, for code that uses a `TensorboardManager` directly."""
 
-from determined_lite.tensorboard.metric_writers._base import BatchMetricWriter, MetricWriter
-
-__all__ = ["BatchMetricWriter", "MetricWriter"]
+from determined_lite._internal.tensorboard.metric_writers import (
+    BatchMetricWriter as BatchMetricWriter,
+    MetricWriter as MetricWriter,
+)

@@ -1,0 +1,224 @@
+"""Opening the backend of a Determined task."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from determined_lite import errors
+from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.backends.master.errors import APIException, MasterNotFoundException
+from determined_lite._internal.backends.master.outbox import Letter, Outbox
+from determined_lite._internal.backends.master.preemption import Preemption
+from determined_lite._internal.backends.master.registry import MasterLedger
+from determined_lite._internal.backends.master.reports import MasterReports
+from determined_lite._internal.backends.master.searcher import MasterDecisions, configured_length
+from determined_lite._internal.backends.master.session import Session, is_unknown_call
+from determined_lite._internal.backends.master.storage import (
+    config_for_master,
+    experiment_config,
+    open_in_task,
+    open_root_to_all,
+)
+from determined_lite._internal.backends.master.transport import encode
+from determined_lite._internal.backends.standalone.backend import open_standalone
+from determined_lite._internal.checkpoint.registry import SHARED_FOLDER_LAG, reader_for
+from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.record import layout, sharing
+from determined_lite._internal.record.runs import hparams as runs_hparams
+from determined_lite._internal.schedulers.determined import Task, describe_task
+from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.tensorboard.paths import get_sync_path
+from determined_lite._internal.tensorboard.session import EventSession
+from determined_lite._internal.util.cluster_info import ClusterInfo
+
+logger = logging.getLogger(__name__)
+
+_CALL = "core.init()"
+
+
+class _Briefing(NamedTuple):
+    """What the chief has found out."""
+
+    warm_start: str | None
+    verified: str | None  # the latest checkpoint, if the chief has checked it for everyone
+
+
+class _Link:
+    """One rank's connection to the master, and the threads that keep it."""
+
+    def __init__(self, info: ClusterInfo, team: Team, interruptions: Interruptions) -> None:
+        self.session = Session(info)
+        self._info = info
+        self._team = team
+        self._interruptions = interruptions
+        self._preemption: Preemption | None = None
+        self.outbox = Outbox(Session(info), interruptions)
+
+    def listen(self) -> None:
+        """Begin to hear the master's request to stop. All ranks call this."""
+
+        def start() -> bool:
+            self._preemption = Preemption(self._info, self.outbox, self._interruptions)
+            return self._preemption.start()
+
+        if self._team.world.decide(_CALL, start):
+            self._interruptions.request_stop(StopReason.MASTER)
+
+    def acknowledge(self) -> None:
+        if self._preemption is not None:
+            self._preemption.acknowledge()
+
+    def end(self, ending: Ending, store: ObjectStore) -> None:
+        try:
+            if self._preemption is not None:
+                self._preemption.note_ending(ending)
+            self.outbox.drain()
+        finally:
+            unsent = self.close()
+            if unsent or self.outbox.refused:
+                self._set_aside([*self.outbox.refused, *unsent], store)
+        if unsent:  # exit code 0 would tell the master that nothing is missing
+            raise MasterNotFoundException(f"{len(unsent)} report(s) never reached the master.")
+
+    def close(self) -> list[Letter]:
+        if self._preemption is not None:
+            self._preemption.close()
+        self.session.close()
+        return self.outbox.close()
+
+    def _set_aside(self, letters: list[Letter], store: ObjectStore) -> None:
+        key = f"{layout.UNSENT}/{self._info.run_name}.{self._info.attempt}.{os.urandom(4).hex()}.jsonl"
+        lines = (encode({"path": f"/api/v1{letter.path}", "body": letter.body}) for letter in letters)
+        store.put(key, b"\n".join(lines) + b"\n")
+        logger.error(
+            "%d report(s) did not reach the master, and are kept in %s/%s", len(letters), store.url, key
+        )
+
+
+def open_master(task: Task, options: Options, team: Team, interruptions: Interruptions) -> Backend:
+    info = describe_task(task)
+    link = _Link(info, team, interruptions)
+    try:
+        if task.trial is None:
+            return _open_other_task(task, link, options, team, interruptions)
+        return _open_trial(task, info, link, options, team)
+    except BaseException:
+        link.close()
+        raise
+
+
+def _open_other_task(
+    task: Task, link: _Link, options: Options, team: Team, interruptions: Interruptions
+) -> Backend:
+    """A master keeps nothing for a notebook, a shell or a command, but it does preempt them."""
+    link.listen()
+    backend = open_standalone(options, team, interruptions)
+
+    def end(ending: Ending) -> None:
+        try:
+            backend.end(ending)
+        finally:
+            link.end(ending, backend.store)
+
+    about_task = {name: value for name, value in task.cluster.items() if name not in ("run_name", "attempt")}
+    info = dataclasses.replace(backend.info, **about_task)
+    return backend._replace(info=info, acknowledge_stop=link.acknowledge, end=end)
+
+
+def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, team: Team) -> Backend:
+    trial, rank = info.trial, team.world.rank
+    configured = experiment_config(task)
+    location = configured if options.storage is None else options.storage
+    if location is None:
+        raise errors.Error("The experiment's config has no checkpoint_storage. Pass one to core.init().")
+    store = open_in_task(location, task)
+    # The master's TensorBoard reads the experiment's storage, wherever the checkpoints go.
+    events_store = store if configured is None or location is configured else open_in_task(configured, task)
+    sync_path = get_sync_path(info.cluster_id, trial.experiment_id, trial.trial_id)
+    events = EventSession(
+        events_store,
+        sync_path.as_posix(),
+        attempt=info.attempt,
+        rank=rank,
+        automatic=options.automatic_tensorboard,
+    )
+    session, outbox, reader = link.session, link.outbox, reader_for(store, team.machine)
+    reports = MasterReports(info, session, outbox, is_chief=rank == 0)
+    lag = SHARED_FOLDER_LAG if team.world.size > 1 else 0
+    ledger = MasterLedger(info, store, session, outbox, reports, events, lag=lag)
+
+    def begin() -> _Briefing:
+        _say_what_cannot_apply(options, trial._config)
+        if configured is not None:
+            open_root_to_all(events_store)
+        sharing.share_folders(events_store, [sync_path.parents[2].as_posix()])
+        sharing.share_folders(store)
+        ledger.storage_id = _register(session, trial.trial_id, config_for_master(location, store))
+        warm_start = ledger.choose_warm_start(options.warm_start)
+        ledger.use_warm_start(warm_start)
+        latest = info.latest_checkpoint
+        # Every rank would read all of it to check it. resume() checks what save() wrote as it loads.
+        checks_now = latest is not None and team.world.size > 1 and ledger.kind_of(latest) != "state"
+        return _Briefing(warm_start, ledger.latest_whole(reader) if checks_now else None)
+
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(reader.forget)
+        briefing = team.world.decide(_CALL, begin)
+        link.listen()
+        on_failure.pop_all()
+    ledger.use_warm_start(briefing.warm_start)
+    resumes = info.latest_checkpoint is not None and briefing.warm_start is None
+    events.resume_after(trial._steps_completed if resumes else None)
+    hparams = runs_hparams.merge(options.hparams, trial.hparams)
+    return Backend(
+        store=store,
+        info=_seen_by_script(info, hparams, lambda: briefing.verified or ledger.latest_whole(reader)),
+        hparams=hparams,
+        changed_hparams={},
+        ledger=ledger,
+        reader=reader,
+        reports=reports,
+        decisions=MasterDecisions(trial, options.max_length, session, outbox, reports, link.acknowledge),
+        events=events,
+        acknowledge_stop=link.acknowledge,
+        flush=outbox.drain,
+        end=lambda ending: link.end(ending, store),
+    )
+
+
+def _seen_by_script(
+    info: ClusterInfo, hparams: dict[str, Any], find_latest: Callable[[], str | None]
+) -> ClusterInfo:
+    trial = dataclasses.replace(info.trial, hparams=hparams)
+    return dataclasses.replace(info, _trial=trial, _find_latest_checkpoint=find_latest)
+
+
+def _register(session: Session, trial_id: int, storage: dict[str, Any]) -> int | None:
+    try:
+        reply = session.call("POST", "/runs/start", {"runId": trial_id, "checkpointStorage": storage})
+    except APIException as error:
+        if not is_unknown_call(error):
+            raise
+        return None
+    return reply.get("storageId")
+
+
+def _say_what_cannot_apply(options: Options, config: dict[str, Any]) -> None:
+    given = {
+        "run": options.run is not None,
+        "resume": options.resume != "auto",
+        "allow_changed_hparams": options.allow_changed_hparams,
+        "keep": options.keep is not None,
+        "max_length": options.max_length is not None and configured_length(config) is not None,
+        "DET_LITE_STORAGE": options.storage is None and bool(os.environ.get("DET_LITE_STORAGE")),
+    }
+    if ignored := [name for name, is_given in given.items() if is_given]:
+        logger.warning(
+            "On a Determined cluster the master and the experiment's config decide which run this is, how "
+            "long it is, and which checkpoints are kept and where. Ignored: %s.",
+            ", ".join(ignored),
+        )

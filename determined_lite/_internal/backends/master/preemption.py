@@ -1,0 +1,76 @@
+"""Hearing the master's request to stop, and saying that it was obeyed."""
+
+import logging
+import threading
+import time
+import urllib.parse
+
+from determined_lite._internal.backends.master import errors, session
+from determined_lite._internal.backends.master.outbox import Letter, Outbox
+from determined_lite._internal.backends.master.session import Session
+from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
+from determined_lite._internal.util.cluster_info import ClusterInfo
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 60
+
+
+class Preemption:
+    """The chief's long poll. The other ranks hear of a request from the chief."""
+
+    def __init__(self, info: ClusterInfo, outbox: Outbox, interruptions: Interruptions) -> None:
+        self._signals = f"/allocations/{urllib.parse.quote(info.allocation_id, safe='')}/signals"
+        self._session = Session(info)
+        self._outbox = outbox
+        self._interruptions = interruptions
+        self._acknowledged = False
+        self._thread = threading.Thread(target=self._watch, name="det-lite: Asking the master", daemon=True)
+
+    def start(self) -> bool:
+        """True if the master has asked already, which the first `should_preempt()` must know."""
+        try:
+            if self._ask(0):
+                return True
+        except errors.BadRequestException as error:
+            if not isinstance(error, errors.APIException) and not session.may_pass(error):
+                raise
+        self._thread.start()
+        return False
+
+    def acknowledge(self) -> None:
+        """Without this, the master takes exit code 0 for a finished trial and never resumes it."""
+        if not self._acknowledged:
+            self._acknowledged = True
+            self._outbox.post(Letter(f"{self._signals}/ack_preemption"))
+
+    def note_ending(self, ending: Ending) -> None:
+        """Another rank may have been the one that acknowledged."""
+        if ending.outcome in ("preempted", "cancelled"):
+            self.acknowledge()
+
+    def close(self) -> None:
+        self._session.cancel(self._thread)
+
+    def _ask(self, seconds: int) -> bool:
+        path = f"{self._signals}/preemption?timeout_seconds={seconds}"
+        return bool(self._session.call_once("GET", path, held=seconds).get("preempt"))
+
+    def _watch(self) -> None:
+        failures = 0
+        while not self._session.cancelled:
+            began = time.monotonic()
+            try:
+                if self._ask(_POLL_SECONDS):
+                    self._interruptions.request_stop(StopReason.MASTER)
+                    return
+                failures = 0
+            except errors.UnauthenticatedException as error:
+                self._interruptions.fail(error)
+                return
+            except errors.BadRequestException as error:
+                failures += 1
+                if failures == 4 and not self._session.cancelled:
+                    logger.warning("Cannot ask whether to stop, and will keep trying. %s", error)
+            if time.monotonic() - began < _POLL_SECONDS / 2:  # the answer was not held back
+                self._session.pause(failures or 3)

@@ -1,0 +1,206 @@
+"""Reports, kept in the record."""
+
+import copy
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.record import history
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.runs.attempt import Attempt
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.tensorboard.session import EventSession
+from determined_lite._internal.util import secrets
+from determined_lite._internal.util.background import Periodic
+from determined_lite._internal.util.values import is_number
+from determined_lite.constants import TRAINING, VALIDATION
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 5.0
+_FLUSH_ROWS = 2000
+
+# The validation metric that ranks a run, if one is configured, and whether smaller is better.
+Objective = tuple[str | None, bool]
+
+_ALERT_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "error": logging.ERROR,
+}
+
+
+class BestValues:
+    """The least and the greatest value of each validation metric."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[str, tuple[float, float]] = {}
+
+    def add(self, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
+            if is_number(value) and not math.isnan(value):
+                least, greatest = self._ranges.get(name, (value, value))
+                self._ranges[name] = (min(least, value), max(greatest, value))
+
+    def best(self, objective: Objective) -> float | None:
+        metric, smaller_is_better = objective
+        if metric is None:
+            losses = [name for name in self._ranges if "loss" in name.lower()]
+            metric = losses[0] if len(losses) == 1 else None
+        return float(self._ranges[metric][not smaller_is_better]) if metric in self._ranges else None
+
+
+class FollowerReports:
+    """The ranks other than the chief can read the run, but their reports are not kept."""
+
+    def __init__(self, store: ObjectStore, run: str, objective: Objective) -> None:
+        self._store = store
+        self._run = run
+        self._objective = objective
+        self._groups_dropped = {TRAINING, VALIDATION}  # scripts report these on every rank, and expect it
+
+    def report(self, row: MetricRow) -> None:
+        if row.group not in self._groups_dropped:
+            self._groups_dropped.add(row.group)
+            logger.warning("Only rank 0's metrics are kept. Gather those of group %r to it.", row.group)
+
+    def report_system(self, group: str, metrics: dict[str, Any]) -> None:
+        """Only the chief's machine is profiled."""
+
+    def note_source(self, uuid: str, model_version: tuple[int, int] | None) -> None:
+        logger.info("Run %s uses checkpoint %s", self._run, uuid)
+
+    def set_progress(self, progress: float) -> None:
+        """The chief's progress stands for the run."""
+
+    def set_status(self, status: str) -> None:
+        """The chief's status stands for the run."""
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        """The chief's metadata stands for the run."""
+
+    def report_early_exit(self, reason: str) -> None:
+        """The chief records how the run ends."""
+
+    def get_metadata(self) -> dict[str, Any]:
+        return open_log(self._store, self._run).state.metadata
+
+    def best_validation(self) -> float | None:
+        return self._stored_values().best(self._objective)
+
+    def _stored_values(self) -> BestValues:
+        values = BestValues()
+        attempts = open_log(self._store, self._run).state.attempts
+        for _, _, row in history.read_history(self._store, self._run, attempts):
+            if row.group == VALIDATION:
+                values.add(row.metrics)
+        return values
+
+    def alert(self, title: str | None, description: str | None, level: str) -> None:
+        logger.log(
+            _ALERT_LEVELS[level], "Alert: %s", ": ".join(text for text in (title, description) if text)
+        )
+
+
+class RunReports(FollowerReports):
+    """The chief's reports."""
+
+    def __init__(self, attempt: Attempt, events: EventSession, objective: Objective) -> None:
+        super().__init__(attempt.store, attempt.run, objective)
+        self.history = history.HistoryWriter(attempt.store, attempt.run, attempt.number)
+        self.last_step: int | None = None
+        self.saved_step = -1  # a row up to this step survives a crash only if it has been stored
+        self.on_validation: Callable[[MetricRow], None] = lambda row: None
+        self._attempt = attempt
+        self._events = events
+        self._best: BestValues | None = None
+        self._searcher_metric: float | None = None
+        self._flushing = Periodic("Storing metrics", self.history.flush, _FLUSH_SECONDS, rest=0.2)
+
+    def start(self) -> None:
+        self._flushing.start()
+
+    def stop(self) -> None:
+        self._flushing.stop()
+
+    def report(self, row: MetricRow) -> None:
+        waiting = self.history.add(row)
+        if row.group == TRAINING:
+            self.last_step = self._attempt.summary["steps_completed"] = row.steps_completed
+            self._attempt.summary[TRAINING] = row.metrics
+        elif row.group == VALIDATION:
+            self._attempt.summary[VALIDATION] = row.metrics
+            self.on_validation(row)
+            if self._best is not None:
+                self._best.add(row.metrics)
+        if row.steps_completed <= self.saved_step:
+            self._flushing.wake()
+            self._events.sync_soon()
+        elif waiting >= _FLUSH_ROWS:
+            self._flushing.wake()
+
+    def report_system(self, group: str, metrics: dict[str, Any]) -> None:
+        base, now = self._attempt.entry.base, time.time()
+        step = self.last_step or (base.step if base else 0) or 0
+        self.history.add(MetricRow(group, step, now, {**metrics, "time": now}, None))
+
+    def flush_for_commit(self) -> list[str]:
+        """Store the history up to a checkpoint, and return what went wrong.
+
+        A hole in a curve is no reason to give up the weights, so nothing is raised.
+        """
+        problems = []
+        for what, flush in (("Metrics", self.history.flush), ("TensorBoard files", self._events.sync)):
+            for last_try in (False, False, True):
+                try:
+                    flush()
+                    break
+                except Exception as error:
+                    if last_try:
+                        problems.append(f"{what} could not be stored ahead of a checkpoint: {error}")
+        return problems
+
+    def set_progress(self, progress: float) -> None:
+        self._attempt.summary["progress"] = progress
+
+    def set_status(self, status: str) -> None:
+        self._attempt.summary["status"] = secrets.mask_text(status)
+        self._attempt.beat_soon()
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        entry = {"type": "metadata", "metadata": metadata}
+        self._attempt.append(lambda state: None if state.metadata == metadata else entry)
+
+    def get_metadata(self) -> dict[str, Any]:
+        return copy.deepcopy(self._attempt.log.state.metadata)
+
+    def report_early_exit(self, reason: str) -> None:
+        self._attempt.summary["early_exit"] = reason
+
+    def note_searcher_metric(self, metric: float) -> None:
+        self._searcher_metric = self._attempt.summary["searcher_metric"] = metric
+
+    def forget_best(self) -> None:
+        """The history has been rolled back to another point."""
+        self._best = None
+
+    def best_validation(self) -> float | None:
+        if (values := self._best) is None:
+            self.history.flush()
+            values = self._best = self._stored_values()
+        best = values.best(self._objective)
+        return self._searcher_metric if best is None else best
+
+    def rows_near_base(self) -> list[MetricRow]:
+        """What was reported around the checkpoint that this attempt continues from."""
+        base = self._attempt.entry.base
+        try:
+            return history.rows_near(self._store, self._run, base) if base else []
+        except errors.RecordCorrupt as error:
+            logger.warning("Some earlier metrics cannot be read: %s", error)
+            return []

@@ -1,0 +1,198 @@
+"""The child's side of supervision: claiming the launcher's run, and `get_cluster_info()` before that."""
+
+import dataclasses
+import logging
+import os
+from typing import Any, NamedTuple
+
+import xxhash
+
+from determined_lite import errors
+from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.backends.standalone.search_trial import SearchTrial
+from determined_lite._internal.backends.supervision import Held, Orders
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.checkpoint.read import VerifiedReader
+from determined_lite._internal.checkpoint.registry import StoreLedger, newest_whole
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.runs import launches
+from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
+from determined_lite._internal.stopping.interruptions import Ending, StopReason
+from determined_lite._internal.storage.locate import location_text, open_store
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
+
+logger = logging.getLogger(__name__)
+
+_REFUSALS = (
+    errors.HparamsChanged,
+    errors.NewerFormat,
+    errors.RecordCorrupt,
+    errors.RunExists,
+    errors.RunInUse,
+    errors.RunNotFound,
+)
+
+
+class _Answer(NamedTuple):
+    """What `latest_checkpoint` said before `core.init()`, and of which run."""
+
+    url: str
+    run: str
+    checkpoint: str | None
+
+
+class _Told:
+    """What this process has been told of its run."""
+
+    info: ClusterInfo | None = None
+    forecast: ClusterInfo | None = None
+    early_answer: _Answer | None = None
+
+
+def run_number(run: str) -> int:
+    """Stands for the trial's and the experiment's id, where no search gives them."""
+    return xxhash.xxh3_64_intdigest(run.encode()) % (2**31 - 1) + 1
+
+
+def overridden(options: Options, orders: Orders) -> Options:
+    return options._replace(run=orders.run or options.run, storage=orders.storage or options.storage)
+
+
+def search_trial(orders: Orders) -> SearchTrial | None:
+    described = orders.read_trial()
+    return None if described is None else SearchTrial(described)
+
+
+def claim(store: ObjectStore, request: Request, orders: Orders) -> Claim:
+    """Begin an attempt of the run that this launch stands for."""
+    try:
+        if orders.read_reports().held:  # The launch has its run; the script's further ones are its own.
+            return claim_run(store, request)
+        if request.name is None and orders.known_run is None:
+            return _claim_for_command(store, request, orders)
+        name = request.name or orders.known_run
+        if orders.restarted and name == orders.known_run:
+            request = _continuing(request)
+        return _claim_named(store, dataclasses.replace(request, name=name), orders)
+    except _REFUSALS as error:
+        orders.report("refused", error=str(error))
+        raise
+
+
+def _continuing(request: Request) -> Request:
+    """A restart goes on with its run, whatever a first start would have been refused for."""
+    allowed = request.allow_changed_hparams or request.name is None
+    return dataclasses.replace(request, resume="auto", allow_changed_hparams=allowed)
+
+
+def _claim_for_command(store: ObjectStore, request: Request, orders: Orders) -> Claim:
+    launch, fresh = orders.identity, request.resume == "never"
+    taken: set[str] = set()
+    while True:
+        choice = launches.choose_run(store, launch, hparams=request.hparams, fresh=fresh, taken=taken)
+        chosen = request
+        if choice.requeued:
+            chosen = _continuing(request)
+            if changed := launches.changed_files(open_log(store, choice.name).state):
+                message = "The scheduler restarted this job, so run %r continues although %s changed."
+                logger.warning(message, choice.name, ", ".join(changed))
+        elif choice.is_new and request.resume != "must":
+            chosen = dataclasses.replace(request, resume="never")  # Another launch may want this name too.
+        try:
+            claimed = _claim_named(store, dataclasses.replace(chosen, name=choice.name), orders)
+        except (errors.RunInUse, errors.RunExists):
+            taken.add(choice.name)
+            continue
+        if choice.is_new and not fresh and (near := launches.near_match(store, launch, choice.name)):
+            cause = "is live" if near in taken else "is unfinished, but its files or hparams differ"
+            logger.warning("Starting a new run. Run %r %s. To continue it, pass --run %s.", near, cause, near)
+        return claimed
+
+
+def _claim_named(store: ObjectStore, request: Request, orders: Orders) -> Claim:
+    assert request.name is not None
+    state = open_log(store, request.name).state
+    answer = _Told.early_answer
+    if answer and answer[:2] != (store.url, request.name) and (answer.checkpoint or state.checkpoints):
+        orders.report("correction", run=request.name, storage=location_text(store))
+        raise SystemExit(
+            f"latest_checkpoint was read before core.init() chose run {request.name!r} in {store.url}, "
+            "so the script has to start again. Pass --run and --storage to det-lite to save this step."
+        )
+    about: dict[str, Any] = {"launch": orders.launch, **({} if state.attempts else {"seed": orders.seed})}
+    return claim_run(store, dataclasses.replace(request, about={**about, **request.about}))
+
+
+def report_held(orders: Orders, store: ObjectStore, run: str, attempt: int) -> None:
+    orders.report("held", held=Held(run, location_text(store), attempt))
+
+
+def attached(backend: Backend, orders: Orders, *, is_chief: bool) -> Backend:
+    """`backend`, described by `get_cluster_info()` and telling the supervisor how it ends."""
+    if _Told.forecast is not None:
+        vars(_Told.forecast).update(vars(backend.info))  # The script may have kept it.
+    _Told.info, _Told.forecast, _Told.early_answer = backend.info, None, None
+    if not is_chief:
+        report_held(orders, backend.store, backend.info.run_name, backend.info.attempt)
+        return backend
+
+    def end(ending: Ending) -> None:
+        try:
+            backend.end(ending)
+        except errors.Superseded as error:
+            orders.report("refused", error=str(error))
+            raise
+        orderly = any(ending[:2] == reason.ending[:2] for reason in StopReason)
+        orders.report("ended", outcome=ending.outcome, reason=ending.reason, orderly=orderly)
+
+    return backend._replace(end=end)
+
+
+def cluster_info() -> ClusterInfo | None:
+    """`ctx.info` once there is one, and until then a forecast of it."""
+    if _Told.info is None and (orders := Orders.received()):
+        _Told.info = _Told.forecast = _forecast(orders)
+    return _Told.info
+
+
+def _forecast(orders: Orders) -> ClusterInfo:
+    held = next(iter(orders.read_reports().held), None)  # The chief may be ahead of this rank.
+    store = open_store(held.storage if held else orders.storage or orders.known_storage)
+    name = held.run if held else orders.run or orders.known_run or os.environ.get("DET_LITE_RUN")
+    run = name or launches.choose_run(store, orders.identity).name
+    log = open_log(store, run)
+    attempt = held.attempt if held else len(log.state.attempts) + 1
+
+    trial = search_trial(orders)
+
+    def find_latest_checkpoint() -> str | None:
+        reader, candidates = VerifiedReader(), [commit.uuid for commit in log.state.resume_candidates()]
+        try:
+            found = newest_whole(StoreLedger(Catalog(store, {run: log}), run, None), reader, candidates)
+        finally:
+            reader.forget()
+        _Told.early_answer = _Answer(store.url, run, found)
+        return found or (trial.spec.warm_start if trial else None)
+
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    machines = int(os.environ.get("GROUP_WORLD_SIZE") or 1)
+    forecast = ClusterInfo(
+        cluster_id=layout.CLUSTER_ID,
+        task_id=run,
+        allocation_id=f"{run}.{attempt}",
+        run_name=run,
+        attempt=attempt,
+        agent_id=os.uname().nodename,
+        slot_ids=list(range(local_size)),
+        # Only the chief's address is known before the ranks meet.
+        container_addrs=[os.environ.get("MASTER_ADDR") or "127.0.0.1", *[""] * (machines - 1)],
+        container_slot_counts=[local_size] * machines,
+        container_rank=int(os.environ.get("GROUP_RANK") or 0),
+        _trial=TrialInfo(run_number(run), run_number(run), log.state.about.get("seed", orders.seed), {}),
+        _find_latest_checkpoint=find_latest_checkpoint,
+    )
+    if trial:
+        forecast = trial.described(forecast, trial.spec.hparams, run_number(trial.spec.experiment))
+    return forecast

@@ -1,0 +1,1 @@
+"""Committing, resuming, reading, retaining and deleting checkpoints."""

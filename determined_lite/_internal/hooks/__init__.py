@@ -1,0 +1,1 @@
+"""Telling hooks how a run goes."""

@@ -1,0 +1,116 @@
+"""The base class of hooks, and what they are told."""
+
+from typing import Any, NamedTuple
+
+from determined_lite._internal.hooks.run import HookedRun
+from determined_lite._internal.record.log.run_state import RunLog
+
+
+class Position(NamedTuple):
+    """How far training had come at `time`, in seconds since 1970. What was never reported is None."""
+
+    time: float
+    steps_completed: int | None = None
+    progress: float | None = None
+    epoch: float | None = None
+    tokens: int | None = None
+
+
+class Start(NamedTuple):
+    """`checkpoint` is the id of the one that this attempt continues from, if any."""
+
+    at: Position
+    checkpoint: str | None
+
+    @property
+    def resumed(self) -> bool:
+        return self.checkpoint is not None
+
+
+class Metrics(NamedTuple):
+    """One report, as plain Python values."""
+
+    at: Position
+    group: str
+    steps_completed: int
+    metrics: dict[str, Any]
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint that has been committed."""
+
+    at: Position
+    uuid: str
+    steps_completed: int | None
+    metadata: dict[str, Any]
+
+
+class Alert(NamedTuple):
+    """The arguments of `ctx.alert()`."""
+
+    at: Position
+    title: str | None
+    description: str | None
+    level: str
+
+
+class End(NamedTuple):
+    """`outcome` is completed, preempted, cancelled or failed. Secrets are masked in the two texts."""
+
+    at: Position
+    outcome: str
+    reason: str | None = None  # for a failure, the exception's type and message
+    error: BaseException | None = None
+    traceback: str | None = None
+
+
+class Hook:
+    """Subclass this, and override what you need.
+
+    Hooks run on the chief only. The `on_` methods are called in order, on a thread of the hook's own,
+    and an exception from them is logged and goes no further.
+
+    Attributes:
+        run: The run's name, hparams and links. Set before `attach()`.
+        exit_timeout: How many seconds the end of the run waits for this hook.
+    """
+
+    run: HookedRun
+    exit_timeout: float = 5.0
+
+    def check(self) -> None:
+        """Raise if the configuration is wrong. `core.init()` calls this before it touches any run."""
+
+    def attach(self) -> None:
+        """Prepare for a new attempt, inside `core.init()`, which waits for this and passes on its errors."""
+
+    def on_start(self, start: Start) -> None:
+        """The attempt has begun, anew or from a checkpoint."""
+
+    def on_metrics(self, report: Metrics) -> None:
+        """Metrics were reported."""
+
+    def on_progress(self, at: Position) -> None:
+        """Progress was reported."""
+
+    def on_epoch(self, at: Position) -> None:
+        """The reported `epoch` has reached another whole number."""
+
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """A checkpoint was committed."""
+
+    def on_alert(self, alert: Alert) -> None:
+        """The chief called `ctx.alert()`."""
+
+    def on_tick(self) -> None:
+        """Called about four times a second: the place to send what the other methods have gathered."""
+
+    def on_end(self, end: End) -> None:
+        """The attempt is over. No call follows."""
+
+    def _check_run(self, name: str, log: RunLog) -> None:
+        """Raise if this hook cannot go with the run, before an attempt of it is recorded."""
+
+    def _for_supervisor(self) -> tuple[str, dict[str, Any]] | None:
+        """A built-in hook's name and arguments, with which a supervisor can report this process's death."""
+        return None

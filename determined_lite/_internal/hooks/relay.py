@@ -1,0 +1,97 @@
+"""How a supervisor tells the hooks of a death that the process could not report itself.
+
+The chief keeps a briefing in the supervisor's private folder: its hooks, and what they have been told.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import pathlib
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+from determined_lite._internal.hooks import attached
+from determined_lite._internal.hooks.base import End, Hook, Position
+from determined_lite._internal.hooks.mailbox import Mailbox
+from determined_lite._internal.hooks.run import HookedRun, Link
+from determined_lite._internal.util import secrets
+
+logger = logging.getLogger(__name__)
+
+_VARIABLE = "DET_LITE_HOOK_BRIEFING"
+
+
+class Briefing:
+    """The chief's side. Without a supervisor it does nothing."""
+
+    def __init__(self) -> None:
+        self._path = os.environ.get(_VARIABLE)
+        self._lock = threading.Lock()
+
+    def write(self, hooks: Sequence[Hook], run: HookedRun, at: Position, told: str | None) -> None:
+        """`told` is the outcome that the hooks have heard, if any."""
+        if not self._path:
+            return
+        recipes = [recipe for hook in hooks if (recipe := hook._for_supervisor())]
+        briefing = {"hooks": recipes, "name": run.name, "attempt": run.attempt, "links": run.links}
+        with self._lock, contextlib.suppress(OSError):
+            # It may hold a webhook's URL.
+            private = os.open(f"{self._path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            with open(private, "w") as file:
+                json.dump({**briefing, "at": at, "told": told}, file)
+            os.replace(f"{self._path}.new", self._path)
+
+
+class Relay:
+    """The supervisor's side, for one start of its child."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        child_environment: Mapping[str, str],
+        run: str | None,
+    ) -> None:
+        self._path = pathlib.Path(folder, f"hooks-{os.urandom(4).hex()}.json")
+        self._child_environment = child_environment
+        self._run = run
+        self.environment = {_VARIABLE: str(self._path)}
+
+    def report(self, outcome: str, reason: str | None) -> None:
+        """Tell the hooks how the child ended, unless they know. It never raises or waits for long."""
+        try:
+            self._report(outcome, reason and secrets.mask_text(reason))
+        except Exception as error:
+            logger.warning("The hooks could not be told how the process ended: %s", error)
+
+    def _report(self, outcome: str, reason: str | None) -> None:
+        if self._path.exists():
+            briefing = json.loads(self._path.read_text())
+            self._path.unlink()
+            # A chief that is ended because another rank died takes that for a preemption.
+            if briefing["told"] is not None and (outcome != "failed" or briefing["told"] == "failed"):
+                return
+            hooks = [attached.build(*recipe) for recipe in briefing["hooks"]]
+        elif outcome == "failed":
+            # It never came as far as core.init(), so only the launcher's own hooks are known.
+            briefing = {}
+            hooks = [hook for hook in attached.requested(self._child_environment) if hook._for_supervisor()]
+        else:
+            return
+        links = {name: Link(*link) for name, link in briefing.get("links", {}).items()}
+        run = HookedRun(briefing.get("name", self._run or "unnamed"), briefing.get("attempt", 0), {}, links)
+        at = Position(*briefing.get("at", [0]))._replace(time=time.time())
+        mailboxes = []
+        for hook in hooks:
+            try:
+                hook.check()
+                hook.run = run
+                hook.attach()
+            except Exception as error:
+                logger.warning("The %s hook cannot be told of the end: %s", type(hook).__name__, error)
+                continue
+            mailboxes.append(Mailbox(hook))
+            mailboxes[-1].post_end(End(at, outcome, reason))
+        for mailbox in mailboxes:
+            mailbox.wait()

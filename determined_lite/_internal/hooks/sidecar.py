@@ -1,0 +1,122 @@
+"""The main program of a `ClientProcess`."""
+
+import contextlib
+import importlib
+import json
+import os
+import pathlib
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+from determined_lite._internal.hooks import client_process as files
+from determined_lite._internal.util import secrets
+
+# Once the trainer has gone, how many seconds one call may take before the process gives up.
+_PATIENCE = 120.0
+_EXIT = files.ClientProcess.encode("exit")
+
+_CLIENTS = {"beaker": "beaker_client", "wandb": "trackers.wandb_client", "comet": "trackers.comet_client"}
+
+
+class Sidecar:
+    """A client module has a class `Client(sidecar)`, whose methods are called from `start` to `finish`."""
+
+    def __init__(self, offline: bool, folder: pathlib.Path | None) -> None:
+        self.offline = offline
+        self.folder = folder
+        self._calls: queue.Queue[bytes] = queue.Queue(10_000)
+        self._news = os.dup(1)
+        self._parent = os.getppid()
+        self._alone = False
+        self._last_call = time.monotonic()
+        self._problems: set[str] = set()
+
+    def tell(self, **news: object) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._news, json.dumps(news).encode() + b"\n")
+
+    def serve(self, module: str) -> None:
+        # Slurm signals every process of a step, and this one has work to do after the trainer's end.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
+        with open(self.folder / files.CLIENT_LOG if self.folder else os.devnull, "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        for task in (self._read, self._watch):
+            threading.Thread(target=task, daemon=True).start()
+        if (call := self._next()) is None:
+            return
+        try:
+            client = importlib.import_module(f"{__package__}.{_CLIENTS[module]}").Client(self)
+            client.start(**call[1])
+        except Exception as error:
+            self._complain("start", error)
+            return
+        ending = {"outcome": "killed"}
+        while call := self._next():
+            if call[0] == "finish":
+                ending = call[1]
+                break
+            if call[0] == "log":  # row by row, so that one which is refused costs no other
+                for step, values in call[1]["rows"]:
+                    self._call(client, "log", {"step": step, "values": values})
+            else:
+                self._call(client, *call)
+        if self._call(client, "finish", ending) and self.folder:
+            (self.folder / files.FINISHED).touch()
+
+    def _next(self) -> tuple[str, dict[str, Any]] | None:
+        while True:
+            line = self._calls.get()
+            self._last_call = time.monotonic()
+            with contextlib.suppress(ValueError):  # torn by the trainer's death, or by a full disk
+                method, arguments = json.loads(line)
+                return None if method == "exit" else (method, arguments)
+
+    def _call(self, client: object, method: str, arguments: dict[str, Any]) -> bool:
+        try:
+            getattr(client, method)(**arguments)
+        except Exception as error:
+            self._complain(method, error)
+            return False
+        return True
+
+    def _complain(self, method: str, error: Exception) -> None:
+        if method not in self._problems:
+            self._problems.add(method)
+            print(secrets.mask_text(traceback.format_exc()), file=sys.stderr, flush=True)
+            self.tell(problem=secrets.mask_text(f"{type(error).__name__}: {error}")[:600])
+
+    def _read(self) -> None:
+        with open(0, "rb", closefd=False) as calls:
+            for line in calls:
+                self._calls.put(line)
+        self._part()
+
+    def _part(self) -> None:
+        if not self._alone:
+            self._alone, self._last_call = True, time.monotonic()
+            self._calls.put(_EXIT)
+
+    def _watch(self) -> None:
+        while not (self._alone and time.monotonic() > self._last_call + _PATIENCE):
+            if self.folder:
+                with contextlib.suppress(OSError):
+                    os.utime(self.folder / files.JOURNAL)
+            # The trainer's forked workers can keep the pipe open after its death.
+            orphaned = os.getppid() != self._parent
+            time.sleep(1)
+            if orphaned and self._calls.empty():
+                self._part()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    _, module_name, mode, folder_name = sys.argv
+    Sidecar(mode == "offline", pathlib.Path(folder_name) if folder_name else None).serve(module_name)
+    os._exit(0)  # whatever threads the client library still has

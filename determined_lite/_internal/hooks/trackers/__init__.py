@@ -1,0 +1,1 @@
+"""The hooks for W&B and Comet."""

@@ -1,0 +1,116 @@
+"""Sending one attempt's files to W&B or Comet, in a process that outlives the command which started it.
+
+Neither service can continue an upload, and a repeated one shows values twice. So Ctrl-C or a closed
+terminal must not cut it off.
+"""
+
+import itertools
+import pathlib
+import shutil
+import subprocess
+import sys
+
+from determined_lite import errors
+from determined_lite._internal.hooks import client_process as files
+from determined_lite._internal.record.trackers import TITLES
+from determined_lite._internal.util.extras import missing_extra
+
+_LONGEST_UPLOAD = 3600
+
+
+class Failed(errors.Error):
+    """The attempt is not uploaded, and can be tried again."""
+
+
+def upload(tracker: str, folder: pathlib.Path, lock: int) -> None:
+    """The process keeps the descriptor `lock` open until it has marked the folder as uploaded."""
+    environment = files.environment()
+    for name in ("WANDB_MODE", "COMET_START_ONLINE"):  # left over from the job's settings
+        environment.pop(name, None)
+    process = subprocess.Popen(
+        [sys.executable, "-m", __name__, tracker, folder],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        pass_fds=[lock],
+        start_new_session=True,
+    )
+    said = process.communicate()[0].decode(errors="replace").strip()
+    if not (folder / files.UPLOADED).exists():
+        raise Failed(said or f"Its upload ended with status {process.returncode}.")
+
+
+def _main(tracker: str, folder: pathlib.Path) -> None:
+    try:
+        if not (folder / files.FINISHED).exists():
+            _rebuild(tracker, folder)
+        (_upload_wandb if tracker == "wandb" else _upload_comet)(folder / files.OUTPUT)
+        (folder / files.UPLOADED).touch()
+    except (Failed, OSError) as error:
+        sys.exit(str(error))
+
+
+def _rebuild(tracker: str, folder: pathlib.Path) -> None:
+    """A client that was killed leaves files that are empty or cut short. The journal has it all."""
+    shutil.rmtree(folder / files.OUTPUT, ignore_errors=True)
+    with open(folder / files.JOURNAL, "rb") as journal:
+        output = _execute(files.command(tracker, folder, offline=True), stdin=journal.fileno()).stdout
+    if not (folder / files.FINISHED).exists():
+        raise Failed(f"Its files could not be made again from {folder / files.JOURNAL}: {_gist(output)}")
+
+
+def _upload_wandb(output: pathlib.Path) -> None:
+    """Its exit status says nothing, so W&B's marker decides."""
+    for log in _some(output, "wandb/offline-run-*/run-*.wandb"):
+        marker = log.with_name(f"{log.name}.synced")
+        if not marker.exists():
+            said = _execute([sys.executable, "-m", "wandb", "sync", str(log.parent)]).stdout
+            if not marker.exists():
+                raise Failed(_explained("wandb", said))
+
+
+def _upload_comet(output: pathlib.Path) -> None:
+    archives = map(str, _some(output, "*.zip"))
+    process = _execute([sys.executable, "-m", "comet_ml.scripts.comet_upload", *archives])
+    if process.returncode:
+        raise Failed(_explained("comet", process.stdout))
+
+
+def _some(output: pathlib.Path, pattern: str) -> list[pathlib.Path]:
+    if found := sorted(output.glob(pattern)):
+        return found
+    raise Failed(
+        f"{output} holds nothing to upload. Delete the file {files.FINISHED!r} beside it to remake it."
+    )
+
+
+def _execute(arguments: list[str], stdin: int = subprocess.DEVNULL) -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(
+            arguments,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=_LONGEST_UPLOAD,
+        )
+    except subprocess.TimeoutExpired:
+        raise Failed(f"The upload had not finished after {_LONGEST_UPLOAD} s.") from None
+
+
+def _explained(tracker: str, output: str) -> str:
+    if "No module named" in output:
+        return str(missing_extra(f"Uploading to {TITLES[tracker]}", tracker))
+    return _gist(output)
+
+
+def _gist(output: str) -> str:
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    complaints = [line for line in lines if "error" in line.lower()] or lines[-3:]
+    return " ".join(itertools.islice(dict.fromkeys(complaints), 3))[:600]
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], pathlib.Path(sys.argv[2]))

@@ -1,0 +1,123 @@
+"""The calls to the W&B library. Only a `ClientProcess` imports this."""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import wandb
+from wandb.sdk import mailbox
+
+from determined_lite._internal.hooks import client_process as files
+
+if TYPE_CHECKING:
+    from determined_lite._internal.hooks.sidecar import Sidecar
+
+_AXIS = "steps_completed"
+_ROWS_KEPT = 20_000  # W&B sends what it has every 15 s
+# Which one is raised depends on what the call was doing when W&B's background process ended.
+_SERVICE_GONE = (ConnectionError, mailbox.MailboxClosedError, mailbox.HandleAbandonedError)
+
+
+class Client:
+    def __init__(self, sidecar: "Sidecar") -> None:
+        assert sidecar.folder is not None
+        self._sidecar = sidecar
+        self._folder = sidecar.folder
+        self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=_ROWS_KEPT)
+        # W&B's own step counts a run's rows, but tells the count only once a row has been added.
+        self._rows: int | None = None
+
+    def start(
+        self,
+        id: str,
+        owner: str | None,
+        project: str | None,
+        name: str,
+        config: dict[str, Any],
+        arguments: list[str],
+    ) -> None:
+        sys.argv = arguments  # W&B shows these as the run's command
+        self._identity: dict[str, Any] = {"id": id, "entity": owner, "project": project, "name": name}
+        self._config = config
+        (self._folder / files.OUTPUT).mkdir(exist_ok=True)
+        self._open()
+        if not self._run.offline:
+            (self._folder / files.ONLINE).touch()
+            self._sidecar.tell(url=self._run.url)
+
+    def configure(self, config: dict[str, Any]) -> None:
+        self._config |= config
+        self._persistently(self._send_config)
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        row = {**values, _AXIS: step}
+        self._persistently(lambda: self._run.log(row))
+        self._recent.append(row)
+        if self._rows is not None:
+            self._rows += 1
+        else:
+            with contextlib.suppress(Exception):  # a lost service is dealt with at the next call
+                self._rows = self._run.step
+
+    def finish(self, outcome: str) -> None:
+        def finish() -> None:
+            self._run.summary["outcome"] = outcome
+            self._run.finish(exit_code=int(outcome in ("failed", "killed")))
+
+        self._persistently(finish)
+        _end_service()
+
+    def _open(self) -> None:
+        settings = wandb.Settings(
+            console="off", symlink=False, save_code=False, program=sys.argv[0], finish_timeout=100
+        )
+        self._run = wandb.init(
+            **self._identity,
+            dir=self._folder / files.OUTPUT,
+            mode="offline" if self._sidecar.offline else "online",
+            resume="allow",  # offline too, or the upload of a later attempt would not append
+            reinit="create_new",
+            settings=settings,
+        )
+        self._send_config()
+        # W&B drops what is logged below its highest `step=`, as is normal after a resume.
+        self._run.define_metric(_AXIS)
+        self._run.define_metric("*", step_metric=_AXIS)
+
+    def _send_config(self) -> None:
+        self._run.config.update(self._config, allow_val_change=True)  # type: ignore[no-untyped-call]
+
+    def _persistently(self, call: Callable[[], object]) -> None:
+        """W&B's own background process ends on Slurm's SIGTERM, before the last save and its rows.
+
+        Offline, `det-lite sync` makes the files again from the journal.
+        """
+        try:
+            call()
+        except _SERVICE_GONE as error:
+            if self._sidecar.offline:
+                raise ConnectionError(
+                    "its background process was stopped, but `det-lite sync` still has every value"
+                ) from error
+            _end_service()
+            self._open()
+            self._send_missing_rows()
+            call()
+
+    def _send_missing_rows(self) -> None:
+        if not self._recent:
+            return
+        self._run.log({_AXIS: self._recent[-1][_AXIS]})
+        arrived = self._run.step - 1
+        while self._rows is not None and len(self._recent) > max(self._rows - arrived, 0):
+            self._recent.popleft()
+        for row in self._recent:
+            self._run.log(row)
+        self._rows = arrived + 1 + len(self._recent)
+
+
+def _end_service() -> None:
+    with contextlib.suppress(*_SERVICE_GONE, SystemExit):  # it exits if the service ended badly
+        wandb.teardown()

@@ -1,0 +1,1 @@
+"""Starting training commands, on this machine or through a scheduler."""

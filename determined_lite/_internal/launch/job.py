@@ -1,0 +1,74 @@
+"""What a supervisor is asked to do, and what comes of it."""
+
+import dataclasses
+import math
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from determined_lite._internal.stopping.interruptions import StopReason
+from determined_lite._internal.storage.store import check_name
+
+EXIT_PREEMPTED = os.EX_TEMPFAIL
+EXIT_CANCELLED = 128 + signal.SIGINT
+
+DEFAULT_GRACE = 300.0
+DEFAULT_MAX_RESTARTS = 5
+FRUITLESS_ATTEMPTS = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """A command to supervise.
+
+    Attributes:
+        run, storage: If given, they override the script's arguments.
+        nproc_per_node: Start this many ranks through torchrun. It also takes torchrun's "gpu" and "auto".
+        patience: Give up after this many attempts in a row without a newer checkpoint. None: never.
+        grace: The seconds from a stop request until signals follow.
+        environment: Variables to add for the command.
+        folder: Where the command runs.
+        trial: A search's description of the trial, which the child gets from `Orders.read_trial()`.
+        seed: A new run's `trial_seed`. By default it is drawn at random.
+        echo: Pass the command's output on to ours, as well as storing it, and let it read our input.
+    """
+
+    command: Sequence[str]
+    run: str | None = None
+    storage: Any = None
+    nproc_per_node: int | str | None = None
+    max_restarts: int = DEFAULT_MAX_RESTARTS
+    patience: int | None = FRUITLESS_ATTEMPTS
+    grace: float = DEFAULT_GRACE
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    folder: str | os.PathLike[str] | None = None
+    trial: dict[str, Any] | None = None
+    seed: int | None = None
+    echo: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.command, str) or not self.command or not self.command[0]:
+            raise ValueError("Give the command to run as separate words, such as: -- python train.py")
+        if self.run is not None:
+            check_name(self.run, "run name")
+        ranks = str(self.nproc_per_node)
+        if ranks not in ("None", "auto", "cpu", "gpu") and not (ranks.isdecimal() and int(ranks)):
+            raise ValueError(f"--nproc-per-node must be 1 or more, or auto, cpu or gpu, not {ranks!r}.")
+        if self.max_restarts < 0:
+            raise ValueError(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
+        if not 0 <= self.grace < math.inf:
+            raise ValueError(f"--grace must be 0 seconds or more, not {self.grace}.")
+
+
+class Result(NamedTuple):
+    """How a supervised command ended. `run`, `storage` and `attempt` are None if it began no attempt."""
+
+    outcome: str  # completed, preempted, cancelled or failed
+    exit_code: int  # ours
+    reason: str | None = None
+    run: str | None = None
+    storage: str | None = None  # as for DET_LITE_STORAGE, so it can hold secrets
+    attempt: int | None = None
+    stop: StopReason = StopReason.NONE  # what the supervisor had been asked
+    tail: str = ""  # the last of its output

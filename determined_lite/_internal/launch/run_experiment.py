@@ -1,0 +1,132 @@
+"""Running an experiment file from this process, with its signals and scheduler; or submitting it to Slurm."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from determined_lite._internal.hooks import attached
+from determined_lite._internal.launch import devices, slurm, slurm_allocation, trial_job
+from determined_lite._internal.launch.job import EXIT_CANCELLED, EXIT_PREEMPTED
+from determined_lite._internal.launch.search_worker import Ended, SearchWorker
+from determined_lite._internal.launch.slurm_script import Resources, variable
+from determined_lite._internal.launch.supervisor import run
+from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.loading import ExperimentFile, load_experiment
+from determined_lite._internal.stopping.interruptions import StopReason
+from determined_lite._internal.stopping.launcher import heeding_requests
+from determined_lite._internal.storage.locate import location_text
+from determined_lite._internal.util import secrets
+
+logger = logging.getLogger(__name__)
+
+Watch = Callable[[Ended | None], object]
+
+
+def load(path: str, overrides: Sequence[str]) -> ExperimentFile:
+    """Check all that can be checked before anything is stored or submitted."""
+    file = load_experiment(path, overrides)
+    attached.environment(file.config.hooks)
+    trial_job.command_of(file)
+    if file.ignored:
+        logger.info("These keys have no effect here, and are ignored: %s", ", ".join(file.ignored))
+    return file
+
+
+def run_experiment(
+    file: ExperimentFile,
+    display: Callable[[Experiment], AbstractContextManager[Watch]],
+    *,
+    storage: str | None,
+    workers: int,
+    grace: float,
+    environment: Mapping[str, str],
+    may_echo: bool,
+) -> tuple[Experiment, int]:
+    """Work on the experiment from the main thread. Also returns the exit code for this process."""
+    shares = devices.divide(devices.visible_gpus(), workers, file.config.resources.slots_per_trial)
+    experiment = Experiment(file, file.open_store(storage), workers)
+    if experiment.state.finish is not None:
+        return experiment, 0
+    plan = experiment.state.plan
+    logger.info("Experiment %s in %s: %d of %d trials have ended.", *_progress(experiment))
+    if (most := sum(bracket.concurrency for bracket in plan.brackets)) < min(workers, plan.trials):
+        logger.warning("searcher.max_concurrent_trials lets only %d trials run at once.", most)
+    variables = _with_hooks(file, environment)
+    worker = SearchWorker(experiment, shares, grace, variables, echo=may_echo and plan.trials == 1)
+    with heeding_requests(worker.request_stop):
+        with slurm_allocation.heeding_preemption(worker.request_stop), display(experiment) as watch:
+            worker.run(watch)
+        outcome = worker.stop.ending.outcome
+        if outcome == "preempted" and slurm_allocation.job_id() and _deserves_requeue(worker):
+            slurm_allocation.requeue()
+    if worker.stop:
+        return experiment, EXIT_CANCELLED if outcome == "cancelled" else EXIT_PREEMPTED
+    return experiment, int(experiment.state.is_fruitless)
+
+
+def _with_hooks(file: ExperimentFile, environment: Mapping[str, str]) -> dict[str, str]:
+    """The file's hooks, and those of the command line, which win."""
+    asked = environment.get(attached.VARIABLE) or os.environ.get(attached.VARIABLE) or "{}"
+    if not asked.lstrip().startswith("{"):
+        asked = attached.environment(asked.split()).get(attached.VARIABLE, "{}")
+    return {**environment, **attached.environment({**file.config.hooks, **json.loads(asked)})}
+
+
+def _progress(experiment: Experiment) -> tuple[str, str, int, int]:
+    return experiment.name, experiment.store.url, experiment.state.done, experiment.state.plan.trials
+
+
+def _deserves_requeue(worker: SearchWorker) -> bool:
+    if not worker.interrupted or (
+        worker.stop != StopReason.DEADLINE and not slurm_allocation.is_past_time_limit()
+    ):
+        return True
+    return any(map(run.deserves_requeue, worker.interrupted))
+
+
+def submit_experiment(
+    path: str,
+    overrides: Sequence[str],
+    resources: Resources,
+    *,
+    storage: str | None,
+    workers: int,
+    grace: float | None,
+    environment: Mapping[str, str],
+    dry_run: bool,
+) -> slurm.SlurmJob:
+    """Submit an array of `workers` tasks. Each runs as many trials at a time as its GPUs allow."""
+    if resources.nodes > 1 or resources.array:
+        raise ValueError("Each worker of an experiment has one node. Use --workers, not --nodes or --array.")
+    file = load(path, overrides)
+    slots = file.config.resources.slots_per_trial
+    if 0 < resources.gpu_count < slots:
+        raise ValueError(f"resources.slots_per_trial is {slots}, so ask for --gpus {slots} or more.")
+    each = max(resources.gpu_count // slots, 1) if slots else 1
+    if not dry_run:
+        Experiment(file, file.open_store(storage), workers * each)
+    options = {"workers": each, "grace": grace, "storage": storage and location_text(storage)}
+    arguments = ["run", *(f"--{name}={value}" for name, value in options.items() if value is not None)]
+    variables = dict(environment)
+    for index, override in enumerate(overrides):
+        if _may_be_secret(override):  # Slurm keeps a job's script, and shows it.
+            name = f"DET_LITE_SECRET_OVERRIDE_{index}"
+            variables[name], override = override, variable(name)
+        arguments += ["--config", override]
+    return slurm.submit(
+        [*arguments, os.path.abspath(path)],
+        dataclasses.replace(resources, array=f"0-{workers - 1}"),
+        name=file.name,
+        grace=grace,
+        environment=variables,
+        dry_run=dry_run,
+    )
+
+
+def _may_be_secret(override: str) -> bool:
+    sections = ("environment", "checkpoint_storage", "entrypoint", "hooks")
+    key, _, value = override.partition("=")
+    return key.strip().startswith(sections) or "{" in value or secrets.mask(value, key) != value

@@ -1,0 +1,299 @@
+"""Submitting det-lite commands to Slurm, and following their logs."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.backends.supervision import SUPERVISOR_VARIABLE
+from determined_lite._internal.launch.job import DEFAULT_GRACE, Job
+from determined_lite._internal.launch.slurm_script import (
+    ARRAY_TASK,
+    Resources,
+    overriding_variables,
+    render,
+    variable,
+)
+from determined_lite._internal.launch.supervisor.nodes import holds_secret
+from determined_lite._internal.launch.supervisor.processes import MARK_PREFIX
+from determined_lite._internal.record.runs import launches
+from determined_lite._internal.record.runs.identity import Identity
+from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
+from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
+from determined_lite._internal.storage.locate import location_text, open_store
+from determined_lite._internal.util import secrets
+from determined_lite._internal.util.redaction import spells_out_secret
+
+logger = logging.getLogger(__name__)
+
+LATEST_LINK = "latest-run"
+
+# How Slurm is reached, as opposed to what describes the job that we may be in.
+_SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_TIME_FORMAT")
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "TORCHELASTIC_", MARK_PREFIX)
+_JOB_NAMES = (*TORCHRUN_NAMES, "MASTER_ADDR", "MASTER_PORT", "DET_LITE_DEADLINE", "DET_LITE_RUN")
+_SUPERVISOR_NAMES = (SUPERVISOR_VARIABLE, STOP_FILE_VARIABLE, "DET_LITE_JOB_SECRET")
+# Carries arguments and set-up lines that hold secrets, since Slurm keeps a job's script and shows it.
+_SECRET_PREFIX = "DET_LITE_SECRET_ARGUMENT_"
+
+_LOG_INTERVAL = 0.2
+_FIRST_QUEUE_INTERVAL, _LONGEST_QUEUE_INTERVAL = 1.0, 15.0
+
+
+@dataclasses.dataclass(frozen=True)
+class SlurmJob:
+    """A submitted job. After a dry run, `id` is None.
+
+    Attributes:
+        run: The run that it will start or continue, unless its script chooses another.
+        log: Its log file. For an array, `*` stands for each task's number, here and in `run`.
+        script: The batch script.
+    """
+
+    id: str | None
+    run: str | None
+    log: pathlib.Path
+    script: str = dataclasses.field(repr=False)
+
+    def follow(self) -> str | None:
+        """Copy the log to standard output until the job has left the queue. Returns its last known state."""
+        if self.id is None:
+            raise ValueError("A dry run submits nothing, so there is no job to follow.")
+        offsets: dict[pathlib.Path, int] = {}
+        interval, next_question = _FIRST_QUEUE_INTERVAL, 0.0
+        while True:
+            if _copy_new_output(self.log, offsets):
+                interval = max(interval / 2, _FIRST_QUEUE_INTERVAL)
+            if time.monotonic() >= next_question:
+                if (state := _final_state(self.id)) is not None:
+                    _copy_new_output(self.log, offsets)
+                    if not offsets:
+                        logger.warning(
+                            "Job %s ended without a log. Can its nodes write to %s?", self.id, self.log
+                        )
+                    return state or None
+                next_question = time.monotonic() + interval
+                interval = min(interval * 1.2, _LONGEST_QUEUE_INTERVAL)
+            time.sleep(_LOG_INTERVAL)
+
+
+def slurm(
+    command: Sequence[str],
+    *,
+    run: str | None = None,
+    storage: Any = None,
+    nproc_per_node: int | str | None = None,
+    max_restarts: int | None = None,
+    grace: float | None = None,
+    environment: Mapping[str, str] | None = None,
+    dry_run: bool = False,
+    **resources: Any,
+) -> SlurmJob:
+    """Submit `command` under `det-lite run`, as `det-lite launch slurm` does.
+
+    Args:
+        run, storage, nproc_per_node, max_restarts, grace: As for `det-lite run`. By default there is a
+            rank for each GPU. In an array, each task's number is added to the run's name.
+        environment: Variables to set for the job, beyond those that it inherits from this process.
+        dry_run: Only make the script.
+        resources: partition, account, nodes, gpus, cpus, memory, time, array, job_name, setup, sbatch and
+            log_dir, like the command's options.
+    """
+    wanted = Resources(**resources)
+    if nproc_per_node is None and (wanted.nodes > 1 or wanted.gpu_count > 1):
+        nproc_per_node = wanted.gpu_count or 1
+    ambient = submission_environment(os.environ).get("DET_LITE_RUN") or None
+    run = run or (ambient if wanted.array else None)
+    if not isinstance(command, str):
+        command = [os.fspath(word) for word in command]
+    Job(
+        command=command,
+        run=run,
+        nproc_per_node=nproc_per_node,
+        max_restarts=max_restarts or 0,
+        grace=grace or 0,
+    )
+
+    launch = launches.launch_identity(command, os.getcwd())._replace(array_task=None)
+    if run and wanted.array:
+        run = f"{run}-{ARRAY_TASK}"
+    options = {
+        "run": run,
+        "storage": None if storage is None else location_text(storage),
+        "nproc-per-node": nproc_per_node,
+        "max-restarts": max_restarts,
+        "grace": grace,
+    }
+    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    if run is None and wanted.array:
+        run = f"{launch.name_prefixes({})[0]}{ARRAY_TASK}"
+    elif run is None and not dry_run:
+        run = ambient or _forecast_run(storage, launch)
+    job = submit(
+        ["run", *arguments, "--", *command],
+        wanted,
+        name=launches.script_stem(launch),
+        grace=grace,
+        environment=environment,
+        dry_run=dry_run,
+    )
+    return dataclasses.replace(job, run=run and run.replace(ARRAY_TASK, "*"))
+
+
+def _forecast_run(storage: Any, launch: Identity) -> str | None:
+    try:
+        return launches.choose_run(open_store(storage), launch).name
+    except errors.StorageError as error:  # The nodes may have credentials that this machine lacks.
+        logger.warning("Storage cannot be read from here, so only the log will name the run: %s", error)
+        return None
+
+
+def submit(
+    arguments: Sequence[str],
+    resources: Resources,
+    *,
+    name: str,
+    grace: float | None = None,
+    environment: Mapping[str, str] | None = None,
+    dry_run: bool = False,
+) -> SlurmJob:
+    """Submit `det-lite ARGUMENTS` as a job or an array. `name` is the job's, and its log folder's."""
+    label = re.sub(r"[^\w.-]", "_", resources.job_name or name)[:40]
+    root = pathlib.Path(resources.log_dir).expanduser().absolute()
+    folder = root / f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{os.urandom(2).hex()}"
+    if "\\" in str(folder):
+        raise ValueError(
+            f"Slurm cannot write logs under a path with a backslash. Give another --log-dir: {root}"
+        )
+    words, hidden = _without_secrets(arguments)
+    setup = [_line_without_secrets(line, hidden) for line in resources.setup]
+    shown = {key: value for key, value in (environment or {}).items() if secrets.mask(value, key) == value}
+    hidden |= {key: value for key, value in (environment or {}).items() if key not in shown}
+    script = render(
+        dataclasses.replace(resources, setup=setup),
+        [sys.executable, "-m", "determined_lite", *words],
+        name=label,
+        folder=os.getcwd(),
+        log=f"{str(folder).replace('%', '%%')}/{'task-%a' if resources.array else 'job'}.log",
+        grace=DEFAULT_GRACE if grace is None else grace,
+        environment=shown,
+    )
+    log = folder / ("task-*.log" if resources.array else "job.log")
+    if dry_run:
+        return SlurmJob(None, None, log, script)
+    if shutil.which("sbatch") is None:
+        raise errors.Error("There is no sbatch on this machine. Submit from a login node, or try --dry-run.")
+
+    inherited = submission_environment(os.environ)
+    for variable_name in overriding_variables(script):
+        inherited.pop(variable_name, None)
+    folder.mkdir(parents=True)
+    (folder / "job.sh").write_text(script, errors="surrogateescape")
+    done = _call(["sbatch", "--parsable", str(folder / "job.sh")], {**inherited, **hidden})
+    found = re.search(r"^(\d+)(;\S+)?$", done.stdout, re.MULTILINE)
+    if done.returncode or found is None:
+        shutil.rmtree(folder)
+        raise errors.Error(f"Slurm did not take the job: {(done.stderr or done.stdout).strip()}")
+    if done.stderr.strip():
+        logger.warning("%s", done.stderr.strip())
+    _point_link_at(folder)
+    return SlurmJob(found[1], None, log, script)
+
+
+def submission_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """A job submitted from inside another must not take that one's shape, ranks or supervisor for its own."""
+    nested = "SLURM_JOB_ID" in environment or SUPERVISOR_VARIABLE in environment
+    return {
+        name: value
+        for name, value in environment.items()
+        if name in _SLURM_SETTINGS
+        or not (nested and (name.startswith(_JOB_PREFIXES) or name in (*_JOB_NAMES, *_SUPERVISOR_NAMES)))
+    }
+
+
+def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    words = []
+    hidden: dict[str, str] = {}
+    for word, masked in zip(arguments, secrets.mask_arguments(arguments), strict=True):
+        if word != masked or (word.startswith("--storage=") and holds_secret(word.partition("=")[2])):
+            name = f"{_SECRET_PREFIX}{len(hidden)}"
+            hidden[name], word = word, variable(name)
+        words.append(word)
+    return words, hidden
+
+
+def _line_without_secrets(line: str, hidden: dict[str, str]) -> str:
+    if not spells_out_secret(line):
+        return line
+    name = f"{_SECRET_PREFIX}{len(hidden)}"
+    hidden[name] = line
+    return f'eval "${{{name}?}}"'
+
+
+def _point_link_at(folder: pathlib.Path) -> None:
+    link = folder.with_name(LATEST_LINK)
+    draft = folder.with_name(f".{folder.name}")
+    try:
+        draft.symlink_to(folder.name)
+        draft.replace(link)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        logger.warning("%s could not be updated: %s", link, error)
+
+
+def _copy_new_output(pattern: pathlib.Path, offsets: dict[pathlib.Path, int]) -> bool:
+    copied = False
+    for path in sorted(pattern.parent.glob(pattern.name)):
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as log:
+            log.seek(offsets.setdefault(path, 0))
+            while data := log.read(1 << 20):
+                if path != next(reversed(offsets)) or (path != pattern and not offsets[path]):
+                    _write(f"==> {path.name} <==\n".encode())
+                offsets[path] = offsets.pop(path) + len(data)
+                _write(data)
+                copied = True
+    sys.stdout.flush()
+    return copied
+
+
+def _write(data: bytes) -> None:
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(data)
+    else:  # a notebook's
+        sys.stdout.write(data.decode(errors="replace"))
+
+
+def _final_state(job: str) -> str | None:
+    """None while the job or any of its tasks may still run, and "" if Slurm has forgotten it."""
+    done = _call(["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T"], os.environ)
+    if done.returncode:
+        return "" if "Invalid job id" in done.stderr else None  # The controller can be away for a while.
+    ended = (
+        "BOOT_FAIL",
+        "CANCELLED",
+        "DEADLINE",
+        "FAILED",
+        "NODE_FAIL",
+        "OUT_OF_MEMORY",
+        "PREEMPTED",
+        "TIMEOUT",
+    )
+    states = set(done.stdout.split())
+    if not states <= {*ended, "COMPLETED"}:
+        return None
+    return next((state for state in (*ended, "COMPLETED") if state in states), "")
+
+
+def _call(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )

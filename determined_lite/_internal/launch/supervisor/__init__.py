@@ -1,0 +1,1 @@
+"""The process that starts a training command, stops it and restarts it."""

@@ -1,0 +1,95 @@
+"""Passing a child's output on, and storing it with the attempt that the child holds."""
+
+import contextlib
+import logging
+import os
+import select
+import threading
+from collections.abc import Sequence
+from typing import IO
+
+from determined_lite import errors
+from determined_lite._internal.backends.supervision import Held, Orders
+from determined_lite._internal.record.output import OutputBuffer, OutputWriter
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.util.background import Periodic
+from determined_lite._internal.util.redaction import StreamMasker
+
+logger = logging.getLogger(__name__)
+
+_STORE_INTERVAL = 2.0
+_TAIL = 4096
+_DRAIN_SECONDS = 5.0
+
+
+class Capture:
+    def __init__(self, orders: Orders, node: int, secrets: Sequence[str]) -> None:
+        self.tail = b""
+        self._tail_lock = threading.Lock()
+        self._orders = orders
+        self._node = node
+        self._secrets = secrets
+        self._buffer = OutputBuffer()
+        self._held: Held | None = None
+        self._writer: OutputWriter | None = None
+        self._pumps: list[threading.Thread] = []
+        self._storing = Periodic("Storing the output", self._flush, _STORE_INTERVAL)
+        self._storing.start()
+
+    def read(self, pipe: IO[bytes], echo_to: int | None) -> None:
+        pump = threading.Thread(target=self._pump, args=(pipe, echo_to), name="det-lite: output", daemon=True)
+        self._pumps.append(pump)
+        pump.start()
+
+    def drain(self) -> None:
+        """A process that has shed its environment and its group can hold the pipes open for ever."""
+        for pump in self._pumps:
+            pump.join(_DRAIN_SECONDS)
+
+    def close(self, last_line: str) -> None:
+        self._storing.stop()
+        masker = StreamMasker(self._secrets)
+        self._buffer.add(masker.feed(last_line.encode(errors="replace")) + masker.feed(b""))
+        try:
+            self._follow_child()
+            if self._writer:
+                self._writer.close(self._buffer)
+        except errors.StorageError as error:
+            logger.warning("The end of the output could not be stored: %s", error)
+
+    def _pump(self, pipe: IO[bytes], echo_to: int | None) -> None:
+        masker = StreamMasker(self._secrets)
+        with pipe:
+            while data := os.read(pipe.fileno(), 1 << 16):
+                self._keep(masker.feed(data))
+                if echo_to is not None:
+                    _echo(echo_to, data)
+        self._keep(masker.feed(b""))
+
+    def _keep(self, data: bytes) -> None:
+        self._buffer.add(data)
+        with self._tail_lock:
+            self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
+
+    def _flush(self) -> None:
+        self._follow_child()
+        if self._writer:
+            self._writer.flush(self._buffer)
+
+    def _follow_child(self) -> None:
+        held = self._orders.read_reports().held
+        if held and held[-1] != self._held:
+            if self._writer:
+                self._writer.close(OutputBuffer())
+            last = held[-1]
+            self._writer = OutputWriter(open_store(last.storage), last.run, last.attempt, self._node)
+            self._held = last
+
+
+def _echo(descriptor: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # A closed terminal or full disk must not end training.
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])

@@ -1,0 +1,99 @@
+"""The supervisor of a machine other than the first: it does as it is told, and reports back."""
+
+import dataclasses
+import logging
+import queue
+import threading
+
+from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.launch.job import EXIT_PREEMPTED, Job
+from determined_lite._internal.launch.supervisor import nodes
+from determined_lite._internal.launch.supervisor.child import Child
+from determined_lite._internal.launch.supervisor.exit_status import Exit, local_exit
+from determined_lite._internal.launch.supervisor.processes import ProcessTree
+from determined_lite._internal.launch.supervisor.supervisor import SECRET_VARIABLE, cannot_start, first_orders
+from determined_lite._internal.ranks.connection import Line, Notice
+from determined_lite._internal.stopping.interruptions import StopReason
+from determined_lite._internal.stopping.launcher import next_or_none
+
+logger = logging.getLogger(__name__)
+
+
+class Follower:
+    def __init__(self, job: Job, cluster: nodes.Cluster, secret: str | None) -> None:
+        self._job = job
+        self._cluster = cluster
+        self._secret = secret
+        self._own_orders = first_orders(job)
+        self._notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
+        self._stopping = False
+        self._child: Child | None = None
+
+    def request_stop(self, reason: StopReason) -> None:
+        self._stopping = True
+        self._notices.put({"asked": int(reason)})
+
+    def run(self) -> int:
+        """Returns the first machine's exit code."""
+        line = nodes.join(self._cluster, self._secret, lambda: self._stopping)
+        if line is None:
+            return EXIT_PREEMPTED
+        threading.Thread(target=self._read, args=(line,), name="det-lite: link", daemon=True).start()
+        with line.socket, ProcessTree() as tree:
+            try:
+                return self._obey(line, tree)
+            finally:
+                self._finish_child()
+
+    def _read(self, line: Line) -> None:
+        while notice := nodes.receive(line):
+            self._notices.put(notice)
+        self._notices.put({"lost": True})
+
+    def _obey(self, line: Line, tree: ProcessTree) -> int:
+        while True:
+            match next_or_none(self._notices):
+                case {"start": fields, "port": port, "secret": secret}:
+                    try:
+                        self._start(tree, Orders(**fields), port, secret or self._secret or "")
+                    except OSError as error:
+                        code, reason = cannot_start(error)
+                        logger.error("%s", reason)
+                        line.send({"exit": Exit(code, f"node {self._cluster.rank}")})
+                case {"asked": reason}:
+                    line.send({"stop": reason})
+                case {"stop": reason} if self._child:
+                    self._child.request_stop(StopReason(reason))
+                case {"signal": signum} if self._child:
+                    self._child.send(signum)
+                case {"exited": code} if self._child:
+                    reported = self._child.orders.read_reports()
+                    self._finish_child()
+                    line.send(
+                        {"exit": local_exit(code, reported, f"the command on node {self._cluster.rank}")}
+                    )
+                case {"leave": code}:
+                    return int(code)
+                case {"lost": True}:
+                    logger.error("The connection to node 0 has ended, so node %d leaves.", self._cluster.rank)
+                    return 1
+
+    def _start(self, tree: ProcessTree, orders: Orders, port: int, secret: str) -> None:
+        own = self._own_orders
+        orders = orders._replace(
+            folder=tree.new_folder(), slurm_job=own.slurm_job, storage=own.storage or orders.storage
+        )
+        self._child = Child(
+            dataclasses.replace(self._job, environment={**self._job.environment, SECRET_VARIABLE: secret}),
+            orders,
+            tree,
+            lambda code: self._notices.put({"exited": code}),
+            node=self._cluster.rank,
+            torchrun_options=self._cluster.torchrun_options(port),
+        )
+
+    def _finish_child(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.sweep()
+            child.output.close("")

@@ -1,0 +1,73 @@
+"""torchrun, passing on the failed rank's exit code, and leaving stop signals to a supervisor if there is one.
+
+Slurm signals every process of a job. On SIGTERM torchrun would kill its ranks 30 s later, and on SIGUSR1
+it would die and orphan them.
+"""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.launch.supervisor.exit_status import blame, shell_code
+from determined_lite._internal.util.extras import missing_extra
+
+ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
+
+
+def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
+    """Run it in this process, and return the exit code."""
+    orders = Orders.received()
+    if orders:
+        for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(signum, _leave_if_alone)
+    gc.disable()  # Collecting while torch is imported, and again at exit, costs a quarter of each start.
+    try:
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    except ImportError:
+        missing = str(missing_extra("Starting several ranks", "torch"))
+        if orders:
+            orders.report("refused", error=missing)
+        raise SystemExit(missing) from None
+    finally:
+        gc.freeze()
+        gc.enable()
+
+    # The command bypasses torchrun's parser, and is escaped for the templates that it takes arguments for.
+    options = run.parse_args([*arguments, "--no-python", "command"])  # type: ignore[no-untyped-call]
+    options.training_script = command[0]
+    options.training_script_args = [word.replace("$", "$$") for word in command[1:]]
+    if orders:
+        options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Older releases take no notice.
+    try:
+        run.run(options)  # type: ignore[no-untyped-call]
+    except ChildFailedError as error:
+        rank, failure = min(
+            error.failures.items(), key=lambda item: (blame(item[1].exitcode), item[1].timestamp)
+        )
+        if orders:
+            orders.report("rank failed", rank=rank, code=failure.exitcode)
+        return shell_code(failure.exitcode)
+    return 0
+
+
+def _leave_if_alone(signum: int, _frame: object) -> None:
+    """While it has ranks, they get the signal too, and their end is torchrun's."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            os._exit(128 + signum)
+    else:
+        import psutil
+
+        if not psutil.Process().children():
+            os._exit(128 + signum)
+
+
+if __name__ == "__main__":
+    split = sys.argv.index("--")
+    sys.exit(run_torchrun(sys.argv[1:split], sys.argv[split + 1 :]))

@@ -1,0 +1,1 @@
+"""Work on stored runs from outside: garbage collection and import."""

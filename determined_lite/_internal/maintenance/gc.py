@@ -1,0 +1,153 @@
+"""Carrying out a garbage collection plan. It deletes nothing else, and decides each item again."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from determined_lite import errors
+from determined_lite._internal.checkpoint import delete
+from determined_lite._internal.maintenance import gc_plan, gc_removal, gc_rules
+from determined_lite._internal.maintenance.gc_plan import Item, Plan, RunPlan
+from determined_lite._internal.record.log.append_log import Entry
+from determined_lite._internal.record.log.run_state import RunLog, RunState
+from determined_lite._internal.record.runs import heartbeat, lookup
+from determined_lite._internal.storage.store import UnfinishedWrite
+
+logger = logging.getLogger(__name__)
+
+# A supervisor, a search worker or a new start also writes to the record, and each write takes a moment.
+_SETTLING_SECONDS = 5.0
+_PURGED_AT_ONCE = 16
+
+
+class Outcome(NamedTuple):
+    deleted: list[Item]
+    errors: list[str]
+
+
+def carry_out(plan: Plan) -> Outcome:
+    """One run's trouble does not hold up the others."""
+    outcome = Outcome([], [])
+    failed: set[str] = set()
+
+    def each(step: Callable[[_Collector], None]) -> None:
+        def guarded(collector: _Collector) -> None:
+            try:
+                if collector.name not in failed:
+                    step(collector)
+            except errors.Error as error:
+                failed.add(collector.name)
+                outcome.errors.append(f"Run {collector.name!r}: {error}")
+
+        lookup.for_each(plan.store, guarded, collectors)
+
+    collectors = [_Collector(plan, run, outcome.deleted) for run in plan.runs if run.items]
+    # All removals are logged first, because a removed run's pins on the others' checkpoints lapse.
+    each(_Collector.fence)
+    each(_Collector.collect)
+    try:
+        _let_settle(plan, plan.shared)
+        for write in plan.shared:
+            write.discard()
+            outcome.deleted.append(Item(None, gc_plan.TEMPORARY, write.key, write.size))
+    except errors.StorageError as error:
+        outcome.errors.append(str(error))
+    return outcome
+
+
+def _let_settle(plan: Plan, writes: Sequence[UnfinishedWrite]) -> None:
+    """Until a write that was in progress during the survey has had time to finish."""
+    if writes:
+        age = max(time.time() - max(write.modified for write in writes), time.monotonic() - plan.made)
+        time.sleep(max(_SETTLING_SECONDS - age, 0))
+
+
+class _Collector:
+    _log: RunLog
+
+    def __init__(self, plan: Plan, run: RunPlan, deleted: list[Item]) -> None:
+        self.name = run.name
+        self._plan = plan
+        self._run = run
+        self._deleted = deleted
+
+    def fence(self) -> None:
+        run = self._run
+        removes = bool(run.ids(gc_plan.WHOLE_RUN)) and run.state.removing is None
+        is_silent = (removes or run.garbage.doubtful) and self._stays_silent()
+        self._log = lookup.open_for_writing(self._plan.store, self.name)
+        if removes:
+            if not (is_silent and self._log.append(self._propose_removal)):
+                raise errors.RunInUse("It has changed since the plan was made, so it is not removed.")
+        elif is_silent:
+            self._log.append(self._propose_abandoning)
+
+    def _stays_silent(self) -> bool:
+        """The plan trusted the clocks. Here only an unchanged heartbeat counts."""
+        if gc_plan.is_quiet(self._run.state):
+            return True
+        last = self._run.state.attempts[-1]
+        if (left := self._plan.made + last.lease - time.monotonic()) > 0:
+            logger.info("Run %r seems lost. Watching its heartbeat for %.0f s to be sure.", self.name, left)
+            time.sleep(left)
+        return heartbeat.read_heartbeat(self._plan.store, self.name, last.number) == self._run.heartbeat
+
+    def _has_same_attempts(self, state: RunState) -> bool:
+        planned = self._run.state
+        return (state.removals, len(state.attempts)) == (planned.removals, len(planned.attempts))
+
+    def _propose_removal(self, state: RunState) -> Entry | None:
+        if self._has_same_attempts(state) and state.checkpoints.keys() <= self._run.state.checkpoints.keys():
+            return {"type": "remove", "about": {"trial": state.about.get("trial")}}
+        return None
+
+    def _propose_abandoning(self, state: RunState) -> Entry | None:
+        """From here on the saves cannot be committed, even if their attempt wakes."""
+        uuids = [uuid for uuid in self._run.garbage.doubtful if uuid in state.intents]
+        return {"type": "abandon", "uuids": uuids} if uuids else None
+
+    def collect(self) -> None:
+        run, log = self._run, self._log
+        log.append(self._propose_deletion)
+
+        planned = {*run.ids(gc_plan.CHECKPOINT), *run.ids(gc_plan.HALF_DELETED)}
+        uuids = [uuid for uuid in log.state.deleting if uuid in planned]
+        batches = [uuids[start : start + _PURGED_AT_ONCE] for start in range(0, len(uuids), _PURGED_AT_ONCE)]
+        try:
+            lookup.for_each(log.store, lambda batch: delete.purge(log, self.name, batch), batches)
+        finally:
+            gone = planned.difference(log.state.checkpoints, log.state.deleting)
+            self._report(gone, gc_plan.CHECKPOINT, gc_plan.HALF_DELETED)
+
+        dead = set(self._garbage(log.state).drafts)
+        drafts = [uuid for uuid in run.ids(gc_plan.UNFINISHED_SAVE) if uuid in dead]
+        delete.sweep(log, drafts)
+        self._report(set(drafts), gc_plan.UNFINISHED_SAVE)
+
+        if run.ids(gc_plan.WHOLE_RUN):
+            gc_removal.finish_removal(log, self.name)
+            self._report({self.name}, gc_plan.WHOLE_RUN)
+        self._discard_temporaries()
+
+    def _garbage(self, state: RunState) -> gc_rules.Garbage:
+        wishes = self._plan.wishes._replace(remove=False)  # By now the log says whether the run is removed.
+        is_gone = gc_plan.gone_test(self._plan.store)
+        return gc_rules.garbage(state, wishes, seems_lost=False, is_gone=is_gone)
+
+    def _propose_deletion(self, state: RunState) -> Entry | None:
+        planned = set(self._run.garbage.unwanted)
+        uuids = [uuid for uuid in self._garbage(state).unwanted if uuid in planned]
+        return {"type": "delete", "uuids": uuids} if uuids else None
+
+    def _discard_temporaries(self) -> None:
+        writes = self._run.temporaries
+        _let_settle(self._plan, writes)
+        self._log.refresh()
+        if self._has_same_attempts(self._log.state) or not self._log.state.attempts:
+            for write in writes:
+                write.discard()
+            self._report({write.key for write in writes}, gc_plan.TEMPORARY)
+
+    def _report(self, ids: set[str], *kinds: str) -> None:
+        self._deleted += [item for item in self._run.items if item.kind in kinds and item.id in ids]

@@ -1,0 +1,61 @@
+"""What garbage collection may take from a run. Pure rules, used for the plan and again at the fence."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from determined_lite._internal.checkpoint import retention
+from determined_lite._internal.record.log.run_state import Commit, RunState
+
+_OWN_PIN = re.compile(r"ignored by attempt \d+")
+_WARM_START_PIN = re.compile(r"warm start of run (.+)")
+
+
+class Wishes(NamedTuple):
+    keep: retention.Keep | None = None
+    remove: bool = False  # the whole of each run
+    ignore_pins: bool = False  # in a removal
+
+
+class Garbage(NamedTuple):
+    """Checkpoint ids."""
+
+    unwanted: list[str]  # committed; their deletion has yet to be logged
+    deleting: list[str]  # their deletion is logged
+    drafts: list[str]  # saves that can never be committed
+    doubtful: list[str]  # saves of an attempt that seems lost, to be fenced first
+    spared: dict[str, list[str]]  # those that a removal must leave, with the pins that say so
+
+
+def garbage(state: RunState, wishes: Wishes, *, seems_lost: bool, is_gone: Callable[[str], bool]) -> Garbage:
+    """`is_gone` tells whether a run of that name was removed, and so needs no warm start any more."""
+    if wishes.remove or state.removing is not None:
+        pins = {uuid: binding_pins(commit, is_gone) for uuid, commit in state.checkpoints.items()}
+        spared = {uuid: why for uuid, why in pins.items() if why and not wishes.ignore_pins}
+        unwanted = [uuid for uuid in state.checkpoints if uuid not in spared]
+    else:
+        spared, unwanted = {}, expired(state, wishes.keep)
+    debris = state.debris()
+    abandoned = [uuid for uuid in state.abandoned if uuid not in state.checkpoints]
+    doubtful = [uuid for uuid in state.intents if uuid not in debris] if seems_lost else []
+    return Garbage(unwanted, list(state.deleting), debris + abandoned, doubtful, spared)
+
+
+def expired(state: RunState, keep: retention.Keep | None) -> list[str]:
+    if keep is None or not state.attempts:
+        return []
+    commits, last = list(state.checkpoints.values()), state.attempts[-1]
+    # An attempt may be reading its resume point until it has a checkpoint of its own.
+    restoring = not last.end and last.base and not any(commit.attempt == last.number for commit in commits)
+    in_use = last.base.uuid if restoring and last.base else None
+    return [uuid for uuid in retention.expendable(keep, commits) if uuid != in_use]
+
+
+def binding_pins(commit: Commit, is_gone: Callable[[str], bool]) -> list[str]:
+    """The pins that outlast the checkpoint's own run."""
+
+    def binds(pin: str) -> bool:
+        warm_start = _WARM_START_PIN.fullmatch(pin)
+        return not (_OWN_PIN.fullmatch(pin) or (warm_start and is_gone(warm_start[1])))
+
+    return [pin for pin in commit.pins if binds(pin)]

@@ -1,0 +1,136 @@
+"""Where a run stands, and what each of its attempts did, as plain data."""
+
+import logging
+from typing import Any, NamedTuple
+
+from determined_lite import errors
+from determined_lite._internal.query.runs import Run
+from determined_lite._internal.record import history
+from determined_lite._internal.record.log.run_state import AttemptEntry, RunLog, RunState, open_log
+from determined_lite._internal.record.runs import heartbeat, lookup
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite.constants import TRAINING, VALIDATION
+
+logger = logging.getLogger(__name__)
+
+
+class Overview(NamedTuple):
+    name: str
+    state: str
+    steps_completed: int | None
+    progress: float | None
+    status: str | None
+    metrics: dict[str, dict[str, Any]]  # the latest, by group
+    experiment: str | None
+    attempts: int
+    checkpoints: int
+    started: float
+    updated: float
+
+
+class Stint(NamedTuple):
+    """One attempt in a run's timeline."""
+
+    number: int
+    state: str
+    reason: str | None
+    host: str
+    job: str | None
+    started: float
+    seconds: float  # until its end, or else its last sign of life
+    resumed_from: str | None
+    first_step: int
+    last_step: int
+    steps_redone: int  # those beyond the checkpoint that the next attempt began at
+    save_seconds: float | None
+
+
+def overview(name: str, log: RunLog) -> Overview:
+    run_state, state = Run(name, log).state, log.state
+    last = state.attempts[-1]
+    summary = _summary(log, name, last)
+    step = _step_reached(state, last, summary)
+    metrics = {group: summary[group] for group in (TRAINING, VALIDATION) if group in summary}
+    progress = summary.get("progress")
+    for earlier in (entry.end for entry in reversed(state.attempts[:-1]) if entry.end):
+        if earlier.get("steps_completed", 0) <= (step or 0):  # else its values were rolled back
+            metrics = {
+                group: earlier[group] for group in (TRAINING, VALIDATION) if group in earlier
+            } | metrics
+            progress = earlier.get("progress") if progress is None else progress
+    return Overview(
+        name=name,
+        state=run_state,
+        steps_completed=step,
+        progress=progress,
+        status=summary.get("status"),
+        metrics=metrics,
+        experiment=state.about.get("experiment"),
+        attempts=len(state.attempts),
+        checkpoints=len(state.checkpoints),
+        started=state.attempts[0].started,
+        updated=last.ended or summary.get("time", last.started),
+    )
+
+
+def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overview]:
+    """Oldest first. A run that cannot be read gets a warning."""
+
+    def read(name: str) -> Overview | None:
+        try:
+            log = open_log(store, name)
+            if log.state.attempts and experiment in (None, log.state.about.get("experiment")):
+                return overview(name, log)
+        except lookup.UNREADABLE as error:
+            logger.warning("Leaving out run %r: %s", name, error)
+        except errors.RunNotFound:
+            pass  # removed this moment
+        return None
+
+    found = lookup.for_each(store, read, lookup.run_names(store))
+    return sorted(filter(None, found), key=lambda run: run.started)
+
+
+def timeline(name: str, log: RunLog) -> list[Stint]:
+    attempts, state = Run(name, log).attempts, log.state
+    starts = [(entry.base and entry.base.step) or 0 for entry in state.attempts]
+
+    def stint(index: int) -> Stint:
+        entry = state.attempts[index]
+        summary = _summary(log, name, entry)
+        # A killed attempt's heartbeat can be some seconds older than its last stored metrics.
+        try:
+            rows = history.last_rows(log.store, name, entry.number)
+        except errors.RecordCorrupt:
+            rows = []
+        steps = [row.steps_completed for row in rows if row.group == TRAINING][-1:]
+        last_step = max([_step_reached(state, entry, summary) or 0, *steps])
+        saves = [commit.time for commit in state.checkpoints.values() if commit.attempt == entry.number]
+        seen = max([summary.get("time", entry.started), *saves, *(row.time for row in rows[-1:])])
+        return Stint(
+            number=entry.number,
+            state=attempts[index].state,
+            reason=attempts[index].reason,
+            host=entry.holder["host"],
+            job=entry.holder["job"],
+            started=entry.started,
+            seconds=max((entry.ended or seen) - entry.started, 0),
+            resumed_from=attempts[index].resumed_from,
+            first_step=starts[index],
+            last_step=last_step,
+            steps_redone=max(last_step - starts[index + 1], 0) if entry.number < len(starts) else 0,
+            save_seconds=summary.get("save_seconds"),
+        )
+
+    return lookup.for_each(log.store, stint, range(len(attempts)))
+
+
+def _summary(log: RunLog, name: str, entry: AttemptEntry) -> dict[str, Any]:
+    return entry.end or heartbeat.read_heartbeat(log.store, name, entry.number)
+
+
+def _step_reached(state: RunState, entry: AttemptEntry, summary: dict[str, Any]) -> int | None:
+    own = (commit for commit in reversed(state.checkpoints.values()) if commit.attempt == entry.number)
+    saved = next((commit.step for commit in own), None)
+    steps: list[int] = [step for step in (summary.get("steps_completed"), saved) if step is not None]
+    return max(steps) if steps else entry.base.step if entry.base else None

@@ -1,0 +1,194 @@
+"""The read-only view of runs."""
+
+import copy
+import dataclasses
+import datetime
+import functools
+import logging
+import os
+import pathlib
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.history import read_history
+from determined_lite._internal.record.log.run_state import AttemptEntry, Commit, RunLog, open_log
+from determined_lite._internal.record.runs import heartbeat
+from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage.locate import open_store
+from determined_lite.constants import TRAINING
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One start of a run. `state` takes the same values as the run's."""
+
+    number: int
+    state: str
+    started: datetime.datetime
+    ended: datetime.datetime | None
+    host: str
+    resumed_from: str | None  # a checkpoint's id
+    reason: str | None  # why it stopped, or its error
+
+
+class Checkpoint:
+    """A committed checkpoint."""
+
+    def __init__(self, catalog: Catalog, commit: Commit) -> None:
+        self._catalog = catalog
+        self.uuid = commit.uuid
+        self.steps_completed = commit.steps_completed
+        self.size = commit.size
+        self.pinned = bool(commit.pins)
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        return self._catalog.manifest(self.uuid).metadata
+
+    def download(self, dir: str | os.PathLike[str]) -> pathlib.Path:
+        """Copy its files into `dir`, verified, and return that folder."""
+        folder = pathlib.Path(dir)
+        transfer.download(self._catalog.store, self.uuid, self._catalog.manifest(self.uuid).files, folder)
+        return folder
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(uuid={self.uuid!r}, steps_completed={self.steps_completed})"
+
+
+class Run:
+    """A run, as its storage describes it at the time of each call."""
+
+    def __init__(self, name: str, log: RunLog) -> None:
+        self.name = name
+        self._log = log
+
+    @property
+    def state(self) -> str:
+        """One of running, completed, preempted, cancelled, failed and lost."""
+        return self._state_of(self._attempt_entries()[-1])
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        self._attempt_entries()
+        return dict(copy.deepcopy(self._log.state.about["hparams"]))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What `ctx.train.set_metadata()` was last given."""
+        self._log.refresh()
+        return copy.deepcopy(self._log.state.metadata)
+
+    @property
+    def status(self) -> str | None:
+        """What `ctx.train.set_status()` was last given."""
+        return self._summary().get("status")
+
+    @property
+    def progress(self) -> float | None:
+        """The last progress reported, from 0 to 1."""
+        return self._summary().get("progress")
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Oldest first."""
+        return [
+            Attempt(
+                number=entry.number,
+                state=self._state_of(entry),
+                started=_moment(entry.started),
+                ended=None if entry.ended is None else _moment(entry.ended),
+                host=entry.holder["host"],
+                resumed_from=entry.base.uuid if entry.base else None,
+                reason=entry.end["reason"] if entry.end else None,
+            )
+            for entry in self._attempt_entries()
+        ]
+
+    def metrics(self, group: str = TRAINING, *, all_attempts: bool = False) -> list[dict[str, Any]]:
+        """One dict for each step, in order, with `steps_completed` and any `batch_metrics`.
+
+        With `all_attempts`, one for each report ever made, with `attempt` and `abandoned` too.
+        """
+        history = read_history(self._log.store, self.name, self._attempt_entries(), abandoned=all_attempts)
+        reports = []
+        for attempt, abandoned, row in history:
+            if row.group == group:
+                report = {**row.metrics, "steps_completed": row.steps_completed}
+                if row.batch_metrics is not None:
+                    report["batch_metrics"] = row.batch_metrics
+                reports.append(
+                    {**report, "attempt": attempt, "abandoned": abandoned} if all_attempts else report
+                )
+        if all_attempts:
+            return reports
+        by_step: dict[int, dict[str, Any]] = {}
+        for report in reports:
+            by_step.setdefault(report["steps_completed"], report).update(report)
+        return [by_step[step] for step in sorted(by_step)]
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first, without deleted ones."""
+        self._log.refresh()
+        catalog = Catalog(self._log.store, {self.name: self._log})
+        return [Checkpoint(catalog, commit) for commit in self._log.state.checkpoints.values()]
+
+    def _attempt_entries(self) -> list[AttemptEntry]:
+        self._log.refresh()
+        if not self._log.state.attempts:
+            raise errors.RunNotFound(f"Run {self.name!r} has been removed from {self._log.store.url}.")
+        return list(self._log.state.attempts)
+
+    def _state_of(self, entry: AttemptEntry) -> str:
+        if entry.outcome:
+            return entry.outcome
+        if entry.number < len(self._log.state.attempts):
+            return "lost"
+        if not heartbeat.seems_lost(
+            entry, heartbeat.read_heartbeat(self._log.store, self.name, entry.number)
+        ):
+            return "running"
+        # Its process may have recorded an outcome and left since we read the log.
+        return self._attempt_entries()[entry.number - 1].outcome or "lost"
+
+    def _summary(self) -> dict[str, Any]:
+        last = self._attempt_entries()[-1]
+        return last.end or heartbeat.read_heartbeat(self._log.store, self.name, last.number)
+
+    def __repr__(self) -> str:
+        return f"Run({self.name!r})"
+
+
+def _moment(seconds: float) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+
+
+def open_run(name: str, checkpoint_storage: Any = None) -> Run:
+    """The run called `name`. Raises `RunNotFound` if there is none."""
+    store = open_store(checkpoint_storage)
+    log = open_log(store, name)
+    if not log.state.attempts:
+        raise errors.RunNotFound(
+            f"There is no run {name!r} in {store.url}. list_runs() shows those that exist."
+        )
+    return Run(name, log)
+
+
+def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> list[Run]:
+    """Every run, or the trials of one experiment, oldest first. One that cannot be read gets a warning."""
+    store = open_store(checkpoint_storage)
+    runs = []
+    for name in store.list_names(layout.RUNS):
+        if name.startswith("."):
+            continue  # left by a file browser
+        try:
+            log = open_log(store, name)
+        except (errors.RecordCorrupt, errors.NewerFormat, ValueError) as error:
+            logger.warning("Leaving out run %r: %s", name, error)
+            continue
+        if log.state.attempts and experiment in (None, log.state.about.get("experiment")):
+            runs.append(Run(name, log))
+    return sorted(runs, key=lambda run: run._log.state.attempts[0].started)

@@ -1,0 +1,206 @@
+"""The team of a job with several ranks."""
+
+import contextlib
+import functools
+import logging
+import multiprocessing.util
+import os
+import resource
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from determined_lite._internal.ranks.group import Group
+from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.settings import Settings
+from determined_lite._internal.ranks.waits import BACKGROUND, LOCAL, WORLD, Wait, name_ranks
+from determined_lite._internal.schedulers.rank_layout import Layout
+from determined_lite._internal.util.extras import missing_extra
+from determined_lite.errors import MissingExtra, RankFailed
+
+try:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+except ImportError as error:
+    raise missing_extra("A job with several ranks", "torch") from error
+
+from determined_lite._internal.ranks.collectives import StoreGroup, describe_error
+from determined_lite._internal.ranks.communicator import Circle, Events, Failure
+from determined_lite._internal.ranks.rendezvous import Place, choose_place, machine_place
+
+logger = logging.getLogger(__name__)
+
+_open_teams: set["ConnectedTeam"] = set()
+
+
+def connect(layout: Layout, chief_ip: str | None, store_port: int, door_port: int) -> Team:
+    """Meet the other ranks, and return once all have joined."""
+    if not hasattr(TCPStore, "queue_pop"):
+        raise MissingExtra("A job with several ranks needs torch 2.8 or later: upgrade torch.")
+    settings = Settings.read(os.environ)
+    return ConnectedTeam(layout, choose_place(os.environ, layout, chief_ip, store_port, door_port), settings)
+
+
+class ConnectedTeam(Team):
+    """A circle of all ranks and, on several machines, one for each machine, which can outlast rank 0."""
+
+    def __init__(self, layout: Layout, place: Place, settings: Settings) -> None:
+        self.machine = layout.cross_rank
+        self._rank = layout.rank
+        self._settings = settings
+        self._circles: list[Circle] = []
+        self._lock = threading.RLock()
+        self._active = True
+        self._aborted = False
+        self._stop: int | None = None
+        self.failure: Failure | None = None
+        self._on_stop: Callable[[int], None] | None = None
+        self._on_failure: Callable[[Exception], None] | None = None
+        # Unlike atexit, this also runs at the end of a process that `multiprocessing` started.
+        self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+        _open_teams.add(self)
+        try:
+            if layout.rank == 0:
+                _allow_descriptors(3 * layout.size)
+            self.world, self.background = self._join(place, range(layout.size), [WORLD, BACKGROUND])
+            members = _machine_members(self.world.allgather("DistributedContext()", layout), self.machine)
+            if members == list(range(layout.size)):
+                self.local = self.world
+            elif len(members) > 1:
+                place = machine_place(self._circles[0].seal.name(f"machine {self.machine}"))
+                (self.local,) = self._join(place, members, [LOCAL])
+        except BaseException as error:
+            self.abort(error)
+            self.close()
+            raise
+
+    def abort(self, error: BaseException) -> None:
+        if self._active:
+            self._aborted = True
+            self._fail(describe_error(self._rank, error))
+
+    def announce_stop(self, reason: int) -> None:
+        if self._active:
+            self._circles[0].announce_stop(reason)
+
+    def on_stop(self, callback: Callable[[int], None] | None) -> None:
+        with self._lock:
+            self._on_stop, earlier = callback, self._stop
+        if callback and earlier is not None:
+            callback(earlier)
+
+    def on_failure(self, callback: Callable[[Exception], None] | None) -> None:
+        with self._lock:
+            self._on_failure, earlier = callback, self.failure
+        if callback and earlier and not self._aborted:
+            callback(earlier)
+
+    def close(self) -> None:
+        if not self._active:
+            return
+        self._active = False
+        self._at_exit.cancel()
+        with contextlib.ExitStack() as steps:
+            steps.callback(_open_teams.discard, self)
+            for circle in self._circles:
+                steps.callback(circle.close)
+
+    def _join(self, place: Place, members: Sequence[int], names: list[str]) -> list[Group]:
+        events = Events(failure=self._hear_failure, stop=self._hear_stop)
+        circle = Circle(place, members, members.index(self._rank), names, self._settings, events)
+        self._circles.append(circle)
+        circle.start()
+        if self.failure:
+            circle.fail(self.failure)
+        return [
+            StoreGroup(circle, channel, functools.partial(self._report_wait, circle, channel.name))
+            for channel in circle.channels
+        ]
+
+    def _report_wait(self, circle: Circle, group: str, call: str, seconds: float) -> None:
+        if not circle.chief_answers and seconds >= self._settings.warning_interval:
+            message = "Rank %d has waited %.0f s in %s for rank %d, which does not answer."
+            logger.warning(message, self._rank, seconds, call, circle.members[0])
+        entered = {channel.name: channel.entered for each in self._circles for channel in each.channels}
+        wait = Wait(self._rank, group, call, seconds, {LOCAL: 0, **entered})
+        # The machine's chief hears of world waits too, to spot a rank that made a local call instead.
+        for listener in self._circles if group == WORLD else [circle]:
+            listener.report(wait)
+
+    def _fail(self, failure: Failure) -> None:
+        for circle in reversed(self._circles):
+            circle.fail(failure)
+
+    def _hear_failure(self, failure: Failure) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self.failure, callback = failure, self._on_failure
+        self._fail(failure)
+        if callback and not self._aborted:
+            with _logged("reacting to another rank's failure"):
+                callback(failure)
+
+    def _hear_stop(self, reason: int) -> None:
+        with self._lock:
+            self._stop, callback = max(reason, self._stop or 0), self._on_stop
+        if callback:
+            with _logged("passing on a stop request"):
+                callback(reason)
+
+    def _close_at_exit(self) -> None:
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        if error and not (isinstance(error, SystemExit) and not error.code):
+            self.abort(error)
+        self.close()
+
+    def _disown(self) -> list[int]:
+        self._active = False
+        return [descriptor for circle in self._circles for descriptor in circle.disown()]
+
+
+@contextlib.contextmanager
+def _logged(activity: str) -> Iterator[None]:
+    """A callback's error must not end the watch on the other ranks."""
+    try:
+        yield
+    except Exception:
+        logger.exception("Error while %s.", activity)
+
+
+def _machine_members(layouts: Sequence[Layout], machine: int) -> list[int]:
+    """The ranks of one machine by local rank. Every machine is checked, so that all ranks fail alike."""
+    machines: dict[int, list[Layout]] = {}
+    for layout in sorted(layouts, key=lambda each: each.local_rank):
+        machines.setdefault(layout.cross_rank, []).append(layout)
+    for number, found in machines.items():
+        claims = [(each.local_rank, each.local_size) for each in found]
+        if claims != [(local_rank, len(found)) for local_rank in range(len(found))]:
+            raise RankFailed(
+                f"Machine {number} (cross_rank) has {name_ranks(each.rank for each in found)}, but their "
+                f"(local_rank, local_size) pairs are {claims}. Number each machine's ranks from 0."
+            )
+    return [each.rank for each in machines[machine]]
+
+
+def _allow_descriptors(extra: int) -> None:
+    """The usual limit of 1,024 open files would stop a chief at about 300 ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = extra + 1024 if hard == resource.RLIM_INFINITY else min(extra + 1024, hard)
+    if 0 <= soft < wanted and extra > soft // 4:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _disown_teams() -> None:
+    """A child that kept a rank's sockets open, as a DataLoader worker would, would hide the rank's death."""
+    if not _open_teams:
+        return
+    nothing = os.open(os.devnull, os.O_RDWR)
+    while _open_teams:
+        # The numbers stay taken, because the sockets' owners will close them again.
+        for descriptor in _open_teams.pop()._disown():
+            os.dup2(nothing, descriptor, inheritable=False)
+    os.close(nothing)
+
+
+os.register_at_fork(after_in_child=_disown_teams)

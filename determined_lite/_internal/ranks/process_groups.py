@@ -1,0 +1,33 @@
+"""What the rest of the package sees of a job's ranks."""
+
+from collections.abc import Callable
+
+from determined_lite._internal.ranks.group import Group, Solo
+
+
+class Team:
+    """The groups of one job, and the notices that pass between its ranks outside any collective.
+
+    This base class is the job of one rank.
+    """
+
+    world: Group = Solo()  # all ranks, from the training thread
+    local: Group = Solo()  # the ranks of this machine, from the training thread
+    background: Group = Solo()  # all ranks, from the thread that writes checkpoints
+    machine: int = 0  # the cross rank
+    failure: Exception | None = None  # the first error or death on any rank, once we have heard of it
+
+    def abort(self, error: BaseException) -> None:
+        """Fail the other ranks' current and later collectives with this rank's error. Never waits."""
+
+    def announce_stop(self, reason: int) -> None:
+        """Pass a stop request to every rank's `on_stop` callback. Not for use in a signal handler."""
+
+    def on_stop(self, callback: Callable[[int], None] | None) -> None:
+        """Have `callback(reason)` called, from another thread, when any rank announces a stop."""
+
+    def on_failure(self, callback: Callable[[Exception], None] | None) -> None:
+        """Have `callback(error)` called, from another thread, when another rank aborts or dies."""
+
+    def close(self) -> None:
+        """Leave the job, and end every thread and socket. After `abort` it waits for nobody."""

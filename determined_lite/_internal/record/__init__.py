@@ -1,0 +1,1 @@
+"""The stored format of runs: logs, manifests, metric history and output."""

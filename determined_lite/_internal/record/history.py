@@ -1,0 +1,172 @@
+"""Metric history: each attempt's rows in chunks, and the rule that rolls them back."""
+
+import collections
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from determined_lite import errors
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.log import codec, shapes
+from determined_lite._internal.record.log.run_state import AttemptEntry, Point
+from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.storage.store import ObjectStore
+
+# The open chunk is rewritten until it is this large, so the number of objects follows the amount
+# of data and not the run's length.
+_CHUNK_BYTES = 128 * 1024
+# Rows encoded in one call, during which the training thread cannot run.
+_ROWS_AT_ONCE = 128
+
+
+def _folder(run: str, attempt: int) -> str:
+    return f"{layout.attempt(run, attempt)}/metrics"
+
+
+class HistoryWriter:
+    def __init__(self, store: ObjectStore, run: str, attempt: int) -> None:
+        self.position = 0
+        self._store = store
+        self._folder = _folder(run, attempt)
+        self._queue: collections.deque[MetricRow] = collections.deque()
+        self._adding = threading.Lock()
+        self._flushing = threading.Lock()
+        self._chunk: list[bytes] = []
+        self._chunk_start = 0
+        self._encoded = 0
+        self._stored = 0
+        self._stored_pieces = 0  # of the open chunk
+
+    def add(self, row: MetricRow) -> int:
+        """Queue a row, and return how many are waiting."""
+        with self._adding:
+            self._queue.append(row)
+            self.position += 1
+        return len(self._queue)
+
+    def flush(self) -> None:
+        """Store every row added so far. After a failure they all stay, for the next call."""
+        with self._flushing:
+            target = self.position
+            while self._stored < target:
+                size = sum(map(len, self._chunk))
+                while self._encoded < target and size < _CHUNK_BYTES:
+                    size += self._encode(min(target - self._encoded, _ROWS_AT_ONCE))
+                body = b'{"rows":[%s]}' % b",".join(self._chunk)
+                try:
+                    self._store.put(f"{self._folder}/{self._chunk_start:012d}.json", codec.wrap(body))
+                except errors.StorageError:
+                    # A nearly full disk may have room for the new rows, though not for all of them again.
+                    self._close_chunk()
+                    raise
+                self._stored, self._stored_pieces = self._encoded, len(self._chunk)
+                if size >= _CHUNK_BYTES:
+                    self._close_chunk()
+
+    def _close_chunk(self) -> None:
+        del self._chunk[: self._stored_pieces]
+        self._chunk_start, self._stored_pieces = self._stored, 0
+
+    def _encode(self, count: int) -> int:
+        piece = codec.to_json([self._queue[index] for index in range(count)])[1:-1]
+        self._chunk.append(piece)
+        self._encoded += count
+        for _ in range(count):
+            self._queue.popleft()
+        return len(piece)
+
+
+class HistoryRow(NamedTuple):
+    attempt: int
+    abandoned: bool
+    row: MetricRow
+
+
+def survives(position: int, row: MetricRow, point: Point) -> bool:
+    """Whether a row of `point.attempt` is still part of the history after resuming from `point`."""
+    return position < point.position or (point.step is not None and row.steps_completed <= point.step)
+
+
+def lineage(attempts: Sequence[AttemptEntry]) -> dict[int, Point | None]:
+    """The attempts that lead to the last one, each with the point at which its successor left it."""
+    last = len(attempts)
+    line: dict[int, Point | None] = {last: None}
+    # Reopening a completed run without training, say to add a test score, takes nothing back.
+    while last > 1 and attempts[last - 2].outcome == "completed" and _never_trained(attempts[last - 1]):
+        last -= 1
+        line[last] = None
+    base = attempts[last - 1].base
+    while base is not None and base.attempt not in line:
+        line[base.attempt] = base
+        base = attempts[base.attempt - 1].base
+    return line
+
+
+def _never_trained(attempt: AttemptEntry) -> bool:
+    return attempt.end is not None and attempt.end.get("trained") is False
+
+
+def read_history(
+    store: ObjectStore, run: str, attempts: Sequence[AttemptEntry], *, abandoned: bool = False
+) -> Iterator[HistoryRow]:
+    """The rows that count, in the order reported; with `abandoned`, the others as well."""
+    line = lineage(attempts)
+    for number in range(1, len(attempts) + 1):
+        if number not in line and not abandoned:
+            continue
+        point = line.get(number)
+        for chunk in _chunks(store, run, number):
+            for position, row in enumerate(_read_chunk(store, chunk), chunk.start):
+                counts = number in line and (point is None or survives(position, row, point))
+                if counts or abandoned:
+                    yield HistoryRow(number, not counts, row)
+
+
+def rows_near(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
+    """The surviving rows that were reported around the time when a checkpoint was taken."""
+    chunks = _chunks(store, run, point.attempt)
+    before = sum(chunk.start < point.position for chunk in chunks)
+    return [
+        row
+        for chunk in chunks[max(before - 2, 0) : before + 1]
+        for position, row in enumerate(_read_chunk(store, chunk), chunk.start)
+        if survives(position, row, point)
+    ]
+
+
+def last_rows(store: ObjectStore, run: str, attempt: int) -> list[MetricRow]:
+    """The rows of an attempt's last chunk."""
+    chunks = _chunks(store, run, attempt)
+    return _read_chunk(store, chunks[-1]) if chunks else []
+
+
+class _Chunk(NamedTuple):
+    key: str
+    start: int
+    length: int | None  # unknown for the last
+
+
+def _chunks(store: ObjectStore, run: str, attempt: int) -> list[_Chunk]:
+    folder = _folder(run, attempt)
+    stems = (name.removesuffix(".json") for name in store.list_names(folder))
+    starts = sorted(int(stem) for stem in stems if stem.isdecimal())
+    if not starts:
+        return []
+    starts = sorted({0, *starts})
+    lengths = [*(later - start for start, later in itertools.pairwise(starts)), None]
+    return [
+        _Chunk(f"{folder}/{at:012d}.json", at, length) for at, length in zip(starts, lengths, strict=True)
+    ]
+
+
+def _read_chunk(store: ObjectStore, chunk: _Chunk) -> list[MetricRow]:
+    """A write that seemed to fail may have landed, so a chunk can reach into the next."""
+    document = codec.read(store, chunk.key)
+    with codec.interpreting(store, chunk.key):
+        rows = [] if document is None else document["rows"][: chunk.length]
+        if not (isinstance(rows, list) and all(map(shapes.is_metric_row, rows))):
+            raise ValueError("it holds something that is no row of metrics")
+        if len(rows) < (chunk.length or 0):
+            raise ValueError(f"rows are missing between {chunk.start + len(rows)} and the next chunk")
+        return [MetricRow(*fields) for fields in rows]

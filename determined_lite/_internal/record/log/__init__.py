@@ -1,0 +1,1 @@
+"""The append-only log: its encoding, its entries, and their replay."""

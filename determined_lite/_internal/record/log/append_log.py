@@ -1,0 +1,167 @@
+"""An append-only log on create-only puts. Its state is the replay of its entries."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from determined_lite import errors
+from determined_lite._internal.record.log import checks, codec
+from determined_lite._internal.record.log.snapshot import SnapshotEncoder
+from determined_lite._internal.storage.store import ObjectStore
+
+Entry = dict[str, Any]
+
+# Opening a log costs about this many requests at most.
+SNAPSHOT_EVERY = 32
+
+# How long an entry that we collided with may stay invisible, as it can on NFS.
+_VISIBILITY_SECONDS = 70
+
+
+class Replay(Protocol):
+    def apply(self, entry: Entry) -> None: ...
+
+    def to_snapshot(self) -> dict[str, Any]: ...
+
+    def load_snapshot(self, snapshot: dict[str, Any]) -> None: ...
+
+
+State = TypeVar("State", bound=Replay)
+
+
+class Log(Generic[State]):
+    """Opening replays what is stored. Hold `lock` to read `state` while other threads use the log."""
+
+    def __init__(
+        self,
+        store: ObjectStore,
+        prefix: str,
+        new_state: Callable[[], State],
+        *,
+        exclusive: bool = True,
+        check: Callable[[State, Entry], None] = lambda state, entry: None,
+    ) -> None:
+        """Without `exclusive` writes, looking before each append is the best fence there is.
+
+        `check` raises `ValueError` for an entry that cannot follow the state.
+        """
+        self.store = store
+        self.lock = threading.RLock()
+        self.length = 0
+        self.state = new_state()
+        self.prefix = prefix
+        self._exclusive = exclusive
+        self._is_complete = False
+        self._snapshot_key = f"{prefix}/snapshot.json"
+        self._encoder = SnapshotEncoder()
+        self._check = check
+        self._last_nonce = None
+        if not self._load_snapshot():
+            self.length, self.state = 0, new_state()
+        self._snapshot_length = self.length
+        self.refresh()
+        if self._read(self.length + 1) is not None:
+            self._refuse_gap(self.length + 1)
+
+    def check_complete(self) -> None:
+        """Look for lost entries thoroughly, as a new writer must. It costs one listing of the log."""
+        if self._is_complete:
+            return
+        stems = (name.removesuffix(".json") for name in self.store.list_names(f"{self.prefix}/log"))
+        self._refuse_gap(max((int(stem) for stem in stems if stem.isdecimal()), default=-1))
+        self._is_complete = True
+
+    def refresh(self) -> None:
+        """Apply what others have appended."""
+        with self.lock:
+            while (entry := self._read(self.length)) is not None:
+                self._apply(entry)
+
+    def append(self, propose: Callable[[State], Entry | None]) -> bool:
+        """Append the entry that `propose` makes of the current state, if it makes one.
+
+        It is asked again whenever another writer got there first, so an entry always follows
+        exactly the state that it was decided on.
+        """
+        with self.lock:
+            if not self._exclusive:
+                self.refresh()
+            while (proposal := propose(self.state)) is not None:
+                entry = {**proposal, "time": time.time(), "nonce": os.urandom(12).hex()}
+                stored = self._write(entry)
+                self._apply(stored)
+                if stored["nonce"] == entry["nonce"]:
+                    self._save_snapshot_if_due()
+                    return True
+                self.refresh()
+            return False
+
+    def _key(self, number: int) -> str:
+        return f"{self.prefix}/log/{number:010d}.json"
+
+    def _read(self, number: int) -> Entry | None:
+        return codec.read(self.store, self._key(number))
+
+    def _apply(self, entry: Entry) -> None:
+        with codec.interpreting(self.store, self._key(self.length)):
+            self._last_nonce = entry["nonce"]
+            self._check(self.state, entry)
+            self.state.apply(entry)
+        self.length += 1
+
+    def _write(self, entry: Entry) -> Entry:
+        """Try for the next number, and return the entry that holds it."""
+        try:
+            if self.store.create(self._key(self.length), codec.encode(entry)):
+                return entry
+        except errors.StorageError:
+            # The write may have landed with only its reply lost.
+            if (stored := self._read(self.length)) is None:
+                raise
+            return stored
+        deadline = time.monotonic() + _VISIBILITY_SECONDS
+        while (stored := self._read(self.length)) is None:
+            if time.monotonic() > deadline:
+                raise errors.StorageError(
+                    f"{self.store.url}/{self._key(self.length)} exists but cannot be read"
+                )
+            time.sleep(0.1)
+        return stored
+
+    def _refuse_gap(self, last: int) -> None:
+        """A lost entry would look like the log's end, and the run would silently go back in time."""
+        if self.length <= last:
+            self.refresh()
+        if self.length <= last:
+            cause = "it is missing, though later entries exist"
+            raise codec.damaged(self.store, self._key(self.length), cause)
+
+    def _load_snapshot(self) -> bool:
+        """Whether there is one, and it is a snapshot of this log."""
+        try:
+            snapshot = codec.read(self.store, self._snapshot_key, {"length": checks.is_count})
+            if snapshot is None or not snapshot["length"]:
+                return False
+            with codec.interpreting(self.store, self._snapshot_key):
+                self.length, nonce = snapshot["length"], snapshot["state"].pop("nonce")
+                self.state.load_snapshot(snapshot["state"])
+            last = self._read(self.length - 1)
+        except (errors.RecordCorrupt, errors.NewerFormat):
+            return False
+        if last is None:
+            # A replay would end early, and the run would silently go back in time.
+            cause = "it is missing, though snapshot.json was made from it"
+            raise codec.damaged(self.store, self._key(self.length - 1), cause)
+        return bool(last.get("nonce") == nonce)
+
+    def _save_snapshot_if_due(self) -> None:
+        if self.length - self._snapshot_length >= SNAPSHOT_EVERY:
+            snapshot = self._encoder.encode(
+                self.length, {**self.state.to_snapshot(), "nonce": self._last_nonce}
+            )
+            with contextlib.suppress(errors.StorageError):
+                self.store.put(self._snapshot_key, snapshot)
+                self._snapshot_length = self.length

@@ -1,0 +1,93 @@
+"""The envelope of every document in the record: strict JSON with a format version and a checksum."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from determined_lite import errors
+from determined_lite._internal.record.log import checks
+from determined_lite._internal.storage.store import ObjectStore
+
+FORMAT = 1
+
+_ENVELOPE = re.compile(rb'\{"format":(\d{1,9}),"xxh3":"([0-9a-f]{16})","body":(.*)\}\n?', re.DOTALL)
+_VERSION = re.compile(rb'\{\s*"format"\s*:\s*(\d{1,9})')
+_NOT_FINITE = "$float"
+_strict_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return _strict_json(value).encode()
+    except ValueError:
+        return _strict_json(_tag_floats(value)).encode()
+
+
+def wrap(body: bytes) -> bytes:
+    return b'{"format":%d,"xxh3":"%s","body":%s}\n' % (FORMAT, xxhash.xxh3_64_hexdigest(body).encode(), body)
+
+
+def encode(document: dict[str, Any]) -> bytes:
+    return wrap(to_json(document))
+
+
+def read(store: ObjectStore, key: str, shape: checks.Shape | None = None) -> dict[str, Any] | None:
+    """The document at `key`, or None if there is none."""
+    try:
+        data = store.get(key)
+    except errors.ObjectNotFound:
+        return None
+    version = _VERSION.match(data)
+    if version and int(version[1]) > FORMAT:
+        raise errors.NewerFormat(
+            f"{store.url}/{key} has format {int(version[1])}, and this release reads up to {FORMAT}. "
+            "Upgrade determined_lite."
+        )
+    with interpreting(store, key):
+        parts = _ENVELOPE.fullmatch(data)
+        if not parts or xxhash.xxh3_64_hexdigest(parts[3]) != parts[2].decode():
+            raise ValueError("its checksum does not match")
+        tagged = _NOT_FINITE.encode() in data
+        document = json.loads(parts[3], object_hook=_untag_float if tagged else None)
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+        checks.check(document, shape or {})
+        return document
+
+
+@contextlib.contextmanager
+def interpreting(store: ObjectStore, key: str) -> Iterator[None]:
+    """Report a document of the wrong shape as damage."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise damaged(store, key, str(cause)) from error
+
+
+def damaged(store: ObjectStore, key: str, cause: str) -> errors.RecordCorrupt:
+    return errors.RecordCorrupt(
+        f"{store.url}/{key} is damaged: {cause}. Nothing was changed. Restore that file from a backup, "
+        "or start a run under a new name with warm_start= set to a copy of a checkpoint's folder."
+    )
+
+
+def _tag_floats(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return {_NOT_FINITE: repr(value)}
+    if isinstance(value, dict):
+        return {key: _tag_floats(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_tag_floats(item) for item in value]
+    return value
+
+
+def _untag_float(value: dict[str, Any]) -> Any:
+    if len(value) == 1 and value.get(_NOT_FINITE) in ("nan", "inf", "-inf"):
+        return float(value[_NOT_FINITE])
+    return value

@@ -1,0 +1,197 @@
+"""What a run's log means: the replay of its entries."""
+
+from typing import Any, NamedTuple
+
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.log import checks, shapes
+from determined_lite._internal.record.log.append_log import Entry, Log
+from determined_lite._internal.record.manifest import Kind
+from determined_lite._internal.storage.store import ObjectStore, check_name
+
+
+class Point(NamedTuple):
+    """The place in the metric history at which a checkpoint was taken."""
+
+    uuid: str
+    attempt: int
+    position: int  # the rows that this attempt had reported before it
+    step: int | None  # the checkpoint's steps_completed, else the last step reported before it
+
+
+class Commit(NamedTuple):
+    uuid: str
+    attempt: int
+    position: int
+    step: int | None
+    steps_completed: int | None
+    kind: Kind
+    size: int
+    time: float
+    validation: dict[str, float]  # the numbers reported for its step
+    pins: tuple[str, ...] = ()  # each says who needs it
+    damaged: bool = False  # found so by a resume
+    partial: bool = False  # some of its files were deleted on purpose
+
+    @property
+    def point(self) -> Point:
+        return Point(self.uuid, self.attempt, self.position, self.step)
+
+    @property
+    def usable(self) -> bool:
+        return not (self.damaged or self.partial)
+
+
+class AttemptEntry(NamedTuple):
+    number: int
+    started: float
+    holder: dict[str, Any]
+    lease: float
+    base: Point | None  # where it continued from
+    ended: float | None = None
+    end: dict[str, Any] | None = None  # outcome, reason, error, and what the heartbeat last held
+    stop_requested: bool = False
+
+    @property
+    def outcome(self) -> str | None:
+        return None if self.end is None else str(self.end["outcome"])
+
+
+class RunState:
+    def __init__(self) -> None:
+        self.about: dict[str, Any] = {}  # identity, hparams, seed and the like; later attempts update it
+        self.metadata: dict[str, Any] = {}
+        self.attempts: list[AttemptEntry] = []
+        self.checkpoints: dict[str, Commit] = {}  # in commit order, deleted ones left out
+        self.intents: dict[str, int] = {}  # unfinished saves, each with its attempt
+        self.abandoned: list[str] = []  # swept saves, whose frozen writers could still wake
+        self.deleting: list[str] = []  # logged as deleted, with files perhaps still there
+        self.removals = 0  # how often a run of this name was removed; attempts then count from 1 again
+        self.removing: dict[str, Any] | None = None  # of an unfinished removal: the run's trial number
+        self.clearing: dict[str, Any] | None = None  # the holder and lease of whoever deletes its folders
+
+    @property
+    def completed(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].outcome == "completed"
+
+    def resume_candidates(self, kind: Kind | None = None) -> list[Commit]:
+        """Newest first. Damaged ones get another chance: the fault may have been mended."""
+        commits = reversed(self.checkpoints.values())
+        return [commit for commit in commits if not commit.partial and kind in (None, commit.kind)]
+
+    def debris(self) -> list[str]:
+        """Unfinished saves that can never be committed, because their attempt is over."""
+        count = len(self.attempts)
+        return [uuid for uuid, number in self.intents.items() if number < count or self.attempts[-1].end]
+
+    def check(self, entry: Entry) -> None:
+        """Raise `ValueError` unless the entry can be the next."""
+        shapes.check_entry(entry)
+        if "attempt" in entry:
+            self._check_attempt(entry["attempt"])
+        if entry["type"] == "attempt":
+            shapes.check_begun_run({**self.about, **entry["about"]})
+
+    def apply(self, entry: Entry) -> None:
+        uuid = check_name(entry["uuid"], "checkpoint id") if "uuid" in entry else ""
+        uuids = [check_name(item, "checkpoint id") for item in entry.get("uuids", ())]
+        match entry["type"]:
+            case "attempt":
+                base = self._point(entry["base"])
+                number = len(self.attempts) + 1
+                self.attempts.append(
+                    AttemptEntry(number, entry["time"], entry["holder"], entry["lease"], base)
+                )
+                self.about.update(entry["about"])
+            case "about":
+                self.about.update(entry["about"])
+            case "base":
+                self._change_attempt(entry, base=self._point(entry["base"]))
+                self._change_commit(entry["base"], damaged=False)
+            case "stop":
+                self._change_attempt(entry, stop_requested=True)
+            case "end":
+                self._change_attempt(entry, ended=entry["time"], end={**entry["end"]})
+            case "metadata":
+                self.metadata = entry["metadata"]
+            case "intent":
+                self.intents[uuid] = entry["attempt"]
+            case "commit":
+                fields = {name: entry[name] for name in Commit._fields if name not in Commit._field_defaults}
+                self.checkpoints[uuid] = Commit(**fields)
+                self.intents.pop(uuid, None)
+            case "abandon":
+                self.abandoned += [item for item in uuids if self.intents.pop(item, None)]
+            case "score":
+                self._change_commit(uuid, validation=entry["validation"])
+            case "damaged":
+                self._change_commit(uuid, damaged=True)
+            case "trim":
+                self._change_commit(uuid, partial=True, size=entry["size"])
+            case "pins":
+                self._change_commit(uuid, pins=tuple(entry["pins"]))
+            case "delete":
+                self.deleting += [item for item in uuids if self.checkpoints.pop(item, None)]
+            case "purged":
+                self.deleting = [item for item in self.deleting if item not in uuids]
+            case "remove":
+                self.abandoned += self.intents
+                self.attempts, self.intents, self.about, self.metadata = [], {}, {}, {}
+                self.removals += 1
+                self.removing = {**entry["about"]}
+            case "clearing":
+                self.clearing = entry["by"]
+            case "removed":
+                self.removing = self.clearing = None
+            case other:
+                raise ValueError(f"its type is {other!r}")
+
+    def _check_attempt(self, number: int) -> None:
+        if not 1 <= number <= len(self.attempts):
+            raise ValueError(f"the run has no attempt {number}")
+
+    def _point(self, uuid: str | None) -> Point | None:
+        return None if uuid is None else self.checkpoints[uuid].point
+
+    def _change_attempt(self, entry: Entry, **changes: Any) -> None:
+        index = entry["attempt"] - 1
+        self.attempts[index] = self.attempts[index]._replace(**changes)
+
+    def _change_commit(self, uuid: str | None, **changes: Any) -> None:
+        if uuid in self.checkpoints:
+            self.checkpoints[uuid] = self.checkpoints[uuid]._replace(**changes)
+
+    def to_snapshot(self) -> dict[str, Any]:
+        return {**vars(self), "checkpoints": list(self.checkpoints.values())}
+
+    def load_snapshot(self, snapshot: dict[str, Any]) -> None:
+        checks.check(snapshot, shapes.SNAPSHOT)
+        self.about, self.metadata = snapshot["about"], snapshot["metadata"]
+        self.intents, self.abandoned = snapshot["intents"], snapshot["abandoned"]
+        self.deleting = snapshot["deleting"]
+        self.removals, self.removing = snapshot["removals"], snapshot["removing"]
+        self.clearing = snapshot["clearing"]
+        self.attempts = []
+        for fields in snapshot["attempts"]:
+            attempt = checks.row(AttemptEntry, fields, shapes.ATTEMPT_IN_SNAPSHOT)
+            if attempt.base is not None:
+                attempt = attempt._replace(base=(base := checks.row(Point, attempt.base, shapes.POINT)))
+                self._check_attempt(base.attempt)
+            self.attempts.append(attempt)
+            if attempt.number != len(self.attempts):
+                raise ValueError("its attempts are out of order")
+        commits = [checks.row(Commit, row, shapes.COMMIT_IN_SNAPSHOT) for row in snapshot["checkpoints"]]
+        self.checkpoints = {item.uuid: item._replace(pins=tuple(item.pins)) for item in commits}
+        for uuid in (*self.checkpoints, *self.intents, *self.abandoned, *self.deleting):
+            check_name(uuid, "checkpoint id")
+        for number in self.intents.values():
+            self._check_attempt(number)
+        if self.attempts:
+            shapes.check_begun_run(self.about)
+
+
+RunLog = Log[RunState]
+
+
+def open_log(store: ObjectStore, name: str, *, exclusive: bool = True) -> RunLog:
+    """The log of the run `name`. A run that does not exist has no attempts."""
+    return Log(store, layout.run(name), RunState, exclusive=exclusive, check=RunState.check)

@@ -1,0 +1,34 @@
+"""Encoding a log's snapshots, at a cost that follows what has changed since the last one."""
+
+from typing import Any
+
+from determined_lite._internal.record.log import codec
+
+_PAGE = 128
+
+
+class SnapshotEncoder:
+    """Long lists are encoded a page at a time, and a page is used again while it holds the same items.
+
+    So a state must replace the items of its lists, never change them in place.
+    """
+
+    def __init__(self) -> None:
+        self._pages: dict[tuple[str, int], tuple[list[Any], bytes]] = {}
+
+    def encode(self, length: int, state: dict[str, Any]) -> bytes:
+        earlier, self._pages = self._pages, {}
+        pieces = [b'{"length":%d,"state":{' % length]
+        for number, (name, value) in enumerate(state.items()):
+            pieces += [b"," * bool(number), codec.to_json(name), b":"]
+            if not isinstance(value, list) or len(value) < _PAGE:
+                pieces.append(codec.to_json(value))
+                continue
+            for start in range(0, len(value), _PAGE):
+                items, page = value[start : start + _PAGE], earlier.get((name, start))
+                if page is None or page[0] != items:
+                    page = items, codec.to_json(items)[1:-1]
+                self._pages[name, start] = page
+                pieces += [b"," if start else b"[", page[1]]
+            pieces.append(b"]")
+        return codec.wrap(b"".join([*pieces, b"}}"]))

@@ -1,0 +1,122 @@
+"""What an attempt printed, kept with its run so that any machine can read or follow it.
+
+Each machine's stream is cut into chunks of one size. Only the last chunk is ever rewritten, and only to
+grow, so a byte offset leads straight to a key and following needs no listing.
+"""
+
+import threading
+import time
+from collections.abc import Iterator
+
+from determined_lite import errors
+from determined_lite._internal.record import layout
+from determined_lite._internal.storage.store import ObjectStore
+
+CHUNK = 64 << 10
+
+# Beyond these limits the older unsent bytes are left out, because the end says the most.
+_MOST_WAITING = 4 << 20
+_FIRST_ALLOWANCE = 64 << 20
+_ALLOWANCE_PER_SECOND = 4 << 10
+_LAST_WORDS = 256 << 10
+
+
+def _folder(run: str, attempt: int) -> str:
+    return f"{layout.attempt(run, attempt)}/output"
+
+
+class OutputBuffer:
+    """Holds output until it can be stored. Adding never waits for storage."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting = bytearray()
+        self._left_out = 0
+
+    def add(self, data: bytes) -> None:
+        with self._lock:
+            self._waiting += data
+            self._keep_last(_MOST_WAITING)
+
+    def take(self, limit: int) -> bytes:
+        with self._lock:
+            self._keep_last(limit)
+            data, left_out = bytes(self._waiting), self._left_out
+            self._waiting.clear()
+            self._left_out = 0
+        return b"\n[det-lite: %d bytes of output were left out]\n%s" % (left_out, data) if left_out else data
+
+    def _keep_last(self, count: int) -> None:
+        if (excess := len(self._waiting) - count) > 0:
+            del self._waiting[:excess]
+            self._left_out += excess
+
+
+class OutputWriter:
+    """Stores one machine's output of one attempt. After a failure, the next call goes on with it."""
+
+    def __init__(self, store: ObjectStore, run: str, attempt: int, node: int) -> None:
+        self._store = store
+        self._prefix = f"{_folder(run, attempt)}/{node}"
+        self._began = time.monotonic()
+        self._full_chunks = 0
+        self._rest = b""  # from the start of the last chunk
+        self._is_stored = True
+
+    def flush(self, buffer: OutputBuffer, least_allowance: int = 1024) -> None:
+        self._store_rest()
+        earned = _FIRST_ALLOWANCE + int((time.monotonic() - self._began) * _ALLOWANCE_PER_SECOND)
+        if data := buffer.take(max(earned - self._full_chunks * CHUNK - len(self._rest), least_allowance)):
+            self._rest += data
+            self._is_stored = False
+            self._store_rest()
+
+    def close(self, buffer: OutputBuffer) -> None:
+        self.flush(buffer, _LAST_WORDS)
+        self._store.put(f"{self._prefix}/end", b"")
+
+    def _store_rest(self) -> None:
+        while not self._is_stored:
+            self._store.put(f"{self._prefix}/{self._full_chunks:08d}.txt", self._rest[:CHUNK])
+            if len(self._rest) < CHUNK:
+                self._is_stored = True
+            else:
+                self._full_chunks += 1
+                self._rest = self._rest[CHUNK:]
+                self._is_stored = not self._rest
+
+
+def output_nodes(store: ObjectStore, run: str, attempt: int) -> list[int]:
+    """The machines that have stored output of this attempt. An unsupervised attempt has none."""
+    return sorted(int(name) for name in store.list_names(_folder(run, attempt)) if name.isdecimal())
+
+
+class OutputReader:
+    """Reads one machine's output of one attempt. To follow it, call `read()` until `finished`.
+
+    A supervisor that was killed never finishes its stream, so a follower also watches the attempt's state.
+    """
+
+    def __init__(self, store: ObjectStore, run: str, attempt: int, node: int = 0) -> None:
+        self._store = store
+        self._prefix = f"{_folder(run, attempt)}/{node}"
+        self.offset = 0
+        self.finished = False
+
+    def read(self) -> Iterator[bytes]:
+        """What has been stored since the last call."""
+        closed = self._get("end") is not None
+        while True:
+            number, start = divmod(self.offset, CHUNK)
+            if data := (self._get(f"{number:08d}.txt") or b"")[start:]:
+                self.offset += len(data)
+                yield data
+            if start + len(data) < CHUNK:
+                self.finished = closed
+                return
+
+    def _get(self, name: str) -> bytes | None:
+        try:
+            return self._store.get(f"{self._prefix}/{name}")
+        except errors.ObjectNotFound:
+            return None

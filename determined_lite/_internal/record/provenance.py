@@ -1,0 +1,152 @@
+"""What an attempt ran on: its command, code, packages and machine."""
+
+import logging
+import os
+import pathlib
+import sys
+import threading
+import time
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.log import codec, shapes
+from determined_lite._internal.record.runs.hparams import for_record
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util import secrets
+from determined_lite.constants import VERSION
+
+logger = logging.getLogger(__name__)
+
+_JOB_VARIABLES = (
+    *("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
+    *("SLURM_RESTART_COUNT", "SLURM_JOB_PARTITION", "SLURM_JOB_NODELIST"),
+    *("BEAKER_WORKLOAD_ID", "BEAKER_EXPERIMENT_ID", "BEAKER_TASK_ID", "BEAKER_JOB_ID"),
+    *("DET_EXPERIMENT_ID", "DET_TRIAL_ID", "DET_ALLOCATION_ID"),
+)
+
+# In seconds. `git status` is slow in a large repository, and must not hold up a short run's exit.
+_GIT_PATIENCE = 20.0
+_GIT_PATIENCE_AT_EXIT = 0.25
+_STORAGE_PATIENCE_AT_EXIT = 5.0
+
+
+def _key(run: str, attempt: int) -> str:
+    return f"{layout.attempt(run, attempt)}/provenance.json"
+
+
+def read_provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | None:
+    """None if the attempt did not live to store it."""
+    return codec.read(store, _key(run, attempt), shapes.PROVENANCE)
+
+
+def installed_packages() -> dict[str, str]:
+    """Versions by name, from folder names alone: `importlib.metadata` takes a hundred times as long."""
+    packages: dict[str, str] = {}
+    for folder in list(sys.path):
+        try:
+            names = os.listdir(folder or ".")
+        except (OSError, TypeError):
+            continue
+        for name in names:
+            stem, _, suffix = name.rpartition(".")
+            if suffix in ("dist-info", "egg-info") and "-" in stem:
+                package, version, *_ = stem.split("-")
+                packages.setdefault(package.lower().replace("_", "-").replace(".", "-"), version)
+    return dict(sorted(packages.items()))
+
+
+class ProvenanceWriter:
+    """Gathers and stores it on a thread of its own. A failure is logged, and harms nothing else."""
+
+    def __init__(self, store: ObjectStore, run: str, attempt: int, hparams: dict[str, Any]) -> None:
+        self._store = store
+        self._key = _key(run, attempt)
+        self._git_deadline = time.monotonic() + _GIT_PATIENCE
+        # These three are read at once, because the script may change them.
+        self._hparams = for_record(hparams)
+        self._directory = _working_directory()
+        self._command = list(sys.orig_argv)
+        self._thread = threading.Thread(target=self._write, name="det-lite: provenance", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        self._git_deadline = min(self._git_deadline, time.monotonic() + _GIT_PATIENCE_AT_EXIT)
+        self._thread.join(_STORAGE_PATIENCE_AT_EXIT)
+
+    def _write(self) -> None:
+        system = os.uname()
+        document = {
+            "command": secrets.mask_arguments(self._command),
+            "directory": self._directory,
+            "hparams": self._hparams,
+            "python": sys.version.split()[0],
+            "executable": sys.executable,
+            "determined_lite": VERSION,
+            "packages": installed_packages(),
+            "git": self._describe_repository(),
+            "host": system.nodename,
+            "system": f"{system.sysname} {system.release} {system.machine}",
+            "job": {name: os.environ[name] for name in _JOB_VARIABLES if name in os.environ},
+        }
+        try:
+            self._store.put(self._key, codec.encode(document))
+        except errors.StorageError as error:
+            logger.warning("The attempt's provenance could not be stored: %s", error)
+
+    def _describe_repository(self) -> dict[str, Any] | None:
+        """Of the script, else of the working directory. `dirty` is None if git took too long to tell."""
+        script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        starts = [] if not script or "site-packages" in script else [os.path.dirname(script)]
+        places = (pathlib.Path(self._directory, start) for start in (*starts, "."))
+        folders = (folder for place in places for folder in (place, *place.parents))
+        root = next((folder for folder in folders if os.path.exists(folder / ".git")), None)
+        if root is None:
+            return None
+        status = self._git(root, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
+        if status is not None:
+            headers = dict(line.split(" ", 2)[1:] for line in status if line.startswith("# branch."))
+            commit, branch = headers.get("branch.oid"), headers.get("branch.head")
+            return {
+                "root": str(root),
+                "commit": None if commit == "(initial)" else commit,
+                "branch": None if branch == "(detached)" else branch,
+                "dirty": any(not line.startswith("#") for line in status),
+            }
+        self._git_deadline = time.monotonic() + 1
+        head = self._git(root, "rev-parse", "HEAD")
+        return {"root": str(root), "commit": head[0], "branch": None, "dirty": None} if head else None
+
+    def _git(self, root: pathlib.Path, *arguments: str) -> list[str] | None:
+        import shutil
+        import subprocess
+        import tempfile
+
+        if (git := shutil.which("git")) is None:
+            return None
+        try:
+            # No pipes, even subprocess's own: a DataLoader worker forked meanwhile would keep them open.
+            with (
+                tempfile.TemporaryFile() as output,
+                subprocess.Popen(
+                    [git, "--no-optional-locks", "-C", root, *arguments],
+                    stdout=output,
+                    stderr=subprocess.DEVNULL,
+                    close_fds=False,
+                ) as process,
+            ):
+                while process.poll() is None:
+                    if time.monotonic() > self._git_deadline:
+                        process.kill()
+                    time.sleep(0.002)
+                output.seek(0)
+                return None if process.returncode else output.read().decode(errors="replace").splitlines()
+        except OSError:
+            return None
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""Which run a process belongs to, and which process holds a run."""

@@ -1,0 +1,1 @@
+"""What Slurm, Beaker, Determined and torchrun say about this job. Only this package reads their variables."""

@@ -1,0 +1,219 @@
+"""A worker's side of an experiment's log: joining it, and taking and ending trials."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Container
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.checkpoint import catalog
+from determined_lite._internal.record.log import codec
+from determined_lite._internal.record.log.append_log import Entry
+from determined_lite._internal.record.log.run_state import RunState, open_log
+from determined_lite._internal.record.probe import probe_exclusive_writes
+from determined_lite._internal.record.runs import hparams, lookup
+from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.search import names, retention, tpe
+from determined_lite._internal.search.errors import BadExperiment, ExperimentChanged
+from determined_lite._internal.search.loading import ExperimentFile
+from determined_lite._internal.search.plan import make_plan, recorded_config
+from determined_lite._internal.search.space import Point
+from determined_lite._internal.search.state import ExperimentState, OpenTrial, Result
+from determined_lite._internal.storage.store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+_MAX_TRIALS = "searcher.max_trials"
+# They decide no trial's point, so a search in which nothing has succeeded may be tried again with others.
+_MENDABLE = ("entrypoint", "environment", "resources", "max_restarts", "data")
+_ARRAY_TASK = re.compile(r"(?<=^Slurm job )(\d+)_\d+")
+
+
+class Experiment:
+    """Making one begins the experiment, or checks that it is still the same. Threads may share it."""
+
+    def __init__(self, file: ExperimentFile, store: ObjectStore, workers: int = 1) -> None:
+        self.file = file
+        self.name = file.name
+        self.store = store
+        if file.config.searcher.sampler == "tpe":
+            tpe.require_optuna()
+        self.exclusive = probe_exclusive_writes(store)
+        if workers > 1:
+            self.require_exclusive_writes()
+        self.log = names.open_log(store, file.name, exclusive=self.exclusive)
+        self.log.check_complete()
+        self._recorded = recorded_config(file)
+        if not self.state.about:
+            self._refuse_earlier_runs()
+        self._stops = self.state.stops
+        self._is_of_stopped_job = any(_follows(Holder.stored(holder)) for holder in self.state.stopped)
+        self.log.append(self._propose_plan)
+        self._check_points()
+        if self.log.append(lambda state: {"type": "retry"} if state.is_fruitless else None):
+            logger.warning("No trial of experiment %r has succeeded, so they are tried again.", self.name)
+
+    @property
+    def state(self) -> ExperimentState:
+        return self.log.state
+
+    @property
+    def is_asked_to_stop(self) -> bool:
+        """By `det-lite stop`, as far as the log has been read. A start by hand overrules earlier requests."""
+        return self._is_of_stopped_job or self.state.stops != self._stops
+
+    def require_exclusive_writes(self) -> None:
+        if not self.exclusive:
+            raise errors.StorageError(
+                f"{self.store.url} ignores create-only writes, so several workers could take the same "
+                "trial. Run one worker, or use other storage."
+            )
+
+    def _refuse_earlier_runs(self) -> None:
+        """A trial would resume such a run with other hparams, and retention would delete its checkpoints."""
+        for run in lookup.run_names(self.store):
+            if names.is_run_of(self.name, run) and _is_taken(open_log(self.store, run).state):
+                self.log.refresh()
+                if self.state.about:  # another worker has just begun it
+                    return
+                raise BadExperiment(
+                    f"Experiment {self.name!r} is new to {self.store.url}, but there is already a run "
+                    f"{run!r}, as one of its trials would be called. Choose another name, as with "
+                    "--config name=NEW, or remove such runs with det-lite gc --remove."
+                )
+
+    def _check_points(self) -> None:
+        """The log holds no search space, so its reader cannot do this."""
+        state, dimensions = self.state, self.file.space.dimensions
+        trials: list[OpenTrial | Result] = [*state.open.values(), *state.leaders, *state.recent]
+        for trial in trials:
+            if len(trial.point) != len(dimensions) or not all(
+                dimension.low <= value <= dimension.high
+                for dimension, value in zip(dimensions, trial.point, strict=True)
+            ):
+                cause = f"trial {trial.number} lies outside the search space"
+                raise codec.damaged(self.store, self.log.prefix, cause)
+
+    def _propose_plan(self, state: ExperimentState) -> Entry | None:
+        if not state.about:
+            seed = self.file.config.reproducibility.experiment_seed
+            about = {
+                "name": self.name,
+                "seed": int.from_bytes(os.urandom(4), "big") >> 1 if seed is None else seed,
+                "warm_start": self._pin_warm_start(),
+            }
+            plan = make_plan(self.file)
+        elif self._has_allowed_change(state):
+            about, plan = state.about, make_plan(self.file, state.plan)
+        else:
+            return None
+        return {"type": "plan", "plan": plan._asdict(), "about": {**about, "config": self._recorded}}
+
+    def _pin_warm_start(self) -> str | None:
+        """Once for all trials: a pin for each would make every trial dearer than the one before."""
+        source = self.file.config.searcher.source_checkpoint_uuid
+        if source is not None:
+            catalog.Catalog(self.store).pin(source, f"warm start of experiment {self.name}")
+        return source
+
+    def _has_allowed_change(self, state: ExperimentState) -> bool:
+        changes = hparams.differences(state.about["config"], self._recorded)
+        if not changes:
+            return False
+        if state.is_fruitless and all(key.partition(".")[0] in _MENDABLE for key in changes):
+            return True
+        if changes.keys() == {_MAX_TRIALS}:
+            before, now = changes[_MAX_TRIALS]
+            if isinstance(before, int) and isinstance(now, int) and now > before:
+                return True
+        lines = "".join(f"\n  {hparams.describe({key: change})}" for key, change in changes.items())
+        raise ExperimentChanged(
+            f"Experiment {self.name!r} in {self.store.url} began with another config:{lines}\n"
+            f"Restore that, or choose another name, as with --config name=NEW. Only {_MAX_TRIALS} may "
+            "change, and only upwards."
+        )
+
+    def _append(self, propose: Callable[[ExperimentState], Entry | None]) -> bool:
+        with self.log.lock:
+            self.log.refresh()
+            return self.log.append(propose)
+
+    def take(self, worker: dict[str, Any], gone: Container[str] = ()) -> OpenTrial | None:
+        """An interrupted trial, else a new one, if there is room. `gone` has the ids of dead workers."""
+        number = 0
+
+        def propose(state: ExperimentState) -> Entry | None:
+            nonlocal number
+            if self.is_asked_to_stop:
+                return None
+            for number, trial in state.open.items():
+                if trial.worker is None or trial.worker["id"] in gone:
+                    return {"type": "claim", "trial": number, "worker": worker}
+            if (bracket := state.bracket_with_room()) is None:
+                return None
+            number = state.created + 1
+            point = self._point(state, number)
+            return {"type": "create", "trial": number, "bracket": bracket, "point": point, "worker": worker}
+
+        with self.log.lock:
+            return self.state.open[number] if self._append(propose) else None
+
+    def _point(self, state: ExperimentState, trial: int) -> Point:
+        space = self.file.space
+        if self.file.config.searcher.name == "grid":
+            return space.grid_point(trial)
+        if state.plan.observes:
+            return tpe.suggest(space, state, trial)
+        return space.random_point(state.about["seed"], trial)
+
+    def release(self, trial: OpenTrial) -> None:
+        """Leave an unfinished trial to the next worker."""
+        entry = {"type": "release", "trial": trial.number}
+        self._append(lambda state: entry if _is_current(state, trial) else None)
+
+    def end(self, trial: OpenTrial, outcome: str) -> tuple[OpenTrial, str] | None:
+        """Returns the trial as it last was and its outcome, or None if another worker has taken it."""
+        ended = trial, outcome
+
+        def propose(state: ExperimentState) -> Entry | None:
+            nonlocal ended
+            if not _is_current(state, trial):
+                return None
+            last = state.open[trial.number]
+            ended = last, "stopped" if outcome == "completed" and state.has_lost(last) else outcome
+            return {"type": "end", "trial": trial.number, "outcome": ended[1]}
+
+        return ended if self._append(propose) else None
+
+    def finish(self) -> None:
+        """Once every trial has ended, apply retention and record the result. Any worker may, or several."""
+        with self.log.lock:
+            state, length = self.state, self.log.length
+            if not state.is_over or state.is_fruitless or state.finish is not None:
+                return
+            runs = [names.run_name(self.name, number) for number in range(1, state.created + 1)]
+            best_run = names.run_name(self.name, state.leaders[0].number) if state.leaders else None
+        policy = self.file.config.checkpoint_storage
+        saves = retention.Saves(policy.save_experiment_best, policy.save_trial_best, policy.save_trial_latest)
+        retention.apply(self.store, runs, saves, state.plan, exclusive=self.exclusive)
+        best = retention.best_checkpoint(self.store, best_run, state.plan) if best_run else None
+        entry = {"type": "finish", "finish": {"checkpoint": best}}
+        self._append(lambda _: entry if self.log.length == length else None)
+
+
+def _is_taken(run: RunState) -> bool:
+    return bool(run.attempts) or run.removing is not None
+
+
+def _follows(earlier: Holder) -> bool:
+    """Whether a scheduler began this process by itself: as a restart of that job, or a task of its array."""
+    me = Holder.current()
+    if me.job is None or earlier.job in (None, me.job):
+        return me.is_restart_of(earlier)
+    return _ARRAY_TASK.sub(r"\1", me.job) == _ARRAY_TASK.sub(r"\1", earlier.job or "")
+
+
+def _is_current(state: ExperimentState, trial: OpenTrial) -> bool:
+    now = state.open.get(trial.number)
+    return now is not None and (now.claims, now.worker) == (trial.claims, trial.worker)

@@ -1,0 +1,99 @@
+"""Stopping and removing an experiment from outside, with only its name and its storage."""
+
+import logging
+import time
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.record.log import codec
+from determined_lite._internal.record.log.append_log import Entry
+from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.log.shapes import HEARTBEAT
+from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.search import names
+from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.storage.store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+
+def trial_runs(store: ObjectStore, experiment: str, *, half_removed: bool = False) -> list[str]:
+    """In the trials' order. `half_removed` admits what a removal has left."""
+
+    def is_trial(run: str) -> bool:
+        try:
+            state = open_log(store, run).state
+        except lookup.UNREADABLE as error:
+            logger.warning("Leaving out run %r: %s", run, error)
+            return False
+        if state.attempts:
+            return state.about.get("experiment") == experiment
+        return half_removed and bool(state.removing and state.removing.get("trial"))
+
+    runs = [run for run in lookup.run_names(store) if names.is_run_of(experiment, run)]
+    runs.sort(key=lambda run: (len(run), run))
+    return [run for run, fits in zip(runs, lookup.for_each(store, is_trial, runs), strict=True) if fits]
+
+
+def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:
+    return errors.RunNotFound(f"There is no experiment {experiment!r} in {store.url}. Give its whole name.")
+
+
+class Managed:
+    """An experiment as it stood when this was made."""
+
+    def __init__(self, store: ObjectStore, name: str) -> None:
+        self.name = name
+        self._store = store
+        self._log = names.open_log(store, name, exclusive=False, outlives_removal=True)
+        self._log.check_complete()
+        self._length = self._log.length
+
+    @property
+    def state(self) -> ExperimentState:
+        return self._log.state
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.state.about)
+
+    def live_workers(self) -> list[Holder]:
+        """Those that now hold a trial. It is a quick guess, which trusts the clocks."""
+        self._log.refresh()
+        return [
+            Holder.stored(worker["holder"]) for worker in _workers(self.state) if self._seems_alive(worker)
+        ]
+
+    def _seems_alive(self, worker: dict[str, Any]) -> bool:
+        if (running := Holder.stored(worker["holder"]).is_running_here()) is not None:
+            return running
+        try:
+            heartbeat = codec.read(self._store, names.worker_key(self.name, worker["id"]), HEARTBEAT)
+        except lookup.UNREADABLE:
+            return False
+        return bool(heartbeat and time.time() - heartbeat["time"] <= 2 * worker["lease"])
+
+    def request_stop(self) -> bool:
+        """False if it has ended."""
+
+        def propose(state: ExperimentState) -> Entry | None:
+            if not state.about or state.is_over:
+                return None
+            return {"type": "stop", "holders": [worker["holder"] for worker in _workers(state)]}
+
+        return self._log.append(propose)
+
+    def remove(self) -> None:
+        """Free its name, and fence its workers. Its trials' runs are not touched."""
+        # Listed first, so that none belongs to a later experiment of this name.
+        heartbeats = [item.key for item in self._store.list(names.workers_folder(self.name))]
+        if not self._log.append(lambda _: {"type": "remove"} if self._log.length == self._length else None):
+            raise errors.RunInUse(
+                f"Experiment {self.name!r} has changed since the plan was made, so nothing was deleted."
+            )
+        self._store.delete_many(heartbeats)
+
+
+def _workers(state: ExperimentState) -> list[dict[str, Any]]:
+    return list({trial.worker["id"]: trial.worker for trial in state.open.values() if trial.worker}.values())

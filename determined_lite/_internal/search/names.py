@@ -1,0 +1,61 @@
+"""What an experiment's name leads to: its log, and its trials' runs and seeds."""
+
+import re
+
+import xxhash
+
+from determined_lite import errors
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.log.append_log import Entry, Log
+from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.storage.store import ObjectStore
+
+ExperimentLog = Log[ExperimentState]
+
+
+def folder_name(experiment: str) -> str:
+    """Determined's names are free text."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]+|\.\.+|^\.", "_", experiment)[:100]
+    return plain if plain == experiment else f"{plain}-{xxhash.xxh32_hexdigest(experiment.encode())}"
+
+
+def prefix(experiment: str) -> str:
+    return f"{layout.EXPERIMENTS}/{folder_name(experiment)}"
+
+
+def workers_folder(experiment: str) -> str:
+    return f"{prefix(experiment)}/workers"
+
+
+def worker_key(experiment: str, worker_id: str) -> str:
+    """Where that worker's heartbeat is."""
+    return f"{workers_folder(experiment)}/{worker_id}.json"
+
+
+def open_log(
+    store: ObjectStore, experiment: str, *, exclusive: bool = True, outlives_removal: bool = False
+) -> ExperimentLog:
+    """Once open it does not read past a removal, so no worker or trial joins a later experiment unawares."""
+    is_fenced = False
+
+    def check(state: ExperimentState, entry: Entry) -> None:
+        state.check(entry)
+        if is_fenced and entry["type"] == "remove":
+            raise errors.Superseded(f"Experiment {experiment!r} has been removed from {store.url}.")
+
+    log = Log(store, prefix(experiment), ExperimentState, exclusive=exclusive, check=check)
+    is_fenced = not outlives_removal
+    return log
+
+
+def run_name(experiment: str, trial: int) -> str:
+    return f"{folder_name(experiment)}-trial-{trial}"
+
+
+def is_run_of(experiment: str, run: str) -> bool:
+    number = run.rpartition("-")[2]
+    return number.isdecimal() and run == run_name(experiment, int(number))
+
+
+def trial_seed(experiment_seed: int, trial: int) -> int:
+    return xxhash.xxh32_intdigest(f"{experiment_seed} {trial}".encode()) >> 1

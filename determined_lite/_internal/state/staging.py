@@ -1,0 +1,141 @@
+"""The one copy of the state that a save works from."""
+
+import contextlib
+import logging
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from determined_lite._internal.state import dtypes
+
+logger = logging.getLogger(__name__)
+
+_MADV_WIPEONFORK = 18  # Linux's; the mmap module has no name for it
+
+
+class Slot(NamedTuple):
+    """The place of one tensor or array in the staging memory."""
+
+    entry: str
+    name: str  # unique within the entry
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+# A tensor's entry, name, dtype, shape and device. An array's device is None.
+Description = tuple[str, str, str, Sequence[int], Any]
+
+
+class Staging:
+    """One block of memory, laid out anew only when the state's tensors change in kind or shape."""
+
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.memory = memoryview(b"")
+        self._descriptions: list[Description] | None = None
+        self._views: list[Any] = []
+        self._arrays: list[int] = []
+        self._on_host: list[int] = []
+        self._on_device: list[int] = []
+        self._pinned: int | None = None
+
+    def fill(self, descriptions: list[Description], values: Sequence[Any]) -> None:
+        """Copy `values`. When this returns, changing them cannot affect the copy."""
+        if descriptions != self._descriptions:
+            self._lay_out(descriptions)
+        views = self._views
+        for index in self._arrays:
+            views[index][...] = values[index]
+        if not self._on_host and not self._on_device:
+            return
+        torch = dtypes.import_torch()
+        gpus = {device for index in self._on_device if (device := values[index].device).type == "cuda"}
+        with torch.inference_mode():
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)  # Another stream may still be writing to the state.
+            for index in self._on_device:
+                views[index].copy_(values[index], non_blocking=values[index].is_cuda)
+            if on_host := self._on_host:
+                torch._foreach_copy_(
+                    [views[index] for index in on_host], [values[index] for index in on_host]
+                )
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
+
+    def release(self) -> None:
+        self._unpin()
+        self.slots, self._views, self._descriptions = [], [], None
+        self.memory = memoryview(b"")
+
+    def _lay_out(self, descriptions: list[Description]) -> None:
+        self._views, self._descriptions = [], None
+        self.slots = _place(descriptions)
+        self._arrays, self._on_host, self._on_device = [], [], []
+        for index, (*_, device) in enumerate(descriptions):
+            if device is None:
+                self._arrays.append(index)
+            else:
+                (self._on_host if device.type == "cpu" else self._on_device).append(index)
+        size = max(sum(slot.size for slot in self.slots), 1)
+        if not size <= len(self.memory) <= 2 * size:
+            self._unpin()
+            self.memory = memoryview(b"")  # Never two copies at once.
+            self.memory = _allocate(size)
+        if self._pinned is None and any(descriptions[index][-1].type == "cuda" for index in self._on_device):
+            self._pin()
+        self._views = [
+            dtypes.view(self.memory, slot.offset, slot.dtype, slot.shape, slot.size) for slot in self.slots
+        ]
+        self._descriptions = descriptions
+
+    def _pin(self) -> None:
+        """Page-lock the block. torch's own pinned allocator would round it up to a power of two."""
+        torch = dtypes.import_torch()
+        address = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
+        for_all_gpus = 1  # cudaHostRegisterPortable
+        status = int(torch.cuda.cudart().cudaHostRegister(address, len(self.memory), for_all_gpus))
+        if status == 0:
+            self._pinned = address
+            return
+        logger.warning("Cannot pin memory for checkpoints (CUDA error %d), so saves will be slower.", status)
+        # CUDA reports the error once more, at the next kernel launch. Let that be ours.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+
+    def _unpin(self) -> None:
+        address, self._pinned = self._pinned, None
+        if address is not None:
+            dtypes.import_torch().cuda.cudart().cudaHostUnregister(address)
+
+
+def _place(descriptions: list[Description]) -> list[Slot]:
+    """Slots with no gaps, as safetensors demands. Wide types come first, which keeps all of them aligned."""
+    slots: dict[int, Slot] = {}
+    taken = {(entry, "__metadata__") for entry in {description[0] for description in descriptions}}
+    offset = 0
+    for index in sorted(
+        range(len(descriptions)), key=lambda index: -dtypes.alignment(descriptions[index][2])
+    ):
+        entry, name, dtype, shape, _ = descriptions[index]
+        name = (name or entry).encode(errors="replace").decode()
+        while (entry, name) in taken:
+            name += "'"
+        taken.add((entry, name))
+        size = math.prod(shape) * dtypes.item_size(dtype)
+        slots[index] = Slot(entry, name, dtype, tuple(shape), offset, size)
+        offset += size
+    return [slots[index] for index in range(len(slots))]
+
+
+def _allocate(size: int) -> memoryview:
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        # Huge pages speed up the first copy. A block shared with forked workers would be duplicated.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                block.madvise(advice)
+    return memoryview(block)

@@ -1,0 +1,1 @@
+"""Requests to stop, and errors that background threads leave for the training thread."""

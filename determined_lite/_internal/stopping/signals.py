@@ -1,0 +1,133 @@
+"""Turning signals into stop requests."""
+
+import contextlib
+import faulthandler
+import logging
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
+
+logger = logging.getLogger(__name__)
+
+# Launchers pass a signal on more than once, and the repeats must not interrupt the way out.
+_REPEAT_SECONDS = 5.0
+
+_installed: list["StopSignals"] = []
+
+
+class SignalExit(SystemExit):
+    """Ends a script that has never called `should_preempt()`, with the exit code that a shell expects."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(128 + signum)
+        self.signal_name = signal.Signals(signum).name
+
+    def __str__(self) -> str:
+        return f"{self.signal_name} came before the first should_preempt()"
+
+
+def configured_signals() -> list[signal.Signals]:
+    text = os.environ.get("DET_LITE_STOP_SIGNALS", "SIGTERM,SIGUSR2,SIGINT")
+    names = ["SIG" + word.upper().removeprefix("SIG") for word in text.replace(",", " ").split()]
+    for name in names:
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+            raise ValueError(
+                f"DET_LITE_STOP_SIGNALS names {name}, which is not a signal that can be handled. "
+                "Give a list such as SIGTERM,SIGUSR1."
+            )
+    return list({signal.Signals[name] for name in names})
+
+
+class StopSignals:
+    # A signal that came after one context's last question still stands for the process's next one.
+    _unheard = False
+
+    def __init__(self, interruptions: Interruptions) -> None:
+        self.graceful = False  # true once the script asks about preemption, or is leaving anyway
+        self._interruptions = interruptions
+        self._signals = configured_signals()
+        self._previous: dict[signal.Signals, Any] = {}
+        self._dumps_stacks = False
+        self._interrupted = False
+        self._last_exit = -math.inf
+        self._exit: SignalExit | None = None
+        self.passed_on = False  # to the script's own handler
+
+    def install(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            logger.warning(
+                "core.init() is not on the main thread, so it cannot handle signals: SIGTERM will end the "
+                "process without a last save."
+            )
+            return
+        _installed.append(self)
+        if StopSignals._unheard:
+            self._interruptions.request_stop(StopReason.SIGNAL)
+        for signum in self._signals:
+            self._previous[signum] = signal.signal(signum, self._handle)
+        if signal.SIGUSR1 not in self._signals and len(_installed) == 1:
+            # In C, so that it also works while the main thread is stuck. Descriptor 2 outlives sys.stderr.
+            faulthandler.register(signal.SIGUSR1, file=2, chain=callable(signal.getsignal(signal.SIGUSR1)))
+            self._dumps_stacks = True
+
+    def note_heard(self) -> None:
+        StopSignals._unheard = False
+
+    def restore(self) -> None:
+        if self not in _installed or threading.current_thread() is not threading.main_thread():
+            return
+        _installed.remove(self)
+        for signum, previous in self._previous.items():
+            if signal.getsignal(signum) == self._handle:  # else the script has set its own since
+                signal.signal(signum, signal.SIG_DFL if previous is None else previous)
+        if self._dumps_stacks:
+            faulthandler.unregister(signal.SIGUSR1)
+
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
+        previous = self._previous.get(signal.Signals(signum))
+        if not self.graceful and callable(previous) and previous is not signal.default_int_handler:
+            # A script that never asks, and has a handler of its own, stops by that.
+            reason = StopReason.INTERRUPT if signum == signal.SIGINT else StopReason.SIGNAL
+            self._interruptions.request_stop(reason)
+            self.passed_on = True
+            previous(signum, frame)
+            return
+        if signum == signal.SIGINT:
+            repeated, self._interrupted = self._interrupted, True
+            self._interruptions.request_stop(StopReason.INTERRUPT)
+            if repeated:
+                raise KeyboardInterrupt
+            if not self.graceful:
+                return self._interruptions.end_script(KeyboardInterrupt())
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nStopping at the next should_preempt(). Press Ctrl-C again to interrupt.\n")
+            return
+        first = not self._interruptions.reason
+        self._interruptions.request_stop(StopReason.SIGNAL)
+        if self.graceful:
+            StopSignals._unheard |= first
+        elif time.monotonic() - self._last_exit > _REPEAT_SECONDS:
+            self._last_exit, self._exit = time.monotonic(), SignalExit(signum)
+            self._interruptions.checks.append(self._exit_again_if_lost)
+            self._interruptions.end_script(self._exit)
+
+    def _exit_again_if_lost(self) -> None:
+        """Python drops an exception that is raised inside a finalizer or a weak reference's callback."""
+        if self._exit and not self.graceful and sys.exc_info()[1] is None:
+            raise self._exit
+
+
+def _restore_in_child() -> None:
+    """Nothing in a forked child reads the flag, so our handlers would make it deaf to `terminate()`."""
+    for signals in _installed[::-1]:
+        signals.restore()
+
+
+os.register_at_fork(after_in_child=_restore_in_child)

@@ -1,0 +1,190 @@
+"""Storing a checkpoint's files, in parallel, and learning their digests on the way."""
+
+import contextlib
+import functools
+import os
+import pathlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import BinaryIO
+
+from determined_lite import errors
+from determined_lite._internal.storage.parallel import Task, run_all
+from determined_lite._internal.storage.paths import parents_of
+from determined_lite._internal.storage.store import ObjectStore, PartedUpload, check_key
+from determined_lite._internal.storage.stores import filesystem
+from determined_lite._internal.storage.stores.filesystem import explained
+from determined_lite._internal.storage.transfer import content as transfer_content
+from determined_lite._internal.storage.transfer.content import Content, FileEntry, Source
+from determined_lite._internal.storage.transfer.progress import Progress
+
+DISK_WORKERS = 16
+NETWORK_WORKERS = 64
+
+_WRITEBACK_BYTES = 32 << 20
+
+
+def describe(path: str, source: Source) -> FileEntry:
+    """The entry that `source` would get, without storing it."""
+    if path.endswith("/"):
+        return FileEntry(path, 0, None)
+    return transfer_content.entry_for(path, transfer_content.content_of(source).chunks())
+
+
+def upload(store: ObjectStore, prefix: str, sources: Mapping[str, Source]) -> list[FileEntry]:
+    """Store each source at `<prefix>/<path>`, durably."""
+    entries = {check_key(path): FileEntry(path, 0, None) for path in sources}
+    files = {
+        path: transfer_content.content_of(source)
+        for path, source in sources.items()
+        if not path.endswith("/")
+    }
+    progress = Progress(f"Uploading {prefix}", sum(content.size for content in files.values()))
+    folder = store.local_path(prefix)
+    if folder is None:
+        _to_bucket(store, prefix, files, entries, progress)
+    else:
+        _to_folder(folder, files, entries, progress)
+    return [*entries.values()]
+
+
+def seal(folder: pathlib.Path, paths: Iterable[str]) -> list[FileEntry]:
+    """Make files that were written straight into a store's folder durable, and describe them."""
+    entries = {check_key(path): FileEntry(path, 0, None) for path in paths}
+
+    def digest(path: str) -> None:
+        entries[path] = describe(path, folder / path)
+
+    def flush(path: str) -> None:
+        with explained("write", folder / path), (folder / path).open("rb") as file:
+            os.fsync(file.fileno())
+
+    # The disk and the processor work at the same time, also on a single file.
+    files = [path for path in entries if not path.endswith("/")]
+    tasks = [Task(functools.partial(step, path)) for path in files for step in (flush, digest)]
+    run_all([*tasks, *_syncs([folder.parent, *_folders(folder, entries)])], DISK_WORKERS)
+    return [*entries.values()]
+
+
+def _folders(root: pathlib.Path, paths: Iterable[str]) -> list[pathlib.Path]:
+    paths = [*paths]
+    return [root / path for path in sorted({"", *parents_of(paths), *(p for p in paths if p.endswith("/"))})]
+
+
+def _syncs(folders: Iterable[pathlib.Path]) -> list[Task]:
+    def sync(folder: pathlib.Path) -> None:
+        with explained("write", folder):
+            filesystem.sync_folder(folder)
+
+    return [Task(functools.partial(sync, folder)) for folder in folders]
+
+
+def _to_folder(
+    root: pathlib.Path, files: Mapping[str, Content], entries: dict[str, FileEntry], progress: Progress
+) -> None:
+    def write(path: str) -> None:
+        with explained("write", root / path), filesystem.swapping(root / path, sync=True) as file:
+            entries[path] = transfer_content.entry_for(path, _written(file, files[path].chunks(), progress))
+
+    folders = _folders(root, entries)
+    with explained("write", root):
+        filesystem.make_folder(root)
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+    progress.run([Task(functools.partial(write, path)) for path in files], DISK_WORKERS)
+    run_all(_syncs(folders), DISK_WORKERS)
+
+
+def _written(
+    file: BinaryIO, chunks: Iterable[bytes | memoryview], progress: Progress
+) -> Iterator[bytes | memoryview]:
+    start = end = 0
+    for chunk in chunks:
+        end += file.write(chunk)
+        yield chunk
+        progress.advance(len(chunk))
+        if end - start >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what is written so far, which leaves the final fsync little to do.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+            start = end
+
+
+def _to_bucket(
+    store: ObjectStore,
+    prefix: str,
+    files: Mapping[str, Content],
+    entries: dict[str, FileEntry],
+    progress: Progress,
+) -> None:
+    uploads = {path: _FileUpload(store, f"{prefix}/{path}", files[path], progress) for path in files}
+    # The largest go first, so that no long request is left running alone at the end.
+    tasks = [task for path in sorted(files, key=lambda p: -files[p].size) for task in uploads[path].tasks()]
+    for empty_folder in entries.keys() - files.keys() - parents_of(entries):
+        tasks.append(Task(functools.partial(store.put, f"{prefix}/{empty_folder}", b"")))
+    with _aborting(uploads.values()):
+        progress.run(tasks, NETWORK_WORKERS)
+    for path, finished in uploads.items():
+        entries[path] = FileEntry(path, files[path].size, finished.digest.hexdigest())
+
+
+def upload_file(store: ObjectStore, key: str, path: pathlib.Path) -> None:
+    """Send one file to a bucket, with no progress bar."""
+    sending = _FileUpload(store, key, transfer_content.FileContent(path), Progress(key, 0))
+    with _aborting([sending]):
+        run_all(sending.tasks(), NETWORK_WORKERS)
+
+
+@contextlib.contextmanager
+def _aborting(uploads: Iterable["_FileUpload"]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        # What cannot be aborted now goes when the prefix is deleted.
+        with contextlib.suppress(errors.StorageError):
+            for unfinished in uploads:
+                unfinished.abort()
+        raise
+
+
+class _FileUpload:
+    """Each byte is read once, so the digest is that of what was sent."""
+
+    def __init__(self, store: ObjectStore, key: str, content: Content, progress: Progress) -> None:
+        self._store = store
+        self._key = key
+        self._content = content
+        self._progress = progress
+        self._parts = transfer_content.split(content.size, store.part_size(content.size))
+        self._sent = 0
+        self._parted: PartedUpload | None = None
+        self._lock = threading.Lock()
+        self.digest = transfer_content.PartsDigest()
+
+    def tasks(self) -> Iterator[Task]:
+        for index, (start, end) in enumerate(self._parts):
+            yield Task(functools.partial(self._send, index), end - start)
+
+    def abort(self) -> None:
+        if self._parted is not None:
+            self._parted.abort()
+
+    def _send(self, index: int) -> None:
+        start, end = self._parts[index]
+        with self.digest.guarded():
+            pieces = self._content.read(start, end)
+            if index == 0 and len(self._parts) > 1:
+                self._parted = self._store.begin_upload(self._key)
+            if not self.digest.add(index, pieces):
+                return
+        if self._parted is None:
+            self._store.put_pieces(self._key, pieces)
+        else:
+            self._parted.put_part(index, pieces)
+            with self._lock:
+                self._sent += 1
+                last = self._sent == len(self._parts)
+            if last:
+                self._parted.complete(len(self._parts))
+                self._parted = None
+        self._progress.advance(end - start)

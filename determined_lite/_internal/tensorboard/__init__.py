@@ -1,0 +1,1 @@
+"""Writing TensorBoard's event files, and keeping them in storage."""

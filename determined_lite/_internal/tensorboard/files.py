@@ -1,0 +1,137 @@
+"""Finding local TensorBoard files, and storing them without sending the same bytes twice."""
+
+import contextlib
+import os
+import pathlib
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from determined_lite._internal.storage import staging
+from determined_lite._internal.storage.store import ObjectStore, check_key
+from determined_lite._internal.storage.stores import filesystem
+
+Selector = Callable[[pathlib.Path], bool]
+Mangler = Callable[[pathlib.Path, int], pathlib.Path]
+
+# Files and folders of our own bookkeeping, which are never synced.
+PRIVATE_PREFIX = ".det-lite-"
+
+
+class LocalFile(NamedTuple):
+    """A file as it was when listed. It compares equal for as long as the file is unchanged."""
+
+    modified: float
+    path: pathlib.Path
+    size: int
+    inode: int
+
+
+def scan(folder: pathlib.Path, selector: Selector | None = None) -> list[LocalFile]:
+    """The selected files at any depth, least recently changed first."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(PRIVATE_PREFIX)]
+        for name in names:
+            path = pathlib.Path(parent, name)
+            try:
+                status = path.stat()
+            except FileNotFoundError:
+                continue
+            ordinary = stat.S_ISREG(status.st_mode) and not name.startswith(PRIVATE_PREFIX)
+            if ordinary and (selector is None or selector(path)):
+                found.append(LocalFile(status.st_mtime, path, status.st_size, status.st_ino))
+    return sorted(found)
+
+
+def mangle(relative: pathlib.Path, mangler: Mangler | None, rank: int) -> pathlib.Path:
+    if mangler is None:
+        return relative
+    mangled = pathlib.Path(mangler(relative, rank))
+    try:
+        check_key(mangled.as_posix())
+    except ValueError:
+        raise ValueError(
+            f"The mangler turned {relative} into {mangled}, which is outside the TensorBoard folder. "
+            "Return a relative path without '..'."
+        ) from None
+    return mangled
+
+
+@contextlib.contextmanager
+def unless_removed(file: LocalFile) -> Iterator[None]:
+    """Writers rename and delete their temporary files while we sync."""
+    try:
+        yield
+    except Exception:
+        if file.path.exists():
+            raise
+
+
+def insist(task: Callable[[], None]) -> None:
+    """Try a few times what may get no later chance. S3's plain upload call does not retry by itself."""
+    for pause in (0.1, 0.4, 1.5):
+        try:
+            return task()
+        except (OSError, ValueError):  # The store has already retried, or retrying is no use.
+            raise
+        except Exception:
+            time.sleep(pause)
+    task()
+
+
+def part_key(key: str, offset: int) -> str:
+    return f"{key}.{offset:015d}" if offset else key
+
+
+class GrowingFile:
+    """A stored event file that a running TensorBoard can follow.
+
+    TensorBoard does not notice when a file is swapped for a longer one. So in a folder the file
+    grows in place, and in a bucket each addition is an object that sorts after the one before.
+    """
+
+    def __init__(self, store: ObjectStore, key: str) -> None:
+        self._store = store
+        self._key = key
+        self._part_start = 0
+        self.size = 0
+
+    def append(self, data: bytes) -> None:
+        """Add whole records. After a failure, call it again with data that begins the same."""
+        path = self._store.local_path(part_key(self._key, self._part_start))
+        if path is None:
+            self._put_part(data)
+        else:
+            with filesystem.explained("write", path):
+                self._write_in_place(path, data)
+        self.size += len(data)
+
+    def _put_part(self, data: bytes) -> None:
+        key = part_key(self._key, self.size)
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = staging.make_folder(self._store.temp_dir)
+                stack.callback(staging.discard, folder)
+                (folder / "part").write_bytes(data)
+            except OSError:
+                # Saves commit with a full local disk, so the curves up to them must get through too.
+                self._store.put(key, data)
+            else:
+                self._store.put_file(folder / "part", key)
+
+    def _write_in_place(self, path: pathlib.Path, data: bytes) -> None:
+        if self.size > self._part_start and not path.exists():
+            # It was deleted, and writing at the old offset would leave a gap that no loader crosses.
+            self._part_start = self.size
+            path = path.with_name(part_key(self._key, self.size).rpartition("/")[2])
+        offset = self.size - self._part_start
+        filesystem.make_folder(path.parent)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+            file.truncate()  # An earlier file of this name may have been longer.
+            os.fsync(file.fileno())
+        if offset == 0:
+            filesystem.sync_folder(path.parent)

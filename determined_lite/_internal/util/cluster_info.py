@@ -1,0 +1,57 @@
+"""What a training process knows about the task that it runs in."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+@dataclasses.dataclass
+class TrialInfo:
+    """The trial's identity and hyperparameters. `trial_seed` is the same in every attempt."""
+
+    trial_id: int
+    experiment_id: int
+    trial_seed: int
+    hparams: dict[str, Any]
+    # Scripts written for Determined read these, private as they are.
+    _config: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    _steps_completed: int = dataclasses.field(default=0, repr=False)
+    _trial_run_id: int = dataclasses.field(default=1, repr=False)
+
+
+@dataclasses.dataclass(kw_only=True)
+class ClusterInfo:
+    """Determined's `ClusterInfo`, plus the name of the run and the number of this attempt, from 1."""
+
+    cluster_id: str
+    task_id: str
+    allocation_id: str
+    run_name: str
+    attempt: int
+    task_type: str = "TRIAL"
+    agent_id: str = ""
+    master_url: str = ""
+    master_cert_name: str | None = None
+    master_cert_file: str | None = None
+    session_token: str = dataclasses.field(default="", repr=False)
+    slot_ids: list[int] = dataclasses.field(default_factory=lambda: [0])
+    gpu_uuids: list[str] = dataclasses.field(default_factory=list)
+    container_addrs: list[str] = dataclasses.field(default_factory=lambda: ["127.0.0.1"])
+    container_slot_counts: list[int] = dataclasses.field(default_factory=lambda: [1])
+    container_rank: int = 0
+    user_data: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _trial: TrialInfo | None = dataclasses.field(default=None, repr=False)
+    # Finding the newest good checkpoint means reading it, which scripts that call resume() never need.
+    _find_latest_checkpoint: Callable[[], str | None] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def latest_checkpoint(self) -> str | None:
+        """The newest checkpoint that was whole when this attempt began, else the warm start, else None."""
+        return self._find_latest_checkpoint()
+
+    @property
+    def trial(self) -> TrialInfo:
+        if self._trial is None:
+            raise RuntimeError(f"a task of type {self.task_type} has no trial; check task_type first")
+        return self._trial

@@ -1,1 +1,0 @@
-"""The durable record of runs: logs, manifests, metric history and retention."""
