@@ -91,7 +91,7 @@ def simulated_rank(size, calls, rank):
         rank=rank, size=size, local_rank=rank, local_size=size, cross_rank=0, cross_size=1
     )
     preempt = core.PreemptContext(
-        ranks._team, core.PreemptMode.WorkersAskChief, Interruptions(), lambda: None
+        ranks._groups, core.PreemptMode.WorkersAskChief, Interruptions(), lambda: None
     )
     preempt._started = True  # start() is for the main thread
     start = time.perf_counter()

@@ -25,7 +25,7 @@ from determined_lite._internal.launch.trial_job import trial_job
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import load_experiment
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
-from determined_lite._internal.search.worker_heartbeat import Presence
+from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
 from determined_lite._internal.storage.locate import open_store
 from tests.support import servers, stores
 from tests.support.offline import OFFLINE_ENVIRONMENT
@@ -98,7 +98,7 @@ def race(folder, arguments):
 
 def enter_without_running(experiment, until):
     """Give the log the entries that trials up to `until` would have left."""
-    worker = Presence(experiment.store, experiment.name).worker
+    worker = WorkerHeartbeat(experiment.store, experiment.name).worker
     while experiment.state.created < until:
         trial = experiment.take(worker)
         spec = TrialSpec(**trial_job(experiment, trial, CPU, {}).trial)

@@ -12,7 +12,7 @@ from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.maintenance import gc_plan
 from determined_lite._internal.maintenance.gc import carry_out
 from determined_lite._internal.maintenance.gc_plan import Item
-from determined_lite._internal.maintenance.gc_rules import Wishes
+from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import management
@@ -73,7 +73,7 @@ def gc(
     store = open_store(storage)
     doomed = _removable_experiment(store, experiment) if remove and experiment is not None else None
     names = _scope(store, runs, experiment, remove=remove, exact=remove or bool(keep and yes))
-    plan = gc_plan.make_plan(store, names, Wishes(keep, remove, ignore_pins))
+    plan = gc_plan.make_plan(store, names, GcOptions(keep, remove, ignore_pins))
     if metric:
         end, reversal = ("largest", "") if larger_is_better else ("smallest", " (see --larger-is-better)")
         plan.notes.append(f"The best checkpoints are taken to be those with the {end} {metric}{reversal}.")

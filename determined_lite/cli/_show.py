@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.query.overview import Overview, Stint, overview, timeline
+from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.runs import lookup
@@ -64,7 +64,7 @@ def _provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | 
         return None
 
 
-def _headline(store: ObjectStore, run: Overview, state: RunState, stints: Sequence[Stint]) -> Pairs:
+def _headline(store: ObjectStore, run: Overview, state: RunState, stints: Sequence[AttemptSummary]) -> Pairs:
     stored = sum(commit.size for commit in state.checkpoints.values())
     total = sum(stint.seconds for stint in stints)
     saving = sum(stint.save_seconds or 0 for stint in stints)
@@ -102,7 +102,7 @@ def _origin(provenance: dict[str, Any]) -> Pairs:
     ]
 
 
-def _attempts(stints: Sequence[Stint]) -> list[str]:
+def _attempts(stints: Sequence[AttemptSummary]) -> list[str]:
     rows = [
         (
             stint.number,

@@ -15,7 +15,7 @@ from determined_lite._internal.checkpoint.files import CheckpointWriter
 from determined_lite._internal.checkpoint.registry import patiently
 from determined_lite._internal.checkpoint.save_handle import SaveHandle
 from determined_lite._internal.ranks.group import Group, Solo
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage.transfer import FileEntry, Selector
 
@@ -46,14 +46,14 @@ class CheckpointContext:
     def __init__(
         self,
         backend: Backend,
-        team: Team,
+        groups: ProcessGroups,
         interruptions: Interruptions,
         check: Callable[[], None],
         on_saved: Callable[[float], None],
     ) -> None:
         self._backend = backend
-        self._ledger = backend.ledger
-        self._team = team
+        self._registry = backend.registry
+        self._groups = groups
         self._check = check
         self._on_saved = on_saved
         self._interruptions = interruptions
@@ -109,8 +109,8 @@ class CheckpointContext:
 
             self._states = StateCheckpoints(
                 self._backend.store,
-                self._ledger,
-                self._team,
+                self._registry,
+                self._groups,
                 changed_hparams=self._backend.changed_hparams,
                 on_saved=self._on_saved,
                 on_resumed=self._on_resumed,
@@ -119,7 +119,7 @@ class CheckpointContext:
         return self._states
 
     def _on_resumed(self, step: int | None) -> None:
-        if self._team.world.rank != 0:  # the chief's ledger sees to its own
+        if self._groups.world.rank != 0:  # the chief's ledger sees to its own
             self._backend.events.resume_after(step)
 
     def upload(
@@ -153,7 +153,7 @@ class CheckpointContext:
     def _writing(self, method: str, shard: bool) -> Iterator[CheckpointWriter]:
         self._check()
         writer = CheckpointWriter(
-            self._backend.store, self._ledger, self._team, self._interruptions, method, shard
+            self._backend.store, self._registry, self._groups, self._interruptions, method, shard
         )
         self.wait()  # checkpoints are committed in the order in which they were asked for
         self._backend.reader.forget()
@@ -163,7 +163,7 @@ class CheckpointContext:
 
     def _note_saved(self, began: float) -> float:
         self._last_save = time.monotonic()
-        self._ledger.note_blocked(self._last_save - began)
+        self._registry.note_blocked(self._last_save - began)
         return self._last_save - began
 
     def download(
@@ -184,8 +184,8 @@ class CheckpointContext:
                 for folder in dict.fromkeys(targets):
                     self._patiently(lambda: self._backend.reader.download(checkpoint, entries, folder))  # noqa: B023
 
-            group.decide(call, fetch)
-            self._ledger.note_restored(storage_id)
+            group.run_on_chief(call, fetch)
+            self._registry.note_restored(storage_id)
 
     @contextlib.contextmanager
     def restore_path(
@@ -208,8 +208,8 @@ class CheckpointContext:
             def open_folder() -> pathlib.Path:
                 return stack.enter_context(self._backend.reader.opened(checkpoint, entries))
 
-            folder = group.decide(call, lambda: self._patiently(open_folder))
-            self._ledger.note_restored(storage_id)
+            folder = group.run_on_chief(call, lambda: self._patiently(open_folder))
+            self._registry.note_restored(storage_id)
             yield folder
             group.allgather(call, None)  # nobody reads the folder when it is removed
 
@@ -220,9 +220,9 @@ class CheckpointContext:
         """The ranks that read together, the checkpoint, and the files that any of them selects."""
         self._check()
         self.wait()
-        group = self._team.local if DownloadMode(mode) is DownloadMode.LocalWorkersShareDownload else Solo()
-        with self._ledger.holding(storage_id):
-            checkpoint = self._patiently(lambda: self._ledger.locate(storage_id))
+        group = self._groups.local if DownloadMode(mode) is DownloadMode.LocalWorkersShareDownload else Solo()
+        with self._registry.holding(storage_id):
+            checkpoint = self._patiently(lambda: self._registry.locate(storage_id))
             files = checkpoint.manifest.files
             chosen = {entry.path for entry in files if selector is None or selector(entry.path)}
             wishes = group.allgather(call, (storage_id, chosen))
@@ -240,13 +240,13 @@ class CheckpointContext:
     def get_metadata(self, storage_id: str) -> dict[str, Any]:
         """The metadata that a checkpoint was stored with. Any rank may call this alone."""
         self.wait()
-        return self._patiently(lambda: self._ledger.metadata(storage_id))
+        return self._patiently(lambda: self._registry.metadata(storage_id))
 
     def delete(self, storage_id: str) -> None:
         """Delete a checkpoint, even a pinned one. Deleting it again is no error. Call it on one rank."""
         self._check()
         self.wait()  # its successor may still be on its way
-        self._ledger.delete(storage_id)
+        self._registry.delete(storage_id)
 
     def is_due(self, seconds: float) -> bool:
         """Whether `seconds` have passed since the last save, or since the start.
@@ -256,8 +256,8 @@ class CheckpointContext:
         if not seconds >= 0:
             raise ValueError(f"is_due() takes a number of seconds that is 0 or more, not {seconds!r}")
         self._check()
-        due = self._team.world.rank == 0 and time.monotonic() - self._last_save >= seconds
-        return bool(self._team.world.maximum("checkpoint.is_due()", int(due)))
+        due = self._groups.world.rank == 0 and time.monotonic() - self._last_save >= seconds
+        return bool(self._groups.world.maximum("checkpoint.is_due()", int(due)))
 
     def _finish_saves(self) -> None:
         self._backend.reader.forget()

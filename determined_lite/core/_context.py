@@ -46,7 +46,7 @@ class Context:
         interruptions: Interruptions,
     ) -> None:
         self._backend = backend
-        self._team = team = distributed._team
+        self._groups = groups = distributed._groups
         self._interruptions = interruptions
         self._pid = os.getpid()
         self._started = self._closed = False
@@ -54,7 +54,7 @@ class Context:
         self.distributed = distributed
         preempt_type, checkpoint_type = _rehearsal.context_types()
         self.preempt: PreemptContext = preempt_type(
-            team, preempt_mode, interruptions, backend.acknowledge_stop
+            groups, preempt_mode, interruptions, backend.acknowledge_stop
         )
         self.profiler = ProfilerContext(backend, distributed.local_rank, self._check)
         self.experimental = ExperimentalCoreContext(backend.reports)
@@ -64,10 +64,10 @@ class Context:
             backend = self._begin_as_chief(options)
         self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check, self._hooks)
         self.checkpoint: CheckpointContext = checkpoint_type(
-            backend, team, interruptions, self._check, self.preempt._note_save
+            backend, groups, interruptions, self._check, self.preempt._note_save
         )
-        self.searcher = SearcherContext(backend.decisions, team.world, lambda: bool(interruptions.reason))
-        team.on_failure(self._note_rank_failure)
+        self.searcher = SearcherContext(backend.searcher, groups.world, lambda: bool(interruptions.reason))
+        groups.on_failure(self._note_rank_failure)
         atexit.register(self._close_at_exit)
 
     def _begin_as_chief(self, options: Options) -> Backend:
@@ -81,7 +81,7 @@ class Context:
             self._hooks.attach(options.hooks, *_hooks.resume_point(backend))
             return _hooks.watched(backend, self._hooks)
         except BaseException as error:
-            self._team.abort(error)
+            self._groups.abort(error)
             self._end(self._ending(error), [])
             raise
 
@@ -170,7 +170,7 @@ class Context:
         attempt(self.profiler.off)
         attempt(self.checkpoint._finish_saves)
         if failures or not self._leaves_in_good_order(error):
-            attempt(lambda: self._team.abort(failures[0] if failures else error or SystemExit()))
+            attempt(lambda: self._groups.abort(failures[0] if failures else error or SystemExit()))
         attempt(backend.flush)
         if not failures and self._leaves_in_good_order(error):
             attempt(self._meet_other_ranks)
@@ -190,7 +190,7 @@ class Context:
         if hooks is not None:
             unrecorded = len(failures) > earlier and ending.outcome != "failed"
             attempt(lambda: hooks.end(*(self._ending(failures[-1]) if unrecorded else ending)))
-        attempt(lambda: self._team.on_failure(None))
+        attempt(lambda: self._groups.on_failure(None))
         attempt(self.distributed.close)
         if self._provenance is not None:
             attempt(self._provenance.finish)
@@ -205,7 +205,7 @@ class Context:
 
     def _meet_other_ranks(self) -> None:
         """The run is complete only if it is so on every rank."""
-        acknowledged = self._team.world.maximum("leaving core.init()", self.preempt._acknowledged)
+        acknowledged = self._groups.world.maximum("leaving core.init()", self.preempt._acknowledged)
         self.preempt._acknowledged = StopReason(acknowledged)
 
     def _ending(self, error: BaseException | None) -> Ending:

@@ -6,7 +6,7 @@ import operator
 import os
 from typing import Any, TypeVar
 
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.schedulers import rank_layout
 
 T = TypeVar("T")
@@ -52,11 +52,11 @@ class DistributedContext:
         self.rank, self.size = layout.rank, layout.size
         self.local_rank, self.local_size = layout.local_rank, layout.local_size
         self.cross_rank, self.cross_size = layout.cross_rank, layout.cross_size
-        self._team = Team()
+        self._groups = ProcessGroups()
         if size > 1:
             from determined_lite._internal.ranks.connected import connect
 
-            self._team = connect(layout, chief_ip, pub_port + port_offset, pull_port + port_offset)
+            self._groups = connect(layout, chief_ip, pub_port + port_offset, pull_port + port_offset)
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
@@ -112,31 +112,31 @@ class DistributedContext:
 
     def gather(self, stuff: T) -> list[T] | None:
         """Every rank's `stuff` in rank order on the chief, and None elsewhere."""
-        return self._team.world.gather("gather()", stuff)
+        return self._groups.world.gather("gather()", stuff)
 
     def gather_local(self, stuff: T) -> list[T] | None:
         """`gather` among the ranks of this machine, to local rank 0."""
-        return self._team.local.gather("gather_local()", stuff)
+        return self._groups.local.gather("gather_local()", stuff)
 
     def allgather(self, stuff: T) -> list[T]:
         """Every rank's `stuff` in rank order, on every rank."""
-        return self._team.world.allgather("allgather()", stuff)
+        return self._groups.world.allgather("allgather()", stuff)
 
     def allgather_local(self, stuff: T) -> list[T]:
         """`allgather` among the ranks of this machine."""
-        return self._team.local.allgather("allgather_local()", stuff)
+        return self._groups.local.allgather("allgather_local()", stuff)
 
     def broadcast(self, stuff: Any) -> Any:
         """The chief's `stuff`, on every rank."""
-        return self._team.world.broadcast("broadcast()", stuff)
+        return self._groups.world.broadcast("broadcast()", stuff)
 
     def broadcast_local(self, stuff: Any = None) -> Any:
         """Local rank 0's `stuff`, on every rank of this machine."""
-        return self._team.local.broadcast("broadcast_local()", stuff)
+        return self._groups.local.broadcast("broadcast_local()", stuff)
 
     def close(self) -> None:
         """Leave the job. `core.init()`'s context does this on exit; a second call does nothing."""
-        self._team.close()
+        self._groups.close()
 
 
 class DummyDistributedContext(DistributedContext):

@@ -10,7 +10,7 @@ from determined_lite._internal.backends.base import Backend
 from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.read import VerifiedReader
-from determined_lite._internal.checkpoint.registry import StoreLedger
+from determined_lite._internal.checkpoint.registry import StoreRegistry
 from determined_lite._internal.ranks.group import Solo
 from determined_lite._internal.record.rows import MetricRow
 from determined_lite._internal.stopping.interruptions import Interruptions
@@ -81,10 +81,10 @@ def _without_run(storage: Any = None) -> Backend:
         ),
         hparams={},
         changed_hparams={},
-        ledger=StoreLedger(Catalog(store), None, None),
+        registry=StoreRegistry(Catalog(store), None, None),
         reader=VerifiedReader(),
         reports=reports,
-        decisions=SingleTrial(None, reports),
+        searcher=SingleTrial(None, reports),
         events=EventSession(store, "tensorboard", attempt=1, rank=0, automatic=False),
         acknowledge_stop=_nothing,
         flush=_nothing,
@@ -97,7 +97,7 @@ class DummyCheckpointContext(CheckpointContext):
 
     def __init__(self, dist: DistributedContext, storage_manager: Any) -> None:
         super().__init__(
-            _without_run(open_store(storage_manager)), dist._team, Interruptions(), _nothing, _nothing
+            _without_run(open_store(storage_manager)), dist._groups, Interruptions(), _nothing, _nothing
         )
 
 
@@ -120,14 +120,14 @@ class DummyPreemptContext(PreemptContext):
     def __init__(
         self, dist: DistributedContext, preempt_mode: PreemptMode = PreemptMode.WorkersAskChief
     ) -> None:
-        super().__init__(dist._team, PreemptMode(preempt_mode), Interruptions(), _nothing)
+        super().__init__(dist._groups, PreemptMode(preempt_mode), Interruptions(), _nothing)
 
 
 class DummySearcherContext(SearcherContext):
     """Yields one operation of `length` epochs."""
 
     def __init__(self, dist: DistributedContext, length: int = 1) -> None:
-        super().__init__(SingleTrial(("epochs", length), _LoggedReports()), dist._team.world, lambda: False)
+        super().__init__(SingleTrial(("epochs", length), _LoggedReports()), dist._groups.world, lambda: False)
 
 
 class DummySearcherOperation(SearcherOperation):

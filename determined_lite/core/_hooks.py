@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Backend, Decisions, Draft, Ledger
+from determined_lite._internal.backends.base import (
+    Backend,
+    CheckpointRegistry,
+    PendingCheckpoint,
+    SearcherBackend,
+)
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.record.log.run_state import open_log
 from determined_lite._internal.record.runs import hparams
@@ -24,16 +29,16 @@ def resume_point(backend: Backend) -> tuple[str | None, int | None]:
     if backend.log is not None:
         base = backend.log.state.attempts[backend.info.attempt - 1].base
         return (base.uuid, base.step) if base else (None, None)
-    for uuid in (*backend.ledger.resume_points("state").own, *backend.ledger.resume_points("files").own):
+    for uuid in (*backend.registry.resume_points("state").own, *backend.registry.resume_points("files").own):
         with contextlib.suppress(errors.Error):
-            return uuid, backend.ledger.metadata(uuid).get("steps_completed")
+            return uuid, backend.registry.metadata(uuid).get("steps_completed")
     return None, None
 
 
 def watched(backend: Backend, dispatch: Dispatch) -> Backend:
     return backend._replace(
-        ledger=cast(Ledger, _WatchedLedger(backend.ledger, dispatch)),
-        decisions=cast(Decisions, _WatchedDecisions(backend.decisions, dispatch)),
+        registry=cast(CheckpointRegistry, _WatchedLedger(backend.registry, dispatch)),
+        searcher=cast(SearcherBackend, _WatchedDecisions(backend.searcher, dispatch)),
     )
 
 
@@ -47,7 +52,7 @@ class _Watched:
 
 
 class _WatchedLedger(_Watched):
-    def commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+    def commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
         self._inner.commit(draft, files)
         self._dispatch.checkpoint(draft.uuid, draft.metadata)
 

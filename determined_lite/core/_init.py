@@ -9,7 +9,7 @@ from determined_lite._internal.backends.standalone.backend import open_standalon
 from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.hooks.base import Hook
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.runs.claim import RESUME_MODES
 from determined_lite._internal.record.runs.hparams import to_dict
 from determined_lite._internal.schedulers import determined
@@ -91,10 +91,10 @@ def init(
     try:
         options = options._replace(hooks=attached.prepare(options.hooks) if distributed.rank == 0 else ())
         options = _rehearsal.confined(options) if distributed.rank == 0 else options
-        backend = _open_backend(task, options, distributed._team, interruptions)
+        backend = _open_backend(task, options, distributed._groups, interruptions)
         backend = _heeding_stop_file(backend, interruptions)
     except BaseException as error:
-        distributed._team.abort(error)
+        distributed._groups.abort(error)
         distributed.close()
         raise
     return Context(backend, options, distributed, preempt_mode, interruptions)
@@ -113,13 +113,13 @@ def _detect_ranks(task: determined.Task | None) -> DistributedContext:
 
 
 def _open_backend(
-    task: determined.Task | None, options: Options, team: Team, interruptions: Interruptions
+    task: determined.Task | None, options: Options, groups: ProcessGroups, interruptions: Interruptions
 ) -> Backend:
     if task is None:
-        return open_standalone(options, team, interruptions)
+        return open_standalone(options, groups, interruptions)
     from determined_lite._internal.backends.master.backend import open_master
 
-    return open_master(task, options, team, interruptions)
+    return open_master(task, options, groups, interruptions)
 
 
 def _heeding_stop_file(backend: Backend, interruptions: Interruptions) -> Backend:

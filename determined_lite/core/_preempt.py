@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from determined_lite._internal.backends.supervision import note_listening
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.deadline import SlurmWatch, configured_deadline
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.stopping.signals import StopSignals, configured_signals
@@ -44,16 +44,20 @@ class PreemptContext:
     """Tells the training loop when it has been asked to stop."""
 
     def __init__(
-        self, team: Team, mode: PreemptMode, interruptions: Interruptions, acknowledge: Callable[[], None]
+        self,
+        groups: ProcessGroups,
+        mode: PreemptMode,
+        interruptions: Interruptions,
+        acknowledge: Callable[[], None],
     ) -> None:
-        self._team = team
+        self._groups = groups
         self._mode = mode
         self._interruptions = interruptions
         self._acknowledge = acknowledge
         self._signals = StopSignals(interruptions)
         self._started = False
-        self._votes = mode is PreemptMode.WorkersAskChief and team.world.size > 1
-        self._relays = team.world.size > 1 and not self._votes
+        self._votes = mode is PreemptMode.WorkersAskChief and groups.world.size > 1
+        self._relays = groups.world.size > 1 and not self._votes
         self._may_ask = False
         self._acknowledged = StopReason.NONE
         self._relayed: int = StopReason.NONE
@@ -61,12 +65,12 @@ class PreemptContext:
 
         # The chief's clock decides, unless the chief may never ask.
         self._deadline, slurm_job = None, None
-        if team.world.rank == 0 or mode is PreemptMode.WorkersAskMaster:
+        if groups.world.rank == 0 or mode is PreemptMode.WorkersAskMaster:
             self._deadline, slurm_job = configured_deadline(os.environ)
         if self._deadline and slurm_job:
             self._watchers.append(SlurmWatch(slurm_job, self._deadline))
         self._cloud = configured_cloud(os.environ)
-        if self._cloud and team.local.rank == 0:
+        if self._cloud and groups.local.rank == 0:
             self._watchers.append(Periodic("asking for spot notices", self._ask_cloud, self._cloud.interval))
         if self._relays:
             self._watchers.append(Periodic("passing on stop requests", self._relay, _RELAY_INTERVAL))
@@ -76,7 +80,7 @@ class PreemptContext:
         if not self._started:
             self._started = True
             self._signals.install()
-            self._team.on_stop(self._hear_stop)
+            self._groups.on_stop(self._hear_stop)
             for watcher in self._watchers:
                 watcher.wake()
                 watcher.start()
@@ -85,7 +89,7 @@ class PreemptContext:
     def close(self) -> None:
         """Put back the signal handlers from before `start()`. Leaving the context does this."""
         try:
-            self._team.on_stop(None)
+            self._groups.on_stop(None)
             for watcher in self._watchers:
                 watcher.stop()
         finally:
@@ -117,7 +121,7 @@ class PreemptContext:
             )
             interruptions.request_stop(StopReason.DEADLINE)
         if self._votes:
-            agreed = self._team.world.maximum("should_preempt()", interruptions.reason)
+            agreed = self._groups.world.maximum("should_preempt()", interruptions.reason)
             if not agreed:
                 return False
             interruptions.request_stop(agreed)
@@ -137,15 +141,15 @@ class PreemptContext:
     def _begin_asking(self) -> None:
         if not self._started:
             raise RuntimeError("should_preempt() needs a started context: use `with core.init() as ctx:`")
-        if self._mode is PreemptMode.ChiefOnly and self._team.world.rank != 0:
+        if self._mode is PreemptMode.ChiefOnly and self._groups.world.rank != 0:
             raise RuntimeError(
-                f"Rank {self._team.world.rank} called should_preempt(), but with PreemptMode.ChiefOnly only "
+                f"Rank {self._groups.world.rank} called should_preempt(), but with PreemptMode.ChiefOnly only "
                 "rank 0 may. Use PreemptMode.WorkersAskChief to ask on every rank."
             )
         self._may_ask = self._signals.graceful = True
         note_listening()
         if self._relays:
-            self._team.announce_stop(StopReason.NONE)
+            self._groups.announce_stop(StopReason.NONE)
 
     def _hear_stop(self, reason: int) -> None:
         """Notices pass only once some rank asks, and from then on a signal must not end this one unsaved."""
@@ -155,7 +159,7 @@ class PreemptContext:
 
     def _relay(self) -> None:
         if self._signals.graceful and (reason := self._interruptions.reason) > self._relayed:
-            self._team.announce_stop(reason)
+            self._groups.announce_stop(reason)
 
     def _ask_cloud(self) -> None:
         if self._cloud and not self._interruptions.reason and (notice := self._cloud.notice()):

@@ -12,7 +12,7 @@ from determined_lite._internal.checkpoint.catalog import Catalog, Located
 from determined_lite._internal.checkpoint.files import CheckpointWriter
 from determined_lite._internal.checkpoint.save_handle import SaveHandle
 from determined_lite._internal.checkpoint.warm_start import as_path, locate_path
-from determined_lite._internal.stopping.fault_injection import VARIABLE, Rehearsal
+from determined_lite._internal.stopping.fault_injection import VARIABLE, FaultInjection
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.locate import open_store
@@ -35,7 +35,7 @@ def confined(options: Options) -> Options:
 
 def _private_copy(warm_start: str, storage: Any) -> str:
     """Using the original would pin it, in the user's own storage."""
-    copy = pathlib.Path(Rehearsal.received().folder, "warm-start")
+    copy = pathlib.Path(FaultInjection.received().folder, "warm-start")
     if copy.exists():
         return str(copy)
     catalog = Catalog(open_store(storage))
@@ -50,7 +50,7 @@ def _private_copy(warm_start: str, storage: Any) -> str:
 class RehearsedPreempt(PreemptContext):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._rehearsal = Rehearsal.received()
+        self._rehearsal = FaultInjection.received()
         self._questions = 0
 
     def should_preempt(self, auto_ack: bool = True) -> bool:
@@ -61,14 +61,14 @@ class RehearsedPreempt(PreemptContext):
 
     def close(self) -> None:
         super().close()
-        if self._team.world.rank == 0:
+        if self._groups.world.rank == 0:
             self._rehearsal.note_calls("should_preempt", self._questions)
 
 
 class RehearsedCheckpoints(CheckpointContext):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._rehearsal = Rehearsal.received()
+        self._rehearsal = FaultInjection.received()
         self._questions = self._begun = 0
 
     def is_due(self, seconds: float) -> bool:
@@ -89,7 +89,7 @@ class RehearsedCheckpoints(CheckpointContext):
             yield writer
 
     def _count_checkpoint(self) -> None:
-        if self._team.world.rank != 0:
+        if self._groups.world.rank != 0:
             return
         self._begun += 1
         self._rehearsal.note_calls("checkpoint", self._begun)
@@ -101,5 +101,5 @@ class RehearsedCheckpoints(CheckpointContext):
 
     def _finish_saves(self) -> None:
         super()._finish_saves()
-        if self._team.world.rank == 0:
+        if self._groups.world.rank == 0:
             self._rehearsal.note_calls("is_due", self._questions)

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 
-from determined_lite._internal.backends.base import Decisions
+from determined_lite._internal.backends.base import SearcherBackend
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.util import values
 
@@ -30,8 +30,8 @@ class SearcherMode(enum.Enum):
 class SearcherOperation:
     """A request to train up to `length`, validate, and report. Only the chief reports."""
 
-    def __init__(self, decisions: Decisions, length: int, rank: int) -> None:
-        self._decisions = decisions
+    def __init__(self, searcher: SearcherBackend, length: int, rank: int) -> None:
+        self._searcher = searcher
         self._length = length
         self._rank = rank
         self._completed = False
@@ -44,12 +44,12 @@ class SearcherOperation:
     def report_progress(self, length: float) -> None:
         """Report how much has been trained in total, in the configured unit."""
         self._check_open("report_progress")
-        self._decisions.report_operation_progress(_number(length, "length"), self._length)
+        self._searcher.report_operation_progress(_number(length, "length"), self._length)
 
     def report_completed(self, searcher_metric: float) -> None:
         """Report the searcher's metric at `length`. Call this exactly once."""
         self._check_open("report_completed")
-        self._decisions.complete_operation(self._length, _number(searcher_metric, "searcher_metric"))
+        self._searcher.complete_operation(self._length, _number(searcher_metric, "searcher_metric"))
         self._completed = True
 
     def _check_open(self, call: str) -> None:
@@ -71,8 +71,8 @@ def _number(value: object, name: str) -> float:
 class SearcherContext:
     """Says how long to train."""
 
-    def __init__(self, decisions: Decisions, world: Group, is_stopping: Callable[[], bool]) -> None:
-        self._decisions = decisions
+    def __init__(self, searcher: SearcherBackend, world: Group, is_stopping: Callable[[], bool]) -> None:
+        self._searcher = searcher
         self._world = world
         self._is_stopping = is_stopping
 
@@ -92,13 +92,15 @@ class SearcherContext:
                 f"Rank {rank} called searcher.operations(), but with SearcherMode.ChiefOnly only rank 0 may."
             )
         group = Solo() if chief_only else self._world
-        lengths = self._decisions.operations()
+        lengths = self._searcher.operations()
         operation = None
         while True:
-            length = group.decide("searcher.operations()", functools.partial(self._next, lengths, operation))
+            length = group.run_on_chief(
+                "searcher.operations()", functools.partial(self._next, lengths, operation)
+            )
             if length is None:
                 break
-            operation = SearcherOperation(self._decisions, length, rank)
+            operation = SearcherOperation(self._searcher, length, rank)
             yield operation
         if auto_ack:
             self.acknowledge_out_of_ops()
@@ -112,7 +114,7 @@ class SearcherContext:
 
     def get_configured_units(self) -> Unit | None:
         """The unit of the operations' lengths, or None if the length was given as a bare number."""
-        unit = self._decisions.unit()
+        unit = self._searcher.unit()
         return None if unit is None else Unit[unit.upper()]
 
     def acknowledge_out_of_ops(self) -> None:

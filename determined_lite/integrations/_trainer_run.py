@@ -75,23 +75,25 @@ class TrainerRun:
         has_trained, self._has_trained = self._has_trained, True
         if has_trained:
             return None  # The trainer's own state is newer than what the context began with.
-        return self.context._team.world.decide("DetCallback", lambda: self._choose_start(marks, expected))
+        return self.context._groups.world.run_on_chief(
+            "DetCallback", lambda: self._choose_start(marks, expected)
+        )
 
     def _choose_start(self, marks: FileTest, expected: str) -> Start | None:
         backend, latest = self.context._backend, self.context.info.latest_checkpoint
         if latest is None:
             return None
-        points = backend.ledger.resume_points("files")
+        points = backend.registry.resume_points("files")
         if latest == points.warm_start:
             return Start(latest, is_warm=True)
 
         def fits(uuid: str) -> bool:
-            return any(marks(file.path) for file in backend.ledger.manifest(uuid).files)
+            return any(marks(file.path) for file in backend.registry.manifest(uuid).files)
 
         if fits(latest):
             return Start(latest, is_warm=False)
         # The script has stored something else since, such as an exported model.
-        if found := newest_whole(backend.ledger, backend.reader, list(filter(fits, points.own))):
+        if found := newest_whole(backend.registry, backend.reader, list(filter(fits, points.own))):
             return Start(found, is_warm=False)
         raise errors.StateMismatch(
             f"Run {self.context.info.run_name!r} has checkpoints, but none with {expected}, so this trainer "
@@ -100,16 +102,16 @@ class TrainerRun:
 
     def checkpoint_at(self, step: int, marks: FileTest) -> str | None:
         """The newest checkpoint of that step with a file that passes `marks`. Collective."""
-        ledger = self.context._backend.ledger
+        registry = self.context._backend.registry
 
         def find() -> str | None:
-            for manifest in map(ledger.manifest, ledger.resume_points("files").own):
+            for manifest in map(registry.manifest, registry.resume_points("files").own):
                 is_marked = any(marks(file.path) for file in manifest.files)
                 if is_marked and manifest.metadata.get("steps_completed") == step:
                     return manifest.uuid
             return None
 
-        return self.context._team.world.decide("DetCallback", find)
+        return self.context._groups.world.run_on_chief("DetCallback", find)
 
     def save_is_due(self) -> bool:
         """Collective."""

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Cluster
 from determined_lite._internal.launch.supervisor.torchrun import ONE_MACHINE, run_torchrun
 from determined_lite.info import ClusterInfo, get_cluster_info
@@ -34,7 +34,7 @@ def main(override_args: Sequence[str], script: Sequence[str]) -> int:
     """Run the ranks, and return the exit code of the one that failed, or 0."""
     command = [sys.executable, "-m", "determined_lite.launch.wrap_rank", "RANK", "--", *script]
     os.environ["USE_TORCH_DISTRIBUTED"] = "True"
-    if Orders.received() and "TORCHELASTIC_RUN_ID" in os.environ:
+    if LaunchConfig.received() and "TORCHELASTIC_RUN_ID" in os.environ:
         os.execv(sys.executable, command)  # `det-lite run --nproc-per-node` has started the ranks already.
     info = get_cluster_info()
     if info and info.master_url and len(info.container_addrs) > 1:

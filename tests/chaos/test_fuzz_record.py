@@ -11,7 +11,7 @@ import pytest
 
 from determined_lite import core, errors, open_run
 from determined_lite._internal.maintenance import gc, gc_plan
-from determined_lite._internal.maintenance.gc_rules import Wishes
+from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.query import overview
 from determined_lite._internal.record.log.run_state import open_log
 from determined_lite._internal.storage.locate import open_store
@@ -146,12 +146,12 @@ def resumed(storage):
 
 
 def collected(storage):
-    gc.carry_out(gc_plan.make_plan(open_store(storage), None, Wishes(core.Keep(1))))
+    gc.carry_out(gc_plan.make_plan(open_store(storage), None, GcOptions(core.Keep(1))))
 
 
 def removed(storage):
     if open_log(store := open_store(storage), RUN).state.completed:
-        gc.carry_out(gc_plan.make_plan(store, [RUN], Wishes(remove=True, ignore_pins=True)))
+        gc.carry_out(gc_plan.make_plan(store, [RUN], GcOptions(remove=True, ignore_pins=True)))
 
 
 @pytest.mark.parametrize("kind", _DOCUMENTS)

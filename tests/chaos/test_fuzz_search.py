@@ -12,7 +12,7 @@ from determined_lite._internal.search import management, names
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import load_experiment
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
-from determined_lite._internal.search.worker_heartbeat import Presence
+from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _experiment as command
 from tests.chaos import fuzzing
@@ -62,7 +62,7 @@ def worked_on(file, store):
     experiment = Experiment(file, store)
     holders = [trial.worker for trial in experiment.state.open.values() if trial.worker]
     for holder in holders:
-        Presence(store, "exp").is_alive(holder)
+        WorkerHeartbeat(store, "exp").is_alive(holder)
     for _ in range(3):
         if trial := experiment.take(worker("last"), gone={holder["id"] for holder in holders}):
             trial_log(experiment, trial).enter_rungs(4, 4, 0.5, 0.5)

@@ -11,7 +11,7 @@ import pytest
 from determined_lite import core, errors, list_runs, open_run
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.maintenance import gc, gc_plan
-from determined_lite._internal.maintenance.gc_rules import Wishes
+from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log.run_state import open_log
 from determined_lite._internal.record.runs import heartbeat
@@ -22,8 +22,8 @@ from tests.cli.support import as_json, det_lite, training
 from tests.support.processes import Job, wait_until, write_script
 from tests.support.training import files_under, make_run, restore, resumed_step, save, saved_steps
 
-LATEST = Wishes(core.Keep(latest=1))
-REMOVE = Wishes(remove=True)
+LATEST = GcOptions(core.Keep(latest=1))
+REMOVE = GcOptions(remove=True)
 
 
 def plan(wishes, names=("job",)):
@@ -88,7 +88,7 @@ def test_a_log_with_lost_entries_is_left_alone(storage):
 
 def test_a_misspelt_metric_deletes_nothing(storage):
     make_run(storage, [1, 2, 3])
-    made = plan(Wishes(core.Keep(latest=1, best=1, metric="los")))
+    made = plan(GcOptions(core.Keep(latest=1, best=1, metric="los")))
     assert not made.items and "'los'" in made.notes[0]
 
 
@@ -106,7 +106,7 @@ def test_a_killed_run_leaves_no_debris(storage, tmp_path):
     assert kinds == {"unfinished save": 1}
     assert not any(path.exists() for path in temporaries) and foreign.exists()
     assert folders(storage) == {open_run("job").checkpoints()[0].uuid, "not-ours"}
-    assert not plan(Wishes(), None).items
+    assert not plan(GcOptions(), None).items
     assert resumed_step(storage) == 10
 
 
@@ -143,7 +143,7 @@ def test_the_save_of_a_frozen_attempt_is_fenced_before_it_is_swept(storage, tmp_
     with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
         job.wait_for("saving")
         freeze(job)
-        (swept,) = gc.carry_out(plan(Wishes())).deleted
+        (swept,) = gc.carry_out(plan(GcOptions())).deleted
         assert swept.id not in folders(storage)
         job.send(signal.SIGCONT)
         job.release()
@@ -152,11 +152,11 @@ def test_the_save_of_a_frozen_attempt_is_fenced_before_it_is_swept(storage, tmp_
 
     # Another rank of it wakes later still.
     open_store().put(f"{swept.id}/shard", b"late")
-    assert [item.id for item in gc.carry_out(plan(Wishes())).deleted] == [swept.id]
+    assert [item.id for item in gc.carry_out(plan(GcOptions())).deleted] == [swept.id]
     assert len(folders(storage)) == 1
 
 
-@pytest.mark.parametrize("wishes", [Wishes(), REMOVE])
+@pytest.mark.parametrize("wishes", [GcOptions(), REMOVE])
 def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, wishes):
     with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
         job.wait_for("saving")
@@ -181,7 +181,7 @@ def test_unfinished_multipart_uploads_are_counted_and_aborted(each_storage):
     log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": draft})
     for _ in ("the crash", "a frozen writer that wakes"):
         store.begin_upload(f"{draft}/weights").put_part(0, [b"x" * 1000])
-        assert [(item.id, item.size) for item in gc.carry_out(plan(Wishes())).deleted] == [(draft, 1000)]
+        assert [(item.id, item.size) for item in gc.carry_out(plan(GcOptions())).deleted] == [(draft, 1000)]
         assert not list(store.list_unfinished(draft))
 
 
@@ -205,7 +205,7 @@ def test_a_removal_spares_what_others_have_pinned(storage):
     first, _ = make_run(storage, [1, 2])
     make_run(storage, [], "tuned", warm_start=first)
     assert "warm start of run tuned" in det_lite("gc", "--remove", "job", "--yes").stdout
-    assert folders(storage) == {first} and not plan(Wishes(), None).items
+    assert folders(storage) == {first} and not plan(GcOptions(), None).items
     assert "has been removed" in det_lite("show", "job", expect=1).stderr
     with pytest.raises(errors.RunExists, match="being removed"):
         resumed_step(storage)
@@ -245,7 +245,7 @@ def test_a_frozen_attempt_cannot_write_to_a_new_run_of_its_name(storage, tmp_pat
             assert job.wait() == 1 and "it has been removed" in job.output
             uuid = save(ctx, 1)
     assert open_run("job").state == "completed" and saved_steps(storage) == [1]
-    gc.carry_out(plan(Wishes()))
+    gc.carry_out(plan(GcOptions()))
     assert folders(storage) == {uuid}
 
 
@@ -334,7 +334,7 @@ def test_a_removal_that_crashes_anywhere_is_never_resumed_and_is_finished(tmp_pa
         if open_log(open_store(), "job").state.removing is not None:
             with pytest.raises(errors.RunExists):
                 resumed_step(storage)
-        gc.carry_out(plan(Wishes(), None))
+        gc.carry_out(plan(GcOptions(), None))
         assert not folders(storage) and not pathlib.Path(storage, layout.attempt("job", 1)).exists()
         assert resumed_step(storage) == 0
     assert 8 < writes < 99

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from determined_lite._internal.checkpoint.retention import Keep, expendable
-from determined_lite._internal.checkpoint.retention_tracker import Retainer
+from determined_lite._internal.checkpoint.retention_tracker import RetentionTracker
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.log.snapshot import SnapshotEncoder
@@ -31,7 +31,7 @@ def test_a_paged_snapshot_is_the_plain_one():
 @pytest.mark.parametrize("meddling", [False, True])
 @pytest.mark.parametrize("keep", [Keep(), Keep(latest=1, every=3), Keep(best=2, metric="loss", every=4)])
 def test_the_retainer_lets_go_of_what_the_policy_does_and_never_more(keep, meddling):
-    chance, retainer, checkpoints = random.Random(1), Retainer(keep), {}
+    chance, retainer, checkpoints = random.Random(1), RetentionTracker(keep), {}
     for step in range(1, 300):
         checkpoints[f"id-{step}"] = commit(step, chance)
         if meddling:

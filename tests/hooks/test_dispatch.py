@@ -9,7 +9,7 @@ import pytest
 
 import determined_lite as det
 from determined_lite import core, errors, hooks, testing
-from determined_lite._internal.checkpoint.run_registry import RunLedger
+from determined_lite._internal.checkpoint.run_registry import RunRegistry
 from determined_lite._internal.hooks import attached, mailbox as hooks_mailbox
 from tests.hooks.support import Recorder, about, patient, restore, save
 from tests.support.processes import wait_until
@@ -78,7 +78,7 @@ def test_a_checkpoint_that_is_not_committed_is_not_announced(init, monkeypatch):
         raise errors.StorageError("the bucket is away")
 
     heard = patient(Recorder())
-    monkeypatch.setattr(RunLedger, "commit", refuse)
+    monkeypatch.setattr(RunRegistry, "commit", refuse)
     with pytest.raises(errors.StorageError), init(hooks=[heard]) as ctx:
         save(ctx, 1)
     assert [kind for kind, _ in heard.events] == ["start", "end"]

@@ -24,7 +24,7 @@ def every_collective(rank):
             "gather_local": ranks.gather_local(rank),
             "allgather_local": ranks.allgather_local(rank),
             "broadcast_local": ranks.broadcast_local(rank),
-            "maximum": ranks._team.world.maximum("highest", 255 + rank),
+            "maximum": ranks._groups.world.maximum("highest", 255 + rank),
         }
 
 
@@ -66,7 +66,7 @@ def payload(rank):
 def large_payloads(rank, size):
     with contextlib.closing(detect()) as ranks:
         everyones = [payload(each) for each in range(size)]
-        keys = ranks._team._circles[0].mailbox._writer.num_keys
+        keys = ranks._groups._circles[0].mailbox._writer.num_keys
         before = ranks.allgather(keys())[0]
         assert ranks.gather(payload(rank)) == (None if rank else everyones)
         assert ranks.allgather(payload(rank)) == everyones
@@ -93,7 +93,7 @@ def many_collectives(rank, count):
             if step == 2000:
                 before = resident_bytes()
             if step % 10:
-                assert ranks._team.world.maximum("highest", step + rank) == step + 1
+                assert ranks._groups.world.maximum("highest", step + rank) == step + 1
             else:
                 assert ranks.allgather(step) == [step, step]
         return resident_bytes() - before
@@ -114,20 +114,20 @@ def fail_with(error):
     raise error
 
 
-def decisions(rank):
+def searcher(rank):
     ranks = detect()
-    world = ranks._team.world
-    assert world.decide("choose", lambda: f"chosen by {rank}") == "chosen by 0"
+    world = ranks._groups.world
+    assert world.run_on_chief("choose", lambda: f"chosen by {rank}") == "chosen by 0"
     with pytest.raises(RankFailed if rank else NeedsTwoArguments, match="this and that"):
-        world.decide("choose", lambda: fail_with(NeedsTwoArguments("this", "that")))
+        world.run_on_chief("choose", lambda: fail_with(NeedsTwoArguments("this", "that")))
     with pytest.raises(TypeError, match="pickle"):
-        world.decide("choose", threading.Lock)
+        world.run_on_chief("choose", threading.Lock)
     with pytest.raises(TypeError, match="pickle"):
         ranks.allgather(threading.Lock())
     try:
-        world.decide("choose", lambda: fail_with(HparamsChanged("lr differs")))
+        world.run_on_chief("choose", lambda: fail_with(HparamsChanged("lr differs")))
     except HparamsChanged as error:
-        ranks._team.abort(error)
+        ranks._groups.abort(error)
         return str(error)
     finally:
         ranks.close()
@@ -135,14 +135,14 @@ def decisions(rank):
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_the_chiefs_error_reaches_everyone_even_though_it_then_aborts(size):
-    assert run_ranks(decisions, size) == ["lr differs"] * size
+    assert run_ranks(searcher, size) == ["lr differs"] * size
 
 
 def two_threads_beside_gloo(rank):
     torch.distributed.init_process_group("gloo")
     with contextlib.closing(detect()) as ranks:
         saves = []
-        background = ranks._team.background
+        background = ranks._groups.background
         thread = threading.Thread(
             target=lambda: saves.extend(background.allgather("save", (step, rank)) for step in range(200))
         )
@@ -199,9 +199,9 @@ def stop_notice(rank):
         heard = []
         arrived = threading.Event()
         if rank == 2:
-            ranks._team.announce_stop(7)
+            ranks._groups.announce_stop(7)
         ranks.allgather(None)
-        ranks._team.on_stop(lambda reason: (heard.append(reason), arrived.set()))
+        ranks._groups.on_stop(lambda reason: (heard.append(reason), arrived.set()))
         assert arrived.wait(30)
         ranks.allgather(None)
         return heard

@@ -24,7 +24,7 @@ def session():
     try:
         yield ranks
     except BaseException as error:
-        ranks._team.abort(error)
+        ranks._groups.abort(error)
         raise
     finally:
         ranks.close()
@@ -86,7 +86,7 @@ def test_an_uncaught_error_reaches_the_others_without_a_close():
 def listens_for_failure(rank):
     with session() as ranks:
         heard = queue.SimpleQueue()
-        ranks._team.on_failure(heard.put)
+        ranks._groups.on_failure(heard.put)
         print("listening")
         return str(heard.get(timeout=60))
 
@@ -212,7 +212,7 @@ def forks_a_child(rank):
         if (child := os.fork()) == 0:
             with pytest.raises(RuntimeError, match="forked"):
                 ranks.allgather(None)
-            ranks._team.abort(ValueError("not the rank's own error"))
+            ranks._groups.abort(ValueError("not the rank's own error"))
             sys.exit(7)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), ranks.allgather(rank)
 

@@ -11,7 +11,7 @@ import types
 import pytest
 
 from determined_lite import open_run
-from determined_lite._internal.ranks.connection import Seal
+from determined_lite._internal.ranks.connection import MessageSigner
 from determined_lite._internal.ranks.rendezvous import first_node
 from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
 from determined_lite.core._distributed import DistributedContext, detect
@@ -190,10 +190,10 @@ class Noticed:
 
 def sends_with_another_key(rank, size):
     with contextlib.closing(detect()) as ranks:
-        circle = ranks._team._circles[0]
+        circle = ranks._groups._circles[0]
         if rank == 1:
             mailbox, number = copy.copy(circle.mailbox), circle.channels[0].entered + 1
-            mailbox._seal = Seal("another job")
+            mailbox._seal = MessageSigner("another job")
             mailbox.send([0], 0, number, "ggather()", pickle.dumps([Noticed(), bytes(size)]))
         return ranks.gather(rank)
 

@@ -126,7 +126,7 @@ def one_rank_fails_in_the_block(rank, storage, culprit, how):
             write(folder, shard(rank))
             ctx.distributed.allgather(None)
             if rank != culprit and how == "raises":
-                wait_until(lambda: ctx.distributed._team.failure and not folder.exists())
+                wait_until(lambda: ctx.distributed._groups.failure and not folder.exists())
                 (folder / "late").write_text("into a folder that has gone")
             elif rank == culprit and how == "raises":
                 raise ValueError("the shard is bad")

@@ -33,7 +33,7 @@ class Options(NamedTuple):
     hooks: tuple[Any, ...]
 
 
-class Draft(NamedTuple):
+class PendingCheckpoint(NamedTuple):
     """A checkpoint that has been asked for and is not committed yet."""
 
     uuid: str
@@ -47,22 +47,22 @@ class ResumePoints(NamedTuple):
     warm_start: str | None  # an id or a local path; set only while the run has no checkpoint
 
 
-class Ledger(Protocol):
+class CheckpointRegistry(Protocol):
     """Who keeps the list of checkpoints. Only the chief calls `begin`, `commit`, `abandon` and `delete`."""
 
-    def draft(self, kind: Kind, metadata: object) -> Draft:
+    def draft(self, kind: Kind, metadata: object) -> PendingCheckpoint:
         """Check and copy the metadata, choose an id and note the metric position. No I/O."""
 
-    def begin(self, draft: Draft) -> None:
+    def begin(self, draft: PendingCheckpoint) -> None:
         """Note the intent. No file may be written before this returns."""
 
-    def commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+    def commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
         """Commit durable files. It adds `metadata.json` and the manifest, and applies retention.
 
         After a failure the commit may have landed, so the caller must not remove anything.
         """
 
-    def abandon(self, draft: Draft) -> None:
+    def abandon(self, draft: PendingCheckpoint) -> None:
         """Remove the files of a draft that `commit` was never called for. It does not raise."""
 
     def resume_points(self, kind: Kind) -> ResumePoints: ...
@@ -120,7 +120,7 @@ class Reports(Protocol):
     def alert(self, title: str | None, description: str | None, level: str) -> None: ...
 
 
-class Decisions(Protocol):
+class SearcherBackend(Protocol):
     """Where search decisions come from. Only the chief asks for and reports on operations."""
 
     def unit(self) -> str | None:
@@ -141,10 +141,10 @@ class Backend(NamedTuple):
     info: ClusterInfo
     hparams: dict[str, Any]
     changed_hparams: Changes
-    ledger: Ledger
+    registry: CheckpointRegistry
     reader: VerifiedReader
     reports: Reports
-    decisions: Decisions
+    searcher: SearcherBackend
     events: EventSession
     acknowledge_stop: Callable[[], None]
     flush: Callable[[], None]  # waits until every report is stored

@@ -16,7 +16,7 @@ from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
 SUPERVISOR_VARIABLE = "DET_LITE_SUPERVISOR"
 
 
-class Orders(NamedTuple):
+class LaunchConfig(NamedTuple):
     folder: str
     slurm_job: str | None
     launch: dict[str, Any]  # the Identity of the command
@@ -28,12 +28,16 @@ class Orders(NamedTuple):
     restarted: bool = False  # an earlier child has held `known_run`
 
     @classmethod
-    def received(cls) -> "Orders | None":
+    def received(cls) -> "LaunchConfig | None":
         """This process's orders, if it is supervised."""
         text = os.environ.get(SUPERVISOR_VARIABLE)
-        orders = cls(**json.loads(text)) if text else None
+        launch_config = cls(**json.loads(text)) if text else None
         # A job that the script submits inherits its environment, but not its supervisor.
-        return orders if orders and orders.slurm_job == os.environ.get("SLURM_JOB_ID") else None
+        return (
+            launch_config
+            if launch_config and launch_config.slurm_job == os.environ.get("SLURM_JOB_ID")
+            else None
+        )
 
     def to_environment(self) -> dict[str, str]:
         return {SUPERVISOR_VARIABLE: json.dumps(self._asdict()), STOP_FILE_VARIABLE: str(self.stop_file)}
@@ -70,7 +74,7 @@ class Orders(NamedTuple):
         return Reported([json.loads(line) for line in lines])
 
 
-class Held(NamedTuple):
+class AttemptRef(NamedTuple):
     """An attempt that a child has begun."""
 
     run: str
@@ -82,9 +86,9 @@ class Reported:
     """What one child has reported so far. It may have called `core.init()` any number of times."""
 
     def __init__(self, reports: list[dict[str, Any]]) -> None:
-        self.held: list[Held] = []
+        self.held: list[AttemptRef] = []
         self.ending: dict[str, Any] | None = None  # of the last one held: outcome, reason and orderly
-        self.stopped: dict[Held, dict[str, Any]] = {}  # endings of the runs that it has left unfinished
+        self.stopped: dict[AttemptRef, dict[str, Any]] = {}  # endings of the runs that it has left unfinished
         self.listeners: set[int] = set()  # the processes that have called should_preempt()
         self.refusal: str | None = None  # an error that another try would only repeat
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
@@ -93,7 +97,7 @@ class Reported:
             self._apply(report)
 
     @property
-    def deciding(self) -> tuple[Held | None, dict[str, Any] | None]:
+    def deciding(self) -> tuple[AttemptRef | None, dict[str, Any] | None]:
         """The attempt that speaks for the child, and its ending.
 
         A script whose training was stopped is unfinished, even if it goes on to complete an evaluation.
@@ -102,7 +106,7 @@ class Reported:
 
     def _apply(self, report: dict[str, Any]) -> None:
         match report["kind"]:
-            case "held" if (held := Held(*report["held"])) not in self.held:
+            case "held" if (held := AttemptRef(*report["held"])) not in self.held:
                 self.held.append(held)
                 self.ending, self.listeners = None, set()
                 self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != held[:2]}
@@ -122,5 +126,5 @@ class Reported:
 
 def note_listening() -> None:
     """From now on the stop file is enough, and the supervisor need not signal."""
-    if orders := Orders.received():
-        orders.report("listening", pid=os.getpid())
+    if launch_config := LaunchConfig.received():
+        launch_config.report("listening", pid=os.getpid())

@@ -8,12 +8,12 @@ import pathlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Draft, Ledger
+from determined_lite._internal.backends.base import CheckpointRegistry, PendingCheckpoint
 from determined_lite._internal.checkpoint import open_files, shards
 from determined_lite._internal.checkpoint.registry import checked_metadata
-from determined_lite._internal.ranks.agreement import each, together
+from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
 from determined_lite._internal.ranks.group import Group, Solo
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage import staging, transfer
 from determined_lite._internal.storage.store import ObjectStore
@@ -30,30 +30,30 @@ class CheckpointWriter:
     def __init__(
         self,
         store: ObjectStore,
-        ledger: Ledger,
-        team: Team,
+        registry: CheckpointRegistry,
+        groups: ProcessGroups,
         interruptions: Interruptions,
         method: str,
         shard: bool,
     ) -> None:
-        if not shard and team.world.rank != 0:
+        if not shard and groups.world.rank != 0:
             raise RuntimeError(
-                f"Rank {team.world.rank} called checkpoint.{method}(), but only rank 0 may. "
+                f"Rank {groups.world.rank} called checkpoint.{method}(), but only rank 0 may. "
                 "To store files from every rank, call it on all of them with shard=True."
             )
         self._pid = os.getpid()
         self._store = store
-        self._ledger = ledger
-        self._team = team
+        self._registry = registry
+        self._groups = groups
         self._interruptions = interruptions
         self._call = f"checkpoint.{method}(shard={bool(shard)})"
-        self._group: Group = team.world if shard else Solo()
-        self._local: Group = team.local if shard else Solo()
+        self._group: Group = groups.world if shard else Solo()
+        self._local: Group = groups.local if shard else Solo()
 
     def upload(
         self, folder: str | os.PathLike[str] | None, metadata: object, selector: Selector | None
     ) -> str:
-        sources = each(self._group, self._call, lambda: self._scan_upload(folder, selector))
+        sources = run_on_all(self._group, self._call, lambda: self._scan_upload(folder, selector))
         draft = self._draft(metadata)
         with self._abandoned_on_failure(draft):
             self._begin(draft)
@@ -66,7 +66,7 @@ class CheckpointWriter:
     def _scan_upload(
         self, folder: str | os.PathLike[str] | None, selector: Selector | None
     ) -> dict[str, pathlib.Path]:
-        if folder is None and self._group is self._team.world:
+        if folder is None and self._group is self._groups.world:
             return {}
         if folder is None or not os.path.isdir(folder):
             raise FileNotFoundError(f"upload() needs a folder to store, and {folder!r} is not one.")
@@ -99,7 +99,7 @@ class CheckpointWriter:
 
     def _staging_folder(self) -> pathlib.Path:
         """One for each machine, as its ranks would share a folder in a filesystem store."""
-        return self._local.decide(self._call, lambda: staging.make_folder(self._store.temp_dir))
+        return self._local.run_on_chief(self._call, lambda: staging.make_folder(self._store.temp_dir))
 
     @contextlib.contextmanager
     def _being_written(self, folder: pathlib.Path) -> Iterator[None]:
@@ -113,9 +113,9 @@ class CheckpointWriter:
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise
-            earlier = self._team.failure
+            earlier = self._groups.failure
             if self._group.size > 1:
-                self._team.abort(error)  # the others may be anywhere in their blocks, so do not wait
+                self._groups.abort(error)  # the others may be anywhere in their blocks, so do not wait
             staging.discard(folder)
             if type(error) is SystemExit:
                 logger.warning("sys.exit() inside a store_path block discards its checkpoint. Exit after it.")
@@ -127,12 +127,12 @@ class CheckpointWriter:
             raise
 
     def _seal(self, folder: pathlib.Path) -> list[FileEntry]:
-        self._group.decide(self._call, lambda: transfer.replace_links(folder))
+        self._group.run_on_chief(self._call, lambda: transfer.replace_links(folder))
         mine = self._my_share(self._scan_written(folder), origin=0)
         return self._gather_files(lambda: transfer.seal(folder, mine))
 
-    def _upload_staged(self, draft: Draft, folder: pathlib.Path) -> list[FileEntry]:
-        mine = self._my_share(self._scan_written(folder), origin=self._team.machine)
+    def _upload_staged(self, draft: PendingCheckpoint, folder: pathlib.Path) -> list[FileEntry]:
+        mine = self._my_share(self._scan_written(folder), origin=self._groups.machine)
         return self._gather_files(lambda: transfer.upload(self._store, draft.uuid, mine))
 
     def _scan_written(self, folder: pathlib.Path) -> dict[str, pathlib.Path]:
@@ -141,26 +141,28 @@ class CheckpointWriter:
             open_files.flush_open_files(sources.values())
             return sources
 
-        return each(self._group, self._call, scan)
+        return run_on_all(self._group, self._call, scan)
 
-    def _draft(self, metadata: object) -> Draft:
-        merged = shards.merge_metadata(together(self._group, self._call, lambda: checked_metadata(metadata)))
-        return self._group.decide(self._call, lambda: self._ledger.draft("files", merged))
+    def _draft(self, metadata: object) -> PendingCheckpoint:
+        merged = shards.merge_metadata(
+            run_and_allgather(self._group, self._call, lambda: checked_metadata(metadata))
+        )
+        return self._group.run_on_chief(self._call, lambda: self._registry.draft("files", merged))
 
-    def _begin(self, draft: Draft) -> None:
-        self._group.decide(self._call, lambda: self._ledger.begin(draft))
+    def _begin(self, draft: PendingCheckpoint) -> None:
+        self._group.run_on_chief(self._call, lambda: self._registry.begin(draft))
 
     @contextlib.contextmanager
-    def _abandoned_on_failure(self, draft: Draft) -> Iterator[None]:
+    def _abandoned_on_failure(self, draft: PendingCheckpoint) -> Iterator[None]:
         try:
             yield
         except BaseException:
             if self._group.rank == 0 and os.getpid() == self._pid:
-                self._ledger.abandon(draft)
+                self._registry.abandon(draft)
             raise
 
-    def _commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
-        self._group.decide(self._call, lambda: self._ledger.commit(draft, files))
+    def _commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
+        self._group.run_on_chief(self._call, lambda: self._registry.commit(draft, files))
 
     def _my_share(self, sources: Mapping[str, pathlib.Path], origin: int) -> dict[str, pathlib.Path]:
         """The sources that this rank stores. Ranks of one `origin` see the same file under one path."""
@@ -168,11 +170,11 @@ class CheckpointWriter:
             return dict(sources)
         offers = self._group.allgather(self._call, shards.Offer(origin, list(sources)))
         contested = [path for path in shards.contested_paths(offers) if path in sources]
-        described = together(
+        described = run_and_allgather(
             self._group, self._call, lambda: [transfer.describe(path, sources[path]) for path in contested]
         )
         shards.check_agreement(described)
         return {path: sources[path] for path in shards.assign(offers)[self._group.rank]}
 
     def _gather_files(self, store: Callable[[], list[FileEntry]]) -> list[FileEntry]:
-        return [entry for entries in together(self._group, self._call, store) for entry in entries]
+        return [entry for entries in run_and_allgather(self._group, self._call, store) for entry in entries]

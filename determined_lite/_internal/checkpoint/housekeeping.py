@@ -7,7 +7,7 @@ from collections.abc import Container
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import delete, retention
-from determined_lite._internal.checkpoint.retention_tracker import Retainer
+from determined_lite._internal.checkpoint.retention_tracker import RetentionTracker
 from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.rows import MetricRow
@@ -26,7 +26,7 @@ class Housekeeping:
     def __init__(self, attempt: Attempt, keep: retention.Keep | None, in_use: Container[str]) -> None:
         self._attempt = attempt
         self._keep = keep
-        self._retainer = None if keep is None else Retainer(keep)
+        self._retainer = None if keep is None else RetentionTracker(keep)
         self._in_use = in_use
         self._validations: dict[int, dict[str, float]] = {}
         self._unscored: collections.deque[int] = collections.deque(maxlen=_PAIRING_WINDOW)

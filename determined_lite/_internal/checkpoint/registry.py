@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Draft, Ledger, ResumePoints
+from determined_lite._internal.backends.base import CheckpointRegistry, PendingCheckpoint, ResumePoints
 from determined_lite._internal.checkpoint import delete
 from determined_lite._internal.checkpoint.catalog import Catalog, Deleted, Located
 from determined_lite._internal.checkpoint.read import VerifiedReader
@@ -50,8 +50,8 @@ def patiently(work: Callable[[], T], seconds: float) -> T:
             time.sleep(0.25)
 
 
-class StoreLedger:
-    """A `Ledger` with no list of its own: what the ranks other than the chief use, and the others' base."""
+class StoreRegistry:
+    """A `CheckpointRegistry` with no list of its own: what the ranks other than the chief use, and the others' base."""
 
     def __init__(self, catalog: Catalog, run: str | None, warm_start: str | None, *, lag: float = 0) -> None:
         """`lag` is how long to wait for other ranks' files to appear in a shared folder."""
@@ -63,16 +63,16 @@ class StoreLedger:
         self._held: collections.Counter[str] = collections.Counter()
         self._warned_of_own_metadata = False
 
-    def draft(self, kind: Kind, metadata: object) -> Draft:
-        return Draft(str(uuid_module.uuid4()), kind, checked_metadata(metadata), 0)
+    def draft(self, kind: Kind, metadata: object) -> PendingCheckpoint:
+        return PendingCheckpoint(str(uuid_module.uuid4()), kind, checked_metadata(metadata), 0)
 
-    def begin(self, draft: Draft) -> None:
+    def begin(self, draft: PendingCheckpoint) -> None:
         write_manifest(self._store, Manifest(draft.uuid, self._run, draft.kind, {}, [], "writing"))
 
-    def commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+    def commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
         self._seal(draft, files)
 
-    def _seal(self, draft: Draft, files: Sequence[FileEntry]) -> Manifest:
+    def _seal(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> Manifest:
         """Add `metadata.json` and the manifest to a draft's files."""
         patiently(lambda: self._check_present(draft.uuid, files), self._lag)
         text = {METADATA_FILE: [json.dumps(draft.metadata, indent=2).encode()]}
@@ -102,7 +102,7 @@ class StoreLedger:
                     "committed. Close files before the block ends, and use a folder that all machines share."
                 )
 
-    def abandon(self, draft: Draft) -> None:
+    def abandon(self, draft: PendingCheckpoint) -> None:
         with contextlib.suppress(errors.StorageError):
             delete.remove_draft(self._store, draft.uuid)
 
@@ -150,13 +150,15 @@ def checked_metadata(metadata: object) -> dict[str, Any]:
     return checked
 
 
-def newest_whole(ledger: Ledger, reader: VerifiedReader, candidates: Sequence[str]) -> str | None:
+def newest_whole(
+    registry: CheckpointRegistry, reader: VerifiedReader, candidates: Sequence[str]
+) -> str | None:
     """The first of the candidates that is undamaged. If all are damaged, that is an error."""
 
     def check(uuid: str) -> None:
         # If this is asked late, retention may have taken it since the attempt began.
-        with contextlib.suppress(Deleted), ledger.holding(uuid):
-            reader.check(ledger.locate(uuid))
+        with contextlib.suppress(Deleted), registry.holding(uuid):
+            reader.check(registry.locate(uuid))
 
     problems = []
     for uuid in candidates:
@@ -164,7 +166,7 @@ def newest_whole(ledger: Ledger, reader: VerifiedReader, candidates: Sequence[st
             patiently(functools.partial(check, uuid), reader.lag)
             return uuid
         except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
-            ledger.note_damaged(uuid, error)
+            registry.note_damaged(uuid, error)
             problems.append(error)
     if problems:
         raise errors.CheckpointCorrupt(

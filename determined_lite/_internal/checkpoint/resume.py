@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Ledger
-from determined_lite._internal.ranks.agreement import together
+from determined_lite._internal.backends.base import CheckpointRegistry
+from determined_lite._internal.ranks.agreement import run_and_allgather
 from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.state import (
     file_format,
@@ -131,7 +131,7 @@ class Loading:
 def prepare(
     stack: contextlib.ExitStack,
     store: ObjectStore,
-    ledger: Ledger,
+    registry: CheckpointRegistry,
     group: Group,
     checkpoint: str,
     request: Request,
@@ -144,10 +144,10 @@ def prepare(
         folder = os.path.realpath(os.path.expanduser(checkpoint))
         store, prefix = FilesystemStore(os.path.dirname(folder)), os.path.basename(folder)
     else:
-        stack.enter_context(ledger.holding(checkpoint))
+        stack.enter_context(registry.holding(checkpoint))
 
     def read_index() -> Index:
-        entry = _index_in_manifest(ledger, checkpoint) if folder is None else _index_in_folder(folder)
+        entry = _index_in_manifest(registry, checkpoint) if folder is None else _index_in_folder(folder)
         if entry is not None:
             return state_reader.read_index(store, prefix, entry)
         if own:
@@ -157,15 +157,15 @@ def prepare(
             "cannot load it. Read its files with checkpoint.restore_path()."
         )
 
-    reader = state_reader.Reader(store, prefix, group.decide(CALL, read_index))
+    reader = state_reader.Reader(store, prefix, group.run_on_chief(CALL, read_index))
     stack.callback(reader.close)
     loading = Loading(reader, group, request, own=own)
-    together(group, CALL, loading.prepare)
+    run_and_allgather(group, CALL, loading.prepare)
     return loading
 
 
-def _index_in_manifest(ledger: Ledger, uuid: str) -> FileEntry | None:
-    return next((file for file in ledger.manifest(uuid).files if file.path == file_format.INDEX_FILE), None)
+def _index_in_manifest(registry: CheckpointRegistry, uuid: str) -> FileEntry | None:
+    return next((file for file in registry.manifest(uuid).files if file.path == file_format.INDEX_FILE), None)
 
 
 def _index_in_folder(folder: str) -> FileEntry | None:

@@ -7,7 +7,7 @@ from determined_lite._internal.checkpoint.retention import Keep, expendable
 from determined_lite._internal.record.log.run_state import Commit
 
 
-class Retainer:
+class RetentionTracker:
     """A checkpoint that only `every` wants is settled, and is not looked at again.
 
     With fewer rivals the others can only rank better, so this never lets go of more than `expendable` does.

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Sequence
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Draft, ResumePoints
+from determined_lite._internal.backends.base import PendingCheckpoint, ResumePoints
 from determined_lite._internal.backends.standalone.reports import RunReports
 from determined_lite._internal.checkpoint import catalog, delete, warm_start as checkpoint_warm_start
 from determined_lite._internal.checkpoint.housekeeping import Housekeeping
-from determined_lite._internal.checkpoint.registry import StoreLedger
+from determined_lite._internal.checkpoint.registry import StoreRegistry
 from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.run_state import RunState
@@ -23,7 +23,7 @@ from determined_lite.constants import TRAINING, VALIDATION
 logger = logging.getLogger(__name__)
 
 
-class RunLedger(StoreLedger):
+class RunRegistry(StoreRegistry):
     def __init__(
         self, attempt: Attempt, reports: RunReports, events: EventSession, keep: Keep | None, *, lag: float
     ) -> None:
@@ -63,17 +63,17 @@ class RunLedger(StoreLedger):
         own = self.candidates(kind)
         return ResumePoints(own, None if own else self._warm_start)
 
-    def draft(self, kind: Kind, metadata: object) -> Draft:
+    def draft(self, kind: Kind, metadata: object) -> PendingCheckpoint:
         return super().draft(kind, metadata)._replace(position=self._reports.history.position)
 
-    def begin(self, draft: Draft) -> None:
+    def begin(self, draft: PendingCheckpoint) -> None:
         self._settle_base()
         if not self._imports_are_noted:
             self._note_later_imports()
         self._attempt.append(lambda state: {"type": "intent", "uuid": draft.uuid})
         super().begin(draft)
 
-    def commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+    def commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
         steps_completed = draft.metadata.get("steps_completed")
         step = self._reports.last_step if steps_completed is None else steps_completed
         if step is None and self._attempt.entry.base:
@@ -116,7 +116,7 @@ class RunLedger(StoreLedger):
                 logger.warning("%s", problem)
         self.housekeeping.after_commit()
 
-    def abandon(self, draft: Draft) -> None:
+    def abandon(self, draft: PendingCheckpoint) -> None:
         with contextlib.suppress(errors.Error):
             delete.sweep(self._attempt.log, [draft.uuid])
 

@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Callable
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Draft, Ledger
-from determined_lite._internal.ranks.agreement import each, together
+from determined_lite._internal.backends.base import CheckpointRegistry, PendingCheckpoint
+from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
 from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.state import file_format, file_plan
 from determined_lite._internal.state.capture import Snapshot
@@ -17,7 +17,7 @@ from determined_lite._internal.storage.store import ObjectStore
 _CALL = "checkpoint.save()"
 
 
-class Flight:
+class AsyncSave:
     """One save on a thread of its own."""
 
     def __init__(self, work: Callable[[], None]) -> None:
@@ -61,9 +61,9 @@ class Flight:
 
 def store_snapshot(
     store: ObjectStore,
-    ledger: Ledger,
+    registry: CheckpointRegistry,
     group: Group,
-    draft: Draft,
+    draft: PendingCheckpoint,
     snapshot: Snapshot,
     previous: Previous | None,
 ) -> Previous | None:
@@ -71,13 +71,13 @@ def store_snapshot(
     # In a folder, a copy costs as much as a write, and a link would share its damage.
     incremental = store.local_root is None
     writer = Writer(store, snapshot, group.rank, previous if incremental else None)
-    offer = each(group, _CALL, lambda: writer.offer(compare=incremental or group.size > 1))
+    offer = run_on_all(group, _CALL, lambda: writer.offer(compare=incremental or group.size > 1))
     offers = group.gather(_CALL, offer)
 
     def begin() -> file_plan.Plan:
         assert offers is not None
         plan = file_plan.plan(offers, fine=incremental and previous is None)
-        ledger.begin(draft)
+        registry.begin(draft)
         return plan
 
     def commit() -> None:
@@ -87,19 +87,19 @@ def store_snapshot(
             )
             index_entry = transfer.upload(store, draft.uuid, {file_format.INDEX_FILE: [index]})
         except BaseException:
-            ledger.abandon(draft)
+            registry.abandon(draft)
             raise
-        ledger.commit(draft, [*files.values(), *index_entry])
+        registry.commit(draft, [*files.values(), *index_entry])
 
-    plan = group.decide(_CALL, begin)
+    plan = group.run_on_chief(_CALL, begin)
     try:
-        stored = together(group, _CALL, lambda: (writer.write(draft.uuid, plan), writer.versions))
+        stored = run_and_allgather(group, _CALL, lambda: (writer.write(draft.uuid, plan), writer.versions))
     except BaseException as error:
         # If a rank died, others may still be writing. The next attempt then sweeps up by the intent.
         if group.rank == 0 and not isinstance(error, errors.RankFailed):
-            ledger.abandon(draft)
+            registry.abandon(draft)
         raise
     files = {file.path: file for of_rank, _ in stored for file in of_rank}
     versions = {key: version for _, of_rank in stored for key, version in of_rank.items()}
-    group.decide(_CALL, commit)
+    group.run_on_chief(_CALL, commit)
     return Previous(draft.uuid, writer.records, files, versions) if incremental else None

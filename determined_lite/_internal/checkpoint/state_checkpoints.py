@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Draft, Ledger
+from determined_lite._internal.backends.base import CheckpointRegistry, PendingCheckpoint
 from determined_lite._internal.checkpoint import resume, save
 from determined_lite._internal.checkpoint.resume import Loading, Request
-from determined_lite._internal.checkpoint.save import Flight
+from determined_lite._internal.checkpoint.save import AsyncSave
 from determined_lite._internal.checkpoint.save_handle import SaveHandle
-from determined_lite._internal.ranks.agreement import each, together
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.state import capture, kinds
 from determined_lite._internal.state.staging import Staging
 from determined_lite._internal.state.writer import Previous
@@ -32,19 +32,19 @@ class StateCheckpoints:
     def __init__(
         self,
         store: ObjectStore,
-        ledger: Ledger,
-        team: Team,
+        registry: CheckpointRegistry,
+        groups: ProcessGroups,
         *,
         changed_hparams: Mapping[str, tuple[Any, Any]],
         on_saved: Callable[[float], None],
         on_resumed: Callable[[int | None], None],
     ) -> None:
-        self._store, self._ledger, self._team = store, ledger, team
+        self._store, self._registry, self._groups = store, registry, groups
         self._changed_hparams = changed_hparams
         self._on_saved, self._on_resumed = on_saved, on_resumed
         self._pid = os.getpid()
         self._staging = Staging()
-        self._flight: Flight | None = None
+        self._flight: AsyncSave | None = None
         self._previous: Previous | None = None
         self._partly_loaded = False
         self._closed = False
@@ -54,7 +54,7 @@ class StateCheckpoints:
     ) -> SaveHandle:
         self._check_usable("save")
         started = time.monotonic()
-        taken: list[tuple[Draft, capture.Snapshot]] = []
+        taken: list[tuple[PendingCheckpoint, capture.Snapshot]] = []
 
         def take() -> tuple[str, int]:
             self.wait()
@@ -63,13 +63,13 @@ class StateCheckpoints:
                     "resume() failed after it had begun to change the state, so the state mixes old and new "
                     "values and is not saved. Correct the cause and start again."
                 )
-            draft = self._ledger.draft("state", _with_step(metadata, steps_completed))
+            draft = self._registry.draft("state", _with_step(metadata, steps_completed))
             find_frozen = self._previous is None and self._store.local_root is None
             with _collector_paused():
                 taken.append((draft, capture.capture(state, self._staging, find_frozen=find_frozen)))
             return draft.uuid, draft.metadata["steps_completed"]
 
-        uuids, steps = zip(*together(self._team.world, "checkpoint.save()", take), strict=True)
+        uuids, steps = zip(*run_and_allgather(self._groups.world, "checkpoint.save()", take), strict=True)
         if len(set(steps)) > 1:
             raise errors.CollectiveMismatch(
                 f"The ranks called checkpoint.save() with different steps_completed: {list(steps)}. "
@@ -80,11 +80,11 @@ class StateCheckpoints:
 
         def store() -> None:
             self._previous = save.store_snapshot(
-                self._store, self._ledger, self._team.background, draft, snapshot, self._previous
+                self._store, self._registry, self._groups.background, draft, snapshot, self._previous
             )
             self._on_saved(time.monotonic() - started)
 
-        self._flight = Flight(store)
+        self._flight = AsyncSave(store)
         self._flight.start()
         return SaveHandle(draft.uuid, functools.partial(self._wait_for, self._flight))
 
@@ -96,17 +96,17 @@ class StateCheckpoints:
         warm: Iterable[str] | None = None,
     ) -> int:
         self._check_usable("resume")
-        world, call = self._team.world, resume.CALL
+        world, call = self._groups.world, resume.CALL
 
         def check_arguments() -> Request:
             self.wait()
             targets = kinds.targets(state)
             return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
 
-        request = each(world, call, check_arguments)
+        request = run_on_all(world, call, check_arguments)
         if world.rank == 0:
             _warn_of_detached_states(state)
-        points = world.decide(call, lambda: self._ledger.resume_points("state"))
+        points = world.run_on_chief(call, lambda: self._registry.resume_points("state"))
         step = None
         if points.own:
             with _collector_paused():
@@ -145,7 +145,7 @@ class StateCheckpoints:
         self._previous = None
         self.raise_pending()
 
-    def _wait_for(self, flight: Flight) -> None:
+    def _wait_for(self, flight: AsyncSave) -> None:
         self._check_process("wait for a save")
         flight.finish()
         if flight.error is not None:
@@ -153,7 +153,7 @@ class StateCheckpoints:
             raise flight.error
 
     def _resume_newest_good(self, uuids: Iterable[str], request: Request) -> int:
-        world, call = self._team.world, resume.CALL
+        world, call = self._groups.world, resume.CALL
         damage = []
         for uuid in uuids:
             with contextlib.ExitStack() as stack:
@@ -161,11 +161,11 @@ class StateCheckpoints:
                     loading = self._prepare(stack, uuid, request, own=True)
                 except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
                     damage.append(str(error))
-                    world.decide(call, functools.partial(self._ledger.note_damaged, uuid, error))
+                    world.run_on_chief(call, functools.partial(self._registry.note_damaged, uuid, error))
                     continue
                 self._apply(loading)
                 self._previous = loading.as_previous()
-                world.decide(call, functools.partial(self._ledger.note_restored, uuid, resumed=True))
+                world.run_on_chief(call, functools.partial(self._registry.note_restored, uuid, resumed=True))
                 return loading.steps_completed
         raise errors.CheckpointCorrupt(
             f"Every checkpoint of this run in {self._store.url} is damaged: {'; '.join(damage[:3])}"
@@ -175,8 +175,8 @@ class StateCheckpoints:
     def _prepare(
         self, stack: contextlib.ExitStack, checkpoint: str, request: Request, *, own: bool
     ) -> Loading:
-        world = self._team.world
-        return resume.prepare(stack, self._store, self._ledger, world, checkpoint, request, own=own)
+        world = self._groups.world
+        return resume.prepare(stack, self._store, self._registry, world, checkpoint, request, own=own)
 
     def _apply(self, loading: Loading) -> None:
         def apply() -> None:
@@ -184,7 +184,7 @@ class StateCheckpoints:
             loading.apply()
 
         self._partly_loaded = True
-        together(self._team.world, resume.CALL, apply)
+        run_and_allgather(self._groups.world, resume.CALL, apply)
         self._partly_loaded = False
 
     def _check_usable(self, action: str) -> None:

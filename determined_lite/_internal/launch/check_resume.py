@@ -16,21 +16,21 @@ from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.comparison import Comparison, Trace, compare
 from determined_lite._internal.launch.job import Job, Result
 from determined_lite._internal.launch.supervisor.supervisor import Supervisor
-from determined_lite._internal.stopping.fault_injection import Calls, Rehearsal
+from determined_lite._internal.stopping.fault_injection import Calls, FaultInjection
 from determined_lite._internal.stopping.interruptions import StopReason
 
 logger = logging.getLogger(__name__)
 
 RUN = "check-resume"
 
-Verdict = Literal["exact", "inexact", "nondeterministic", "inconclusive"]
+ExitStatus = Literal["exact", "inexact", "nondeterministic", "inconclusive"]
 
 
 class Finding(NamedTuple):
     """What came of one run, beside the uninterrupted one."""
 
     name: str  # uninterrupted, repeated, graceful or hard
-    verdict: Verdict
+    verdict: ExitStatus
     problem: str | None = None  # why there is no comparison, or why it does not count
     comparison: Comparison | None = None
     resumed_from: Sequence[int | None] = ()  # the steps
@@ -38,7 +38,7 @@ class Finding(NamedTuple):
 
 
 class Report(NamedTuple):
-    verdict: Verdict
+    verdict: ExitStatus
     findings: list[Finding]
     left_out: list[str]  # metrics that differ between uninterrupted runs whose checkpoints agree
 
@@ -101,7 +101,7 @@ class ResumeCheck:
         except _CutShort as cut:
             findings = [cut.finding]
         verdicts = {finding.verdict for finding in findings}
-        by_weight: list[Verdict] = ["nondeterministic", "inexact", "exact", "inconclusive"]
+        by_weight: list[ExitStatus] = ["nondeterministic", "inexact", "exact", "inconclusive"]
         return Report(next(each for each in by_weight if each in verdicts), findings, self._left_out)
 
     @functools.cached_property
@@ -188,13 +188,13 @@ class ResumeCheck:
                 break
             if not killed and not stopped:
                 doing = "after resuming" if number > 1 else "before any resume"
-                verdict: Verdict = "inexact" if interruptions else "inconclusive"
+                verdict: ExitStatus = "inexact" if interruptions else "inconclusive"
                 problem = f"the command {result.outcome} {doing}: {result.reason}"
                 raise _CutShort(Finding(name, verdict, problem, output=result.tail))
         return _Played(Trace.read(self._folder / name, RUN), calls)
 
     def _attempt(self, name: str, cues: Calls) -> tuple[Result, Calls]:
-        rehearsal = Rehearsal(str(self._folder), cues)
+        rehearsal = FaultInjection(str(self._folder), cues)
         environment = {**self._job.environment, **rehearsal.to_environment()}
         job = dataclasses.replace(self._job, storage=os.fspath(self._folder / name), environment=environment)
         self._supervisor = Supervisor(job)

@@ -29,7 +29,7 @@ class Job:
         grace: The seconds from a stop request until signals follow.
         environment: Variables to add for the command.
         folder: Where the command runs.
-        trial: A search's description of the trial, which the child gets from `Orders.read_trial()`.
+        trial: A search's description of the trial, which the child gets from `LaunchConfig.read_trial()`.
         seed: A new run's `trial_seed`. By default it is drawn at random.
         echo: Pass the command's output on to ours, as well as storing it, and let it read our input.
     """

@@ -18,7 +18,7 @@ from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.search import names
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.state import OpenTrial
-from determined_lite._internal.search.worker_heartbeat import Presence
+from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none
 
@@ -78,7 +78,7 @@ class SearchWorker:
         self._grace = grace
         self._environment = environment
         self._echo = echo
-        self._presence = Presence(experiment.store, experiment.name)
+        self._presence = WorkerHeartbeat(experiment.store, experiment.name)
         self._requests = StopRequests()
         self._slots: list[_Slot] = []
         self._finished: queue.SimpleQueue[tuple[_Slot, Result | BaseException]] = queue.SimpleQueue()

@@ -131,9 +131,9 @@ class _Collector:
         self._discard_temporaries()
 
     def _garbage(self, state: RunState) -> gc_rules.Garbage:
-        wishes = self._plan.wishes._replace(remove=False)  # By now the log says whether the run is removed.
+        options = self._plan.options._replace(remove=False)  # By now the log says whether the run is removed.
         is_gone = gc_plan.gone_test(self._plan.store)
-        return gc_rules.garbage(state, wishes, seems_lost=False, is_gone=is_gone)
+        return gc_rules.garbage(state, options, seems_lost=False, is_gone=is_gone)
 
     def _propose_deletion(self, state: RunState) -> Entry | None:
         planned = set(self._run.garbage.unwanted)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.checkpoint import delete, retention
 from determined_lite._internal.maintenance import gc_rules
-from determined_lite._internal.maintenance.gc_rules import Garbage, Wishes
+from determined_lite._internal.maintenance.gc_rules import Garbage, GcOptions
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log.run_state import RunLog, RunState, open_log
 from determined_lite._internal.record.manifest import read_manifest
@@ -49,7 +49,7 @@ class RunPlan:
 @dataclasses.dataclass
 class Plan:
     store: ObjectStore
-    wishes: Wishes
+    options: GcOptions
     runs: list[RunPlan] = dataclasses.field(default_factory=list)
     shared: list[UnfinishedWrite] = dataclasses.field(default_factory=list)  # of no run in particular
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -62,10 +62,10 @@ class Plan:
         return [item for run in self.runs for item in run.items] + shared
 
 
-def make_plan(store: ObjectStore, names: Sequence[str] | None, wishes: Wishes) -> Plan:
+def make_plan(store: ObjectStore, names: Sequence[str] | None, options: GcOptions) -> Plan:
     """For the runs called `names`, or for the whole storage."""
-    plan = Plan(store, wishes)
-    is_gone = gone_test(store, also=names if names and wishes.remove else ())
+    plan = Plan(store, options)
+    is_gone = gone_test(store, also=names if names and options.remove else ())
 
     def survey(name: str) -> RunPlan | None:
         try:
@@ -107,16 +107,16 @@ def is_quiet(state: RunState) -> bool:
 
 
 def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPlan:
-    store, wishes = plan.store, plan.wishes
+    store, options = plan.store, plan.options
     log = open_log(store, name)
     state = log.state
     heartbeat, is_lost = {}, False
     if state.attempts and not (last := state.attempts[-1]).end:
         heartbeat = read_heartbeat(store, name, last.number)
         is_lost = seems_lost(last, heartbeat)
-        if wishes.remove and not is_lost:
+        if options.remove and not is_lost:
             raise errors.RunInUse(f"Run {name!r} is running. End it first, with `det-lite stop --wait`.")
-    garbage = gc_rules.garbage(state, wishes, seems_lost=is_lost, is_gone=is_gone)
+    garbage = gc_rules.garbage(state, options, seems_lost=is_lost, is_gone=is_gone)
 
     items = _checkpoint_items(plan, name, log, garbage)
     if (size := _removal_size(plan, name, state, garbage)) is not None:
@@ -128,9 +128,9 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
             f"{'; '.join(pins)}. To delete it, unpin it or give --remove --ignore-pins."
         )
     scored = list(state.checkpoints.values())
-    if wishes.keep and scored and retention.awaits_scores(wishes.keep, scored):
+    if options.keep and scored and retention.awaits_scores(options.keep, scored):
         plan.notes.append(
-            f"Run {name!r} keeps all its checkpoints: none has the validation metric {wishes.keep.metric!r}."
+            f"Run {name!r} keeps all its checkpoints: none has the validation metric {options.keep.metric!r}."
         )
     return RunPlan(name, state, heartbeat, garbage, items)
 
@@ -163,7 +163,7 @@ def _removal_size(plan: Plan, name: str, state: RunState, garbage: Garbage) -> i
     """None unless a removal is to be begun or finished."""
     store, folders = plan.store, run_folders(name, state)
     if state.attempts:
-        wanted = plan.wishes.remove
+        wanted = plan.options.remove
     else:
         # A frozen attempt may have woken, and written to its removed run.
         has_files = bool(state.removals) and any(store.list_names(folders[0]))

@@ -11,7 +11,7 @@ _OWN_PIN = re.compile(r"ignored by attempt \d+")
 _WARM_START_PIN = re.compile(r"warm start of run (.+)")
 
 
-class Wishes(NamedTuple):
+class GcOptions(NamedTuple):
     keep: retention.Keep | None = None
     remove: bool = False  # the whole of each run
     ignore_pins: bool = False  # in a removal
@@ -27,14 +27,16 @@ class Garbage(NamedTuple):
     spared: dict[str, list[str]]  # those that a removal must leave, with the pins that say so
 
 
-def garbage(state: RunState, wishes: Wishes, *, seems_lost: bool, is_gone: Callable[[str], bool]) -> Garbage:
+def garbage(
+    state: RunState, options: GcOptions, *, seems_lost: bool, is_gone: Callable[[str], bool]
+) -> Garbage:
     """`is_gone` tells whether a run of that name was removed, and so needs no warm start any more."""
-    if wishes.remove or state.removing is not None:
+    if options.remove or state.removing is not None:
         pins = {uuid: binding_pins(commit, is_gone) for uuid, commit in state.checkpoints.items()}
-        spared = {uuid: why for uuid, why in pins.items() if why and not wishes.ignore_pins}
+        spared = {uuid: why for uuid, why in pins.items() if why and not options.ignore_pins}
         unwanted = [uuid for uuid in state.checkpoints if uuid not in spared]
     else:
-        spared, unwanted = {}, expired(state, wishes.keep)
+        spared, unwanted = {}, expired(state, options.keep)
     debris = state.debris()
     abandoned = [uuid for uuid in state.abandoned if uuid not in state.checkpoints]
     doubtful = [uuid for uuid in state.intents if uuid not in debris] if seems_lost else []

@@ -6,7 +6,7 @@ from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.standalone.backend import open_standalone
 from determined_lite._internal.maintenance.foreign import Found
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import trackers
 from determined_lite._internal.record.log.run_state import open_log
 from determined_lite._internal.state import file_format
@@ -43,7 +43,7 @@ def import_checkpoint(store: ObjectStore, run: str, found: Found, wandb_id: str 
         automatic_tensorboard=False,
         hooks=(),
     )
-    backend = open_standalone(options, Team(), Interruptions())
+    backend = open_standalone(options, ProcessGroups(), Interruptions())
     ending = Ending("preempted", f"imported from {found.path}")
     try:
         log = backend.log
@@ -64,18 +64,18 @@ def import_checkpoint(store: ObjectStore, run: str, found: Found, wandb_id: str 
 def _commit(backend: Backend, found: Found) -> str:
     expected = _files_of_saved_state(found)
     metadata = found.metadata if found.step is None else {**found.metadata, "steps_completed": found.step}
-    draft = backend.ledger.draft("files" if expected is None else "state", metadata)
+    draft = backend.registry.draft("files" if expected is None else "state", metadata)
     try:
-        backend.ledger.begin(draft)
+        backend.registry.begin(draft)
         files = transfer.upload(backend.store, draft.uuid, found.sources)
         if wrong := sorted(set(expected or ()) - set(files)):
             raise errors.CheckpointCorrupt(
                 f"{found.path / wrong[0].path} is missing or damaged, so nothing was imported."
             )
     except BaseException:
-        backend.ledger.abandon(draft)
+        backend.registry.abandon(draft)
         raise
-    backend.ledger.commit(draft, files)
+    backend.registry.commit(draft, files)
     return draft.uuid
 
 

@@ -28,7 +28,7 @@ class Overview(NamedTuple):
     updated: float
 
 
-class Stint(NamedTuple):
+class AttemptSummary(NamedTuple):
     """One attempt in a run's timeline."""
 
     number: int
@@ -91,11 +91,11 @@ def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overvie
     return sorted(filter(None, found), key=lambda run: run.started)
 
 
-def timeline(name: str, log: RunLog) -> list[Stint]:
+def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
     attempts, state = Run(name, log).attempts, log.state
     starts = [(entry.base and entry.base.step) or 0 for entry in state.attempts]
 
-    def stint(index: int) -> Stint:
+    def stint(index: int) -> AttemptSummary:
         entry = state.attempts[index]
         summary = _summary(log, name, entry)
         # A killed attempt's heartbeat can be some seconds older than its last stored metrics.
@@ -107,7 +107,7 @@ def timeline(name: str, log: RunLog) -> list[Stint]:
         last_step = max([_step_reached(state, entry, summary) or 0, *steps])
         saves = [commit.time for commit in state.checkpoints.values() if commit.attempt == entry.number]
         seen = max([summary.get("time", entry.started), *saves, *(row.time for row in rows[-1:])])
-        return Stint(
+        return AttemptSummary(
             number=entry.number,
             state=attempts[index].state,
             reason=attempts[index].reason,

@@ -12,7 +12,7 @@ T = TypeVar("T")
 _SHARED_ERRORS = (errors.CheckpointCorrupt, errors.StateMismatch, errors.NewerFormat, errors.StorageError)
 
 
-def together(group: Group, call: str, work: Callable[[], T]) -> list[T]:
+def run_and_allgather(group: Group, call: str, work: Callable[[], T]) -> list[T]:
     """Every rank's result of `work`. If it raises on any rank all raise, so none is left waiting.
 
     Damage outranks other errors, because all ranks must then turn to the same older checkpoint.
@@ -30,10 +30,10 @@ def together(group: Group, call: str, work: Callable[[], T]) -> list[T]:
     return [value for value, _ in answers]
 
 
-def each(group: Group, call: str, work: Callable[[], T]) -> T:
-    """Like `together`, for a result that stays on its own rank."""
+def run_on_all(group: Group, call: str, work: Callable[[], T]) -> T:
+    """Like `run_and_allgather`, for a result that stays on its own rank."""
     results: list[T] = []
-    together(group, call, lambda: results.append(work()))
+    run_and_allgather(group, call, lambda: results.append(work()))
     return results[0]
 
 

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from determined_lite._internal.ranks.communicator import Channel, Circle
+from determined_lite._internal.ranks.communicator import Channel, Communicator
 from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.ranks.mailbox import Message
 from determined_lite._internal.ranks.waits import describe_mismatch
@@ -32,7 +32,7 @@ class StoreGroup(Group):
     A round is 2(n - 1) messages. Two ranks simply swap theirs, which halves the wait.
     """
 
-    def __init__(self, circle: Circle, channel: Channel, on_wait: Callable[[str, float], None]) -> None:
+    def __init__(self, circle: Communicator, channel: Channel, on_wait: Callable[[str, float], None]) -> None:
         """`on_wait(call, seconds)` is called soon after a wait turns long, then at each warning interval."""
         self.rank, self.size = circle.position, len(circle.members)
         self._circle = circle
@@ -62,7 +62,7 @@ class StoreGroup(Group):
     def maximum(self, call: str, value: int) -> int:
         return int.from_bytes(self._round("m" + call, value.to_bytes(8, "big"), max), "big")
 
-    def decide(self, call: str, work: Callable[[], T]) -> T:
+    def run_on_chief(self, call: str, work: Callable[[], T]) -> T:
         if self.rank:
             result, error = pickle.loads(self._round("d" + call, b"", _first))
             if error is not None:

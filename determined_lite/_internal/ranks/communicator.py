@@ -50,7 +50,7 @@ class Events:
     stop: Callable[[int], None]
 
 
-class Circle:
+class Communicator:
     """Collectives pass through the store. Notices pass over each rank's line to the chief, which relays them.
 
     `members` are the job's rank numbers, the chief's first; a position is an index into them.

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from determined_lite._internal.ranks.group import Group
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.ranks.settings import Settings
 from determined_lite._internal.ranks.waits import BACKGROUND, LOCAL, WORLD, Wait, name_ranks
 from determined_lite._internal.schedulers.rank_layout import Layout
@@ -24,30 +24,32 @@ except ImportError as error:
     raise missing_extra("A job with several ranks", "torch") from error
 
 from determined_lite._internal.ranks.collectives import StoreGroup, describe_error
-from determined_lite._internal.ranks.communicator import Circle, Events, Failure
+from determined_lite._internal.ranks.communicator import Communicator, Events, Failure
 from determined_lite._internal.ranks.rendezvous import Place, choose_place, machine_place
 
 logger = logging.getLogger(__name__)
 
-_open_teams: set["ConnectedTeam"] = set()
+_open_teams: set["ConnectedGroups"] = set()
 
 
-def connect(layout: Layout, chief_ip: str | None, store_port: int, door_port: int) -> Team:
+def connect(layout: Layout, chief_ip: str | None, store_port: int, door_port: int) -> ProcessGroups:
     """Meet the other ranks, and return once all have joined."""
     if not hasattr(TCPStore, "queue_pop"):
         raise MissingExtra("A job with several ranks needs torch 2.8 or later: upgrade torch.")
     settings = Settings.read(os.environ)
-    return ConnectedTeam(layout, choose_place(os.environ, layout, chief_ip, store_port, door_port), settings)
+    return ConnectedGroups(
+        layout, choose_place(os.environ, layout, chief_ip, store_port, door_port), settings
+    )
 
 
-class ConnectedTeam(Team):
+class ConnectedGroups(ProcessGroups):
     """A circle of all ranks and, on several machines, one for each machine, which can outlast rank 0."""
 
     def __init__(self, layout: Layout, place: Place, settings: Settings) -> None:
         self.machine = layout.cross_rank
         self._rank = layout.rank
         self._settings = settings
-        self._circles: list[Circle] = []
+        self._circles: list[Communicator] = []
         self._lock = threading.RLock()
         self._active = True
         self._aborted = False
@@ -106,7 +108,7 @@ class ConnectedTeam(Team):
 
     def _join(self, place: Place, members: Sequence[int], names: list[str]) -> list[Group]:
         events = Events(failure=self._hear_failure, stop=self._hear_stop)
-        circle = Circle(place, members, members.index(self._rank), names, self._settings, events)
+        circle = Communicator(place, members, members.index(self._rank), names, self._settings, events)
         self._circles.append(circle)
         circle.start()
         if self.failure:
@@ -116,7 +118,7 @@ class ConnectedTeam(Team):
             for channel in circle.channels
         ]
 
-    def _report_wait(self, circle: Circle, group: str, call: str, seconds: float) -> None:
+    def _report_wait(self, circle: Communicator, group: str, call: str, seconds: float) -> None:
         if not circle.chief_answers and seconds >= self._settings.warning_interval:
             message = "Rank %d has waited %.0f s in %s for rank %d, which does not answer."
             logger.warning(message, self._rank, seconds, call, circle.members[0])

@@ -20,7 +20,7 @@ class Forged(Exception):
     """These bytes were not sealed with our key."""
 
 
-class Seal:
+class MessageSigner:
     """Signs and checks messages with a key made of `parts`."""
 
     def __init__(self, *parts: str) -> None:
@@ -55,7 +55,7 @@ class Line:
     A heartbeat could not tell death from a long call that holds the GIL.
     """
 
-    def __init__(self, connection: socket.socket, seal: Seal) -> None:
+    def __init__(self, connection: socket.socket, seal: MessageSigner) -> None:
         self.socket = connection
         self.seal = seal
         self._unread = bytearray()

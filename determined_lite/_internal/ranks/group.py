@@ -34,7 +34,7 @@ class Group(abc.ABC):
         """The greatest of the ranks' small non-negative numbers. Cheap enough for every batch."""
 
     @abc.abstractmethod
-    def decide(self, call: str, work: Callable[[], T]) -> T:
+    def run_on_chief(self, call: str, work: Callable[[], T]) -> T:
         """Run `work` on the chief alone. Every rank gets its result, or raises its exception."""
 
 
@@ -56,5 +56,5 @@ class Solo(Group):
     def maximum(self, call: str, value: int) -> int:
         return value
 
-    def decide(self, call: str, work: Callable[[], T]) -> T:
+    def run_on_chief(self, call: str, work: Callable[[], T]) -> T:
         return work()

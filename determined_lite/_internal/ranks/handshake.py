@@ -13,7 +13,7 @@ import socket
 import time
 from collections.abc import Sequence
 
-from determined_lite._internal.ranks.connection import Forged, Line, Notice, Seal
+from determined_lite._internal.ranks.connection import Forged, Line, MessageSigner, Notice
 from determined_lite._internal.ranks.rendezvous import LOOPBACK, Address, Place, own_address
 from determined_lite._internal.ranks.settings import Settings
 from determined_lite._internal.ranks.waits import name_ranks
@@ -29,7 +29,7 @@ _TICK = 0.2
 class Session:
     """What a rank has once everyone has joined."""
 
-    seal: Seal
+    seal: MessageSigner
     lines: dict[int, Line]  # by the position of the rank at the other end
     store_host: str
     store_port: int
@@ -63,7 +63,7 @@ class _Reception:
         self._members = members
         self._settings = settings
         self._nonce = os.urandom(16).hex()
-        self._seal = Seal(settings.secret, self._nonce)
+        self._seal = MessageSigner(settings.secret, self._nonce)
         self._selector = selectors.DefaultSelector()
         self._lines: dict[int, Line] = {}
         self._challenges: dict[Line, str] = {}
@@ -102,7 +102,7 @@ class _Reception:
                     self._hear(key.data)
                 elif isinstance(key.fileobj, socket.socket):
                     with contextlib.suppress(BlockingIOError, ConnectionError):
-                        self._greet(Line(key.fileobj.accept()[0], Seal(key.data)))
+                        self._greet(Line(key.fileobj.accept()[0], MessageSigner(key.data)))
 
     def _greet(self, line: Line) -> None:
         line.send({"nonce": self._nonce, "proof": self._seal.name("chief")})
@@ -151,7 +151,7 @@ def join_chief(place: Place, members: Sequence[int], position: int, settings: Se
         line, greeting = _find_chief(place, patience, me, chief)
     try:
         line.give_up_after(settings.network_timeout)
-        line.seal = Seal(settings.secret, greeting["nonce"])
+        line.seal = MessageSigner(settings.secret, greeting["nonce"])
         challenge = os.urandom(16).hex()
         line.send({"position": position, "size": len(members), "challenge": challenge})
         if greeting["proof"] != line.seal.name("chief"):
@@ -189,7 +189,7 @@ def _knock(job: str, address: Address) -> tuple[Line, Notice] | None:
             connection.connect(address)
         else:
             connection = opened.enter_context(socket.create_connection(address, _KNOCK_TIMEOUT))
-        line = Line(connection, Seal(job))
+        line = Line(connection, MessageSigner(job))
         if greeting := _next_notice(line, _KNOCK_TIMEOUT):
             opened.pop_all()
             return line, greeting

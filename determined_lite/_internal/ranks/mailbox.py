@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from torch.distributed import DistStoreError, TCPStore  # type: ignore[attr-defined]
 
-from determined_lite._internal.ranks.connection import Forged, Seal
+from determined_lite._internal.ranks.connection import Forged, MessageSigner
 from determined_lite._internal.ranks.rendezvous import listen, own_address
 from determined_lite.errors import RankFailed
 
@@ -80,7 +80,7 @@ class Mailbox:
         self,
         address: tuple[str, int],
         position: int,
-        seal: Seal,
+        seal: MessageSigner,
         deliver: Callable[[int, Message], None],
         on_lost: Callable[[], None],
     ) -> None:

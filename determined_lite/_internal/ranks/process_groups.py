@@ -5,7 +5,7 @@ from collections.abc import Callable
 from determined_lite._internal.ranks.group import Group, Solo
 
 
-class Team:
+class ProcessGroups:
     """The groups of one job, and the notices that pass between its ranks outside any collective.
 
     This base class is the job of one rank.

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from determined_lite._internal.ranks.connection import Seal
+from determined_lite._internal.ranks.connection import MessageSigner
 from determined_lite._internal.schedulers.rank_layout import Environment, Layout, is_loopback, srun_layout
 from determined_lite.errors import RankFailed
 
@@ -168,7 +168,7 @@ def choose_place(
         marks = [environment.get(name, "") for name in names]
         if one_machine:
             return _unlaunched_place(environment, [*marks, str(door_port)], told_apart=any(marks))
-        job = Seal(*marks, str(door_port)).name("job")
+        job = MessageSigner(*marks, str(door_port)).name("job")
         derive = (in_step or environment.get("MASTER_PORT")) and not ports_chosen
         place = PortPlace([job], _chief_host(environment, chief_ip, in_step), [] if derive else [door_port])
         ports_chosen = not derive
@@ -192,11 +192,11 @@ def own_address(interface: str) -> str:
 
 def _unlaunched_place(environment: Environment, marks: list[str], told_apart: bool) -> Place:
     marks = [*marks, str(os.getuid()), *(environment.get(name, "") for name in _JOB_VARIABLES)]
-    anyone = Seal(*marks).name("job")
+    anyone = MessageSigner(*marks).name("job")
     if told_apart:
         return machine_place(anyone)
     # Processes from `multiprocessing` inherit a random key, which names their job when nothing else does.
-    family = Seal(*marks, multiprocessing.current_process().authkey.hex()).name("job")
+    family = MessageSigner(*marks, multiprocessing.current_process().authkey.hex()).name("job")
     return machine_place(family) if multiprocessing.parent_process() else machine_place(anyone, family)
 
 

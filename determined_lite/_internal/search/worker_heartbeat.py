@@ -20,7 +20,7 @@ class _Sighting(NamedTuple):
     has_changed: bool
 
 
-class Presence:
+class WorkerHeartbeat:
     """Only a change of a heartbeat counts, so the machines' clocks need not agree."""
 
     def __init__(self, store: ObjectStore, experiment: str) -> None:
@@ -36,7 +36,7 @@ class Presence:
         self._sightings: dict[str, _Sighting] = {}
         self._beating = Periodic("Writing the heartbeat", self._beat, lease / BEATS_PER_LEASE)
 
-    def __enter__(self) -> "Presence":
+    def __enter__(self) -> "WorkerHeartbeat":
         self._beating.start()
         return self
 

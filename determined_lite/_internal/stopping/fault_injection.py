@@ -16,12 +16,12 @@ class Calls(NamedTuple):
     checkpoint: int = 0  # the chief is killed as it begins this one
 
 
-class Rehearsal(NamedTuple):
+class FaultInjection(NamedTuple):
     folder: str
     cues: Calls
 
     @classmethod
-    def received(cls) -> "Rehearsal":
+    def received(cls) -> "FaultInjection":
         folder, cues = json.loads(os.environ[VARIABLE])
         return cls(folder, Calls(*cues))
 

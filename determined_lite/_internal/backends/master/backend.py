@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.master.errors import APIException, MasterNotFoundException
-from determined_lite._internal.backends.master.outbox import Letter, Outbox
+from determined_lite._internal.backends.master.outbox import Outbox, PendingRequest
 from determined_lite._internal.backends.master.preemption import Preemption
-from determined_lite._internal.backends.master.registry import MasterLedger
+from determined_lite._internal.backends.master.registry import MasterRegistry
 from determined_lite._internal.backends.master.reports import MasterReports
-from determined_lite._internal.backends.master.searcher import MasterDecisions, configured_length
+from determined_lite._internal.backends.master.searcher import MasterSearcher, configured_length
 from determined_lite._internal.backends.master.session import Session, is_unknown_call
 from determined_lite._internal.backends.master.storage import (
     config_for_master,
@@ -25,7 +25,7 @@ from determined_lite._internal.backends.master.storage import (
 from determined_lite._internal.backends.master.transport import encode
 from determined_lite._internal.backends.standalone.backend import open_standalone
 from determined_lite._internal.checkpoint.registry import SHARED_FOLDER_LAG, reader_for
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout, sharing
 from determined_lite._internal.record.runs import hparams as runs_hparams
 from determined_lite._internal.schedulers.determined import Task, describe_task
@@ -50,10 +50,10 @@ class _Briefing(NamedTuple):
 class _Link:
     """One rank's connection to the master, and the threads that keep it."""
 
-    def __init__(self, info: ClusterInfo, team: Team, interruptions: Interruptions) -> None:
+    def __init__(self, info: ClusterInfo, groups: ProcessGroups, interruptions: Interruptions) -> None:
         self.session = Session(info)
         self._info = info
-        self._team = team
+        self._groups = groups
         self._interruptions = interruptions
         self._preemption: Preemption | None = None
         self.outbox = Outbox(Session(info), interruptions)
@@ -65,7 +65,7 @@ class _Link:
             self._preemption = Preemption(self._info, self.outbox, self._interruptions)
             return self._preemption.start()
 
-        if self._team.world.decide(_CALL, start):
+        if self._groups.world.run_on_chief(_CALL, start):
             self._interruptions.request_stop(StopReason.MASTER)
 
     def acknowledge(self) -> None:
@@ -84,13 +84,13 @@ class _Link:
         if unsent:  # exit code 0 would tell the master that nothing is missing
             raise MasterNotFoundException(f"{len(unsent)} report(s) never reached the master.")
 
-    def close(self) -> list[Letter]:
+    def close(self) -> list[PendingRequest]:
         if self._preemption is not None:
             self._preemption.close()
         self.session.close()
         return self.outbox.close()
 
-    def _set_aside(self, letters: list[Letter], store: ObjectStore) -> None:
+    def _set_aside(self, letters: list[PendingRequest], store: ObjectStore) -> None:
         key = f"{layout.UNSENT}/{self._info.run_name}.{self._info.attempt}.{os.urandom(4).hex()}.jsonl"
         lines = (encode({"path": f"/api/v1{letter.path}", "body": letter.body}) for letter in letters)
         store.put(key, b"\n".join(lines) + b"\n")
@@ -99,24 +99,24 @@ class _Link:
         )
 
 
-def open_master(task: Task, options: Options, team: Team, interruptions: Interruptions) -> Backend:
+def open_master(task: Task, options: Options, groups: ProcessGroups, interruptions: Interruptions) -> Backend:
     info = describe_task(task)
-    link = _Link(info, team, interruptions)
+    link = _Link(info, groups, interruptions)
     try:
         if task.trial is None:
-            return _open_other_task(task, link, options, team, interruptions)
-        return _open_trial(task, info, link, options, team)
+            return _open_other_task(task, link, options, groups, interruptions)
+        return _open_trial(task, info, link, options, groups)
     except BaseException:
         link.close()
         raise
 
 
 def _open_other_task(
-    task: Task, link: _Link, options: Options, team: Team, interruptions: Interruptions
+    task: Task, link: _Link, options: Options, groups: ProcessGroups, interruptions: Interruptions
 ) -> Backend:
     """A master keeps nothing for a notebook, a shell or a command, but it does preempt them."""
     link.listen()
-    backend = open_standalone(options, team, interruptions)
+    backend = open_standalone(options, groups, interruptions)
 
     def end(ending: Ending) -> None:
         try:
@@ -129,8 +129,10 @@ def _open_other_task(
     return backend._replace(info=info, acknowledge_stop=link.acknowledge, end=end)
 
 
-def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, team: Team) -> Backend:
-    trial, rank = info.trial, team.world.rank
+def _open_trial(
+    task: Task, info: ClusterInfo, link: _Link, options: Options, groups: ProcessGroups
+) -> Backend:
+    trial, rank = info.trial, groups.world.rank
     configured = experiment_config(task)
     location = configured if options.storage is None else options.storage
     if location is None:
@@ -146,10 +148,10 @@ def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, te
         rank=rank,
         automatic=options.automatic_tensorboard,
     )
-    session, outbox, reader = link.session, link.outbox, reader_for(store, team.machine)
+    session, outbox, reader = link.session, link.outbox, reader_for(store, groups.machine)
     reports = MasterReports(info, session, outbox, is_chief=rank == 0)
-    lag = SHARED_FOLDER_LAG if team.world.size > 1 else 0
-    ledger = MasterLedger(info, store, session, outbox, reports, events, lag=lag)
+    lag = SHARED_FOLDER_LAG if groups.world.size > 1 else 0
+    registry = MasterRegistry(info, store, session, outbox, reports, events, lag=lag)
 
     def begin() -> _Briefing:
         _say_what_cannot_apply(options, trial._config)
@@ -157,32 +159,32 @@ def _open_trial(task: Task, info: ClusterInfo, link: _Link, options: Options, te
             open_root_to_all(events_store)
         sharing.share_folders(events_store, [sync_path.parents[2].as_posix()])
         sharing.share_folders(store)
-        ledger.storage_id = _register(session, trial.trial_id, config_for_master(location, store))
-        warm_start = ledger.choose_warm_start(options.warm_start)
-        ledger.use_warm_start(warm_start)
+        registry.storage_id = _register(session, trial.trial_id, config_for_master(location, store))
+        warm_start = registry.choose_warm_start(options.warm_start)
+        registry.use_warm_start(warm_start)
         latest = info.latest_checkpoint
         # Every rank would read all of it to check it. resume() checks what save() wrote as it loads.
-        checks_now = latest is not None and team.world.size > 1 and ledger.kind_of(latest) != "state"
-        return _Briefing(warm_start, ledger.latest_whole(reader) if checks_now else None)
+        checks_now = latest is not None and groups.world.size > 1 and registry.kind_of(latest) != "state"
+        return _Briefing(warm_start, registry.latest_whole(reader) if checks_now else None)
 
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(reader.forget)
-        briefing = team.world.decide(_CALL, begin)
+        briefing = groups.world.run_on_chief(_CALL, begin)
         link.listen()
         on_failure.pop_all()
-    ledger.use_warm_start(briefing.warm_start)
+    registry.use_warm_start(briefing.warm_start)
     resumes = info.latest_checkpoint is not None and briefing.warm_start is None
     events.resume_after(trial._steps_completed if resumes else None)
     hparams = runs_hparams.merge(options.hparams, trial.hparams)
     return Backend(
         store=store,
-        info=_seen_by_script(info, hparams, lambda: briefing.verified or ledger.latest_whole(reader)),
+        info=_seen_by_script(info, hparams, lambda: briefing.verified or registry.latest_whole(reader)),
         hparams=hparams,
         changed_hparams={},
-        ledger=ledger,
+        registry=registry,
         reader=reader,
         reports=reports,
-        decisions=MasterDecisions(trial, options.max_length, session, outbox, reports, link.acknowledge),
+        searcher=MasterSearcher(trial, options.max_length, session, outbox, reports, link.acknowledge),
         events=events,
         acknowledge_stop=link.acknowledge,
         flush=outbox.drain,

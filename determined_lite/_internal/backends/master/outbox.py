@@ -28,7 +28,7 @@ _HOPELESS_SECONDS = 120.0
 _LONG_BACKLOG = 100
 
 
-class Letter(NamedTuple):
+class PendingRequest(NamedTuple):
     path: str
     body: dict[str, Any] | None = None
     optional: bool = False  # a refusal is worth a warning, not the run
@@ -40,12 +40,12 @@ class Outbox:
         self.position = 0  # how many letters have been posted
         self._session = session
         self._interruptions = interruptions
-        self.refused: list[Letter] = []  # those whose loss matters
+        self.refused: list[PendingRequest] = []  # those whose loss matters
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._waiting: collections.deque[Letter] = collections.deque()
-        self._newest: dict[str, Letter] = {}
+        self._waiting: collections.deque[PendingRequest] = collections.deque()
+        self._newest: dict[str, PendingRequest] = {}
         self._refusal: Exception | None = None  # not raised yet
         self._failure: errors.BadRequestException | None = None  # the latest since the last answer
         self._failing_since = self._status_500_since = math.inf
@@ -56,7 +56,7 @@ class Outbox:
         self._thread.start()
         interruptions.checks.append(self.raise_pending)
 
-    def post(self, letter: Letter) -> None:
+    def post(self, letter: PendingRequest) -> None:
         if self._closing or os.getpid() != self._pid:
             logger.warning(
                 "A report to %s is not sent: make it inside the `with core.init()` block, and not in a "
@@ -108,7 +108,7 @@ class Outbox:
             self._given_up = False
         self.raise_pending()
 
-    def close(self) -> list[Letter]:
+    def close(self) -> list[PendingRequest]:
         """End the thread now, and return what it has not delivered."""
         with self._changed:
             self._closing = True
@@ -132,11 +132,11 @@ class Outbox:
                     self._note_answer()
                 self._changed.notify_all()
 
-    def _is_outdated(self, letter: Letter) -> bool:
+    def _is_outdated(self, letter: PendingRequest) -> bool:
         outdated = letter.replaceable and self._newest[letter.path] is not letter
         return outdated and len(self._waiting) > _LONG_BACKLOG
 
-    def _deliver(self, letter: Letter) -> bool:
+    def _deliver(self, letter: PendingRequest) -> bool:
         """False if no letter can be delivered any more."""
         try:
             persist = functools.partial(self._note_failure, letter)
@@ -170,7 +170,7 @@ class Outbox:
         with self._lock:
             self._failure, self._failing_since = None, math.inf
 
-    def _note_failure(self, letter: Letter, error: errors.BadRequestException) -> bool:
+    def _note_failure(self, letter: PendingRequest, error: errors.BadRequestException) -> bool:
         """Whether to try again."""
         now = time.monotonic()
         self._failure, self._failing_since = error, min(self._failing_since, now)
@@ -182,7 +182,7 @@ class Outbox:
         self._status_500_since = min(self._status_500_since, now)
         return now - self._status_500_since < _HOPELESS_SECONDS
 
-    def _warn_once(self, letter: Letter, message: str) -> None:
+    def _warn_once(self, letter: PendingRequest, message: str) -> None:
         if (letter.path, letter.optional) not in self._warned:
             self._warned.add((letter.path, letter.optional))
             logger.warning("%s", message)

@@ -6,7 +6,7 @@ import time
 import urllib.parse
 
 from determined_lite._internal.backends.master import errors, session
-from determined_lite._internal.backends.master.outbox import Letter, Outbox
+from determined_lite._internal.backends.master.outbox import Outbox, PendingRequest
 from determined_lite._internal.backends.master.session import Session
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
 from determined_lite._internal.util.cluster_info import ClusterInfo
@@ -42,7 +42,7 @@ class Preemption:
         """Without this, the master takes exit code 0 for a finished trial and never resumes it."""
         if not self._acknowledged:
             self._acknowledged = True
-            self._outbox.post(Letter(f"{self._signals}/ack_preemption"))
+            self._outbox.post(PendingRequest(f"{self._signals}/ack_preemption"))
 
     def note_ending(self, ending: Ending) -> None:
         """Another rank may have been the one that acknowledged."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Draft, ResumePoints
+from determined_lite._internal.backends.base import PendingCheckpoint, ResumePoints
 from determined_lite._internal.backends.master.errors import (
     APIException,
     BadRequestException,
@@ -23,7 +23,7 @@ from determined_lite._internal.backends.master.session import Session, is_duplic
 from determined_lite._internal.checkpoint import warm_start as checkpoint_warm_start
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.read import VerifiedReader
-from determined_lite._internal.checkpoint.registry import StoreLedger, newest_whole
+from determined_lite._internal.checkpoint.registry import StoreRegistry, newest_whole
 from determined_lite._internal.record.manifest import Kind, Manifest, read_manifest
 from determined_lite._internal.state import file_format
 from determined_lite._internal.storage import transfer
@@ -49,7 +49,7 @@ def report_survivors(session: Session, survivors: Mapping[str, Mapping[str, int]
                 report_survivors(session, {uuid: left})
 
 
-class MasterLedger(StoreLedger):
+class MasterRegistry(StoreRegistry):
     def __init__(
         self,
         info: ClusterInfo,
@@ -146,10 +146,10 @@ class MasterLedger(StoreLedger):
             self._reports.last_step = step = self.manifest(uuid).metadata.get("steps_completed") or 0
             self._events.resume_after(step)
 
-    def draft(self, kind: Kind, metadata: object) -> Draft:
+    def draft(self, kind: Kind, metadata: object) -> PendingCheckpoint:
         return super().draft(kind, metadata)._replace(position=self._outbox.position)
 
-    def commit(self, draft: Draft, files: Sequence[FileEntry]) -> None:
+    def commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
         manifest = self._seal(draft, files)
         step = draft.metadata.get("steps_completed")
         report = {

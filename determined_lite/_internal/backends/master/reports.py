@@ -4,7 +4,7 @@ import datetime
 from typing import Any
 
 from determined_lite._internal.backends.master import errors
-from determined_lite._internal.backends.master.outbox import Letter, Outbox
+from determined_lite._internal.backends.master.outbox import Outbox, PendingRequest
 from determined_lite._internal.backends.master.session import Session
 from determined_lite._internal.record.rows import MetricRow
 from determined_lite._internal.util import secrets
@@ -42,7 +42,9 @@ class MasterReports:
         values = {"avgMetrics": {self._agent: metrics}, "batchMetrics": None}
         self._outbox.post(self._metrics(group, values, None, timestamp())._replace(optional=True))
 
-    def _metrics(self, group: str, values: dict[str, Any], step: int | None, time: str | None) -> Letter:
+    def _metrics(
+        self, group: str, values: dict[str, Any], step: int | None, time: str | None
+    ) -> PendingRequest:
         report = {
             "trialId": self._trial.trial_id,
             "trialRunId": self._trial._trial_run_id,
@@ -50,19 +52,19 @@ class MasterReports:
             "reportTime": time,
             "metrics": values,
         }
-        return Letter(f"{self._path}/metrics", {"group": group, "metrics": report})
+        return PendingRequest(f"{self._path}/metrics", {"group": group, "metrics": report})
 
     def set_progress(self, progress: float) -> None:
         self.post_progress({"progress": progress, "is_raw": True})
 
     def post_progress(self, body: dict[str, Any]) -> None:
         if self._is_chief:
-            self._outbox.post(Letter(f"{self._path}/progress", body, optional=True, replaceable=True))
+            self._outbox.post(PendingRequest(f"{self._path}/progress", body, optional=True, replaceable=True))
 
     def set_status(self, status: str) -> None:
         if self._is_chief:
             body = {"state": secrets.mask_text(status)}
-            self._outbox.post(Letter(f"{self._path}/runner/metadata", body, optional=True))
+            self._outbox.post(PendingRequest(f"{self._path}/runner/metadata", body, optional=True))
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         if self._is_chief:
@@ -76,7 +78,7 @@ class MasterReports:
     def report_early_exit(self, reason: str) -> None:
         # Masters refuse a second report, and do not know USER_REQUESTED_STOP.
         body = {"reason": f"EXITED_REASON_{reason}"}
-        self._outbox.post(Letter(f"{self._path}/early_exit", body, optional=True))
+        self._outbox.post(PendingRequest(f"{self._path}/early_exit", body, optional=True))
 
     def best_validation(self) -> float | None:
         self._outbox.wait()
@@ -94,7 +96,7 @@ class MasterReports:
             "level": f"LOG_LEVEL_{_ALERT_LEVELS[level]}",
         }
         body = {"experimentId": self._trial.experiment_id, "trialId": self._trial.trial_id, "data": data}
-        self._outbox.post(Letter("/webhooks/custom", body, optional=True))
+        self._outbox.post(PendingRequest("/webhooks/custom", body, optional=True))
 
     def note_source(self, uuid: str, model_version: tuple[int, int] | None) -> None:
         source: dict[str, Any] = {
@@ -104,4 +106,4 @@ class MasterReports:
         }
         if model_version is not None:
             source["modelId"], source["modelVersion"] = model_version
-        self._outbox.post(Letter("/trial-source-info", {"trialSourceInfo": source}))
+        self._outbox.post(PendingRequest("/trial-source-info", {"trialSourceInfo": source}))

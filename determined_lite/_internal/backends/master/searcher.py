@@ -19,7 +19,7 @@ def configured_length(config: Mapping[str, Any]) -> Length | None:
     return next(((unit, int(count)) for unit, count in lengths.items() if count), None)
 
 
-class MasterDecisions:
+class MasterSearcher:
     def __init__(
         self,
         trial: TrialInfo,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Backend, Decisions, Options
+from determined_lite._internal.backends.base import Backend, Options, SearcherBackend
 from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.backends.standalone import search_trial, supervised
 from determined_lite._internal.backends.standalone.reports import FollowerReports, Objective, RunReports
@@ -18,18 +18,18 @@ from determined_lite._internal.backends.standalone.search_trial import (
     TrialFollowerReports,
     TrialReports,
 )
-from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.read import VerifiedReader
 from determined_lite._internal.checkpoint.registry import (
     SHARED_FOLDER_LAG,
-    StoreLedger,
+    StoreRegistry,
     newest_whole,
     reader_for,
 )
-from determined_lite._internal.checkpoint.run_registry import RunLedger
+from determined_lite._internal.checkpoint.run_registry import RunRegistry
 from determined_lite._internal.hooks import attached
-from determined_lite._internal.ranks.process_groups import Team
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.runs import hparams, hydra
 from determined_lite._internal.record.runs.attempt import Attempt
@@ -60,36 +60,36 @@ class _Briefing(NamedTuple):
     warm_start: str | None
 
 
-def open_standalone(options: Options, team: Team, interruptions: Interruptions) -> Backend:
-    orders = Orders.received()
-    trial = supervised.search_trial(orders) if orders else None
-    if orders:
-        options = supervised.overridden(options, orders)
+def open_standalone(options: Options, groups: ProcessGroups, interruptions: Interruptions) -> Backend:
+    launch_config = LaunchConfig.received()
+    trial = supervised.search_trial(launch_config) if launch_config else None
+    if launch_config:
+        options = supervised.overridden(options, launch_config)
     if trial:
         options = trial.overridden(options)
-    backend = _open(options, team, interruptions, orders, trial)
+    backend = _open(options, groups, interruptions, launch_config, trial)
     if trial:
         info = trial.described(backend.info, options.hparams, supervised.run_number(trial.spec.experiment))
         backend = backend._replace(info=info, note_hparams_read=search_trial.note_hparams_read)
-    if orders:
-        backend = supervised.attached(backend, orders, is_chief=team.world.rank == 0)
+    if launch_config:
+        backend = supervised.attached(backend, launch_config, is_chief=groups.world.rank == 0)
     return backend
 
 
 def _open(
     options: Options,
-    team: Team,
+    groups: ProcessGroups,
     interruptions: Interruptions,
-    orders: Orders | None,
+    launch_config: LaunchConfig | None,
     trial: SearchTrial | None,
 ) -> Backend:
     store = open_store(options.storage)
-    if team.world.rank != 0:
-        briefing = team.world.decide("core.init()", _chief_only)
-        return _follow(store, options, team, briefing, trial)
-    chief = _Chief(store, options, team, interruptions, orders, trial)
+    if groups.world.rank != 0:
+        briefing = groups.world.run_on_chief("core.init()", _chief_only)
+        return _follow(store, options, groups, briefing, trial)
+    chief = _Chief(store, options, groups, interruptions, launch_config, trial)
     try:
-        return chief.backend(team.world.decide("core.init()", chief.begin))
+        return chief.backend(groups.world.run_on_chief("core.init()", chief.begin))
     except BaseException as error:
         chief.fail(error)
         raise
@@ -104,16 +104,16 @@ class _Chief:
         self,
         store: ObjectStore,
         options: Options,
-        team: Team,
+        groups: ProcessGroups,
         interruptions: Interruptions,
-        orders: Orders | None,
+        launch_config: LaunchConfig | None,
         trial: SearchTrial | None,
     ) -> None:
         self._store = store
         self._options = options
-        self._team = team
+        self._groups = groups
         self._interruptions = interruptions
-        self._orders = orders
+        self._launch_config = launch_config
         self._trial = trial
         self._has_begun = False
         self._reader = VerifiedReader()
@@ -133,9 +133,9 @@ class _Chief:
             about=trial.about if trial else {},
             check=functools.partial(attached.check_run, options.hooks),
         )
-        if self._orders:
-            claim = supervised.claim(self._store, request, self._orders)
-            supervised.report_held(self._orders, self._store, claim.name, claim.attempt)
+        if self._launch_config:
+            claim = supervised.claim(self._store, request, self._launch_config)
+            supervised.report_held(self._launch_config, self._store, claim.name, claim.attempt)
         else:
             claim = claim_run(self._store, request)
         # Trials count from 1, so a run and an experiment of one name stay apart.
@@ -147,16 +147,16 @@ class _Chief:
             if trial and search
             else RunReports(attempt, self._events, _objective(options))
         )
-        lag = SHARED_FOLDER_LAG if self._team.world.size > 1 else 0
-        self._ledger = RunLedger(attempt, self._reports, self._events, options.keep, lag=lag)
+        lag = SHARED_FOLDER_LAG if self._groups.world.size > 1 else 0
+        self._registry = RunRegistry(attempt, self._reports, self._events, options.keep, lag=lag)
 
         self._has_begun = True
         attempt.start()
         self._reports.start()
-        warm_start = self._ledger.start(options.warm_start, is_pinned=bool(trial and trial.spec.warm_start))
-        candidates = self._ledger.candidates()
+        warm_start = self._registry.start(options.warm_start, is_pinned=bool(trial and trial.spec.warm_start))
+        candidates = self._registry.candidates()
         # resume() verifies what save() wrote as it loads, and that needs no second reading.
-        verified = not self._ledger.candidates("state")
+        verified = not self._registry.candidates("state")
         if verified and (newest := self._newest_whole(candidates)):
             candidates = [newest]
         base = attempt.entry.base
@@ -182,26 +182,26 @@ class _Chief:
         )
 
     def _newest_whole(self, candidates: list[str]) -> str | None:
-        newest = newest_whole(self._ledger, self._reader, candidates)
+        newest = newest_whole(self._registry, self._reader, candidates)
         if newest is not None:
-            self._ledger.offer(newest)
+            self._registry.offer(newest)
         return newest
 
-    def _decisions(self) -> Decisions:
+    def _searcher(self) -> SearcherBackend:
         if isinstance(self._reports, TrialReports):
-            return self._reports.referee
+            return self._reports.search_client
         return SingleTrial(self._options.max_length, self._reports, self._reports.note_searcher_metric)
 
     def backend(self, briefing: _Briefing) -> Backend:
         return Backend(
             store=self._store,
-            info=_info(briefing, self._options, self._team, self._newest_whole),
+            info=_info(briefing, self._options, self._groups, self._newest_whole),
             hparams=self._options.hparams,
             changed_hparams=briefing.changed_hparams,
-            ledger=self._ledger,
+            registry=self._registry,
             reader=self._reader,
             reports=self._reports,
-            decisions=self._decisions(),
+            searcher=self._searcher(),
             events=self._events,
             acknowledge_stop=lambda: None,
             flush=self._reports.history.flush,
@@ -211,13 +211,13 @@ class _Chief:
 
     def _end(self, ending: Ending) -> None:
         with contextlib.ExitStack() as steps:  # they run from the last to the first, whichever fail
-            steps.callback(self._ledger.housekeeping.stop)
+            steps.callback(self._registry.housekeeping.stop)
             steps.callback(self._attempt.end, ending)
             steps.callback(self._reports.stop)
             if isinstance(self._reports, TrialReports):
-                steps.callback(self._reports.referee.stop, completed=ending.outcome == "completed")
+                steps.callback(self._reports.search_client.stop, completed=ending.outcome == "completed")
             if ending.outcome != "failed":
-                self._ledger.housekeeping.before_end()
+                self._registry.housekeeping.before_end()
 
     def fail(self, error: BaseException) -> None:
         if self._has_begun:
@@ -227,26 +227,30 @@ class _Chief:
 
 
 def _follow(
-    store: ObjectStore, options: Options, team: Team, briefing: _Briefing, trial: SearchTrial | None
+    store: ObjectStore,
+    options: Options,
+    groups: ProcessGroups,
+    briefing: _Briefing,
+    trial: SearchTrial | None,
 ) -> Backend:
-    ledger = StoreLedger(Catalog(store), briefing.run, briefing.warm_start)
-    reader = reader_for(store, team.machine)
+    registry = StoreRegistry(Catalog(store), briefing.run, briefing.warm_start)
+    reader = reader_for(store, groups.machine)
     reports = (
         TrialFollowerReports(store, briefing.run, trial)
         if trial
         else FollowerReports(store, briefing.run, _objective(options))
     )
-    events = _events(store, options, briefing.tensorboard, briefing.attempt, team.world.rank)
+    events = _events(store, options, briefing.tensorboard, briefing.attempt, groups.world.rank)
     events.resume_after(briefing.step)
     return Backend(
         store=store,
-        info=_info(briefing, options, team, lambda candidates: newest_whole(ledger, reader, candidates)),
+        info=_info(briefing, options, groups, lambda candidates: newest_whole(registry, reader, candidates)),
         hparams=options.hparams,
         changed_hparams=briefing.changed_hparams,
-        ledger=ledger,
+        registry=registry,
         reader=reader,
         reports=reports,
-        decisions=SingleTrial(options.max_length, reports),
+        searcher=SingleTrial(options.max_length, reports),
         events=events,
         acknowledge_stop=lambda: None,
         flush=lambda: None,
@@ -263,7 +267,7 @@ def _objective(options: Options) -> Objective:
 
 
 def _info(
-    briefing: _Briefing, options: Options, team: Team, verify: Callable[[list[str]], str | None]
+    briefing: _Briefing, options: Options, groups: ProcessGroups, verify: Callable[[list[str]], str | None]
 ) -> ClusterInfo:
     def find_latest_checkpoint() -> str | None:
         if not briefing.candidates:
@@ -271,7 +275,7 @@ def _info(
         return briefing.candidates[0] if briefing.verified else verify(briefing.candidates)
 
     number = supervised.run_number(briefing.run)
-    places: list[Any] = team.world.allgather("core.init()", (team.machine, os.uname().nodename))
+    places: list[Any] = groups.world.allgather("core.init()", (groups.machine, os.uname().nodename))
     hosts = dict(sorted(places))
     return ClusterInfo(
         cluster_id=layout.CLUSTER_ID,
@@ -280,10 +284,10 @@ def _info(
         run_name=briefing.run,
         attempt=briefing.attempt,
         agent_id=os.uname().nodename,
-        slot_ids=list(range(team.local.size)),
+        slot_ids=list(range(groups.local.size)),
         container_addrs=list(hosts.values()) if len(hosts) > 1 else ["127.0.0.1"],
         container_slot_counts=[places.count(place) for place in hosts.items()],
-        container_rank=team.machine,
+        container_rank=groups.machine,
         _trial=TrialInfo(
             number,
             number,

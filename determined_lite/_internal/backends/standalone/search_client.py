@@ -29,8 +29,8 @@ class _Validation(NamedTuple):
     value: float | None = None
 
 
-class Referee:
-    """It is the trial's `Decisions`. Only a report that reaches a rung waits for storage."""
+class TrialSearchClient:
+    """It is the trial's `SearcherBackend`. Only a report that reaches a rung waits for storage."""
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.backends.base import Options
 from determined_lite._internal.backends.standalone.reports import FollowerReports, RunReports
-from determined_lite._internal.backends.standalone.search_client import Referee
+from determined_lite._internal.backends.standalone.search_client import TrialSearchClient
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.rows import MetricRow
 from determined_lite._internal.record.runs import hparams as runs_hparams
@@ -97,7 +97,7 @@ class TrialReports(RunReports):
     ) -> None:
         super().__init__(attempt, events, trial.objective)
         self._should_read_hparams = bool(trial.spec.hparams)
-        self.referee = Referee(log, self, interruptions, max_length, self._check_hparams)
+        self.search_client = TrialSearchClient(log, self, interruptions, max_length, self._check_hparams)
 
     def resume_search(self, step: int | None) -> None:
         # The last attempt may have been killed between a save and its next report to the search.
@@ -105,20 +105,20 @@ class TrialReports(RunReports):
             best = None if step is None else super().best_validation()
         except errors.RecordCorrupt:
             best = None
-        self.referee.start(step, best)
+        self.search_client.start(step, best)
 
     def report(self, row: MetricRow) -> None:
         super().report(row)
         self._check_hparams()
         if row.group == VALIDATION:
-            self.referee.note_validation(row)
+            self.search_client.note_validation(row)
 
     def best_validation(self) -> float | None:
-        return self.referee.best_validation()
+        return self.search_client.best_validation()
 
     def _check_hparams(self) -> None:
         if self._should_read_hparams and not _Hparams.were_read:
-            self.referee.warn("hparams", _UNREAD_HPARAMS)
+            self.search_client.warn("hparams", _UNREAD_HPARAMS)
 
 
 class TrialFollowerReports(FollowerReports):

@@ -10,10 +10,10 @@ import xxhash
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.standalone.search_trial import SearchTrial
-from determined_lite._internal.backends.supervision import Held, Orders
+from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.read import VerifiedReader
-from determined_lite._internal.checkpoint.registry import StoreLedger, newest_whole
+from determined_lite._internal.checkpoint.registry import StoreRegistry, newest_whole
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log.run_state import open_log
 from determined_lite._internal.record.runs import launches
@@ -56,28 +56,32 @@ def run_number(run: str) -> int:
     return xxhash.xxh3_64_intdigest(run.encode()) % (2**31 - 1) + 1
 
 
-def overridden(options: Options, orders: Orders) -> Options:
-    return options._replace(run=orders.run or options.run, storage=orders.storage or options.storage)
+def overridden(options: Options, launch_config: LaunchConfig) -> Options:
+    return options._replace(
+        run=launch_config.run or options.run, storage=launch_config.storage or options.storage
+    )
 
 
-def search_trial(orders: Orders) -> SearchTrial | None:
-    described = orders.read_trial()
+def search_trial(launch_config: LaunchConfig) -> SearchTrial | None:
+    described = launch_config.read_trial()
     return None if described is None else SearchTrial(described)
 
 
-def claim(store: ObjectStore, request: Request, orders: Orders) -> Claim:
+def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
     """Begin an attempt of the run that this launch stands for."""
     try:
-        if orders.read_reports().held:  # The launch has its run; the script's further ones are its own.
+        if (
+            launch_config.read_reports().held
+        ):  # The launch has its run; the script's further ones are its own.
             return claim_run(store, request)
-        if request.name is None and orders.known_run is None:
-            return _claim_for_command(store, request, orders)
-        name = request.name or orders.known_run
-        if orders.restarted and name == orders.known_run:
+        if request.name is None and launch_config.known_run is None:
+            return _claim_for_command(store, request, launch_config)
+        name = request.name or launch_config.known_run
+        if launch_config.restarted and name == launch_config.known_run:
             request = _continuing(request)
-        return _claim_named(store, dataclasses.replace(request, name=name), orders)
+        return _claim_named(store, dataclasses.replace(request, name=name), launch_config)
     except _REFUSALS as error:
-        orders.report("refused", error=str(error))
+        launch_config.report("refused", error=str(error))
         raise
 
 
@@ -87,8 +91,8 @@ def _continuing(request: Request) -> Request:
     return dataclasses.replace(request, resume="auto", allow_changed_hparams=allowed)
 
 
-def _claim_for_command(store: ObjectStore, request: Request, orders: Orders) -> Claim:
-    launch, fresh = orders.identity, request.resume == "never"
+def _claim_for_command(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
+    launch, fresh = launch_config.identity, request.resume == "never"
     taken: set[str] = set()
     while True:
         choice = launches.choose_run(store, launch, hparams=request.hparams, fresh=fresh, taken=taken)
@@ -101,7 +105,7 @@ def _claim_for_command(store: ObjectStore, request: Request, orders: Orders) -> 
         elif choice.is_new and request.resume != "must":
             chosen = dataclasses.replace(request, resume="never")  # Another launch may want this name too.
         try:
-            claimed = _claim_named(store, dataclasses.replace(chosen, name=choice.name), orders)
+            claimed = _claim_named(store, dataclasses.replace(chosen, name=choice.name), launch_config)
         except (errors.RunInUse, errors.RunExists):
             taken.add(choice.name)
             continue
@@ -111,66 +115,71 @@ def _claim_for_command(store: ObjectStore, request: Request, orders: Orders) -> 
         return claimed
 
 
-def _claim_named(store: ObjectStore, request: Request, orders: Orders) -> Claim:
+def _claim_named(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
     assert request.name is not None
     state = open_log(store, request.name).state
     answer = _Told.early_answer
     if answer and answer[:2] != (store.url, request.name) and (answer.checkpoint or state.checkpoints):
-        orders.report("correction", run=request.name, storage=location_text(store))
+        launch_config.report("correction", run=request.name, storage=location_text(store))
         raise SystemExit(
             f"latest_checkpoint was read before core.init() chose run {request.name!r} in {store.url}, "
             "so the script has to start again. Pass --run and --storage to det-lite to save this step."
         )
-    about: dict[str, Any] = {"launch": orders.launch, **({} if state.attempts else {"seed": orders.seed})}
+    about: dict[str, Any] = {
+        "launch": launch_config.launch,
+        **({} if state.attempts else {"seed": launch_config.seed}),
+    }
     return claim_run(store, dataclasses.replace(request, about={**about, **request.about}))
 
 
-def report_held(orders: Orders, store: ObjectStore, run: str, attempt: int) -> None:
-    orders.report("held", held=Held(run, location_text(store), attempt))
+def report_held(launch_config: LaunchConfig, store: ObjectStore, run: str, attempt: int) -> None:
+    launch_config.report("held", held=AttemptRef(run, location_text(store), attempt))
 
 
-def attached(backend: Backend, orders: Orders, *, is_chief: bool) -> Backend:
+def attached(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> Backend:
     """`backend`, described by `get_cluster_info()` and telling the supervisor how it ends."""
     if _Told.forecast is not None:
         vars(_Told.forecast).update(vars(backend.info))  # The script may have kept it.
     _Told.info, _Told.forecast, _Told.early_answer = backend.info, None, None
     if not is_chief:
-        report_held(orders, backend.store, backend.info.run_name, backend.info.attempt)
+        report_held(launch_config, backend.store, backend.info.run_name, backend.info.attempt)
         return backend
 
     def end(ending: Ending) -> None:
         try:
             backend.end(ending)
         except errors.Superseded as error:
-            orders.report("refused", error=str(error))
+            launch_config.report("refused", error=str(error))
             raise
         orderly = any(ending[:2] == reason.ending[:2] for reason in StopReason)
-        orders.report("ended", outcome=ending.outcome, reason=ending.reason, orderly=orderly)
+        launch_config.report("ended", outcome=ending.outcome, reason=ending.reason, orderly=orderly)
 
     return backend._replace(end=end)
 
 
 def cluster_info() -> ClusterInfo | None:
     """`ctx.info` once there is one, and until then a forecast of it."""
-    if _Told.info is None and (orders := Orders.received()):
-        _Told.info = _Told.forecast = _forecast(orders)
+    if _Told.info is None and (launch_config := LaunchConfig.received()):
+        _Told.info = _Told.forecast = _forecast(launch_config)
     return _Told.info
 
 
-def _forecast(orders: Orders) -> ClusterInfo:
-    held = next(iter(orders.read_reports().held), None)  # The chief may be ahead of this rank.
-    store = open_store(held.storage if held else orders.storage or orders.known_storage)
-    name = held.run if held else orders.run or orders.known_run or os.environ.get("DET_LITE_RUN")
-    run = name or launches.choose_run(store, orders.identity).name
+def _forecast(launch_config: LaunchConfig) -> ClusterInfo:
+    held = next(iter(launch_config.read_reports().held), None)  # The chief may be ahead of this rank.
+    store = open_store(held.storage if held else launch_config.storage or launch_config.known_storage)
+    name = (
+        held.run if held else launch_config.run or launch_config.known_run or os.environ.get("DET_LITE_RUN")
+    )
+    run = name or launches.choose_run(store, launch_config.identity).name
     log = open_log(store, run)
     attempt = held.attempt if held else len(log.state.attempts) + 1
 
-    trial = search_trial(orders)
+    trial = search_trial(launch_config)
 
     def find_latest_checkpoint() -> str | None:
         reader, candidates = VerifiedReader(), [commit.uuid for commit in log.state.resume_candidates()]
         try:
-            found = newest_whole(StoreLedger(Catalog(store, {run: log}), run, None), reader, candidates)
+            found = newest_whole(StoreRegistry(Catalog(store, {run: log}), run, None), reader, candidates)
         finally:
             reader.forget()
         _Told.early_answer = _Answer(store.url, run, found)
@@ -190,7 +199,9 @@ def _forecast(orders: Orders) -> ClusterInfo:
         container_addrs=[os.environ.get("MASTER_ADDR") or "127.0.0.1", *[""] * (machines - 1)],
         container_slot_counts=[local_size] * machines,
         container_rank=int(os.environ.get("GROUP_RANK") or 0),
-        _trial=TrialInfo(run_number(run), run_number(run), log.state.about.get("seed", orders.seed), {}),
+        _trial=TrialInfo(
+            run_number(run), run_number(run), log.state.about.get("seed", launch_config.seed), {}
+        ),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
     if trial:

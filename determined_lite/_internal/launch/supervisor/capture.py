@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import IO
 
 from determined_lite import errors
-from determined_lite._internal.backends.supervision import Held, Orders
+from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig
 from determined_lite._internal.record.output import OutputBuffer, OutputWriter
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.util.background import Periodic
@@ -23,14 +23,14 @@ _DRAIN_SECONDS = 5.0
 
 
 class Capture:
-    def __init__(self, orders: Orders, node: int, secrets: Sequence[str]) -> None:
+    def __init__(self, launch_config: LaunchConfig, node: int, secrets: Sequence[str]) -> None:
         self.tail = b""
         self._tail_lock = threading.Lock()
-        self._orders = orders
+        self._launch_config = launch_config
         self._node = node
         self._secrets = secrets
         self._buffer = OutputBuffer()
-        self._held: Held | None = None
+        self._held: AttemptRef | None = None
         self._writer: OutputWriter | None = None
         self._pumps: list[threading.Thread] = []
         self._storing = Periodic("Storing the output", self._flush, _STORE_INTERVAL)
@@ -77,7 +77,7 @@ class Capture:
             self._writer.flush(self._buffer)
 
     def _follow_child(self) -> None:
-        held = self._orders.read_reports().held
+        held = self._launch_config.read_reports().held
         if held and held[-1] != self._held:
             if self._writer:
                 self._writer.close(OutputBuffer())

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.job import Job
 from determined_lite._internal.launch.supervisor import processes
 from determined_lite._internal.launch.supervisor.capture import Capture
@@ -26,7 +26,7 @@ class Child:
     def __init__(
         self,
         job: Job,
-        orders: Orders,
+        launch_config: LaunchConfig,
         tree: processes.ProcessTree,
         on_exit: Callable[[int], object],
         *,
@@ -34,15 +34,15 @@ class Child:
         torchrun_options: Sequence[str] = (),
     ) -> None:
         """`on_exit` gets the return code, on another thread. Raises `OSError` if nothing can be started."""
-        self.orders = orders
+        self.launch_config = launch_config
         self._tree = tree
         if job.trial is not None:
-            orders.write_trial(job.trial)
+            launch_config.write_trial(job.trial)
         environment = {
             "PYTHONUNBUFFERED": "1",
             **os.environ,
             **job.environment,
-            **orders.to_environment(),
+            **launch_config.to_environment(),
             tree.mark: "1",
         }
         self._process = subprocess.Popen(
@@ -55,7 +55,9 @@ class Child:
             start_new_session=True,
         )
         tree.guard(self._process.pid)
-        self.output = Capture(orders, node, secrets_given(job.command, environment, orders.storage))
+        self.output = Capture(
+            launch_config, node, secrets_given(job.command, environment, launch_config.storage)
+        )
         for pipe, descriptor in ((self._process.stdout, 1), (self._process.stderr, 2)):
             if pipe:
                 self.output.read(pipe, descriptor if job.echo else None)
@@ -70,7 +72,7 @@ class Child:
         try:
             if shell_code(code) in STOPPED_BY_SIGNAL:
                 # Slurm signals every process, so a shell around the script dies while the script saves.
-                processes.see_out(self._tree.mark, self.orders.read_reports().listeners)
+                processes.see_out(self._tree.mark, self.launch_config.read_reports().listeners)
         finally:
             self._has_ended = True
             on_exit(code)
@@ -78,7 +80,7 @@ class Child:
     def request_stop(self, reason: StopReason) -> bool:
         """False if the stop file cannot be written, as on a full disk."""
         try:
-            write_stop_file(self.orders.stop_file, reason)
+            write_stop_file(self.launch_config.stop_file, reason)
         except OSError:
             return False
         return True

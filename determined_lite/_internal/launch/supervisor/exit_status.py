@@ -24,7 +24,7 @@ class Exit(NamedTuple):
         )
 
 
-class Verdict(NamedTuple):
+class ExitStatus(NamedTuple):
     outcome: str
     exit_code: int
     reason: str | None
@@ -49,35 +49,35 @@ def local_exit(code: int, reported: Reported, who: str = "the command") -> Exit:
     )
 
 
-def judge(exit: Exit, reported: Reported, stop: StopReason) -> Verdict:
+def judge(exit: Exit, reported: Reported, stop: StopReason) -> ExitStatus:
     """The recorded outcome counts, because a script that was preempted exits 0 like one that completed."""
     code, ending = shell_code(exit.code), reported.deciding[1]
     if reported.refusal:
-        return Verdict("failed", code or 1, reported.refusal)
+        return ExitStatus("failed", code or 1, reported.refusal)
     if ending is None:
         if stop:
             return _verdict(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
         if code == 0 and not reported.held:
             return _verdict("completed", None)
-        return Verdict("failed", code or 1, str(exit), may_restart=True)
+        return ExitStatus("failed", code or 1, str(exit), may_restart=True)
 
     outcome, reason = ending["outcome"], ending["reason"]
     if outcome == "completed" and code:
         if stop:
             return _verdict(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
-        return Verdict("failed", code, f"the run completed, but then {exit}")
+        return ExitStatus("failed", code, f"the run completed, but then {exit}")
     # When one rank fails, torchrun ends the others with SIGTERM, which looks like a preemption to them.
     collateral = outcome == "preempted" and not (ending["orderly"] or stop or code in (0, *STOPPED_BY_SIGNAL))
     if outcome == "failed" or collateral:
         cause = str(exit) if collateral or exit.code < 0 else reason
-        return Verdict("failed", code or 1, cause, may_restart=not stop)
+        return ExitStatus("failed", code or 1, cause, may_restart=not stop)
     if outcome == "preempted" and stop:
         outcome = stop.ending.outcome
     return _verdict(outcome, reason)
 
 
-def _verdict(outcome: str, reason: str | None) -> Verdict:
-    return Verdict(
+def _verdict(outcome: str, reason: str | None) -> ExitStatus:
+    return ExitStatus(
         outcome, {"completed": 0, "preempted": EXIT_PREEMPTED, "cancelled": EXIT_CANCELLED}[outcome], reason
     )
 

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 
-from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.job import EXIT_PREEMPTED, Job
 from determined_lite._internal.launch.supervisor import nodes
 from determined_lite._internal.launch.supervisor.child import Child
@@ -55,7 +55,7 @@ class Follower:
             match next_or_none(self._notices):
                 case {"start": fields, "port": port, "secret": secret}:
                     try:
-                        self._start(tree, Orders(**fields), port, secret or self._secret or "")
+                        self._start(tree, LaunchConfig(**fields), port, secret or self._secret or "")
                     except OSError as error:
                         code, reason = cannot_start(error)
                         logger.error("%s", reason)
@@ -67,7 +67,7 @@ class Follower:
                 case {"signal": signum} if self._child:
                     self._child.send(signum)
                 case {"exited": code} if self._child:
-                    reported = self._child.orders.read_reports()
+                    reported = self._child.launch_config.read_reports()
                     self._finish_child()
                     line.send(
                         {"exit": local_exit(code, reported, f"the command on node {self._cluster.rank}")}
@@ -78,14 +78,14 @@ class Follower:
                     logger.error("The connection to node 0 has ended, so node %d leaves.", self._cluster.rank)
                     return 1
 
-    def _start(self, tree: ProcessTree, orders: Orders, port: int, secret: str) -> None:
+    def _start(self, tree: ProcessTree, launch_config: LaunchConfig, port: int, secret: str) -> None:
         own = self._own_orders
-        orders = orders._replace(
-            folder=tree.new_folder(), slurm_job=own.slurm_job, storage=own.storage or orders.storage
+        launch_config = launch_config._replace(
+            folder=tree.new_folder(), slurm_job=own.slurm_job, storage=own.storage or launch_config.storage
         )
         self._child = Child(
             dataclasses.replace(self._job, environment={**self._job.environment, SECRET_VARIABLE: secret}),
-            orders,
+            launch_config,
             tree,
             lambda code: self._notices.put({"exited": code}),
             node=self._cluster.rank,

@@ -17,9 +17,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.supervisor.exit_status import Exit
-from determined_lite._internal.ranks.connection import Forged, Line, Notice, Seal
+from determined_lite._internal.ranks.connection import Forged, Line, MessageSigner, Notice
 from determined_lite._internal.ranks.settings import Settings
 from determined_lite._internal.schedulers.rank_layout import is_loopback
 from determined_lite._internal.stopping.interruptions import StopReason
@@ -96,13 +96,15 @@ class Peers:
             self._readers.append(reader)
             reader.start()
 
-    def start(self, orders: Orders) -> list[str]:
+    def start(self, launch_config: LaunchConfig) -> list[str]:
         """Have every machine start the command. Returns this machine's options for torchrun."""
         if self._cluster is None:
             return []
         with _listen(self._cluster.host, 0) as probe:
             port = probe.getsockname()[1]  # A new one each time, so that no rank meets an earlier start's.
-        public = orders._replace(storage=_public(orders.storage), known_storage=_public(orders.known_storage))
+        public = launch_config._replace(
+            storage=_public(launch_config.storage), known_storage=_public(launch_config.known_storage)
+        )
         self.tell(start=public._asdict(), port=port, secret=None if self._shared_secret else self.secret)
         return self._cluster.torchrun_options(port)
 
@@ -122,9 +124,9 @@ class Peers:
 
     def _admit(self, connection: socket.socket, missing: list[int]) -> None:
         assert self._cluster is not None
-        line, nonce = Line(connection, Seal(self._cluster.job)), os.urandom(16).hex()
+        line, nonce = Line(connection, MessageSigner(self._cluster.job)), os.urandom(16).hex()
         line.send({"nonce": nonce})
-        line.seal = Seal(self._cluster.job, self._shared_secret, nonce)
+        line.seal = MessageSigner(self._cluster.job, self._shared_secret, nonce)
         hello = receive(line, _HANDSHAKE_SECONDS)
         if hello and hello["node"] in missing and hello["size"] == self.size:
             line.send({"welcome": hello["challenge"]})
@@ -153,9 +155,9 @@ def join(cluster: Cluster, secret: str | None, stopping: Callable[[], bool]) -> 
     while not stopping():
         with contextlib.suppress(OSError):
             address = cluster.host, cluster.port
-            line = Line(socket.create_connection(address, _HANDSHAKE_SECONDS), Seal(cluster.job))
+            line = Line(socket.create_connection(address, _HANDSHAKE_SECONDS), MessageSigner(cluster.job))
             if greeting := receive(line, settings.network_timeout):
-                line.seal = Seal(cluster.job, secret or "", greeting["nonce"])
+                line.seal = MessageSigner(cluster.job, secret or "", greeting["nonce"])
                 challenge = os.urandom(16).hex()
                 line.send({"node": cluster.rank, "size": cluster.size, "challenge": challenge})
                 if receive(line, settings.network_timeout) == {"welcome": challenge}:

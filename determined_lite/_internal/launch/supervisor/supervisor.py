@@ -12,13 +12,13 @@ import time
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.backends.supervision import Held, Orders, Reported
+from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig, Reported
 from determined_lite._internal.hooks.relay import Relay
 from determined_lite._internal.launch.job import Job, Result
 from determined_lite._internal.launch.supervisor.child import Child
 from determined_lite._internal.launch.supervisor.exit_status import (
     Exit,
-    Verdict,
+    ExitStatus,
     blame,
     judge,
     local_exit,
@@ -58,9 +58,9 @@ class Supervisor:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._requests = StopRequests()
         self._interrupts = 0
-        self._orders = first_orders(job)
+        self._launch_config = first_orders(job)
         self._lookout, self._looking = StopLookout(), threading.Lock()
-        self._last_held: Held | None = None
+        self._last_held: AttemptRef | None = None
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
         """Ask the command to save and leave. Any thread or signal handler may call this."""
@@ -93,7 +93,7 @@ class Supervisor:
     def _look_for_stop(self) -> None:
         """Heed `det-lite stop`, so that it also ends a script that cannot, and nothing is restarted."""
         with self._looking, contextlib.suppress(errors.Error):
-            if self._orders.folder and (held := self._orders.read_reports().held):
+            if self._launch_config.folder and (held := self._launch_config.read_reports().held):
                 self._last_held = held[-1]
             if (last := self._last_held) and self._lookout.is_asked(last.storage, last.run, last.attempt):
                 self._note_stop(StopReason.COMMAND)
@@ -109,13 +109,15 @@ class Supervisor:
             if reported.correction and not corrected and not self._peers.lost:
                 corrected = True
                 run, storage = reported.correction
-                self._orders = self._orders._replace(known_run=run, known_storage=storage)
+                self._launch_config = self._launch_config._replace(known_run=run, known_storage=storage)
                 continue
             if not verdict.may_restart or self._peers.lost:
                 break
             if reported.held:
                 run, storage, _ = reported.held[0]
-                self._orders = self._orders._replace(known_run=run, known_storage=storage, restarted=True)
+                self._launch_config = self._launch_config._replace(
+                    known_run=run, known_storage=storage, restarted=True
+                )
             fruitless = 0 if any(map(_got_further, reported.held)) else fruitless + 1
             if restarts >= job.max_restarts:
                 break
@@ -128,15 +130,19 @@ class Supervisor:
                 self._events.put(self._events.get(timeout=_RESTART_PAUSE * min(fruitless, 10)))
         return result
 
-    def _start_once(self, tree: ProcessTree) -> tuple[Verdict, Reported, Result]:
-        orders = self._orders = self._orders._replace(folder=tree.new_folder())
-        options = self._peers.start(orders)
-        relay = Relay(orders.folder, {**os.environ, **self._job.environment}, orders.run or orders.known_run)
+    def _start_once(self, tree: ProcessTree) -> tuple[ExitStatus, Reported, Result]:
+        launch_config = self._launch_config = self._launch_config._replace(folder=tree.new_folder())
+        options = self._peers.start(launch_config)
+        relay = Relay(
+            launch_config.folder,
+            {**os.environ, **self._job.environment},
+            launch_config.run or launch_config.known_run,
+        )
         job = dataclasses.replace(self._job, environment={**self._job.environment, **relay.environment})
         try:
-            child = Child(job, orders, tree, self._note_exit, torchrun_options=options)
+            child = Child(job, launch_config, tree, self._note_exit, torchrun_options=options)
         except OSError as error:
-            verdict = Verdict("failed", *cannot_start(error))
+            verdict = ExitStatus("failed", *cannot_start(error))
             relay.report(verdict.outcome, verdict.reason)
             return verdict, Reported([]), Result(*verdict[:3])
         last_line = ""
@@ -145,7 +151,7 @@ class Supervisor:
                 exit = self._wait(child)
             finally:
                 child.sweep()
-            reported = orders.read_reports()
+            reported = launch_config.read_reports()
             if reported.held and reported.ending is None:
                 reported.ending = _recorded_ending(reported.held[-1])
             if exit.code or (reported.ending or {}).get("outcome") != "completed":
@@ -186,26 +192,26 @@ class Supervisor:
                 written = child.request_stop(told)
                 self._peers.tell(stop=int(told))
                 # A command that does not ask about preemption would never see the file.
-                listening = written and child.orders.read_reports().listeners
+                listening = written and child.launch_config.read_reports().listeners
                 plan(self._job.grace if listening else 0, self._job.grace + _TERM_TO_KILL)
             if self._interrupts > 1:
                 plan(0, 0)
             for signum in [signum for signum, moment in due.items() if moment <= time.monotonic()]:
                 del due[signum]
-                if child.orders.read_reports().listeners:
+                if child.launch_config.read_reports().listeners:
                     logger.warning("The command has not stopped, so it gets %s.", signal.Signals(signum).name)
                 child.send(signum)
                 self._peers.tell(signal=int(signum))
 
             event = next_or_none(self._events)
             if event and event.node not in exits:
-                reported = child.orders.read_reports()
+                reported = child.launch_config.read_reports()
                 exits[event.node] = local_exit(event.exit.code, reported) if event.node == 0 else event.exit
                 if event.exit.code and not told and len(exits) < self._peers.size:
                     plan(_FAILURE_TO_TERM if reported.held else 0, _FAILURE_TO_KILL)
         return min(exits.values(), key=lambda exit: blame(exit.code))
 
-    def _record_for_child(self, held: Held, result: Result) -> None:
+    def _record_for_child(self, held: AttemptRef, result: Result) -> None:
         def propose(state: RunState) -> dict[str, Any] | None:
             if len(state.attempts) != held.attempt or state.attempts[-1].end:
                 return None
@@ -221,8 +227,8 @@ class Supervisor:
             logger.warning("The outcome of run %r could not be recorded: %s", held.run, error)
 
 
-def first_orders(job: Job) -> Orders:
-    return Orders(
+def first_orders(job: Job) -> LaunchConfig:
+    return LaunchConfig(
         folder="",
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         launch=launch_identity(job.command, os.path.abspath(job.folder or "."))._asdict(),
@@ -238,7 +244,7 @@ def cannot_start(error: OSError) -> tuple[int, str]:
     return code, f"{error.filename!r} cannot be started: {error.strerror}"
 
 
-def _recorded_ending(held: Held) -> dict[str, Any] | None:
+def _recorded_ending(held: AttemptRef) -> dict[str, Any] | None:
     """A child can die between recording its outcome and reporting it."""
     with contextlib.suppress(errors.Error, IndexError):
         if end := open_log(open_store(held.storage), held.run).state.attempts[held.attempt - 1].end:
@@ -246,7 +252,7 @@ def _recorded_ending(held: Held) -> dict[str, Any] | None:
     return None
 
 
-def _got_further(held: Held) -> bool:
+def _got_further(held: AttemptRef) -> bool:
     try:
         state = open_log(open_store(held.storage), held.run).state
         return held.attempt <= len(state.attempts) and made_progress(state, held.attempt)

@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from determined_lite._internal.backends.supervision import Orders
+from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.supervisor.exit_status import blame, shell_code
 from determined_lite._internal.util.extras import missing_extra
 
@@ -19,8 +19,8 @@ ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
 
 def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     """Run it in this process, and return the exit code."""
-    orders = Orders.received()
-    if orders:
+    launch_config = LaunchConfig.received()
+    if launch_config:
         for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(signum, _leave_if_alone)
     gc.disable()  # Collecting while torch is imported, and again at exit, costs a quarter of each start.
@@ -29,8 +29,8 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     except ImportError:
         missing = str(missing_extra("Starting several ranks", "torch"))
-        if orders:
-            orders.report("refused", error=missing)
+        if launch_config:
+            launch_config.report("refused", error=missing)
         raise SystemExit(missing) from None
     finally:
         gc.freeze()
@@ -40,7 +40,7 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     options = run.parse_args([*arguments, "--no-python", "command"])  # type: ignore[no-untyped-call]
     options.training_script = command[0]
     options.training_script_args = [word.replace("$", "$$") for word in command[1:]]
-    if orders:
+    if launch_config:
         options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Older releases take no notice.
     try:
         run.run(options)  # type: ignore[no-untyped-call]
@@ -48,8 +48,8 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
         rank, failure = min(
             error.failures.items(), key=lambda item: (blame(item[1].exitcode), item[1].timestamp)
         )
-        if orders:
-            orders.report("rank failed", rank=rank, code=failure.exitcode)
+        if launch_config:
+            launch_config.report("rank failed", rank=rank, code=failure.exitcode)
         return shell_code(failure.exitcode)
     return 0
 
