@@ -10,8 +10,8 @@ import typer
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog
-from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.query.names import find_checkpoint, find_run
+from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.manifest import Manifest
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.storage import transfer
@@ -74,7 +74,7 @@ def checkpoints(
     if action is None:
         _list(store, words[0], as_json)
         return
-    manifest = Catalog(store).manifest(lookup.find_checkpoint(store, words[1]))
+    manifest = Catalog(store).manifest(find_checkpoint(store, words[1]))
     if action == "download":
         facts, line = _download(store, manifest, pathlib.Path(*words[2:] or [manifest.uuid]), overwrite)
     elif action == "verify":
@@ -88,7 +88,7 @@ def checkpoints(
 
 def _list(store: ObjectStore, typed: str, as_json: bool) -> None:
     try:
-        name, log = lookup.find_run(store, typed, half_removed=True)
+        name, log = find_run(store, typed, half_removed=True)
     except errors.RunNotFound:
         if typed in _ACTIONS:
             raise ValueError(f"Say which checkpoint: det-lite checkpoints {typed} CHECKPOINT") from None
@@ -151,15 +151,12 @@ def _change_pins(
         raise errors.Error(f"Checkpoint {uuid} belongs to no run, so it has no pins and no retention.")
     log = lookup.open_for_writing(store, manifest.run)
 
-    def propose_unpinning(state: RunState) -> Entry | None:
-        pins = state.checkpoints[uuid].pins if uuid in state.checkpoints else ()
-        left = [pin for pin in pins if not every_pin and pin.partition(":")[0] != _BY_HAND]
-        return {"type": "pins", "uuid": uuid, "pins": left} if len(left) < len(pins) else None
-
     if action == "pin":
         Catalog(store, {manifest.run: log}).pin(uuid, f"{_BY_HAND}: {reason}" if reason else _BY_HAND)
     else:
-        log.append(propose_unpinning)
+        log.change_pins(
+            uuid, lambda pins: [] if every_pin else [p for p in pins if p.partition(":")[0] != _BY_HAND]
+        )
     pins = log.state.checkpoints[uuid].pins if uuid in log.state.checkpoints else ()
     line = f"Checkpoint {uuid} is pinned: {'; '.join(pins)}." if pins else f"Checkpoint {uuid} is not pinned."
     return {"pins": pins}, line + " --all removes that too." * bool(pins and action == "unpin")

@@ -13,8 +13,8 @@ from determined_lite._internal.maintenance import gc_plan
 from determined_lite._internal.maintenance.gc import carry_out
 from determined_lite._internal.maintenance.gc_plan import Item
 from determined_lite._internal.maintenance.gc_rules import GcOptions
+from determined_lite._internal.query.names import find_run
 from determined_lite._internal.record.log.run_state import RunState
-from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
@@ -133,7 +133,7 @@ def _scope(
         return None
     names = []
     for word in typed or ():
-        name, log = lookup.find_run(store, word, half_removed=True)
+        name, log = find_run(store, word, half_removed=True)
         if exact and name != word:
             flags = "--remove takes" if remove else "With --yes, the --keep rules take"
             raise ValueError(f"{flags} only whole names. For {word!r}, did you mean {name!r}?")

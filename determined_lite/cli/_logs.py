@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.query.names import find_run
 from determined_lite._internal.query.runs import Run
-from determined_lite._internal.record.log.run_state import AttemptEntry, RunLog
+from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.record.output import OutputReader, output_nodes
-from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _naming, _options, _text
@@ -41,7 +42,7 @@ def logs(
     """Print the output that `det-lite run` kept of a run's attempts."""
     if raw and as_json:
         raise ValueError("Give only one of --raw and --json.")
-    name, log = lookup.find_run(open_store(storage), run)
+    name, log = find_run(open_store(storage), run)
     if attempt is not None and attempt > len(log.state.attempts):
         raise ValueError(f"Run {name!r} has had only {_text.counted(len(log.state.attempts), 'attempt')}.")
     printer = _Printer(raw, as_json, headed=attempt is None)

@@ -14,7 +14,7 @@ import typer
 
 from determined_lite import errors
 from determined_lite._internal.record.history import read_history
-from determined_lite._internal.record.log.run_state import RunLog
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.util.values import is_number
 from determined_lite.cli import _naming, _options, _plot, _text

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite._internal.record.log.run_state import RunLog, open_log
+from determined_lite._internal.query.names import find_run
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
@@ -23,7 +24,7 @@ def complete_run(ctx: typer.Context, incomplete: str) -> list[str]:
         names = [name for name in names if all(char.isalnum() or char in "._-+=@,%" for char in name)]
         if len(names) > _MOST_CHECKED:
             return names
-        exist = lookup.for_each(store, lambda name: bool(open_log(store, name).state.attempts), names)
+        exist = lookup.for_each(store, lambda name: bool(RunLog(store, name).state.attempts), names)
         return [name for name, exists in zip(names, exist, strict=True) if exists]
     return []
 
@@ -63,4 +64,4 @@ def find_runs(store: ObjectStore, typed: Sequence[str] | None, experiment: str |
     names = [*(typed or ()), *(trials_of(store, experiment) if experiment is not None else ())]
     if not names:
         raise ValueError("Name at least one run, or give --experiment. `det-lite runs` lists them.")
-    return dict(lookup.for_each(store, lambda name: lookup.find_run(store, name), names))
+    return dict(lookup.for_each(store, lambda name: find_run(store, name), names))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.query.names import find_run
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.provenance import read_provenance
@@ -25,7 +26,7 @@ Pairs = Sequence[tuple[str, object]]
 def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.Json = False) -> None:
     """Describe a run: hparams, provenance, links, and its attempts with what each one cost."""
     store = open_store(storage)
-    name, log = lookup.find_run(store, run)
+    name, log = find_run(store, run)
     summary, stints, state = overview(name, log), timeline(name, log), log.state
     provenances = lookup.for_each(store, lambda stint: _provenance(store, name, stint.number), stints)
     if as_json:

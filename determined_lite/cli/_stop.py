@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from determined_lite._internal.checkpoint import resume_point
+from determined_lite._internal.query.names import find_run
 from determined_lite._internal.query.runs import Run
-from determined_lite._internal.record.runs import lookup, stops
+from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
@@ -60,9 +62,9 @@ def _stop_experiment(store: ObjectStore, name: str, wait: bool) -> None:
 
 
 def _stop_run(store: ObjectStore, run: str, wait: bool) -> None:
-    name, _ = lookup.find_run(store, run)
+    name, _ = find_run(store, run)
     log = lookup.open_for_writing(store, name)
-    stops.request_stop(log)
+    log.request_stop()
     view = Run(name, log)
     state, last = view.state, log.state.attempts[-1]
     if not last.stop_requested or state in ("completed", "cancelled"):
@@ -82,6 +84,6 @@ def _stop_run(store: ObjectStore, run: str, wait: bool) -> None:
     if wait:
         while (state := view.state) == "running":
             time.sleep(_POLL_SECONDS)
-        saved = next((commit.step for commit in log.state.resume_candidates()), None)
+        saved = (commit := resume_point.expected(log.state)) and commit.step
         where = "" if saved is None else f" Its last checkpoint is at step {saved}."
         _text.write([f"Run {name} has ended: {state}.{where}"])

@@ -1,7 +1,7 @@
 """The Core API: `with core.init() as ctx:`."""
 
+from determined_lite._internal.checkpoint.async_save import SaveHandle as SaveHandle
 from determined_lite._internal.checkpoint.retention import Keep as Keep
-from determined_lite._internal.checkpoint.save_handle import SaveHandle as SaveHandle
 from determined_lite._internal.tensorboard.mode import TensorboardMode as TensorboardMode
 from determined_lite.core._checkpoint import (
     CheckpointContext as CheckpointContext,

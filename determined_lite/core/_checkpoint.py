@@ -6,23 +6,18 @@ import os
 import pathlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from determined_lite import errors
 from determined_lite._internal.backends.base import Backend
-from determined_lite._internal.checkpoint.catalog import Located
-from determined_lite._internal.checkpoint.files import CheckpointWriter
-from determined_lite._internal.checkpoint.registry import patiently
-from determined_lite._internal.checkpoint.save_handle import SaveHandle
+from determined_lite._internal.checkpoint.async_save import SaveHandle
+from determined_lite._internal.checkpoint.files import FileWriter
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.interruptions import Interruptions
-from determined_lite._internal.storage.transfer import FileEntry, Selector
+from determined_lite._internal.storage.transfer import Selector
 
 if TYPE_CHECKING:
-    from determined_lite._internal.checkpoint.state_checkpoints import StateCheckpoints
-
-T = TypeVar("T")
+    from determined_lite._internal.checkpoint.save import Saver
 
 
 class DownloadMode(enum.Enum):
@@ -40,7 +35,8 @@ class DownloadMode(enum.Enum):
 class CheckpointContext:
     """Stores and restores checkpoints. One is either committed whole, or never seen.
 
-    A `selector` is given each relative path, a folder's with a final `/`, and says whether to take it.
+    Use `save()` and `resume()` for training state. The other calls store and read files of your own. Their
+    `selector` is given each relative path, a folder's with a final `/`, and says whether to take it.
     """
 
     def __init__(
@@ -48,33 +44,48 @@ class CheckpointContext:
         backend: Backend,
         groups: ProcessGroups,
         interruptions: Interruptions,
-        check: Callable[[], None],
+        check_open: Callable[[], None],
         on_saved: Callable[[float], None],
     ) -> None:
         self._backend = backend
         self._registry = backend.registry
+        self._reader = backend.registry.reader
         self._groups = groups
-        self._check = check
+        self._check_open = check_open
         self._on_saved = on_saved
         self._interruptions = interruptions
         self._last_save = time.monotonic()
-        self._states: StateCheckpoints | None = None
+        self._saver: Saver | None = None
 
     def save(
         self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None = None
     ) -> SaveHandle:
         """Copy `state` and the random generators, and commit the copy behind the loop. All ranks call this.
 
-        It first waits for the save before it. A failure is raised at a later call, or at exit.
+        It first waits for the save before it. If storing fails, a later call or the end of the `with` block
+        raises the error.
 
         Args:
             state: Names for objects with `state_dict` and `load_state_dict`, tensors, dicts and lists.
             steps_completed: What `resume()` will return.
             metadata: Plain data for `get_metadata()`.
+
+        Returns:
+            A handle with the checkpoint's id, by which you can wait for the commit.
+
+        Raises:
+            TypeError: A value in `state` cannot be saved.
+            CollectiveMismatch: The ranks gave different steps.
+            Superseded: A newer attempt has taken the run over.
+
+        Example:
+            ```python
+            if step % 500 == 0:
+                ctx.checkpoint.save({"model": model, "optimizer": optimizer}, step)
+            ```
         """
-        self._backend.reader.forget()
         began = time.monotonic()
-        handle = self._state_checkpoints().save(state, steps_completed, metadata)
+        handle = self._ready_saver().save(state, steps_completed, metadata)
         self._note_saved(began)
         return handle
 
@@ -87,40 +98,50 @@ class CheckpointContext:
     ) -> int:
         """Load the newest good `save()` into `state` and the random generators. All ranks call this.
 
-        Returns its step, or 0 after a warm start or with nothing to resume.
-
         Args:
             state: As for `save()`. Nothing is changed until all of it has been checked.
             reshard: The names to carry over if the number of ranks has changed.
             warm: The names that a warm start loads. By default, all.
+
+        Returns:
+            The checkpoint's step, or 0 after a warm start or with nothing to resume.
+
+        Raises:
+            StateMismatch: The checkpoint does not fit the objects in `state`.
+            CheckpointCorrupt: The run has checkpoints, and all of them are damaged.
+            RunNotFound: `resume="must"` was given, and `save()` has made no checkpoint.
+            Superseded: A newer attempt has taken the run over.
+
+        Example:
+            ```python
+            done = ctx.checkpoint.resume({"model": model, "optimizer": optimizer})
+            for step in range(done + 1, total + 1):
+                ...
+            ```
         """
-        self._backend.reader.forget()
-        return self._state_checkpoints().resume(state, reshard=reshard, warm=warm)
+        from determined_lite._internal.checkpoint.resume import resume
+
+        step = resume(
+            state,
+            reshard,
+            warm,
+            points=self._registry.resume_points,
+            saver=self._ready_saver(),
+            world=self._groups.world,
+            changed_hparams=self._backend.changed_hparams,
+        )
+        if self._groups.world.rank != 0:  # The chief's registry has rolled its own events back.
+            self._backend.events.resume_after(step)
+        return step or 0
 
     def wait(self) -> None:
-        """Block until every `save()` is committed. Raises if one could not be."""
-        if self._states is not None:
-            self._states.wait()
+        """Block until every `save()` is committed.
 
-    def _state_checkpoints(self) -> "StateCheckpoints":
-        if self._states is None:
-            self._check()
-            from determined_lite._internal.checkpoint.state_checkpoints import StateCheckpoints
-
-            self._states = StateCheckpoints(
-                self._backend.store,
-                self._registry,
-                self._groups,
-                changed_hparams=self._backend.changed_hparams,
-                on_saved=self._on_saved,
-                on_resumed=self._on_resumed,
-            )
-            self._interruptions.checks.append(self._states.raise_pending)
-        return self._states
-
-    def _on_resumed(self, step: int | None) -> None:
-        if self._groups.world.rank != 0:  # the chief's ledger sees to its own
-            self._backend.events.resume_after(step)
+        Raises:
+            StorageError: A save could not be stored.
+        """
+        if self._saver is not None:
+            self._saver.wait()
 
     def upload(
         self,
@@ -134,6 +155,15 @@ class CheckpointContext:
 
         Only the chief calls this, unless `shard` is set: then all ranks do, their files and metadata
         are merged, and a rank with no files may pass None.
+
+        Raises:
+            FileNotFoundError: `ckpt_dir` is not a folder.
+            StorageError: The files could not be stored.
+
+        Example:
+            ```python
+            uuid = ctx.checkpoint.upload("exported-model", {"steps_completed": step})
+            ```
         """
         with self._writing("upload", shard) as writer:
             return writer.upload(ckpt_dir, metadata, selector)
@@ -145,26 +175,18 @@ class CheckpointContext:
         """Yield an empty folder and an id, and commit the folder if the block ends without an exception.
 
         Only the chief calls this, unless `shard` is set: then all ranks do, and write into one checkpoint.
+
+        Raises:
+            StorageError: The files could not be stored. The message says where they are kept.
+
+        Example:
+            ```python
+            with ctx.checkpoint.store_path({"steps_completed": step}) as (path, uuid):
+                torch.save(model.state_dict(), path / "model.pt")
+            ```
         """
         with self._writing("store_path", shard) as writer, writer.store_path(metadata) as place:
             yield place
-
-    @contextlib.contextmanager
-    def _writing(self, method: str, shard: bool) -> Iterator[CheckpointWriter]:
-        self._check()
-        writer = CheckpointWriter(
-            self._backend.store, self._registry, self._groups, self._interruptions, method, shard
-        )
-        self.wait()  # checkpoints are committed in the order in which they were asked for
-        self._backend.reader.forget()
-        began = time.monotonic()
-        yield writer
-        self._on_saved(self._note_saved(began))
-
-    def _note_saved(self, began: float) -> float:
-        self._last_save = time.monotonic()
-        self._registry.note_blocked(self._last_save - began)
-        return self._last_save - began
 
     def download(
         self,
@@ -174,18 +196,20 @@ class CheckpointContext:
         *,
         selector: Selector | None = None,
     ) -> None:
-        """Copy a checkpoint's files into `ckpt_dir`. Raises `CheckpointCorrupt` if one is damaged."""
-        call, target = "checkpoint.download()", pathlib.Path(os.path.abspath(ckpt_dir))
-        with self._reading(call, storage_id, download_mode, selector) as (group, checkpoint, entries):
-            # Ranks that name the same folder share one download.
-            targets = group.allgather(call, target)
+        """Copy a checkpoint's files into `ckpt_dir`.
 
-            def fetch() -> None:
-                for folder in dict.fromkeys(targets):
-                    self._patiently(lambda: self._backend.reader.download(checkpoint, entries, folder))  # noqa: B023
+        Raises:
+            CheckpointNotFound: No committed checkpoint has this id.
+            CheckpointCorrupt: A file is damaged.
 
-            group.run_on_chief(call, fetch)
-            self._registry.note_restored(storage_id)
+        Example:
+            ```python
+            ctx.checkpoint.download(uuid, "exported-model")
+            ```
+        """
+        target = pathlib.Path(os.path.abspath(ckpt_dir))
+        self._reader.download(self._readers(download_mode), storage_id, selector, target)
+        self._registry.resume_points.note_read(storage_id)
 
     @contextlib.contextmanager
     def restore_path(
@@ -195,63 +219,54 @@ class CheckpointContext:
         *,
         selector: Selector | None = None,
     ) -> Iterator[pathlib.Path]:
-        """Yield a folder to read a checkpoint's files from. Raises `CheckpointCorrupt` if one is damaged.
+        """Yield a folder to read a checkpoint's files from. Retention spares it until the block ends.
 
         On a filesystem it is the stored folder itself, and `selector` only limits what is verified.
+
+        Raises:
+            CheckpointNotFound: No committed checkpoint has this id.
+            CheckpointCorrupt: A file is damaged.
+
+        Example:
+            ```python
+            if ctx.info.latest_checkpoint is not None:
+                with ctx.checkpoint.restore_path(ctx.info.latest_checkpoint) as path:
+                    model.load_state_dict(torch.load(path / "model.pt"))
+            ```
         """
-        call = "checkpoint.restore_path()"
-        with (
-            self._reading(call, storage_id, download_mode, selector) as (group, checkpoint, entries),
-            contextlib.ExitStack() as stack,
-        ):
-
-            def open_folder() -> pathlib.Path:
-                return stack.enter_context(self._backend.reader.opened(checkpoint, entries))
-
-            folder = group.run_on_chief(call, lambda: self._patiently(open_folder))
-            self._registry.note_restored(storage_id)
+        with self._reader.restore(self._readers(download_mode), storage_id, selector) as folder:
+            self._registry.resume_points.note_read(storage_id)
             yield folder
-            group.allgather(call, None)  # nobody reads the folder when it is removed
-
-    @contextlib.contextmanager
-    def _reading(
-        self, call: str, storage_id: str, mode: DownloadMode, selector: Selector | None
-    ) -> Iterator[tuple[Group, Located, list[FileEntry]]]:
-        """The ranks that read together, the checkpoint, and the files that any of them selects."""
-        self._check()
-        self.wait()
-        group = self._groups.local if DownloadMode(mode) is DownloadMode.LocalWorkersShareDownload else Solo()
-        with self._registry.holding(storage_id):
-            checkpoint = self._patiently(lambda: self._registry.locate(storage_id))
-            files = checkpoint.manifest.files
-            chosen = {entry.path for entry in files if selector is None or selector(entry.path)}
-            wishes = group.allgather(call, (storage_id, chosen))
-            if others := {other for other, _ in wishes} - {storage_id}:
-                raise errors.CollectiveMismatch(
-                    f"The ranks of one machine called {call} for different checkpoints ({storage_id} and "
-                    f"{others.pop()}). Pass DownloadMode.NoSharedDownload to let each have its own."
-                )
-            wanted = set().union(*(paths for _, paths in wishes))
-            yield group, checkpoint, [entry for entry in files if entry.path in wanted]
-
-    def _patiently(self, read: Callable[[], T]) -> T:
-        return patiently(read, self._backend.reader.lag)
 
     def get_metadata(self, storage_id: str) -> dict[str, Any]:
-        """The metadata that a checkpoint was stored with. Any rank may call this alone."""
+        """The metadata that a checkpoint was stored with. Any rank may call this alone.
+
+        Raises:
+            CheckpointNotFound: No committed checkpoint has this id.
+        """
         self.wait()
-        return self._patiently(lambda: self._registry.metadata(storage_id))
+        return self._reader.metadata(storage_id)
 
     def delete(self, storage_id: str) -> None:
-        """Delete a checkpoint, even a pinned one. Deleting it again is no error. Call it on one rank."""
+        """Delete a checkpoint, even a pinned one. Deleting it again is no error. Call it on one rank.
+
+        Raises:
+            CheckpointNotFound: There never was a checkpoint with this id.
+        """
         self._check()
-        self.wait()  # its successor may still be on its way
+        self.wait()  # The checkpoint that replaces it may not be committed yet.
         self._registry.delete(storage_id)
 
     def is_due(self, seconds: float) -> bool:
         """Whether `seconds` have passed since the last save, or since the start.
 
         All ranks call this together, and get the answer of the chief's clock.
+
+        Example:
+            ```python
+            if ctx.checkpoint.is_due(15 * 60):
+                ctx.checkpoint.save(state, step)
+            ```
         """
         if not seconds >= 0:
             raise ValueError(f"is_due() takes a number of seconds that is 0 or more, not {seconds!r}")
@@ -259,7 +274,42 @@ class CheckpointContext:
         due = self._groups.world.rank == 0 and time.monotonic() - self._last_save >= seconds
         return bool(self._groups.world.maximum("checkpoint.is_due()", int(due)))
 
+    def _check(self) -> None:
+        self._check_open()
+        self._interruptions.raise_pending()
+
+    def _ready_saver(self) -> "Saver":
+        self._check_open()
+        self._reader.forget()
+        if self._saver is None:
+            # Scripts that store only their own files do not pay for this import.
+            from determined_lite._internal.checkpoint.save import Saver
+
+            self._saver = Saver(self._registry, self._groups, self._interruptions, self._on_saved)
+        return self._saver
+
+    @contextlib.contextmanager
+    def _writing(self, method: str, shard: bool) -> Iterator[FileWriter]:
+        self._check()
+        writer = FileWriter(self._registry, self._groups, self._interruptions, method, shard)
+        self.wait()  # Checkpoints are committed in the order in which they were asked for.
+        self._reader.forget()
+        began = time.monotonic()
+        yield writer
+        self._on_saved(self._note_saved(began))
+
+    def _note_saved(self, began: float) -> float:
+        self._last_save = time.monotonic()
+        self._backend.note_save_wait(self._last_save - began)
+        return self._last_save - began
+
+    def _readers(self, mode: DownloadMode) -> Group:
+        """The ranks that read together."""
+        self._check()
+        self.wait()
+        return self._groups.local if DownloadMode(mode) is DownloadMode.LocalWorkersShareDownload else Solo()
+
     def _finish_saves(self) -> None:
-        self._backend.reader.forget()
-        if self._states is not None:
-            self._states.close()
+        self._reader.forget()
+        if self._saver is not None:
+            self._saver.close()

@@ -13,9 +13,10 @@ from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.record.provenance import ProvenanceWriter
+from determined_lite._internal.record.runs.hparams import for_record
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
 from determined_lite._internal.stopping.signals import SignalExit
-from determined_lite.core import _hooks, _rehearsal
+from determined_lite.core import _fault_injection
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._experimental import ExperimentalCoreContext
@@ -52,7 +53,7 @@ class Context:
         self._started = self._closed = False
         self.info = backend.info
         self.distributed = distributed
-        preempt_type, checkpoint_type = _rehearsal.context_types()
+        preempt_type, checkpoint_type = _fault_injection.context_types()
         self.preempt: PreemptContext = preempt_type(
             groups, preempt_mode, interruptions, backend.acknowledge_stop
         )
@@ -61,25 +62,28 @@ class Context:
         self._hooks: Dispatch | None = None
         self._provenance: ProvenanceWriter | None = None
         if distributed.rank == 0:
-            backend = self._begin_as_chief(options)
+            self._begin_as_chief(options)
         self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check, self._hooks)
         self.checkpoint: CheckpointContext = checkpoint_type(
-            backend, groups, interruptions, self._check, self.preempt._note_save
+            backend, groups, interruptions, self._check_open, self.preempt._note_save
         )
-        self.searcher = SearcherContext(backend.searcher, groups.world, lambda: bool(interruptions.reason))
+        self.searcher = SearcherContext(
+            backend.searcher, groups.world, lambda: bool(interruptions.reason), self._hooks
+        )
         groups.on_failure(self._note_rank_failure)
         atexit.register(self._close_at_exit)
 
-    def _begin_as_chief(self, options: Options) -> Backend:
-        """Start on provenance and hooks. Returns the backend through which the hooks hear of events."""
+    def _begin_as_chief(self, options: Options) -> None:
+        """Start on provenance and hooks."""
         backend, info = self._backend, self.info
         try:
             self._provenance = ProvenanceWriter(backend.store, info.run_name, info.attempt, backend.hparams)
-            if not options.hooks:
-                return backend
-            self._hooks = _hooks.open_dispatch(backend)
-            self._hooks.attach(options.hooks, *_hooks.resume_point(backend))
-            return _hooks.watched(backend, self._hooks)
+            if options.hooks:
+                self._hooks = Dispatch(
+                    info.run_name, info.attempt, for_record(backend.hparams), backend.open_log()
+                )
+                self._hooks.attach(options.hooks, *backend.registry.resume_points.start())
+                backend.on_commit(self._hooks.checkpoint)
         except BaseException as error:
             self._groups.abort(error)
             self._end(self._ending(error), [])
@@ -105,6 +109,10 @@ class Context:
             self._hooks.alert(title, description, level)
 
     def _check(self) -> None:
+        self._check_open()
+        self._interruptions.raise_pending()
+
+    def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("This context is closed. Make the call inside the `with core.init()` block.")
         if os.getpid() != self._pid:
@@ -112,7 +120,6 @@ class Context:
                 "A forked child cannot report or store anything. Send its results to the process that "
                 "called core.init()."
             )
-        self._interruptions.raise_pending()
 
     def start(self) -> None:
         """Begin to handle signals and to sync TensorBoard files."""

@@ -9,11 +9,12 @@ from typing import Any
 from determined_lite._internal.backends.base import Backend
 from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.checkpoint.catalog import Catalog
-from determined_lite._internal.checkpoint.read import VerifiedReader
-from determined_lite._internal.checkpoint.registry import StoreRegistry
+from determined_lite._internal.checkpoint.read import CheckpointReader
+from determined_lite._internal.checkpoint.registry import CheckpointRegistry
+from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.ranks.group import Solo
-from determined_lite._internal.record.rows import MetricRow
-from determined_lite._internal.stopping.interruptions import Interruptions
+from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.stopping.interruptions import Ending, Interruptions
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.cluster_info import ClusterInfo
@@ -67,29 +68,27 @@ def _nothing(*_: object) -> None:
     """There is no run to tell."""
 
 
-def _without_run(storage: Any = None) -> Backend:
-    store, reports = open_store(storage or tempfile.gettempdir()), _LoggedReports()
-    return Backend(
-        store=store,
-        info=ClusterInfo(
+class _NoRun(Backend):
+    def __init__(self, storage: Any = None) -> None:
+        super().__init__(open_store(storage or tempfile.gettempdir()), {})
+        self.info = ClusterInfo(
             cluster_id="",
             task_id="",
             allocation_id="",
             run_name="",
             attempt=1,
             _find_latest_checkpoint=_nothing,
-        ),
-        hparams={},
-        changed_hparams={},
-        registry=StoreRegistry(Catalog(store), None, None),
-        reader=VerifiedReader(),
-        reports=reports,
-        searcher=SingleTrial(None, reports),
-        events=EventSession(store, "tensorboard", attempt=1, rank=0, automatic=False),
-        acknowledge_stop=_nothing,
-        flush=_nothing,
-        end=_nothing,
-    )
+        )
+        self.registry = CheckpointRegistry(ResumePoints(CheckpointReader(Catalog(self.store))))
+        self.reports = _LoggedReports()
+        self.searcher = SingleTrial(None, self.reports)
+        self.events = EventSession(self.store, "tensorboard", attempt=1, rank=0, automatic=False)
+
+    def flush(self) -> None:
+        """Its reports are logged at once."""
+
+    def _close(self, ending: Ending) -> None:
+        """It has no outcome to record."""
 
 
 class DummyCheckpointContext(CheckpointContext):
@@ -97,7 +96,7 @@ class DummyCheckpointContext(CheckpointContext):
 
     def __init__(self, dist: DistributedContext, storage_manager: Any) -> None:
         super().__init__(
-            _without_run(open_store(storage_manager)), dist._groups, Interruptions(), _nothing, _nothing
+            _NoRun(open_store(storage_manager)), dist._groups, Interruptions(), _nothing, _nothing
         )
 
 
@@ -105,7 +104,7 @@ class DummyTrainContext(TrainContext):
     """Checks reports and logs them."""
 
     def __init__(self, tensorboard_path: str | os.PathLike[str] | None = None) -> None:
-        backend = _without_run()
+        backend = _NoRun()
         super().__init__(backend.reports, backend.events, 0, _nothing)
         self._tensorboard_path = tensorboard_path
 
@@ -141,7 +140,7 @@ class DummyProfilerContext(ProfilerContext):
     """Checks its arguments and samples nothing, as on a rank that is not its machine's first."""
 
     def __init__(self) -> None:
-        super().__init__(_without_run(), 1, _nothing)
+        super().__init__(_NoRun(), 1, _nothing)
 
 
 class DummyExperimentalCoreContext(ExperimentalCoreContext):

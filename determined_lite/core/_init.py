@@ -13,12 +13,12 @@ from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.runs.claim import RESUME_MODES
 from determined_lite._internal.record.runs.hparams import to_dict
 from determined_lite._internal.schedulers import determined
-from determined_lite._internal.stopping.interruptions import Ending, Interruptions
+from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.stop_file import watch_stop_file
 from determined_lite._internal.storage.store import check_name
 from determined_lite._internal.tensorboard.mode import TensorboardMode
 from determined_lite._internal.util import values
-from determined_lite.core import _distributed, _preempt, _rehearsal
+from determined_lite.core import _distributed, _fault_injection, _preempt
 from determined_lite.core._context import Context
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._preempt import PreemptMode
@@ -90,9 +90,10 @@ def init(
     interruptions = Interruptions()
     try:
         options = options._replace(hooks=attached.prepare(options.hooks) if distributed.rank == 0 else ())
-        options = _rehearsal.confined(options) if distributed.rank == 0 else options
+        options = _fault_injection.confined(options) if distributed.rank == 0 else options
         backend = _open_backend(task, options, distributed._groups, interruptions)
-        backend = _heeding_stop_file(backend, interruptions)
+        if watch := watch_stop_file(interruptions.request_stop):
+            backend.on_end(lambda *_: watch.stop())
     except BaseException as error:
         distributed._groups.abort(error)
         distributed.close()
@@ -120,18 +121,6 @@ def _open_backend(
     from determined_lite._internal.backends.master.backend import open_master
 
     return open_master(task, options, groups, interruptions)
-
-
-def _heeding_stop_file(backend: Backend, interruptions: Interruptions) -> Backend:
-    watch = watch_stop_file(interruptions.request_stop)
-    if watch is None:
-        return backend
-
-    def end(ending: Ending) -> None:
-        watch.stop()
-        backend.end(ending)
-
-    return backend._replace(end=end)
 
 
 def _resume_mode(argument: str) -> str:

@@ -141,9 +141,9 @@ class PreemptContext:
     def _begin_asking(self) -> None:
         if not self._started:
             raise RuntimeError("should_preempt() needs a started context: use `with core.init() as ctx:`")
-        if self._mode is PreemptMode.ChiefOnly and self._groups.world.rank != 0:
+        if self._mode is PreemptMode.ChiefOnly and (rank := self._groups.world.rank) != 0:
             raise RuntimeError(
-                f"Rank {self._groups.world.rank} called should_preempt(), but with PreemptMode.ChiefOnly only "
+                f"Rank {rank} called should_preempt(), but with PreemptMode.ChiefOnly only "
                 "rank 0 may. Use PreemptMode.WorkersAskChief to ask on every rank."
             )
         self._may_ask = self._signals.graceful = True

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from determined_lite._internal.backends.base import SearcherBackend
+from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.util import values
 
@@ -30,7 +31,10 @@ class SearcherMode(enum.Enum):
 class SearcherOperation:
     """A request to train up to `length`, validate, and report. Only the chief reports."""
 
-    def __init__(self, searcher: SearcherBackend, length: int, rank: int) -> None:
+    def __init__(
+        self, searcher: SearcherBackend, length: int, rank: int, hooks: Dispatch | None = None
+    ) -> None:
+        self._hooks = hooks
         self._searcher = searcher
         self._length = length
         self._rank = rank
@@ -44,7 +48,10 @@ class SearcherOperation:
     def report_progress(self, length: float) -> None:
         """Report how much has been trained in total, in the configured unit."""
         self._check_open("report_progress")
-        self._searcher.report_operation_progress(_number(length, "length"), self._length)
+        done = _number(length, "length")
+        self._searcher.report_operation_progress(done, self._length)
+        if self._hooks is not None:
+            self._hooks.progress(min(max(done / self._length, 0.0), 1.0))
 
     def report_completed(self, searcher_metric: float) -> None:
         """Report the searcher's metric at `length`. Call this exactly once."""
@@ -71,7 +78,14 @@ def _number(value: object, name: str) -> float:
 class SearcherContext:
     """Says how long to train."""
 
-    def __init__(self, searcher: SearcherBackend, world: Group, is_stopping: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        searcher: SearcherBackend,
+        world: Group,
+        is_stopping: Callable[[], bool],
+        hooks: Dispatch | None = None,
+    ) -> None:
+        self._hooks = hooks
         self._searcher = searcher
         self._world = world
         self._is_stopping = is_stopping
@@ -100,7 +114,7 @@ class SearcherContext:
             )
             if length is None:
                 break
-            operation = SearcherOperation(self._searcher, length, rank)
+            operation = SearcherOperation(self._searcher, length, rank, self._hooks)
             yield operation
         if auto_ack:
             self.acknowledge_out_of_ops()

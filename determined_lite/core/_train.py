@@ -9,7 +9,7 @@ from typing import Any
 
 from determined_lite._internal.backends.base import Reports
 from determined_lite._internal.hooks.dispatch import Dispatch
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.values import is_number, plain, plain_dict, step_count
 from determined_lite.constants import TRAINING, VALIDATION

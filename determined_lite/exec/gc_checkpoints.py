@@ -8,6 +8,7 @@ from typing import Any
 
 from determined_lite import errors, storage, tensorboard
 from determined_lite._internal.backends.master.storage import mount_of
+from determined_lite._internal.checkpoint import delete
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.schedulers import determined
 from determined_lite._internal.schedulers.determined import describe_task
@@ -53,7 +54,7 @@ def delete_checkpoints(
             before = {key[len(storage_id) + 1 :]: size for key, size in catalog.store.list(storage_id)}
             left = paths.survivors(before, patterns)
             if patterns and dry_run:
-                catalog.check_deletable(storage_id)
+                delete.check_deletable(catalog, storage_id)
             elif patterns:
                 left = _delete(catalog, storage_id, patterns)
         except (errors.Error, ValueError) as error:
@@ -84,8 +85,8 @@ def delete_checkpoints(
 def _delete(catalog: Catalog, storage_id: str, patterns: Sequence[str]) -> dict[str, int]:
     try:
         if paths.EVERYTHING not in patterns:
-            return catalog.trim(storage_id, patterns)
-        catalog.delete(storage_id, any_folder=True)
+            return delete.trim(catalog, storage_id, patterns)
+        delete.delete_by_id(catalog, storage_id, any_folder=True)
     except errors.CheckpointNotFound:
         catalog.store.delete_tree(storage_id)  # an empty folder or an unfinished upload may be left
     return {}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import core, errors
-from determined_lite._internal.checkpoint.registry import newest_whole
 
 FileTest = Callable[[str], bool]
 
@@ -80,20 +79,19 @@ class TrainerRun:
         )
 
     def _choose_start(self, marks: FileTest, expected: str) -> Start | None:
-        backend, latest = self.context._backend, self.context.info.latest_checkpoint
+        points, latest = self.context._backend.registry.resume_points, self.context.info.latest_checkpoint
         if latest is None:
             return None
-        points = backend.registry.resume_points("files")
-        if latest == points.warm_start:
+        if latest == points.reader.warm_start:
             return Start(latest, is_warm=True)
 
         def fits(uuid: str) -> bool:
-            return any(marks(file.path) for file in backend.registry.manifest(uuid).files)
+            return any(marks(file.path) for file in points.reader.catalog.manifest(uuid).files)
 
         if fits(latest):
             return Start(latest, is_warm=False)
         # The script has stored something else since, such as an exported model.
-        if found := newest_whole(backend.registry, backend.reader, list(filter(fits, points.own))):
+        if found := points.newest_whole(list(filter(fits, points.own("files")))):
             return Start(found, is_warm=False)
         raise errors.StateMismatch(
             f"Run {self.context.info.run_name!r} has checkpoints, but none with {expected}, so this trainer "
@@ -102,10 +100,10 @@ class TrainerRun:
 
     def checkpoint_at(self, step: int, marks: FileTest) -> str | None:
         """The newest checkpoint of that step with a file that passes `marks`. Collective."""
-        registry = self.context._backend.registry
+        points = self.context._backend.registry.resume_points
 
         def find() -> str | None:
-            for manifest in map(registry.manifest, registry.resume_points("files").own):
+            for manifest in map(points.reader.catalog.manifest, points.own("files")):
                 is_marked = any(marks(file.path) for file in manifest.files)
                 if is_marked and manifest.metadata.get("steps_completed") == step:
                     return manifest.uuid

@@ -4,16 +4,16 @@ import contextlib
 import os
 import pathlib
 import unittest.mock
+from collections.abc import Callable
 from typing import Any
 
 from determined_lite import core
 from determined_lite._internal.backends.base import Backend
 from determined_lite._internal.query.runs import Run, open_run
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.util.values import step_count
 from determined_lite.constants import TRAINING
-from determined_lite.core import _init
 from determined_lite.testing import _environment
 
 _RUN_NAME = "test"
@@ -42,7 +42,7 @@ class ScratchRun:
             "DET_LITE_INFO_DIR": str(self.storage / ".no-cluster"),
         }
         self._stack.enter_context(_environment.replaced(variables, ambient=True))
-        self._stack.enter_context(unittest.mock.patch.object(_init, "Context", self._make_context))
+        self._stack.enter_context(unittest.mock.patch.object(core.Context, "__init__", self._watching_init()))
         self._entered = True
         return self
 
@@ -88,7 +88,18 @@ class ScratchRun:
             raise RuntimeError("core.init() has not been called yet in this process.")
         return self._contexts[-1]
 
-    def _make_context(self, backend: Backend, *others: Any) -> core.Context:
+    def _watching_init(self) -> Callable[..., None]:
+        original = core.Context.__init__
+
+        def init(context: core.Context, backend: Backend, *others: Any) -> None:
+            self._watch_reports(backend)
+            original(context, backend, *others)
+            self._contexts.append(context)
+            self._stack.callback(context.close)
+
+        return init
+
+    def _watch_reports(self, backend: Backend) -> None:
         report = backend.reports.report
 
         def report_and_watch(row: MetricRow) -> None:
@@ -98,7 +109,3 @@ class ScratchRun:
                 self.preempt()
 
         self._stack.enter_context(unittest.mock.patch.object(backend.reports, "report", report_and_watch))
-        context = core.Context(backend, *others)
-        self._contexts.append(context)
-        self._stack.callback(context.close)
-        return context

@@ -4,7 +4,8 @@ import contextlib
 import signal
 import time
 
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.checkpoint import resume_point
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from tests.chaos import job, starts
 
@@ -24,7 +25,7 @@ class Arena:
             "DET_LITE_LEASE_SECONDS": 0.6,
             "DET_LITE_STORAGE_RETRY_SECONDS": 0.5,
         }
-        self.log = open_log(open_store(place.url), job.RUN)
+        self.log = RunLog(open_store(place.url), job.RUN)
         self.flipped = set()  # checkpoint ids
         self.supervise = False  # how the job is started from now on
         self.job = self.collector = None
@@ -51,7 +52,7 @@ class Arena:
 
     def saves(self):
         """The committed checkpoints that `resume` considers, newest first."""
-        return self.state.resume_candidates("state")
+        return resume_point.candidates(self.state, "state")
 
     def start_job(self):
         if self.supervise:

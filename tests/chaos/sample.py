@@ -8,8 +8,7 @@ import numpy
 from determined_lite import core, open_run
 from determined_lite._internal.checkpoint import catalog
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import open_log
-from determined_lite._internal.record.runs import stops
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from tests.support.processes import wait_until
 from tests.support.training import make_run
@@ -37,7 +36,7 @@ def main(storage):
     with core.init(**options, keep=core.Keep(latest=3)) as ctx:
         _train(ctx, 6)
         ctx.train.set_status("training")
-    trackers.remember(open_log(store, RUN), "links", {"Board": {"id": "a", "url": None}})
+    trackers.remember(RunLog(store, RUN), "links", {"Board": {"id": "a", "url": None}})
 
     ctx = core.init(**options)
     _train(ctx, LAST_SAVE)
@@ -46,7 +45,7 @@ def main(storage):
     run = open_run(RUN, storage)
     catalog.Catalog(store).pin(run.checkpoints()[0].uuid, "wanted")
     wait_until(lambda: run.status and len(run.metrics("validation")) == LAST_SAVE)
-    stops.request_stop(open_log(store, RUN))
+    RunLog(store, RUN).request_stop()
     with ctx.checkpoint.store_path({"steps_completed": LAST_SAVE}) as (path, _):
         (path / "half").write_text("written")
         os._exit(0)

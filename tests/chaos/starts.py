@@ -21,7 +21,7 @@ _JOINING_SECONDS = 1.0
 def preload():
     """Start the server that ranks are forked from, with all that they would otherwise import."""
     slow = ["boto3", "tensorboard.compat.proto.event_pb2"]
-    ours = ["cli._gc", "ranks._connected", "storage._s3", "core._init", "backends.standalone._open"]
+    ours = ["cli._gc", "_internal.ranks.connected", "_internal.storage.stores.s3", "core._init"]
     multiprocessing.forkserver.set_forkserver_preload(
         [job.__name__, __name__, *slow, *(f"determined_lite.{name}" for name in ours)]
     )

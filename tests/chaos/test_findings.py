@@ -7,8 +7,8 @@ import pytest
 
 from determined_lite import core, errors, open_run
 from determined_lite._internal.record import history
-from determined_lite._internal.record.log.run_state import open_log
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.chaos import fuzzing
 from tests.support.training import make_run, resumed_step, save, saved_steps
@@ -120,4 +120,4 @@ def test_an_intent_cannot_have_an_unknown_folder_swept(folder_storage):
     (dataset / "rows").write_text("precious")
     change_entry(folder_storage, "intent", uuid="dataset")
     assert resumed_step(folder_storage) == 1
-    assert (dataset / "rows").exists() and not open_log(FilesystemStore(folder_storage), "job").state.intents
+    assert (dataset / "rows").exists() and not RunLog(FilesystemStore(folder_storage), "job").state.intents

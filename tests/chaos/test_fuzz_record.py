@@ -13,7 +13,7 @@ from determined_lite import core, errors, open_run
 from determined_lite._internal.maintenance import gc, gc_plan
 from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.query import overview
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _show
 from tests.chaos import fuzzing
@@ -150,7 +150,7 @@ def collected(storage):
 
 
 def removed(storage):
-    if open_log(store := open_store(storage), RUN).state.completed:
+    if RunLog(store := open_store(storage), RUN).state.completed:
         gc.carry_out(gc_plan.make_plan(store, [RUN], GcOptions(remove=True, ignore_pins=True)))
 
 

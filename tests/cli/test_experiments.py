@@ -3,8 +3,8 @@
 import pytest
 
 from determined_lite import errors, list_runs, open_run
-from determined_lite._internal.record.log.run_state import open_log
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search.errors import BadExperiment
 from determined_lite._internal.search.management import Managed
 from determined_lite._internal.storage.locate import open_store
@@ -74,7 +74,7 @@ def test_a_pinned_checkpoint_outlasts_its_experiment_and_holds_the_name(store_pa
     begin(tmp_path, RANDOM)
     [uuid] = make_run(store_path, [1], "exp-trial-1")
     about = {"experiment": "exp", "trial": 1}
-    open_log(open_store(), "exp-trial-1").append(lambda _: {"type": "about", "about": about})
+    RunLog(open_store(), "exp-trial-1").append(lambda _: {"type": "about", "about": about})
     det_lite("checkpoints", "pin", uuid)
 
     assert "is pinned" in det_lite(*REMOVAL, "exp").stdout

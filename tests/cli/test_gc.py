@@ -13,9 +13,9 @@ from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.maintenance import gc, gc_plan
 from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat
-from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.cli.support import as_json, det_lite, training
@@ -115,7 +115,7 @@ def test_the_plan_points_out_a_save_that_lacks_only_its_commit(storage):
     for entry in sorted(pathlib.Path(storage, layout.run("job"), "log").iterdir())[2:]:
         entry.unlink()
     end = {"outcome": "failed", "reason": "the commit could not be written"}
-    open_log(open_store(), "job").append(lambda _: {"type": "end", "attempt": 1, "end": end})
+    RunLog(open_store(), "job").append(lambda _: {"type": "end", "attempt": 1, "end": end})
     assert f"Save {uuid} of run 'job' was written whole" in det_lite("gc", "--dry-run").stdout
 
 
@@ -136,7 +136,7 @@ def test_the_save_of_a_frozen_attempt_is_fenced_before_it_is_swept(storage, tmp_
     delete_tree = FilesystemStore.delete_tree
 
     def checked(store, prefix):
-        assert prefix not in open_log(store, "job").state.intents
+        assert prefix not in RunLog(store, "job").state.intents
         delete_tree(store, prefix)
 
     monkeypatch.setattr(FilesystemStore, "delete_tree", checked)
@@ -177,7 +177,7 @@ def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, wishe
 def test_unfinished_multipart_uploads_are_counted_and_aborted(each_storage):
     make_run(each_storage, [1])
     store = open_store()
-    log, draft = open_log(store, "job"), "0b0e7d1c-52f4-4c5e-9d55-3f1a2b3c4d5e"
+    log, draft = RunLog(store, "job"), "0b0e7d1c-52f4-4c5e-9d55-3f1a2b3c4d5e"
     log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": draft})
     for _ in ("the crash", "a frozen writer that wakes"):
         store.begin_upload(f"{draft}/weights").put_part(0, [b"x" * 1000])
@@ -280,7 +280,7 @@ def test_a_name_stays_taken_while_any_collector_may_delete_its_folders(storage, 
 
 def test_a_late_collector_leaves_the_next_run_of_the_name_alone(storage):
     make_run(storage, [1])
-    log = open_log(open_store(), "job")
+    log = RunLog(open_store(), "job")
     elsewhere = Holder.current()._replace(pid_space="a machine that has died")._asdict()
     log.append(lambda _: {"type": "remove", "about": {}})
     log.append(lambda _: {"type": "clearing", "by": {"holder": elsewhere, "lease": 0.2}})
@@ -331,7 +331,7 @@ def test_a_removal_that_crashes_anywhere_is_never_resumed_and_is_finished(tmp_pa
         if writes == 0:
             assert resumed_step(storage) == 2
             continue
-        if open_log(open_store(), "job").state.removing is not None:
+        if RunLog(open_store(), "job").state.removing is not None:
             with pytest.raises(errors.RunExists):
                 resumed_step(storage)
         gc.carry_out(plan(GcOptions(), None))

@@ -5,8 +5,7 @@ import random
 
 import pytest
 
-from determined_lite._internal.checkpoint.retention import Keep, expendable
-from determined_lite._internal.checkpoint.retention_tracker import RetentionTracker
+from determined_lite._internal.checkpoint.retention import Keep, RetentionTracker, expendable
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.log.snapshot import SnapshotEncoder

@@ -1,7 +1,7 @@
 import pytest
 
 from determined_lite import open_run
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import stops
 from determined_lite._internal.storage.locate import open_store
 from tests.cli.support import det_lite, supervised, training
@@ -37,7 +37,7 @@ def test_a_request_reaches_a_requeued_job_but_not_a_start_by_hand(storage, monke
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     fail()
     assert "Slurm job 7 is still queued" in det_lite("stop", "job").stdout
-    assert open_log(open_store(), "job").state.attempts[0].stop_requested
+    assert RunLog(open_store(), "job").state.attempts[0].stop_requested
     fail()
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert stops.StopLookout().is_asked(storage, "job", 2)

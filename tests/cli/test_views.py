@@ -12,8 +12,8 @@ import pytest
 
 from determined_lite import core, open_run
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import open_log
 from determined_lite._internal.record.output import CHUNK, OutputBuffer, OutputWriter
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _plot, _text
 from tests.cli.support import COMMAND, as_json, det_lite, supervised
@@ -26,9 +26,7 @@ HOSTILE = "\x1b[2J\x1b]0;title\x07[red]x[/red]\r\u202e\x9b"
 def test_a_run_that_crashed_twice_is_shown_as_it_happened(storage, tmp_path):
     with supervised(tmp_path, "--crash", 14, 27) as job:
         assert job.wait() == 0, job.output
-    trackers.remember(
-        open_log(open_store(), "job"), "links", {"W&B": {"url": "http://127.0.0.1/r", "id": "r"}}
-    )
+    trackers.remember(RunLog(open_store(), "job"), "links", {"W&B": {"url": "http://127.0.0.1/r", "id": "r"}})
     before = files_under(pathlib.Path(storage))
 
     shown = as_json("show", "j")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from determined_lite import core, errors, list_runs, open_run, storage
+from determined_lite._internal.record.manifest import read_manifest
 from determined_lite._internal.storage import locate
 from tests.support.processes import run_script, write_script
 from tests.support.training import files_under, make_run, restore, resumed_step, save, saved_steps
@@ -127,7 +128,7 @@ def test_a_metadata_file_of_the_users_own_is_kept(ctx, caplog):
     assert "stored unchanged" in caplog.text
 
 
-def test_an_exception_in_the_block_commits_nothing_and_leaves_nothing(any_storage):
+def test_an_exception_in_the_block_commits_nothing_and_leaves_no_files(any_storage):
     with core.init(checkpoint_storage=any_storage, run="job") as ctx:
         with pytest.raises(ZeroDivisionError), ctx.checkpoint.store_path() as (path, uuid):
             (path / "half").write_text("x")
@@ -135,7 +136,8 @@ def test_an_exception_in_the_block_commits_nothing_and_leaves_nothing(any_storag
         with pytest.raises(errors.CheckpointNotFound):
             ctx.checkpoint.get_metadata(uuid)
     assert not path.exists() and saved_steps(any_storage) == []
-    assert list(locate.open_store(any_storage).list(".det-lite/manifests")) == []
+    store = locate.open_store(any_storage)
+    assert list(store.list(uuid)) == [] and read_manifest(store, uuid).stage == "deleted"
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from determined_lite import core, errors, open_run
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.processes import Job, run_script, wait_until, write_script
 from tests.support.training import save, saved_steps
@@ -140,7 +140,7 @@ def test_every_exit_step_runs_and_a_failed_one_is_not_hidden_by_sys_exit(folder_
 def test_a_stop_request_in_the_log_reaches_the_loop(folder_storage, run, monkeypatch):
     monkeypatch.setenv("DET_LITE_LEASE_SECONDS", "0.3")
     with core.init(checkpoint_storage=folder_storage, run="job") as ctx:
-        open_log(FilesystemStore(folder_storage), "job").append(lambda state: {"type": "stop", "attempt": 1})
+        RunLog(FilesystemStore(folder_storage), "job").append(lambda state: {"type": "stop", "attempt": 1})
         wait_until(ctx.preempt.should_preempt)
     assert run().state == "cancelled"
 

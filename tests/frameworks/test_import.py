@@ -10,7 +10,7 @@ import determined_lite
 from determined_lite import core, errors
 from determined_lite._internal.maintenance.foreign_files import outline
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from tests.frameworks.command import det_lite
 
@@ -128,7 +128,7 @@ def test_the_wandb_id_comes_along(tmp_path, files, path, expected):
         (tmp_path / "old" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "old" / name).write_text(text, encoding="utf-8")
     assert imported(path)["wandb_id"] == expected
-    assert trackers.recorded(open_log(open_store(), "job"), "wandb").get("id") == expected
+    assert trackers.recorded(RunLog(open_store(), "job"), "wandb").get("id") == expected
 
 
 def test_several_wandb_ids_need_a_choice_and_one_belongs_to_one_run(tmp_path):

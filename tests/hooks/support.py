@@ -1,7 +1,7 @@
 import json
 
 from determined_lite import hooks
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from tests.frameworks.command import det_lite
 
@@ -55,7 +55,7 @@ def restore(ctx):
 
 
 def about(storage, run="lm"):
-    return open_log(open_store(storage), run).state.about
+    return RunLog(open_store(storage), run).state.about
 
 
 def sync(*arguments, expect=0):

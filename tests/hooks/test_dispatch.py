@@ -9,7 +9,7 @@ import pytest
 
 import determined_lite as det
 from determined_lite import core, errors, hooks, testing
-from determined_lite._internal.checkpoint.run_registry import RunRegistry
+from determined_lite._internal.checkpoint.registry import RunRegistry
 from determined_lite._internal.hooks import attached, mailbox as hooks_mailbox
 from tests.hooks.support import Recorder, about, patient, restore, save
 from tests.support.processes import wait_until

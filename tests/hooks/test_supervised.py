@@ -3,7 +3,7 @@ import sys
 
 import determined_lite as det
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from tests.support.beaker import serving_beaker
 from tests.support.processes import run_script, wait_until, write_script
@@ -74,7 +74,7 @@ def test_an_experiment_file_attaches_hooks_to_each_trial(slack, storage, tmp_pat
 def test_run_accepts_a_known_wandb_id(init, storage, tmp_path):
     with init():
         pass
-    trackers.adopt(open_log(open_store(storage), "lm"), "lm", "wandb", "abc-123")
+    trackers.adopt(RunLog(open_store(storage), "lm"), "lm", "wandb", "abc-123")
     script = "from determined_lite import core\nwith core.init():\n    pass"
     det_lite(tmp_path, "run", "--run", "abc-123", "--", sys.executable, "-c", script)
     assert [(run.name, len(run.attempts)) for run in det.list_runs(storage)] == [("lm", 2)]

@@ -12,7 +12,7 @@ from determined_lite import errors, hooks
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.hooks.trackers import sync as trackers_sync
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from tests.hooks.support import about, patient, restore, save, sync
 from tests.support.processes import Job, wait_until, write_script
@@ -187,7 +187,7 @@ def test_a_conflicting_id_or_project_is_an_error(init, storage, monkeypatch):
     with init():
         pass
     store = open_store(storage)
-    trackers.adopt(open_log(store, "lm"), "lm", "wandb", "abc", project="p")
+    trackers.adopt(RunLog(store, "lm"), "lm", "wandb", "abc", project="p")
 
     with pytest.raises(ValueError, match="logs to the W&B id 'abc', and cannot change to 'xyz'"):
         init(hooks=[hooks.WandB(id="xyz")])

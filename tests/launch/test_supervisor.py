@@ -13,7 +13,7 @@ import pytest
 from determined_lite import list_runs
 from determined_lite._internal.launch.job import Job
 from determined_lite._internal.launch.supervisor.supervisor import Supervisor
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.stops import request_stop
 from determined_lite._internal.storage.locate import open_store
 from tests.launch.support import (
@@ -198,7 +198,7 @@ def test_a_crash_after_a_stop_was_requested_in_the_record_is_not_restarted(tmp_p
     write_counter(tmp_path, inside="print('busy'); time.sleep(600)")
     with start(tmp_path, "run", "--run=one", *TRAIN) as job:
         job.wait_for("busy")
-        request_stop(open_log(open_store(tmp_path / "storage"), "one"))
+        request_stop(RunLog(open_store(tmp_path / "storage"), "one"))
         with contextlib.suppress(ProcessLookupError):  # The supervisor may have seen the request already.
             os.kill(*pids(job.output), signal.SIGKILL)
         assert job.wait() == 130

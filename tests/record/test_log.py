@@ -7,7 +7,7 @@ import pytest
 
 from determined_lite import core, errors, list_runs, open_run
 from determined_lite._internal.record.log.append_log import Log
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage import locate
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.training import make_run, restore, resumed_step, save, saved_steps
@@ -75,10 +75,10 @@ def test_a_snapshot_gives_the_same_state_as_a_full_replay_and_may_be_damaged(fol
                 save(ctx, step)
                 ctx.train.report_validation_metrics(step, {"loss": float("inf")})
     store = FilesystemStore(folder_storage)
-    from_snapshot = vars(open_log(store, "job").state)
+    from_snapshot = vars(RunLog(store, "job").state)
     snapshot = store.local_path(".det-lite/runs/job/snapshot.json")
     snapshot.write_bytes(snapshot.read_bytes()[:-9])
-    assert vars(open_log(store, "job").state) == from_snapshot
+    assert vars(RunLog(store, "job").state) == from_snapshot
 
 
 def test_opening_a_run_of_10000_commits_takes_at_most_100_requests(folder_storage):
@@ -105,7 +105,7 @@ def test_opening_a_run_of_10000_commits_takes_at_most_100_requests(folder_storag
 
     store = InMemory()
     make_run(store, [])
-    log = open_log(store, "job")
+    log = RunLog(store, "job")
     commit = {"type": "commit", "attempt": 1, "position": 0, "kind": "state", "size": 1, "validation": {}}
     for step in range(10_000):
         log.append(lambda state: {**commit, "uuid": f"id-{step}", "step": step, "steps_completed": step})  # noqa: B023

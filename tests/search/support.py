@@ -2,7 +2,7 @@ import json
 import sys
 import textwrap
 
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import load_experiment
 from determined_lite._internal.storage.locate import open_store

@@ -12,7 +12,7 @@ import pytest
 
 import determined_lite
 from determined_lite import errors
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.search import names
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import load_experiment

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from determined_lite import core, errors
-from determined_lite._internal.state import reader
+from determined_lite._internal.checkpoint import resume as resuming
 from tests.state.support import (
     bits,
     draws,
@@ -99,15 +99,15 @@ def test_a_changed_world_size_needs_reshard(tmp_path):
 def test_a_file_that_appears_late_is_waited_for(tmp_path, monkeypatch):
     with start(tmp_path) as ctx:
         uuid = ctx.checkpoint.save({"weights": torch.ones(2)}, 1).uuid
-    [file], read_index = tensor_files(tmp_path, uuid), reader.read_index
+    [file], read_index = tensor_files(tmp_path, uuid), resuming._read_index
     reveal = threading.Timer(0.3, shutil.move, (tmp_path / "hidden", file))
 
-    def hide_once_the_chief_has_looked(*arguments):
-        index = read_index(*arguments)
+    def hide_once_the_chief_has_looked(*arguments, own):
+        index = read_index(*arguments, own=own)
         shutil.move(file, tmp_path / "hidden"), reveal.start()
         return index
 
-    monkeypatch.setattr(reader, "read_index", hide_once_the_chief_has_looked)
+    monkeypatch.setattr(resuming, "_read_index", hide_once_the_chief_has_looked)
     assert resume(tmp_path, {"weights": torch.zeros(2)}) == 1
     reveal.join()
 

@@ -15,7 +15,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from tensorboard.util import tensor_util
 
 from determined_lite import errors
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.processes import wait_until
 

@@ -76,7 +76,7 @@ def test_a_killed_job_with_an_unflushed_summary_writer_leaves_no_hole(tmp_path, 
         """
         import os, signal, sys, time
         from torch.utils.tensorboard import SummaryWriter
-        from determined_lite._internal.record.rows import MetricRow
+        from determined_lite._internal.record.history import MetricRow
         from determined_lite._internal.storage.stores.filesystem import FilesystemStore
         from determined_lite._internal.tensorboard.session import EventSession
 

@@ -298,7 +298,7 @@ def test_manners_in_the_users_process(tmp_path, root):
         tmp_path / "job.py",
         """
         import os, random, sys, tempfile
-        from determined_lite._internal.record.rows import MetricRow
+        from determined_lite._internal.record.history import MetricRow
         from determined_lite._internal.storage.stores.filesystem import FilesystemStore
         from determined_lite._internal.tensorboard.session import EventSession
 

@@ -1,19 +1,18 @@
 """What the sub-contexts need from a backend, so that each is written once."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from determined_lite._internal.checkpoint.catalog import Located
-from determined_lite._internal.checkpoint.read import VerifiedReader
+from determined_lite._internal.checkpoint.registry import CheckpointRegistry, CommitListener
 from determined_lite._internal.checkpoint.retention import Keep
-from determined_lite._internal.record.log.run_state import RunLog
-from determined_lite._internal.record.manifest import Kind, Manifest
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.hparams import Changes
 from determined_lite._internal.stopping.interruptions import Ending
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.storage.transfer import FileEntry
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.cluster_info import ClusterInfo
 
@@ -31,66 +30,6 @@ class Options(NamedTuple):
     max_length: tuple[str | None, int] | None  # unit and length
     automatic_tensorboard: bool
     hooks: tuple[Any, ...]
-
-
-class PendingCheckpoint(NamedTuple):
-    """A checkpoint that has been asked for and is not committed yet."""
-
-    uuid: str
-    kind: Kind
-    metadata: dict[str, Any]
-    position: int  # how many metric rows this attempt had reported by then
-
-
-class ResumePoints(NamedTuple):
-    own: Sequence[str]  # this run's checkpoints, newest first
-    warm_start: str | None  # an id or a local path; set only while the run has no checkpoint
-
-
-class CheckpointRegistry(Protocol):
-    """Who keeps the list of checkpoints. Only the chief calls `begin`, `commit`, `abandon` and `delete`."""
-
-    def draft(self, kind: Kind, metadata: object) -> PendingCheckpoint:
-        """Check and copy the metadata, choose an id and note the metric position. No I/O."""
-
-    def begin(self, draft: PendingCheckpoint) -> None:
-        """Note the intent. No file may be written before this returns."""
-
-    def commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
-        """Commit durable files. It adds `metadata.json` and the manifest, and applies retention.
-
-        After a failure the commit may have landed, so the caller must not remove anything.
-        """
-
-    def abandon(self, draft: PendingCheckpoint) -> None:
-        """Remove the files of a draft that `commit` was never called for. It does not raise."""
-
-    def resume_points(self, kind: Kind) -> ResumePoints: ...
-
-    def note_restored(self, uuid: str, *, resumed: bool = False) -> None:
-        """The script has read this checkpoint; with `resumed`, it certainly continues from it."""
-
-    def note_damaged(self, uuid: str, error: Exception) -> None:
-        """Automatic resume passes over this checkpoint. Warns loudly."""
-
-    def note_blocked(self, seconds: float) -> None:
-        """The training loop has waited this long for a save."""
-
-    def holding(self, uuid: str) -> AbstractContextManager[None]:
-        """Keep retention away from a checkpoint while it is read. Any rank may call it."""
-
-    def manifest(self, uuid: str) -> Manifest:
-        """Raises `CheckpointNotFound` or `CheckpointCorrupt`.
-
-        For a checkpoint that we did not write, it is made from a listing and has no digests.
-        """
-
-    def locate(self, storage_id: str) -> Located:
-        """Like `manifest`, but it also takes the path that is this run's warm start."""
-
-    def metadata(self, storage_id: str) -> dict[str, Any]: ...
-
-    def delete(self, uuid: str) -> None: ...
 
 
 class Reports(Protocol):
@@ -134,20 +73,67 @@ class SearcherBackend(Protocol):
     def complete_operation(self, length: int, metric: float) -> None: ...
 
 
-class Backend(NamedTuple):
-    """One rank's connection to whoever keeps the run."""
+# Given the ending, and the error that kept it from being recorded, if there was one.
+EndListener = Callable[[Ending, BaseException | None], None]
 
-    store: ObjectStore
+
+class Backend(abc.ABC):
+    """One rank's connection to whoever keeps the run: the record in storage, or a Determined master."""
+
     info: ClusterInfo
-    hparams: dict[str, Any]
-    changed_hparams: Changes
     registry: CheckpointRegistry
-    reader: VerifiedReader
     reports: Reports
     searcher: SearcherBackend
     events: EventSession
-    acknowledge_stop: Callable[[], None]
-    flush: Callable[[], None]  # waits until every report is stored
-    end: Callable[[Ending], None]  # records the outcome and ends the backend's threads
-    log: RunLog | None = None  # the chief's open log, where the record keeps the run
-    note_hparams_read: Callable[[], None] = lambda: None  # a search warns if the script never does
+
+    def __init__(self, store: ObjectStore, hparams: dict[str, Any]) -> None:
+        self.store = store
+        self.hparams = hparams
+        self.changed_hparams: Changes = {}  # since the run's last attempt
+        self._acknowledge_listeners: list[Callable[[], None]] = []
+        self._end_listeners: list[EndListener] = []
+
+    def on_commit(self, listener: CommitListener) -> None:
+        """On the chief: call `listener(uuid, metadata)` after each commit, from the thread that commits."""
+        self.registry.commit_listeners.append(listener)
+
+    def on_acknowledge(self, listener: Callable[[], None]) -> None:
+        self._acknowledge_listeners.append(listener)
+
+    def on_end(self, listener: EndListener) -> None:
+        self._end_listeners.append(listener)
+
+    def acknowledge_stop(self) -> None:
+        """The script leaves because it was asked to."""
+        for listener in self._acknowledge_listeners:
+            listener()
+
+    def end(self, ending: Ending) -> None:
+        """Record the outcome and end the backend's threads. Each listener runs, whatever fails before it."""
+        with contextlib.ExitStack() as stack:
+            for listener in reversed(self._end_listeners):
+                stack.push(functools.partial(_tell, listener, ending))
+            self._close(ending)
+
+    def open_log(self) -> RunLog:
+        """Under a master, the run's log holds only what hooks must remember between attempts."""
+        return RunLog(self.store, self.info.run_name)
+
+    def note_save_wait(self, seconds: float) -> None:  # noqa: B027
+        """The training loop has waited this long for a save."""
+
+    def note_hparams_read(self) -> None:  # noqa: B027
+        """A search warns if the script never reads its hparams."""
+
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Wait until every report is stored."""
+
+    @abc.abstractmethod
+    def _close(self, ending: Ending) -> None: ...
+
+
+def _tell(
+    listener: EndListener, ending: Ending, _kind: object, error: BaseException | None, _: object
+) -> None:
+    listener(ending, error)

@@ -1,38 +1,73 @@
-"""Removing the files of deleted checkpoints and of unfinished saves, and logging that they are gone."""
+"""Deleting checkpoints, and removing what unfinished saves left.
 
+A deletion is logged first, so a half-deleted checkpoint is never offered and any later process can finish
+the job. Policies only propose checkpoints: this module spares those that are pinned or being read.
+"""
+
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from determined_lite import errors
-from determined_lite._internal.record import layout
-from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import RunLog, RunState
-from determined_lite._internal.record.manifest import is_uuid, read_manifest, write_tombstone
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.record.manifest import is_uuid, read_manifest, write_manifest, write_tombstone
+from determined_lite._internal.record.run_log import AttemptLog, RunLog
+from determined_lite._internal.storage import paths
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite.constants import METADATA_FILE, RECORD_ROOT
 
 logger = logging.getLogger(__name__)
 
+Policy = Callable[[RunState], Iterable[str]]
+PinTest = Callable[[Commit], bool]
 
-def purge(log: RunLog, run: str, uuids: Sequence[str]) -> None:
-    """Remove the files of checkpoints whose deletion is logged."""
+
+def has_pins(commit: Commit) -> bool:
+    return bool(commit.pins)
+
+
+def deletable(
+    state: RunState, uuids: Iterable[str], holds: Container[str] = (), is_pinned: PinTest = has_pins
+) -> list[str]:
+    commits = (state.checkpoints[uuid] for uuid in uuids if uuid in state.checkpoints)
+    return [commit.uuid for commit in commits if commit.uuid not in holds and not is_pinned(commit)]
+
+
+def log_deletion(
+    log: RunLog,
+    policy: Policy,
+    *,
+    holds: Container[str] = (),
+    is_pinned: PinTest = has_pins,
+    by: AttemptLog | None = None,
+) -> None:
+    """The first step: the checkpoints no longer exist, though their files do."""
+    log.delete(lambda state: deletable(state, policy(state), holds, is_pinned), by)
+
+
+def purge(log: RunLog, uuids: Sequence[str], holds: Container[str] = ()) -> None:
+    """The second step: remove the files. A reader that came just before the first step keeps them for now."""
 
     def remove(uuid: str) -> None:
         log.store.delete_tree(uuid)
-        write_tombstone(log.store, uuid, run)
+        write_tombstone(log.store, uuid, log.name)
 
-    _remove_then_log(log, uuids, remove, "purged", lambda state: state.deleting)
+    _remove_then_log(log, [uuid for uuid in uuids if uuid not in holds], remove, log.note_purged)
 
 
 def sweep(log: RunLog, uuids: Sequence[str]) -> None:
     """Remove what unfinished saves left. Their writers must be unable to commit them."""
-    _remove_then_log(
-        log, uuids, lambda uuid: remove_draft(log.store, uuid), "abandon", lambda s: [*s.intents]
-    )
+    _remove_then_log(log, uuids, lambda uuid: remove_unfinished(log.store, uuid, log.name), log.abandon)
 
 
-def remove_draft(store: ObjectStore, uuid: str) -> None:
+def remove_unfinished(store: ObjectStore, uuid: str, run: str | None) -> None:
+    """A manifest stays, or a slow rank's late files would pass as a checkpoint of Determined's."""
     store.delete_tree(uuid)
-    store.delete(layout.manifest(uuid))
+    with contextlib.suppress(errors.RecordCorrupt, errors.NewerFormat):
+        if read_manifest(store, uuid) is None:
+            return  # No rank writes before the manifest exists.
+    write_tombstone(store, uuid, run)
 
 
 def is_own(log: RunLog, uuid: str) -> bool:
@@ -41,19 +76,13 @@ def is_own(log: RunLog, uuid: str) -> bool:
         manifest = read_manifest(log.store, uuid)
     except (errors.RecordCorrupt, errors.NewerFormat):
         manifest = None
-    if manifest is None:
-        return is_uuid(uuid)
-    return manifest.run is not None and layout.run(manifest.run) == log.prefix
+    return is_uuid(uuid) if manifest is None else manifest.run == log.name
 
 
 def _remove_then_log(
-    log: RunLog,
-    uuids: Sequence[str],
-    remove: Callable[[str], None],
-    entry_type: str,
-    outstanding: Callable[[RunState], list[str]],
+    log: RunLog, uuids: Sequence[str], remove: Callable[[str], None], note: Callable[[set[str]], None]
 ) -> None:
-    """One folder that is busy does not hold up the others."""
+    """A folder that cannot be removed does not hold up the others."""
     removed, failures = set(), []
     for uuid in uuids:
         try:
@@ -64,11 +93,75 @@ def _remove_then_log(
             removed.add(uuid)
         except errors.StorageError as error:
             failures.append(error)
-
-    def propose(state: RunState) -> Entry | None:
-        done = [uuid for uuid in outstanding(state) if uuid in removed]
-        return {"type": entry_type, "uuids": done} if done else None
-
-    log.append(propose)
+    note(removed)
     if failures:
         raise failures[0]
+
+
+def delete_by_id(catalog: Catalog, uuid: str, *, any_folder: bool = False) -> None:
+    """Delete a checkpoint that the user has named, pinned or not. Repeating it finishes an interrupted call.
+
+    A folder that is not in the record must look like one of Determined's, unless `any_folder` is set.
+    """
+    store, manifest = catalog.store, catalog.stored_manifest(uuid)
+    if manifest is None:
+        _check_unrecorded(catalog, uuid, any_folder)
+        store.delete_tree(uuid)
+    elif manifest.run is None:
+        write_tombstone(store, uuid, None)
+        store.delete_tree(uuid)
+    elif uuid in (log := _log_without_live_save(catalog, manifest.run, uuid)).state.intents:
+        sweep(log, [uuid])
+    else:
+        log_deletion(log, lambda _: [uuid], is_pinned=lambda _: False)
+        purge(log, [uuid])
+
+
+def trim(catalog: Catalog, uuid: str, globs: Sequence[str]) -> dict[str, int]:
+    """Delete the files that `globs` match, and return what is left. No run resumes from the rest."""
+    from determined_lite._internal.storage import managers
+
+    store, manifest = catalog.store, catalog.stored_manifest(uuid)
+    if manifest is None:
+        _check_unrecorded(catalog, uuid, any_folder=True)
+        return managers.delete_matching(store, uuid, globs)
+    log = None if manifest.run is None else _log_without_live_save(catalog, manifest.run, uuid)
+    left = paths.survivors({entry.path: entry.size for entry in manifest.files}, globs)
+    if manifest.stage != "written" or not left:
+        delete_by_id(catalog, uuid)
+        return {}
+    if any(entry.path not in left for entry in manifest.files):
+        if log is not None:
+            log.trim(uuid, sum(left.values()))
+        kept = [entry for entry in manifest.files if entry.path in left]
+        write_manifest(store, manifest._replace(files=kept, partial=True))
+    return managers.delete_matching(store, uuid, globs)
+
+
+def check_deletable(catalog: Catalog, uuid: str) -> None:
+    """Raise what `delete_by_id(any_folder=True)` would. A checkpoint that is gone is no error."""
+    manifest = catalog.stored_manifest(uuid)
+    if manifest is None:
+        with contextlib.suppress(errors.CheckpointNotFound):
+            _check_unrecorded(catalog, uuid, any_folder=True)
+    elif manifest.run is not None:
+        _log_without_live_save(catalog, manifest.run, uuid)
+
+
+def _log_without_live_save(catalog: Catalog, run: str, uuid: str) -> RunLog:
+    log = catalog.log(run)
+    if uuid in log.state.intents and uuid not in log.state.debris():
+        raise errors.Error(f"Checkpoint {uuid} is not committed: run {run!r} may still be writing it.")
+    return log
+
+
+def _check_unrecorded(catalog: Catalog, uuid: str, any_folder: bool) -> None:
+    # Not list_files(), which follows links and so fails on a dangling one.
+    found = [item.key.partition("/")[2] for item in catalog.store.list(uuid)]
+    if not found:
+        raise catalog.not_found(uuid)
+    holds_more = any(
+        inside in f"/{path}" for path in found for inside in ("/tensorboard/experiment/", f"/{RECORD_ROOT}/")
+    )
+    if holds_more or not (any_folder or METADATA_FILE in found or is_uuid(uuid)):
+        raise errors.Error(f"{catalog.store.url}/{uuid} is not a checkpoint, so it is left alone.")

@@ -35,10 +35,12 @@ def _identity(stat: os.stat_result) -> tuple[int, int]:
 
 
 def _writable_files() -> dict[tuple[int, int], int]:
+    """The descriptor of each."""
+    import psutil
+
     found = {}
-    with contextlib.suppress(OSError):
-        for descriptor in map(int, os.listdir("/dev/fd")):
-            with contextlib.suppress(OSError):
-                if fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
-                    found[_identity(os.fstat(descriptor))] = descriptor
+    for file in psutil.Process().open_files():
+        with contextlib.suppress(OSError):  # Another thread may have closed it.
+            if fcntl.fcntl(file.fd, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                found[_identity(os.fstat(file.fd))] = file.fd
     return found

@@ -1,87 +1,270 @@
-"""Reading checkpoints' files, verified, without reading the resume point twice."""
+"""Reading checkpoints. Each is held against retention, fetched if it is in a bucket, and verified.
+
+`CheckpointReader` serves `restore_path()` and `download()`, and `StateFiles` serves `resume()`.
+"""
 
 import contextlib
+import functools
+import mmap
 import os
 import pathlib
+import resource
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from determined_lite._internal.checkpoint.catalog import Located
+from determined_lite import errors
+from determined_lite._internal.checkpoint import warm_start
+from determined_lite._internal.checkpoint.catalog import Catalog, Deleted, Located
+from determined_lite._internal.checkpoint.holds import Holds
+from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.storage import staging, transfer
-from determined_lite._internal.storage.stores.filesystem import FilesystemStore
-from determined_lite._internal.storage.transfer import FileEntry
+from determined_lite._internal.storage.parallel import Task, run_all
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore, explained
+from determined_lite._internal.storage.transfer import FileEntry, Selector
+from determined_lite._internal.storage.visibility import wait_until_visible
+
+T = TypeVar("T")
+
+_THREADS = min(os.cpu_count() or 1, 16)
 
 
-class VerifiedReader:
-    def __init__(self, lag: float = 0) -> None:
-        self.lag = lag  # how long a checkpoint that seems absent or incomplete may just be late
-        # What check() last saw: the files' stat results in a folder, or their download from a bucket.
-        self._checked: str | None = None
-        self._fingerprint: object = None
+class CheckpointReader:
+    """One rank's access to the checkpoints of a store, and to the run's warm start."""
+
+    def __init__(self, catalog: Catalog, holds: Holds | None = None, *, machine: int = 0) -> None:
+        self.catalog = catalog
+        self.holds = holds or Holds()
+        self.warm_start: str | None = None  # an id or a local path
+        # The chief's machine has committed every checkpoint, so only the others can see one late.
+        self._lag = catalog.store.visibility_lag if machine else 0
+        # What `verify` saw last, so that restoring that checkpoint does not read it a second time.
+        self._verified: str | None = None
+        self._stats: object = None
         self._download: pathlib.Path | None = None
 
-    def check(self, checkpoint: Located) -> None:
-        """Verify a whole checkpoint that is likely to be restored next."""
-        self.forget()
-        store, manifest = checkpoint
-        if (folder := store.local_path(manifest.uuid)) is not None:
-            self._fingerprint = _fingerprint(folder, manifest.files)
-            transfer.verify(store, manifest.uuid, manifest.files)
-        elif _fits_in_staging(checkpoint):
-            self._download = self._stage(checkpoint, manifest.files)
-        else:
-            transfer.verify(store, manifest.uuid, manifest.files)
-        self._checked = manifest.uuid
+    def locate(self, storage_id: str) -> Located:
+        """Raises `CheckpointNotFound` unless the checkpoint is committed and not deleted."""
+        if path := self._path_of(storage_id):
+            return warm_start.locate_path(path)
+        return Located(self.catalog.store, self._when_visible(lambda: self.catalog.manifest(storage_id)))
+
+    def metadata(self, storage_id: str) -> dict[str, Any]:
+        if self._path_of(storage_id):
+            return self.locate(storage_id).manifest.metadata
+        return self._when_visible(lambda: self.catalog.metadata(storage_id))
+
+    def verify(self, uuid: str) -> None:
+        """Read a whole checkpoint that is likely to be restored next."""
+
+        def read() -> None:
+            # If the script asks late, retention may have deleted the checkpoint since the attempt began.
+            with contextlib.suppress(Deleted):
+                self._verify(Located(self.catalog.store, self.catalog.manifest(uuid)))
+
+        with self.holds.holding(uuid):
+            self._when_visible(read)
 
     def forget(self) -> None:
+        """Drop the copy that `verify` may have kept."""
         if self._download is not None:
             staging.discard(self._download)
-        self._checked = self._download = None
+        self._verified = self._download = None
 
-    def download(self, checkpoint: Located, entries: Sequence[FileEntry], target: pathlib.Path) -> None:
-        target.mkdir(parents=True, exist_ok=True)
-        if downloaded := self._take_download(checkpoint):
-            checkpoint = Located(
-                FilesystemStore(downloaded.parent), checkpoint.manifest._replace(uuid=downloaded.name)
-            )
-        try:
-            transfer.download(checkpoint.store, checkpoint.manifest.uuid, entries, target)
-        finally:
-            if downloaded:
-                staging.discard(downloaded)
+    def download(
+        self, group: Group, storage_id: str, selector: Selector | None, target: pathlib.Path
+    ) -> None:
+        """Copy files into `target`. The ranks of `group` call together, and the first fetches for all."""
+        call = "checkpoint.download()"
+        with self._selected(group, call, storage_id, selector) as (checkpoint, entries):
+            targets = group.allgather(call, target)
+
+            def fetch() -> None:
+                for folder in dict.fromkeys(targets):
+                    self._when_visible(functools.partial(self._copy, checkpoint, entries, folder))
+
+            group.run_on_chief(call, fetch)
 
     @contextlib.contextmanager
-    def opened(self, checkpoint: Located, entries: Sequence[FileEntry]) -> Iterator[pathlib.Path]:
+    def restore(self, group: Group, storage_id: str, selector: Selector | None) -> Iterator[pathlib.Path]:
+        """A local folder with the files. The ranks of `group` call together, and share it."""
+        call = "checkpoint.restore_path()"
+        with (
+            self._selected(group, call, storage_id, selector) as (checkpoint, entries),
+            contextlib.ExitStack() as stack,
+        ):
+
+            def open_folder() -> pathlib.Path:
+                return stack.enter_context(self._opened(checkpoint, entries))
+
+            yield group.run_on_chief(call, lambda: self._when_visible(open_folder))
+            group.allgather(call, None)  # No rank may still read the folder when it is removed.
+
+    def state_files(self, storage_id: str) -> "StateFiles":
+        if path := self._path_of(storage_id):
+            folder = path.resolve()
+            return StateFiles(FilesystemStore(folder.parent), folder.name)
+        return StateFiles(self.catalog.store, storage_id)
+
+    def _path_of(self, storage_id: str) -> pathlib.Path | None:
+        is_path = storage_id == self.warm_start and os.sep in storage_id
+        return warm_start.as_path(self.catalog, storage_id) if is_path else None
+
+    def _when_visible(self, read: Callable[[], T]) -> T:
+        return wait_until_visible(read, self._lag, errors.CheckpointNotFound, errors.CheckpointCorrupt)
+
+    @contextlib.contextmanager
+    def _selected(
+        self, group: Group, call: str, storage_id: str, selector: Selector | None
+    ) -> Iterator[tuple[Located, list[FileEntry]]]:
+        """The checkpoint, held, and the files that any rank of `group` selects."""
+        with self.holds.holding(storage_id):
+            checkpoint = self.locate(storage_id)
+            files = checkpoint.manifest.files
+            chosen = {entry.path for entry in files if selector is None or selector(entry.path)}
+            requests = group.allgather(call, (storage_id, chosen))
+            if others := {other for other, _ in requests} - {storage_id}:
+                raise errors.CollectiveMismatch(
+                    f"The ranks of one machine called {call} for different checkpoints ({storage_id} and "
+                    f"{others.pop()}). Pass DownloadMode.NoSharedDownload to let each have its own."
+                )
+            wanted = set().union(*(paths for _, paths in requests))
+            yield checkpoint, [entry for entry in files if entry.path in wanted]
+
+    def _verify(self, checkpoint: Located) -> None:
+        self.forget()
+        store, manifest = checkpoint
+        if (folder := store.local_path(manifest.uuid)) is None and _fits_in_staging(checkpoint):
+            self._download = _stage(store, manifest.uuid, manifest.files)
+        else:
+            self._stats = folder and _stats(folder, manifest.files)
+            transfer.verify(store, manifest.uuid, manifest.files)
+        self._verified = manifest.uuid
+
+    def _copy(self, checkpoint: Located, entries: Sequence[FileEntry], target: pathlib.Path) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        if downloaded := self._take_download(checkpoint):
+            try:
+                transfer.download(FilesystemStore(downloaded.parent), downloaded.name, entries, target)
+            finally:
+                staging.discard(downloaded)
+        else:
+            transfer.download(checkpoint.store, checkpoint.manifest.uuid, entries, target)
+
+    @contextlib.contextmanager
+    def _opened(self, checkpoint: Located, entries: Sequence[FileEntry]) -> Iterator[pathlib.Path]:
         """A local folder with at least these entries: the stored folder itself, where there is one."""
         store, manifest = checkpoint
         if (folder := store.local_path(manifest.uuid)) is not None:
-            if self._checked != manifest.uuid or self._fingerprint != _fingerprint(folder, manifest.files):
+            if self._verified != manifest.uuid or self._stats != _stats(folder, manifest.files):
                 transfer.verify(store, manifest.uuid, entries)
             yield folder
             return
-        downloaded = self._take_download(checkpoint) or self._stage(checkpoint, entries)
+        downloaded = self._take_download(checkpoint) or _stage(store, manifest.uuid, entries)
         owner = os.getpid()
         try:
             _remove_unselected(downloaded, manifest.files, entries)
             yield downloaded
         finally:
-            if os.getpid() == owner:  # a forked child leaves the block too
+            if os.getpid() == owner:  # A forked child leaves the block too.
                 staging.discard(downloaded)
 
     def _take_download(self, checkpoint: Located) -> pathlib.Path | None:
-        if self._checked != checkpoint.manifest.uuid or self._download is None:
+        if self._verified != checkpoint.manifest.uuid or self._download is None:
             return None
-        downloaded, self._download, self._checked = self._download, None, None
+        downloaded, self._download, self._verified = self._download, None, None
         return downloaded
 
-    def _stage(self, checkpoint: Located, entries: Sequence[FileEntry]) -> pathlib.Path:
-        folder = staging.make_folder(checkpoint.store.temp_dir)
-        try:
-            transfer.download(checkpoint.store, checkpoint.manifest.uuid, entries, folder)
-        except BaseException:
-            staging.discard(folder)
-            raise
-        return folder
+
+class StateFiles:
+    """The files of a `save()`. A rank reads only those that it needs, and each of them once."""
+
+    def __init__(self, store: ObjectStore, prefix: str) -> None:
+        self.name = prefix
+        self.versions: dict[str, str] = {}  # of the objects in a bucket that were found whole
+        self._store = store
+        self._folder = store.local_path(prefix)
+        self._download: pathlib.Path | None = None
+
+    def check_present(self, paths: Iterable[str]) -> None:
+        """The chief calls this first, so that a file which another rank cannot find is late and not lost."""
+        for path in paths:
+            if not self._is_visible(path):
+                raise errors.CheckpointCorrupt(f"{path} of checkpoint {self.name} is missing")
+
+    def read(self, entry: FileEntry) -> bytes:
+        self._wait_for(entry.path)
+        return transfer.read_verified(self._store, self.name, entry)
+
+    def map(self, entries: Sequence[FileEntry]) -> list[memoryview]:
+        if not entries:
+            return []
+        folder = self._folder or self._fetch(entries)
+        contents: dict[int, memoryview] = {}
+        # Each mapping holds a file descriptor.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        mappings = len(entries) if limit == resource.RLIM_INFINITY else limit // 2
+
+        def open_file(number: int) -> None:
+            entry = entries[number]
+            self._wait_for(entry.path)
+            with explained("read", folder / entry.path):
+                contents[number] = _content(folder / entry.path, mapped=number < mappings)
+            if self._download is None:  # A download was verified as it arrived.
+                transfer.verify_content(self.name, entry, contents[number])
+
+        run_all([Task(functools.partial(open_file, number)) for number in range(len(entries))], _THREADS)
+        return [contents[number] for number in range(len(entries))]
+
+    def close(self) -> None:
+        if self._download is not None:
+            staging.discard(self._download)
+
+    def _fetch(self, entries: Sequence[FileEntry]) -> pathlib.Path:
+        before = transfer.versions_if_known(self._store, self.name)
+        self._download = _stage(self._store, self.name, entries)
+        self.versions = {key: before[key] for e in entries if (key := f"{self.name}/{e.path}") in before}
+        return self._download
+
+    def _is_visible(self, path: str) -> bool:
+        if self._folder is None:
+            return True
+        with explained("read", self._folder / path):
+            return (self._folder / path).exists()
+
+    def _wait_for(self, path: str) -> None:
+        lag = self._store.visibility_lag
+
+        def look() -> None:
+            if not self._is_visible(path):
+                raise errors.ObjectNotFound(
+                    f"Rank 0 sees {self._store.url}/{self.name}/{path}, and this rank still does not after "
+                    f"{lag:.0f} s. Use a folder that all machines share, or a bucket."
+                )
+
+        wait_until_visible(look, lag, errors.ObjectNotFound)
+
+
+def _stage(store: ObjectStore, prefix: str, entries: Sequence[FileEntry]) -> pathlib.Path:
+    folder = staging.make_folder(store.temp_dir)
+    try:
+        transfer.download(store, prefix, entries, folder)
+    except BaseException:
+        staging.discard(folder)
+        raise
+    return folder
+
+
+def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
+    """A private mapping, so that the checksum and the load share one read and need no memory of their own."""
+    with path.open("rb") as file:
+        if mapped:
+            # Empty files cannot be mapped, nor any on some FUSE filesystems.
+            with contextlib.suppress(OSError, ValueError):
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        content = memoryview(bytearray(os.fstat(file.fileno()).st_size))
+        return content[: file.readinto(content)]
 
 
 def _fits_in_staging(checkpoint: Located) -> bool:
@@ -92,7 +275,7 @@ def _fits_in_staging(checkpoint: Located) -> bool:
     return sum(entry.size for entry in checkpoint.manifest.files) <= free // 4
 
 
-def _fingerprint(folder: pathlib.Path, entries: Sequence[FileEntry]) -> object:
+def _stats(folder: pathlib.Path, entries: Sequence[FileEntry]) -> object:
     try:
         stats = [(folder / entry.path).stat() for entry in entries]
     except OSError:

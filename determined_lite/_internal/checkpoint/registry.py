@@ -1,146 +1,41 @@
-"""The part of keeping checkpoints that needs only the store, whoever holds the list of them."""
+"""The list of a run's checkpoints. A checkpoint exists from the moment that it is registered here.
 
-import collections
+`RunRegistry` keeps the list in the run's log. On a Determined cluster, `backends/master/` keeps it with the
+master.
+"""
+
 import contextlib
-import functools
-import json
 import logging
-import os
-import pathlib
-import time
-import uuid as uuid_module
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+import uuid as uuids
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import CheckpointRegistry, PendingCheckpoint, ResumePoints
 from determined_lite._internal.checkpoint import delete
-from determined_lite._internal.checkpoint.catalog import Catalog, Deleted, Located
-from determined_lite._internal.checkpoint.read import VerifiedReader
-from determined_lite._internal.checkpoint.warm_start import locate_path
-from determined_lite._internal.record.manifest import Kind, Manifest, write_manifest
-from determined_lite._internal.storage import transfer
-from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.storage.transfer import FileEntry
+from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.checkpoint.holds import Holds
+from determined_lite._internal.checkpoint.read import CheckpointReader
+from determined_lite._internal.checkpoint.resume_point import ResumePoints, RunResumePoints
+from determined_lite._internal.checkpoint.retention import Keep, Retention
+from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.log.entries import Kind
+from determined_lite._internal.record.log.run_state import Point
+from determined_lite._internal.record.manifest import Manifest
+from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.util import values
-from determined_lite.constants import METADATA_FILE
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-# How long one machine may not see what another has written to a shared filesystem.
-SHARED_FOLDER_LAG = 60.0
+CommitListener = Callable[[str, dict[str, Any]], None]
 
 
-def reader_for(store: ObjectStore, machine: int) -> VerifiedReader:
-    """Another machine may see the chief's writes to a shared folder late."""
-    return VerifiedReader(SHARED_FOLDER_LAG if machine != 0 and store.local_root is not None else 0)
+class PendingCheckpoint(NamedTuple):
+    """A checkpoint that has been asked for and is not committed yet."""
 
-
-def patiently(work: Callable[[], T], seconds: float) -> T:
-    """Try `work` again for a while if a checkpoint seems absent or incomplete."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return work()
-        except (errors.CheckpointNotFound, errors.CheckpointCorrupt):
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(0.25)
-
-
-class StoreRegistry:
-    """A `CheckpointRegistry` with no list of its own: what the ranks other than the chief use, and the others' base."""
-
-    def __init__(self, catalog: Catalog, run: str | None, warm_start: str | None, *, lag: float = 0) -> None:
-        """`lag` is how long to wait for other ranks' files to appear in a shared folder."""
-        self._catalog = catalog
-        self._store = catalog.store
-        self._run = run
-        self._warm_start = warm_start
-        self._lag = lag
-        self._held: collections.Counter[str] = collections.Counter()
-        self._warned_of_own_metadata = False
-
-    def draft(self, kind: Kind, metadata: object) -> PendingCheckpoint:
-        return PendingCheckpoint(str(uuid_module.uuid4()), kind, checked_metadata(metadata), 0)
-
-    def begin(self, draft: PendingCheckpoint) -> None:
-        write_manifest(self._store, Manifest(draft.uuid, self._run, draft.kind, {}, [], "writing"))
-
-    def commit(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> None:
-        self._seal(draft, files)
-
-    def _seal(self, draft: PendingCheckpoint, files: Sequence[FileEntry]) -> Manifest:
-        """Add `metadata.json` and the manifest to a draft's files."""
-        patiently(lambda: self._check_present(draft.uuid, files), self._lag)
-        text = {METADATA_FILE: [json.dumps(draft.metadata, indent=2).encode()]}
-        own = next((entry for entry in files if entry.path.partition("/")[0] == METADATA_FILE), None)
-        if own is None:
-            files = [*files, *transfer.upload(self._store, draft.uuid, text)]
-        elif not self._warned_of_own_metadata and own != transfer.describe(own.path, text[METADATA_FILE]):
-            self._warned_of_own_metadata = True
-            logger.warning(
-                "Checkpoint %s has a %s of its own, which is stored unchanged. "
-                "get_metadata() still returns the metadata that you passed.",
-                draft.uuid,
-                METADATA_FILE,
-            )
-        manifest = Manifest(draft.uuid, self._run, draft.kind, draft.metadata, sorted(files))
-        write_manifest(self._store, manifest)
-        return manifest
-
-    def _check_present(self, uuid: str, files: Sequence[FileEntry]) -> None:
-        if self._store.local_root is None:
-            return
-        sizes = {entry.path: entry.size for entry in transfer.list_files(self._store, uuid)}
-        for entry in files:
-            if not entry.path.endswith("/") and sizes.get(entry.path) != entry.size:
-                raise errors.CheckpointCorrupt(
-                    f"{entry.path} in {self._store.url}/{uuid} is missing or still changing, so nothing was "
-                    "committed. Close files before the block ends, and use a folder that all machines share."
-                )
-
-    def abandon(self, draft: PendingCheckpoint) -> None:
-        with contextlib.suppress(errors.StorageError):
-            delete.remove_draft(self._store, draft.uuid)
-
-    def resume_points(self, kind: Kind) -> ResumePoints:
-        return ResumePoints([], self._warm_start)
-
-    def note_restored(self, uuid: str, *, resumed: bool = False) -> None:
-        """Nothing depends on it where there is no list."""
-
-    def note_damaged(self, uuid: str, error: Exception) -> None:
-        logger.warning("CHECKPOINT %s IS DAMAGED, and the one before it is tried instead: %s", uuid, error)
-
-    def note_blocked(self, seconds: float) -> None:
-        """Only the record keeps count."""
-
-    @contextlib.contextmanager
-    def holding(self, uuid: str) -> Iterator[None]:
-        self._held[uuid] += 1
-        try:
-            yield
-        finally:
-            self._held[uuid] -= 1
-            if not self._held[uuid]:
-                del self._held[uuid]
-
-    def manifest(self, uuid: str) -> Manifest:
-        return self._catalog.manifest(uuid)
-
-    def locate(self, storage_id: str) -> Located:
-        if storage_id == self._warm_start and os.path.isabs(storage_id):
-            return locate_path(pathlib.Path(storage_id))
-        return Located(self._store, self.manifest(storage_id))
-
-    def metadata(self, storage_id: str) -> dict[str, Any]:
-        return self.locate(storage_id).manifest.metadata
-
-    def delete(self, uuid: str) -> None:
-        self._catalog.delete(uuid)
+    uuid: str
+    kind: Kind
+    metadata: dict[str, Any]
+    position: int  # how many metric rows this attempt had reported by then
 
 
 def checked_metadata(metadata: object) -> dict[str, Any]:
@@ -150,28 +45,118 @@ def checked_metadata(metadata: object) -> dict[str, Any]:
     return checked
 
 
-def newest_whole(
-    registry: CheckpointRegistry, reader: VerifiedReader, candidates: Sequence[str]
-) -> str | None:
-    """The first of the candidates that is undamaged. If all are damaged, that is an error."""
+class CheckpointRegistry:
+    """This base class keeps no list. It serves ranks other than the chief, and checkpoints of no run."""
 
-    def check(uuid: str) -> None:
-        # If this is asked late, retention may have taken it since the attempt began.
-        with contextlib.suppress(Deleted), registry.holding(uuid):
-            reader.check(registry.locate(uuid))
+    def __init__(self, resume_points: ResumePoints, run: str | None = None) -> None:
+        self.resume_points = resume_points
+        self.reader = resume_points.reader
+        self.store = self.reader.catalog.store
+        self.run = run
+        self.commit_listeners: list[CommitListener] = []
+        self.warned_of_metadata_file = False
 
-    problems = []
-    for uuid in candidates:
-        try:
-            patiently(functools.partial(check, uuid), reader.lag)
-            return uuid
-        except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
-            registry.note_damaged(uuid, error)
-            problems.append(error)
-    if problems:
-        raise errors.CheckpointCorrupt(
-            f"Every checkpoint of this run is damaged ({len(problems)} tried), and it will not silently "
-            "start over. Restore the files from a backup, or use a new run name. "
-            f"The newest: {problems[0]}"
+    def new(self, kind: Kind, metadata: object) -> PendingCheckpoint:
+        """Check and copy the metadata, and choose an id. This does not touch storage."""
+        return PendingCheckpoint(str(uuids.uuid4()), kind, checked_metadata(metadata), self._position())
+
+    def note_intent(self, pending: PendingCheckpoint) -> None:
+        """Record that files are about to be written, so that a crash leaves none that nobody knows of."""
+
+    def register(self, pending: PendingCheckpoint, manifest: Manifest) -> None:
+        """Add a checkpoint whose files and manifest are durable."""
+
+    def abandon(self, pending: PendingCheckpoint) -> None:
+        """Remove the files of a checkpoint that will never be registered. It does not raise."""
+        with contextlib.suppress(errors.StorageError):
+            delete.remove_unfinished(self.store, pending.uuid, self.run)
+
+    def check_live(self) -> None:
+        """Raise `Superseded` if another attempt has taken the run over."""
+
+    def delete(self, uuid: str) -> None:
+        self.check_live()
+        delete.delete_by_id(self.reader.catalog, uuid)
+
+    def _position(self) -> int:
+        return 0
+
+
+class RunMetrics:
+    """What checkpoints need of an attempt's metrics, which roll back with them. This base class has none."""
+
+    last_step: int | None = None
+
+    @property
+    def position(self) -> int:
+        """How many rows have been reported."""
+        return 0
+
+    def flush_for_commit(self, step: int | None) -> list[str]:
+        """Store the rows up to a checkpoint, and return what went wrong."""
+        return []
+
+    def continue_from(self, base: Point | None) -> list[MetricRow]:
+        """Roll the curves back to a checkpoint, and return the validations of its step."""
+        return []
+
+
+class RunRegistry(CheckpointRegistry):
+    """The chief's registry."""
+
+    resume_points: RunResumePoints
+
+    def __init__(
+        self, attempt: Attempt, metrics: RunMetrics, holds: Holds, keep: Keep | None, *, must_resume: bool
+    ) -> None:
+        reader = CheckpointReader(Catalog(attempt.store, {attempt.run: attempt.log}), holds)
+        super().__init__(RunResumePoints(reader, attempt, self._roll_back, required=must_resume), attempt.run)
+        self.retention = Retention(attempt, keep, holds)
+        self._attempt = attempt
+        self._metrics = metrics
+        self._has_saved = False
+
+    def start(self) -> None:
+        self._roll_back()
+        self.retention.start()
+
+    def note_intent(self, pending: PendingCheckpoint) -> None:
+        if not self._has_saved:
+            self.resume_points.settle()
+            self._attempt.note_later_imports()
+            self._has_saved = True
+        self._attempt.note_intent(pending.uuid)
+
+    def register(self, pending: PendingCheckpoint, manifest: Manifest) -> None:
+        steps_completed = pending.metadata.get("steps_completed")
+        known = (steps_completed, self._metrics.last_step, self.resume_points.start().step)
+        step = next((step for step in known if step is not None), None)
+        # Metrics go first, because a resume from this checkpoint will not report them again.
+        problems = self._metrics.flush_for_commit(step)
+        self._attempt.commit(
+            pending.uuid,
+            pending.kind,
+            position=pending.position,
+            step=step,
+            steps_completed=steps_completed,
+            size=sum(entry.size for entry in manifest.files),
+            validation=self.retention.scores.at(step),
         )
-    return None
+        if problems:  # Storage has just taken the commit, so it may take the metrics now.
+            for problem in self._metrics.flush_for_commit(step):
+                logger.warning("%s", problem)
+        self.retention.apply()
+
+    def abandon(self, pending: PendingCheckpoint) -> None:
+        with contextlib.suppress(errors.Error):
+            delete.sweep(self._attempt.log, [pending.uuid])
+
+    def check_live(self) -> None:
+        self._attempt.check_live()
+
+    def _position(self) -> int:
+        return self._metrics.position
+
+    def _roll_back(self) -> None:
+        for row in self._metrics.continue_from(self._attempt.entry.base):
+            self.retention.note_validation(row)

@@ -1,37 +1,32 @@
-"""Loading one checkpoint into a state, on all ranks or on none."""
+"""`checkpoint.resume()`: load the newest good `save()` into the script's objects, on all ranks or on none.
+
+Nothing is changed until every rank has verified its files and found that they fit its objects.
+"""
 
 import contextlib
+import functools
 import logging
-import os
-import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import CheckpointRegistry
-from determined_lite._internal.ranks.agreement import run_and_allgather
+from determined_lite._internal.checkpoint.read import CheckpointReader, StateFiles
+from determined_lite._internal.checkpoint.resume_point import ResumePoints
+from determined_lite._internal.checkpoint.save import Saver
+from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
 from determined_lite._internal.ranks.group import Group
-from determined_lite._internal.state import (
-    file_format,
-    generators,
-    gradients,
-    kinds,
-    overwrites,
-    reader as state_reader,
-    restore as state_restore,
-    tree,
-)
+from determined_lite._internal.record.runs.hparams import Changes
+from determined_lite._internal.state import file_format, generators, gradients, kinds, overwrites, tree
 from determined_lite._internal.state.file_format import Index
-from determined_lite._internal.state.restore import listed
+from determined_lite._internal.state.reader import Reader
+from determined_lite._internal.state.restore import Restore, listed, prepare
 from determined_lite._internal.state.saved import SavedEntry
 from determined_lite._internal.state.writer import Previous
-from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.storage.stores.filesystem import FilesystemStore, explained
-from determined_lite._internal.storage.transfer import FileEntry
+from determined_lite._internal.util.collector import collector_paused
 
 logger = logging.getLogger(__name__)
 
-CALL = "checkpoint.resume()"
+_CALL = "checkpoint.resume()"
 
 
 class Request(NamedTuple):
@@ -40,15 +35,90 @@ class Request(NamedTuple):
     warm: list[str] | None
 
 
+def resume(
+    state: Mapping[str, Any],
+    reshard: Iterable[str] | None,
+    warm: Iterable[str] | None,
+    *,
+    points: ResumePoints,
+    saver: Saver,
+    world: Group,
+    changed_hparams: Changes,
+) -> int | None:
+    """Returns the step that the run continues from, or None if it begins."""
+
+    def check_arguments() -> Request:
+        saver.check_ready()
+        targets = kinds.targets(state)
+        return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
+
+    def apply(loading: Loading) -> None:
+        saver.is_partly_loaded = True
+        run_and_allgather(world, _CALL, lambda: loading.apply(changed_hparams))
+        saver.is_partly_loaded = False
+
+    request = run_on_all(world, _CALL, check_arguments)
+    if world.rank == 0:
+        _warn_of_detached_states(state)
+    own, warm_start = world.run_on_chief(_CALL, points.for_resume)
+    uuid = step = None
+    with collector_paused(), contextlib.ExitStack() as stack:
+        prepared = functools.partial(_prepared, points.reader, world, request)
+        if own:
+            uuid, loading = points.first_good(
+                own, lambda uuid: stack.enter_context(prepared(uuid, own=True)), world
+            )
+            apply(loading)
+            saver.previous, step = loading.as_previous(), loading.steps_completed
+        elif warm_start is not None:
+            apply(stack.enter_context(prepared(warm_start, own=False)))
+            if world.rank == 0:
+                logger.info("Warm start from %s", warm_start)
+        world.run_on_chief(_CALL, lambda: points.note_resumed(uuid))
+    return step
+
+
+@contextlib.contextmanager
+def _prepared(
+    reader: CheckpointReader, group: Group, request: Request, checkpoint: str, *, own: bool
+) -> Iterator["Loading"]:
+    """`checkpoint` is an id or, for a warm start, a local folder. Every rank raises if any does."""
+    with contextlib.ExitStack() as stack:
+        if group.rank == 0:  # Its hold covers all ranks, since they load together.
+            stack.enter_context(reader.holds.holding(checkpoint))
+        files = run_on_all(group, _CALL, lambda: reader.state_files(checkpoint))
+        stack.callback(files.close)
+        index = group.run_on_chief(_CALL, lambda: _read_index(reader, files, checkpoint, own=own))
+        loading = stack.enter_context(contextlib.closing(Loading(files, index, group, request, own=own)))
+        run_and_allgather(group, _CALL, loading.prepare)
+        yield loading
+
+
+def _read_index(reader: CheckpointReader, files: StateFiles, checkpoint: str, *, own: bool) -> Index:
+    for entry in reader.locate(checkpoint).manifest.files:
+        if entry.path == file_format.INDEX_FILE:
+            files.check_present([entry.path])
+            index = file_format.parse_index(files.read(entry), files.name)
+            files.check_present(index.files)
+            return index
+    if own:
+        raise errors.CheckpointCorrupt(f"{file_format.INDEX_FILE} of checkpoint {checkpoint} is missing")
+    raise errors.StateMismatch(
+        f"{checkpoint} has no {file_format.INDEX_FILE}, so checkpoint.save() did not write it and resume() "
+        "cannot load it. Read its files with checkpoint.restore_path()."
+    )
+
+
 class Loading:
     """A checkpoint that has been verified and found to fit, and not applied yet."""
 
-    def __init__(self, reader: state_reader.Reader, group: Group, request: Request, *, own: bool) -> None:
-        self._reader, self._group, self._request, self._own = reader, group, request, own
-        self._same_world = reader.index.world_size == group.size
+    def __init__(self, files: StateFiles, index: Index, group: Group, request: Request, *, own: bool) -> None:
+        self._files, self._reader = files, Reader(files, index)
+        self._group, self._request, self._own = group, request, own
+        self._same_world = index.world_size == group.size
         # Where the ranks no longer correspond, everyone gets the chief's values, as DDP does at its start.
         self._rank = group.rank if self._same_world else 0
-        self._restores: list[state_restore.Restore] = []
+        self._restores: list[Restore] = []
         self._generators: dict[str, Any] | None = None
 
     @property
@@ -58,24 +128,15 @@ class Loading:
     def prepare(self) -> None:
         reader = self._reader
         entries = [(self._request.targets[n], SavedEntry(reader, self._rank, n)) for n in self._names()]
-        self._restores = state_restore.prepare(entries, exact=self._own)
+        self._restores = prepare(entries, exact=self._own)
         if self._own and self._same_world:
             with file_format.parsing(file_format.rank_file(self._rank), reader.name):
                 self._generators = dict(tree.decode(reader.rank(self._rank).generators, lambda *_: None))
                 generators.check(self._generators)
         reader.fetch(record for restore in self._restores for record in restore.records())
 
-    def warn_of_overwrites(self, changed_hparams: Mapping[str, tuple[Any, Any]]) -> None:
-        if self._group.rank != 0:
-            return
-        if self._own:
-            messages = overwrites.warnings(self._restores, changed_hparams)
-        else:
-            messages = overwrites.warm_start_warnings(self._restores)
-        for message in messages:
-            logger.warning("%s", message)
-
-    def apply(self) -> None:
+    def apply(self, changed_hparams: Changes) -> None:
+        self._warn_of_overwrites(changed_hparams)
         for restore in self._restores:
             try:
                 restore.apply()
@@ -97,7 +158,22 @@ class Loading:
         if self._generators is None:
             return None
         reader = self._reader
-        return Previous(reader.name, reader.rank(self._rank).tensors, reader.index.files, reader.verified)
+        return Previous(
+            reader.name, reader.rank(self._rank).tensors, reader.index.files, self._files.versions
+        )
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _warn_of_overwrites(self, changed_hparams: Changes) -> None:
+        if self._group.rank != 0:
+            return
+        if self._own:
+            messages = overwrites.warnings(self._restores, changed_hparams)
+        else:
+            messages = overwrites.warm_start_warnings(self._restores)
+        for message in messages:
+            logger.warning("%s", message)
 
     def _names(self) -> list[str]:
         targets, reshard, warm = self._request
@@ -128,49 +204,24 @@ class Loading:
         return [name for name in names if targets[name] is not None]
 
 
-def prepare(
-    stack: contextlib.ExitStack,
-    store: ObjectStore,
-    registry: CheckpointRegistry,
-    group: Group,
-    checkpoint: str,
-    request: Request,
-    *,
-    own: bool,
-) -> Loading:
-    """`checkpoint` is an id or, for a warm start, a local folder. Every rank raises if any does."""
-    prefix, folder = checkpoint, None
-    if not own and os.sep in checkpoint:
-        folder = os.path.realpath(os.path.expanduser(checkpoint))
-        store, prefix = FilesystemStore(os.path.dirname(folder)), os.path.basename(folder)
-    else:
-        stack.enter_context(registry.holding(checkpoint))
-
-    def read_index() -> Index:
-        entry = _index_in_manifest(registry, checkpoint) if folder is None else _index_in_folder(folder)
-        if entry is not None:
-            return state_reader.read_index(store, prefix, entry)
-        if own:
-            raise errors.CheckpointCorrupt(f"{file_format.INDEX_FILE} of checkpoint {checkpoint} is missing")
-        raise errors.StateMismatch(
-            f"{checkpoint} has no {file_format.INDEX_FILE}, so checkpoint.save() did not write it and resume() "
-            "cannot load it. Read its files with checkpoint.restore_path()."
-        )
-
-    reader = state_reader.Reader(store, prefix, group.run_on_chief(CALL, read_index))
-    stack.callback(reader.close)
-    loading = Loading(reader, group, request, own=own)
-    run_and_allgather(group, CALL, loading.prepare)
-    return loading
+def _warn_of_detached_states(state: Mapping[str, Any]) -> None:
+    """No error, because the script may load the refilled dict itself."""
+    for name, value in state.items():
+        if kinds.is_detached_state(value):
+            logger.warning(
+                "state[%r] looks like the result of a state_dict() call. resume() refills that dict, and "
+                "DOES NOT RESTORE the optimizer or scheduler. Put the object itself in the state.",
+                name,
+            )
 
 
-def _index_in_manifest(registry: CheckpointRegistry, uuid: str) -> FileEntry | None:
-    return next((file for file in registry.manifest(uuid).files if file.path == file_format.INDEX_FILE), None)
-
-
-def _index_in_folder(folder: str) -> FileEntry | None:
-    path = pathlib.Path(folder, file_format.INDEX_FILE)
-    with explained("read", path):
-        if not path.parent.exists():
-            raise errors.CheckpointNotFound(f"warm_start names {folder}, which does not exist.")
-        return FileEntry(path.name, path.stat().st_size, None) if path.exists() else None
+def _names(argument: str, names: Iterable[str] | None, targets: Mapping[str, Any]) -> list[str] | None:
+    """Checked at every start, so that a slip does not wait for the day when the argument matters."""
+    if names is None:
+        return None
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"{argument} must be a list of names from the state, as in {argument}=['model'].")
+    names = list(names)
+    if unknown := [name for name in names if name not in targets]:
+        raise ValueError(f"{argument} names {unknown!r}, but the state has only {list(targets)!r}.")
+    return names

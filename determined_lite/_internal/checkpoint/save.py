@@ -1,105 +1,172 @@
-"""The part of a save that happens behind the training loop."""
+"""`checkpoint.save()`: copy the state while the loop waits, then store and commit the copy on a thread."""
 
-import threading
-import traceback
-from collections.abc import Callable
+import functools
+import operator
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import CheckpointRegistry, PendingCheckpoint
+from determined_lite._internal.checkpoint.async_save import AsyncSave, SaveHandle
+from determined_lite._internal.checkpoint.registry import CheckpointRegistry, PendingCheckpoint
+from determined_lite._internal.checkpoint.transaction import Transaction
 from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
-from determined_lite._internal.ranks.group import Group
-from determined_lite._internal.state import file_format, file_plan
+from determined_lite._internal.ranks.process_groups import ProcessGroups
+from determined_lite._internal.state import capture, file_format, file_plan
 from determined_lite._internal.state.capture import Snapshot
+from determined_lite._internal.state.staging import Staging
 from determined_lite._internal.state.writer import Previous, Writer
+from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage import transfer
-from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.transfer import FileEntry
+from determined_lite._internal.util.collector import collector_paused
 
 _CALL = "checkpoint.save()"
 
 
-class AsyncSave:
-    """One save on a thread of its own."""
+class Saver:
+    """One rank's saves, one at a time. Its methods are for the training thread."""
 
-    def __init__(self, work: Callable[[], None]) -> None:
-        self.error: BaseException | None = None
-        self.reported = False
-        self._work = [work]  # taken by whoever does it, so that a handle does not keep the snapshot
-        self._started = False
-        self._ended = threading.Event()
-        # A daemon, so that an interrupted wait can still end the process.
-        self._thread = threading.Thread(target=self._run, name="det-lite: save", daemon=True)
+    def __init__(
+        self,
+        registry: CheckpointRegistry,
+        groups: ProcessGroups,
+        interruptions: Interruptions,
+        on_committed: Callable[[float], None],
+    ) -> None:
+        """`on_committed` is given the seconds that each save took in all."""
+        self.previous: Previous | None = None  # the checkpoint whose unchanged files the next save may copy
+        self.is_partly_loaded = False  # resume() failed while it changed the state
+        self._registry = registry
+        self._store = registry.store
+        self._groups = groups
+        self._interruptions = interruptions
+        self._on_committed = on_committed
+        self._pid = os.getpid()
+        self._staging = Staging()
+        self._running: AsyncSave | None = None
+        interruptions.checks.append(self._raise_failure)
 
-    def start(self) -> None:
-        try:
-            self._thread.start()
-        except RuntimeError:  # The thread limit is reached, or Python 3.12 and later is exiting.
-            self._run()
-        self._started = True
+    def save(
+        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
+    ) -> SaveHandle:
+        began = time.monotonic()
+        pending, snapshot = self._snapshot(state, steps_completed, metadata)
 
-    def finish(self) -> None:
-        if not self._started:  # A signal's exception left start(), before or after the thread began.
-            self._run()
-        # An interrupted Thread.join() takes the thread for ended, so the long wait is on the event.
-        self._ended.wait()
-        if self._thread.is_alive():
-            self._thread.join()
+        def store() -> None:
+            self._store_snapshot(pending, snapshot)
+            self._on_committed(time.monotonic() - began)
 
-    def _run(self) -> None:
-        try:
-            work = self._work.pop()
-        except IndexError:
+        self._running = AsyncSave(store)
+        self._running.start()
+        return SaveHandle(pending.uuid, functools.partial(self._wait_for, self._running))
+
+    def wait(self) -> None:
+        """Wait for the save in progress, and raise its error if nothing has raised it yet."""
+        if self._running is not None and os.getpid() == self._pid:
+            self._running.finish()
+            self._raise_failure()
+
+    def check_ready(self) -> None:
+        """Call this inside a collective step, so that all ranks raise when the chief does."""
+        self.wait()
+        self._interruptions.raise_if_superseded()
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
             return
-        try:
-            work()
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)
-            self.error = error
-        finally:
-            del work  # An error's traceback keeps this frame.
-            self._ended.set()
+        if self._running is not None:
+            self._running.finish()
+        self._staging.release()
+        self.previous = None
+        self._raise_failure()
 
+    def _snapshot(
+        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
+    ) -> tuple[PendingCheckpoint, Snapshot]:
+        """The part that the loop waits for. All ranks use the chief's id."""
+        taken: list[tuple[PendingCheckpoint, Snapshot]] = []
 
-def store_snapshot(
-    store: ObjectStore,
-    registry: CheckpointRegistry,
-    group: Group,
-    draft: PendingCheckpoint,
-    snapshot: Snapshot,
-    previous: Previous | None,
-) -> Previous | None:
-    """Store and commit every rank's snapshot. Returns what the next save may copy files from."""
-    # In a folder, a copy costs as much as a write, and a link would share its damage.
-    incremental = store.local_root is None
-    writer = Writer(store, snapshot, group.rank, previous if incremental else None)
-    offer = run_on_all(group, _CALL, lambda: writer.offer(compare=incremental or group.size > 1))
-    offers = group.gather(_CALL, offer)
+        def take() -> tuple[str, int]:
+            self.check_ready()
+            if self.is_partly_loaded:
+                raise errors.StateMismatch(
+                    "resume() failed after it had begun to change the state, so the state mixes old and new "
+                    "values and is not saved. Correct the cause and start again."
+                )
+            pending = self._registry.new("state", _with_step(metadata, steps_completed))
+            find_frozen = self.previous is None and self._store.server_side_copy
+            with collector_paused():
+                taken.append((pending, capture.capture(state, self._staging, find_frozen=find_frozen)))
+            return pending.uuid, pending.metadata["steps_completed"]
 
-    def begin() -> file_plan.Plan:
-        assert offers is not None
-        plan = file_plan.plan(offers, fine=incremental and previous is None)
-        registry.begin(draft)
-        return plan
-
-    def commit() -> None:
-        try:
-            index = file_format.dump_index(
-                file_format.Index(draft.metadata["steps_completed"], group.size, files)
+        uuids, steps = zip(*run_and_allgather(self._groups.world, _CALL, take), strict=True)
+        if len(set(steps)) > 1:
+            raise errors.CollectiveMismatch(
+                f"The ranks called checkpoint.save() with different steps_completed: {list(steps)}. "
+                "Save at the same step on every rank; checkpoint.is_due() gives all the same answer."
             )
-            index_entry = transfer.upload(store, draft.uuid, {file_format.INDEX_FILE: [index]})
-        except BaseException:
-            registry.abandon(draft)
-            raise
-        registry.commit(draft, [*files.values(), *index_entry])
+        pending, snapshot = taken[0]
+        return pending._replace(uuid=uuids[0]), snapshot
 
-    plan = group.run_on_chief(_CALL, begin)
+    def _store_snapshot(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
+        """The part behind the loop. The chief's plan stores tensors that several ranks have only once."""
+        group, copies = self._groups.background, self._store.server_side_copy
+        writer = Writer(self._store, snapshot, group.rank, self.previous if copies else None)
+        offer = run_on_all(group, _CALL, lambda: writer.offer(compare=copies or group.size > 1))
+        offers = group.gather(_CALL, offer) or []
+        plan = group.run_on_chief(
+            _CALL, lambda: file_plan.plan(offers, fine=copies and self.previous is None)
+        )
+
+        with Transaction(self._registry, group, _CALL, pending) as transaction:
+            transaction.write(lambda: writer.write(pending.uuid, plan))
+            files = {entry.path: entry for entry in transaction.files}
+            transaction.write(lambda: self._write_index(pending, files) if group.rank == 0 else [])
+            versions = group.allgather(_CALL, writer.versions) if copies else []
+            transaction.commit()
+        merged = {key: version for of_rank in versions for key, version in of_rank.items()}
+        self.previous = Previous(pending.uuid, writer.records, files, merged) if copies else None
+
+    def _write_index(self, pending: PendingCheckpoint, files: dict[str, FileEntry]) -> list[FileEntry]:
+        index = file_format.Index(pending.metadata["steps_completed"], self._groups.world.size, files)
+        return transfer.upload(
+            self._store, pending.uuid, {file_format.INDEX_FILE: [file_format.dump_index(index)]}
+        )
+
+    def _raise_failure(self) -> None:
+        save = self._running
+        if save is not None and save.error is not None and not save.reported and os.getpid() == self._pid:
+            save.reported = True
+            raise save.error
+
+    def _wait_for(self, save: AsyncSave) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "A forked process cannot wait for a save. Do that where core.init() was called."
+            )
+        save.finish()
+        if save.error is not None:
+            save.reported = True
+            raise save.error
+
+
+def _with_step(metadata: Mapping[str, Any] | None, steps_completed: Any) -> dict[str, Any]:
     try:
-        stored = run_and_allgather(group, _CALL, lambda: (writer.write(draft.uuid, plan), writer.versions))
-    except BaseException as error:
-        # If a rank died, others may still be writing. The next attempt then sweeps up by the intent.
-        if group.rank == 0 and not isinstance(error, errors.RankFailed):
-            registry.abandon(draft)
-        raise
-    files = {file.path: file for of_rank, _ in stored for file in of_rank}
-    versions = {key: version for _, of_rank in stored for key, version in of_rank.items()}
-    group.run_on_chief(_CALL, commit)
-    return Previous(draft.uuid, writer.records, files, versions) if incremental else None
+        step = operator.index(steps_completed)
+    except TypeError:
+        step = None
+    if step is None or isinstance(steps_completed, bool):
+        raise TypeError(f"steps_completed must be an integer, not {steps_completed!r}")
+    if step < 0:
+        raise ValueError(f"steps_completed must not be negative, and is {step}")
+    if metadata is None:
+        metadata = {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    if metadata.get("steps_completed", step) != step:
+        raise ValueError(
+            f"steps_completed is {step}, but metadata says {metadata['steps_completed']!r}. Remove that."
+        )
+    return {**metadata, "steps_completed": step}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from determined_lite._internal.hooks.base import Hook
-from determined_lite._internal.record.log.run_state import RunLog
+from determined_lite._internal.record.run_log import RunLog
 
 VARIABLE = "DET_LITE_HOOKS"
 OFFLINE_VARIABLE = "DET_LITE_OFFLINE"

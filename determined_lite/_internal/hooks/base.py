@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from determined_lite._internal.hooks.run import HookedRun
-from determined_lite._internal.record.log.run_state import RunLog
+from determined_lite._internal.record.run_log import RunLog
 
 
 class Position(NamedTuple):

@@ -14,8 +14,8 @@ from determined_lite._internal.hooks.base import Alert, Checkpoint, End, Hook, M
 from determined_lite._internal.hooks.mailbox import Mailbox
 from determined_lite._internal.hooks.run import HookedRun, Link
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import RunLog
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import RunLog
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.util import secrets
 
 logger = logging.getLogger(__name__)

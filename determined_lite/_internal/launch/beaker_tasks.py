@@ -19,7 +19,7 @@ from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.beaker_settings import Mount, Settings, reveals_secret
 from determined_lite._internal.launch.job import Job
 from determined_lite._internal.launch.supervisor.nodes import holds_secret
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches
 from determined_lite._internal.storage.locate import (
     check_config,
@@ -179,7 +179,7 @@ def _run_name(task: str, command: Sequence[str], settings: Settings, storage: st
         if local is not None and not local.exists() and settings.pure_docker_mode:
             raise errors.StorageError(f"{storage} is not on this machine")
         while True:
-            state = open_log(store, name := f"{prefix}{serial}").state
+            state = RunLog(store, name := f"{prefix}{serial}").state
             if not state.attempts or not (state.completed or launches.seems_live(store, name, state)):
                 return name
             serial += 1

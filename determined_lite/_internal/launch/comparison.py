@@ -7,7 +7,8 @@ from typing import NamedTuple
 from determined_lite._internal.launch import fingerprints
 from determined_lite._internal.launch.fingerprints import Fingerprints
 from determined_lite._internal.record import history
-from determined_lite._internal.record.log.run_state import AttemptEntry, Commit, open_log
+from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 
 _PROFILER_GROUPS = ("cpu", "memory", "disk", "network", "gpu")
@@ -43,7 +44,7 @@ class Trace(NamedTuple):
     @classmethod
     def read(cls, folder: pathlib.Path, run: str) -> "Trace":
         store = open_store(folder)
-        state = open_log(store, run).state
+        state = RunLog(store, run).state
         metrics = {}
         for _, _, row in history.read_history(store, run, state.attempts):
             if row.group not in _PROFILER_GROUPS or "time" not in row.metrics:

@@ -13,8 +13,9 @@ from determined_lite._internal.launch.devices import Share
 from determined_lite._internal.launch.job import Result
 from determined_lite._internal.launch.supervisor.supervisor import Supervisor
 from determined_lite._internal.launch.trial_job import trial_job
-from determined_lite._internal.record.log.run_state import RunState, open_log
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search import names
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.state import OpenTrial
@@ -205,7 +206,7 @@ class SearchWorker:
             return None
 
     def _run_state(self, trial: OpenTrial) -> RunState:
-        return open_log(self._experiment.store, names.run_name(self._experiment.name, trial.number)).state
+        return RunLog(self._experiment.store, names.run_name(self._experiment.name, trial.number)).state
 
     def _record(self, trial: OpenTrial, result: Result) -> Ended | None:
         outcome, reason = self._outcome(trial, result)

@@ -1,5 +1,6 @@
 """Carrying out a garbage collection plan. It deletes nothing else, and decides each item again."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -9,8 +10,10 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint import delete
 from determined_lite._internal.maintenance import gc_plan, gc_removal, gc_rules
 from determined_lite._internal.maintenance.gc_plan import Item, Plan, RunPlan
-from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import RunLog, RunState
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.lease import LeaseWatcher
+from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.storage.store import UnfinishedWrite
 
@@ -31,7 +34,7 @@ def carry_out(plan: Plan) -> Outcome:
     outcome = Outcome([], [])
     failed: set[str] = set()
 
-    def each(step: Callable[[_Collector], None]) -> None:
+    def for_each_run(step: Callable[[_Collector], None]) -> None:
         def guarded(collector: _Collector) -> None:
             try:
                 if collector.name not in failed:
@@ -44,8 +47,8 @@ def carry_out(plan: Plan) -> Outcome:
 
     collectors = [_Collector(plan, run, outcome.deleted) for run in plan.runs if run.items]
     # All removals are logged first, because a removed run's pins on the others' checkpoints lapse.
-    each(_Collector.fence)
-    each(_Collector.collect)
+    for_each_run(_Collector.fence)
+    for_each_run(_Collector.collect)
     try:
         _let_settle(plan, plan.shared)
         for write in plan.shared:
@@ -78,10 +81,10 @@ class _Collector:
         is_silent = (removes or run.garbage.doubtful) and self._stays_silent()
         self._log = lookup.open_for_writing(self._plan.store, self.name)
         if removes:
-            if not (is_silent and self._log.append(self._propose_removal)):
+            if not (is_silent and self._log.begin_removal(self._is_as_planned)):
                 raise errors.RunInUse("It has changed since the plan was made, so it is not removed.")
         elif is_silent:
-            self._log.append(self._propose_abandoning)
+            self._log.abandon(set(run.garbage.doubtful))
 
     def _stays_silent(self) -> bool:
         """The plan trusted the clocks. Here only an unchanged heartbeat counts."""
@@ -90,32 +93,28 @@ class _Collector:
         last = self._run.state.attempts[-1]
         if (left := self._plan.made + last.lease - time.monotonic()) > 0:
             logger.info("Run %r seems lost. Watching its heartbeat for %.0f s to be sure.", self.name, left)
-            time.sleep(left)
-        return heartbeat.read_heartbeat(self._plan.store, self.name, last.number) == self._run.heartbeat
+        read = functools.partial(heartbeat.read_heartbeat, self._plan.store, self.name, last.number)
+        surveyed = (self._run.heartbeat, self._plan.made)
+        return not LeaseWatcher(Holder.stored(last.holder), last.lease, read, surveyed).wait()
 
     def _has_same_attempts(self, state: RunState) -> bool:
         planned = self._run.state
         return (state.removals, len(state.attempts)) == (planned.removals, len(planned.attempts))
 
-    def _propose_removal(self, state: RunState) -> Entry | None:
-        if self._has_same_attempts(state) and state.checkpoints.keys() <= self._run.state.checkpoints.keys():
-            return {"type": "remove", "about": {"trial": state.about.get("trial")}}
-        return None
-
-    def _propose_abandoning(self, state: RunState) -> Entry | None:
-        """From here on the saves cannot be committed, even if their attempt wakes."""
-        uuids = [uuid for uuid in self._run.garbage.doubtful if uuid in state.intents]
-        return {"type": "abandon", "uuids": uuids} if uuids else None
+    def _is_as_planned(self, state: RunState) -> bool:
+        return (
+            self._has_same_attempts(state) and state.checkpoints.keys() <= self._run.state.checkpoints.keys()
+        )
 
     def collect(self) -> None:
         run, log = self._run, self._log
-        log.append(self._propose_deletion)
+        delete.log_deletion(log, self._still_unwanted, is_pinned=self._is_pinned)
 
         planned = {*run.ids(gc_plan.CHECKPOINT), *run.ids(gc_plan.HALF_DELETED)}
         uuids = [uuid for uuid in log.state.deleting if uuid in planned]
         batches = [uuids[start : start + _PURGED_AT_ONCE] for start in range(0, len(uuids), _PURGED_AT_ONCE)]
         try:
-            lookup.for_each(log.store, lambda batch: delete.purge(log, self.name, batch), batches)
+            lookup.for_each(log.store, lambda batch: delete.purge(log, batch), batches)
         finally:
             gone = planned.difference(log.state.checkpoints, log.state.deleting)
             self._report(gone, gc_plan.CHECKPOINT, gc_plan.HALF_DELETED)
@@ -135,10 +134,13 @@ class _Collector:
         is_gone = gc_plan.gone_test(self._plan.store)
         return gc_rules.garbage(state, options, seems_lost=False, is_gone=is_gone)
 
-    def _propose_deletion(self, state: RunState) -> Entry | None:
+    def _still_unwanted(self, state: RunState) -> list[str]:
         planned = set(self._run.garbage.unwanted)
-        uuids = [uuid for uuid in self._garbage(state).unwanted if uuid in planned]
-        return {"type": "delete", "uuids": uuids} if uuids else None
+        return [uuid for uuid in self._garbage(state).unwanted if uuid in planned]
+
+    def _is_pinned(self, commit: Commit) -> bool:
+        is_removal = self._log.state.removing is not None
+        return gc_rules.pin_test(self._plan.options, is_removal, gc_plan.gone_test(self._plan.store))(commit)
 
     def _discard_temporaries(self) -> None:
         writes = self._run.temporaries

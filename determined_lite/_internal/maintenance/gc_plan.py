@@ -10,11 +10,12 @@ from determined_lite._internal.checkpoint import delete, retention
 from determined_lite._internal.maintenance import gc_rules
 from determined_lite._internal.maintenance.gc_rules import Garbage, GcOptions
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.log.run_state import RunLog, RunState, open_log
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.manifest import read_manifest
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat, seems_lost
-from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.storage.store import ObjectStore, UnfinishedWrite
 from determined_lite.constants import RECORD_ROOT
 
@@ -86,7 +87,7 @@ def gone_test(store: ObjectStore, also: Container[str] = ()) -> Callable[[str], 
 
     def is_gone(name: str) -> bool:
         try:
-            state = open_log(store, name).state
+            state = RunLog(store, name).state
         except (*lookup.UNREADABLE, ValueError):
             return False
         return name in also or bool(state.removals and not state.attempts)
@@ -108,7 +109,7 @@ def is_quiet(state: RunState) -> bool:
 
 def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPlan:
     store, options = plan.store, plan.options
-    log = open_log(store, name)
+    log = RunLog(store, name)
     state = log.state
     heartbeat, is_lost = {}, False
     if state.attempts and not (last := state.attempts[-1]).end:
@@ -142,7 +143,7 @@ def _checkpoint_items(plan: Plan, name: str, log: RunLog, garbage: Garbage) -> l
     items += [Item(name, HALF_DELETED, uuid, sum(_sizes(store, uuid))) for uuid in garbage.deleting]
     for uuid in garbage.drafts + garbage.doubtful:
         sizes, stage = [*_sizes(store, uuid)], _stage(store, uuid)
-        if uuid in state.intents or ((sizes or stage) and delete.is_own(log, uuid)):
+        if uuid in state.intents or ((sizes or stage not in (None, "deleted")) and delete.is_own(log, uuid)):
             items.append(Item(name, UNFINISHED_SAVE, uuid, sum(sizes)))
             if sizes and stage == "written":
                 plan.notes.append(

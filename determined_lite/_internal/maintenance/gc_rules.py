@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from determined_lite._internal.checkpoint import retention
+from determined_lite._internal.checkpoint.delete import PinTest, deletable, has_pins
 from determined_lite._internal.record.log.run_state import Commit, RunState
 
 _OWN_PIN = re.compile(r"ignored by attempt \d+")
@@ -31,12 +32,11 @@ def garbage(
     state: RunState, options: GcOptions, *, seems_lost: bool, is_gone: Callable[[str], bool]
 ) -> Garbage:
     """`is_gone` tells whether a run of that name was removed, and so needs no warm start any more."""
-    if options.remove or state.removing is not None:
-        pins = {uuid: binding_pins(commit, is_gone) for uuid, commit in state.checkpoints.items()}
-        spared = {uuid: why for uuid, why in pins.items() if why and not options.ignore_pins}
-        unwanted = [uuid for uuid in state.checkpoints if uuid not in spared]
-    else:
-        spared, unwanted = {}, expired(state, options.keep)
+    is_removal = options.remove or state.removing is not None
+    proposed = list(state.checkpoints) if is_removal else expired(state, options.keep)
+    unwanted = deletable(state, proposed, is_pinned=pin_test(options, is_removal, is_gone))
+    pinned = state.checkpoints.keys() - unwanted if is_removal else set()
+    spared = {uuid: binding_pins(state.checkpoints[uuid], is_gone) for uuid in proposed if uuid in pinned}
     debris = state.debris()
     abandoned = [uuid for uuid in state.abandoned if uuid not in state.checkpoints]
     doubtful = [uuid for uuid in state.intents if uuid not in debris] if seems_lost else []
@@ -51,6 +51,12 @@ def expired(state: RunState, keep: retention.Keep | None) -> list[str]:
     restoring = not last.end and last.base and not any(commit.attempt == last.number for commit in commits)
     in_use = last.base.uuid if restoring and last.base else None
     return [uuid for uuid in retention.expendable(keep, commits) if uuid != in_use]
+
+
+def pin_test(options: GcOptions, is_removal: bool, is_gone: Callable[[str], bool]) -> PinTest:
+    if not is_removal:
+        return has_pins
+    return lambda commit: not options.ignore_pins and bool(binding_pins(commit, is_gone))
 
 
 def binding_pins(commit: Commit, is_gone: Callable[[str], bool]) -> list[str]:

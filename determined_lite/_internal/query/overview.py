@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record import history
-from determined_lite._internal.record.log.run_state import AttemptEntry, RunLog, RunState, open_log
+from determined_lite._internal.record.log.run_state import AttemptEntry, RunState
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.constants import TRAINING, VALIDATION
@@ -78,7 +79,7 @@ def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overvie
 
     def read(name: str) -> Overview | None:
         try:
-            log = open_log(store, name)
+            log = RunLog(store, name)
             if log.state.attempts and experiment in (None, log.state.about.get("experiment")):
                 return overview(name, log)
         except lookup.UNREADABLE as error:

@@ -13,7 +13,8 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import read_history
-from determined_lite._internal.record.log.run_state import AttemptEntry, Commit, RunLog, open_log
+from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat
 from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.locate import open_store
@@ -69,7 +70,7 @@ class Run:
     @property
     def state(self) -> str:
         """One of running, completed, preempted, cancelled, failed and lost."""
-        return self._state_of(self._attempt_entries()[-1])
+        return heartbeat.attempt_state(self._log, self._attempt_entries()[-1])
 
     @property
     def hparams(self) -> dict[str, Any]:
@@ -98,7 +99,7 @@ class Run:
         return [
             Attempt(
                 number=entry.number,
-                state=self._state_of(entry),
+                state=heartbeat.attempt_state(self._log, entry),
                 started=_moment(entry.started),
                 ended=None if entry.ended is None else _moment(entry.ended),
                 host=entry.holder["host"],
@@ -142,18 +143,6 @@ class Run:
             raise errors.RunNotFound(f"Run {self.name!r} has been removed from {self._log.store.url}.")
         return list(self._log.state.attempts)
 
-    def _state_of(self, entry: AttemptEntry) -> str:
-        if entry.outcome:
-            return entry.outcome
-        if entry.number < len(self._log.state.attempts):
-            return "lost"
-        if not heartbeat.seems_lost(
-            entry, heartbeat.read_heartbeat(self._log.store, self.name, entry.number)
-        ):
-            return "running"
-        # Its process may have recorded an outcome and left since we read the log.
-        return self._attempt_entries()[entry.number - 1].outcome or "lost"
-
     def _summary(self) -> dict[str, Any]:
         last = self._attempt_entries()[-1]
         return last.end or heartbeat.read_heartbeat(self._log.store, self.name, last.number)
@@ -169,7 +158,7 @@ def _moment(seconds: float) -> datetime.datetime:
 def open_run(name: str, checkpoint_storage: Any = None) -> Run:
     """The run called `name`. Raises `RunNotFound` if there is none."""
     store = open_store(checkpoint_storage)
-    log = open_log(store, name)
+    log = RunLog(store, name)
     if not log.state.attempts:
         raise errors.RunNotFound(
             f"There is no run {name!r} in {store.url}. list_runs() shows those that exist."
@@ -185,7 +174,7 @@ def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> 
         if name.startswith("."):
             continue  # left by a file browser
         try:
-            log = open_log(store, name)
+            log = RunLog(store, name)
         except (errors.RecordCorrupt, errors.NewerFormat, ValueError) as error:
             logger.warning("Leaving out run %r: %s", name, error)
             continue

@@ -9,7 +9,13 @@ from determined_lite._internal.ranks.group import Group
 T = TypeVar("T")
 
 # These mean the same on the rank that hears of them.
-_SHARED_ERRORS = (errors.CheckpointCorrupt, errors.StateMismatch, errors.NewerFormat, errors.StorageError)
+_SHARED_ERRORS = (
+    errors.CheckpointCorrupt,
+    errors.StateMismatch,
+    errors.NewerFormat,
+    errors.StorageError,
+    errors.Superseded,
+)
 
 
 def run_and_allgather(group: Group, call: str, work: Callable[[], T]) -> list[T]:

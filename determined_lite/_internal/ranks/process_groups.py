@@ -1,6 +1,7 @@
 """What the rest of the package sees of a job's ranks."""
 
 from collections.abc import Callable
+from typing import Any
 
 from determined_lite._internal.ranks.group import Group, Solo
 
@@ -28,6 +29,15 @@ class ProcessGroups:
 
     def on_failure(self, callback: Callable[[Exception], None] | None) -> None:
         """Have `callback(error)` called, from another thread, when another rank aborts or dies."""
+
+    def send_to_chief(self, message: dict[str, Any]) -> None:
+        """Return once the chief's `on_message` callback has run, or the job has ended or failed.
+
+        Any thread of any rank but the chief may call this, outside the order of collectives.
+        """
+
+    def on_message(self, callback: Callable[[dict[str, Any]], None]) -> None:
+        """On the chief: have `callback(message)` called from another thread. It must not wait."""
 
     def close(self) -> None:
         """Leave the job, and end every thread and socket. After `abort` it waits for nobody."""

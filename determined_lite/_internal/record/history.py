@@ -4,13 +4,12 @@ import collections
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import AttemptEntry, Point
-from determined_lite._internal.record.rows import MetricRow
 from determined_lite._internal.storage.store import ObjectStore
 
 # The open chunk is rewritten until it is this large, so the number of objects follows the amount
@@ -18,6 +17,16 @@ from determined_lite._internal.storage.store import ObjectStore
 _CHUNK_BYTES = 128 * 1024
 # Rows encoded in one call, during which the training thread cannot run.
 _ROWS_AT_ONCE = 128
+
+
+class MetricRow(NamedTuple):
+    """One report. Its values are plain Python data that nobody changes afterwards."""
+
+    group: str
+    steps_completed: int
+    time: float
+    metrics: dict[str, Any]
+    batch_metrics: list[dict[str, Any]] | None
 
 
 def _folder(run: str, attempt: int) -> str:

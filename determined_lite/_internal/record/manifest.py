@@ -10,11 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
+from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.storage.store import ObjectStore, check_key, check_name
 from determined_lite._internal.storage.transfer import FileEntry
-
-# "state" checkpoints are made by save(); "files" ones by store_path() and upload().
-Kind = Literal["files", "state"]
 
 Stage = Literal["writing", "written", "deleted"]
 

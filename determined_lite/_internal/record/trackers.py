@@ -5,8 +5,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.record.log import codec
-from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import RunLog, RunState, open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.constants import RECORD_ROOT
 
@@ -36,12 +35,7 @@ def check_id(tracker: str, tracker_id: object) -> str:
 def remember(log: RunLog, section: str, values: dict[str, Any]) -> None:
     """Merge `values` into one section of `RunState.about`."""
 
-    def propose(state: RunState) -> Entry | None:
-        known = state.about.get(section, {})
-        merged = {**known, **values}
-        return None if merged == known else {"type": "about", "about": {section: merged}}
-
-    log.append(propose)
+    log.update_about(lambda about: {section: {**about.get(section, {}), **values}} if values else {})
 
 
 def recorded(log: RunLog, tracker: str) -> dict[str, str]:
@@ -83,7 +77,7 @@ def resolve_run(store: ObjectStore, name: str) -> str:
         owner = _owner(store, "wandb", check_id("wandb", name))
     except ValueError:
         return name
-    return name if owner is None or open_log(store, name).state.attempts else owner
+    return name if owner is None or RunLog(store, name).state.attempts else owner
 
 
 def _owner(store: ObjectStore, tracker: str, tracker_id: str) -> str | None:
@@ -92,6 +86,6 @@ def _owner(store: ObjectStore, tracker: str, tracker_id: str) -> str | None:
         pointer = codec.read(store, place(tracker, tracker_id) + ".json")
     except errors.RecordCorrupt:
         return None
-    if pointer and recorded(open_log(store, pointer["run"]), tracker).get("id") == tracker_id:
+    if pointer and recorded(RunLog(store, pointer["run"]), tracker).get("id") == tracker_id:
         return str(pointer["run"])
     return None

@@ -8,12 +8,13 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import catalog
+from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import RunState, open_log
-from determined_lite._internal.record.probe import probe_exclusive_writes
+from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.preparation import probe_exclusive_writes
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import hparams, lookup
-from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.search import names, retention, tpe
 from determined_lite._internal.search.errors import BadExperiment, ExperimentChanged
 from determined_lite._internal.search.loading import ExperimentFile
@@ -73,7 +74,7 @@ class Experiment:
     def _refuse_earlier_runs(self) -> None:
         """A trial would resume such a run with other hparams, and retention would delete its checkpoints."""
         for run in lookup.run_names(self.store):
-            if names.is_run_of(self.name, run) and _is_taken(open_log(self.store, run).state):
+            if names.is_run_of(self.name, run) and _is_taken(RunLog(self.store, run).state):
                 self.log.refresh()
                 if self.state.about:  # another worker has just begun it
                     return

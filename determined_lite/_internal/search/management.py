@@ -5,12 +5,12 @@ import time
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import open_log
 from determined_lite._internal.record.log.shapes import HEARTBEAT
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
-from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.search import names
 from determined_lite._internal.search.state import ExperimentState
 from determined_lite._internal.storage.store import ObjectStore
@@ -23,7 +23,7 @@ def trial_runs(store: ObjectStore, experiment: str, *, half_removed: bool = Fals
 
     def is_trial(run: str) -> bool:
         try:
-            state = open_log(store, run).state
+            state = RunLog(store, run).state
         except lookup.UNREADABLE as error:
             logger.warning("Leaving out run %r: %s", run, error)
             return False

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete as checkpoint_delete, retention
-from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import Commit, RunLog, RunState, open_log
+from determined_lite._internal.checkpoint import delete, retention
+from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.record.run_log import RunLog
+from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search.plan import Plan
 from determined_lite._internal.storage.store import ObjectStore
 
@@ -44,7 +45,6 @@ def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is
     attempts = 0
     for state in trials.values():
         commits = list(state.checkpoints.values())
-        kept.update(commit.uuid for commit in commits if commit.pins)
         kept.update(best(commits, saves.trial_best))
         kept.update(_furthest(commits, saves.trial_latest))
         # A run that did not complete keeps its resume point.
@@ -70,14 +70,13 @@ def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, 
 
     def open_if_readable(run: str) -> RunLog | None:
         try:
-            return open_log(store, run, exclusive=exclusive)
+            return RunLog(store, run, exclusive=exclusive)
         except errors.RecordCorrupt as error:
             logger.warning("All checkpoints of run %r are kept: %s", run, error)
             return None
 
-    with ThreadPoolExecutor(1 if store.local_root else _THREADS) as pool:
-        opened = zip(runs, pool.map(open_if_readable, runs), strict=True)
-        logs = {run: log for run, log in opened if log and (log.state.checkpoints or log.state.deleting)}
+    opened = zip(runs, lookup.for_each(store, open_if_readable, runs), strict=True)
+    logs = {run: log for run, log in opened if log and (log.state.checkpoints or log.state.deleting)}
     commits = [commit for log in logs.values() for commit in log.state.checkpoints.values()]
     kept = wanted({run: log.state for run, log in logs.items()}, saves, plan.metric, plan.smaller_is_better)
     unwanted = {commit.uuid for commit in commits} - kept
@@ -90,21 +89,17 @@ def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, 
         )
         unwanted = set()
 
-    def propose(state: RunState) -> Entry | None:
-        uuids = [uuid for uuid, commit in state.checkpoints.items() if uuid in unwanted and not commit.pins]
-        return {"type": "delete", "uuids": uuids} if uuids else None
-
-    def delete(run: str) -> None:
-        logs[run].append(propose)
-        checkpoint_delete.purge(logs[run], run, logs[run].state.deleting)
+    def collect(log: RunLog) -> None:
+        delete.log_deletion(log, lambda state: [uuid for uuid in state.checkpoints if uuid in unwanted])
+        delete.purge(log, log.state.deleting)
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(delete, logs))
+        list(pool.map(collect, logs.values()))
 
 
 def best_checkpoint(store: ObjectStore, run: str, plan: Plan) -> dict[str, Any] | None:
     try:
-        commits = [commit for commit in open_log(store, run).state.checkpoints.values() if not commit.damaged]
+        commits = [commit for commit in RunLog(store, run).state.checkpoints.values() if not commit.damaged]
     except errors.RecordCorrupt:
         return None
     for commit in retention.rank_by_score(commits, plan.metric, plan.smaller_is_better):

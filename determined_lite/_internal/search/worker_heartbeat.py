@@ -1,28 +1,19 @@
-"""A worker's sign of life, and judging the others by theirs."""
+"""A worker's heartbeat, and judging the others by theirs."""
 
 import os
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.lease import RENEWALS_PER_LEASE, LeaseWatcher, configured_lease
 from determined_lite._internal.record.log import codec
-from determined_lite._internal.record.runs.heartbeat import BEATS_PER_LEASE, configured_lease
-from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.search import names
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.background import Periodic
 
 
-class _Sighting(NamedTuple):
-    heartbeat: bytes
-    since: float  # when we first saw it
-    checked: float
-    has_changed: bool
-
-
 class WorkerHeartbeat:
-    """Only a change of a heartbeat counts, so the machines' clocks need not agree."""
-
     def __init__(self, store: ObjectStore, experiment: str) -> None:
         self._store = store
         self._experiment = experiment
@@ -33,8 +24,8 @@ class WorkerHeartbeat:
             "holder": self._holder._asdict(),
             "lease": lease,
         }
-        self._sightings: dict[str, _Sighting] = {}
-        self._beating = Periodic("Writing the heartbeat", self._beat, lease / BEATS_PER_LEASE)
+        self._watchers: dict[str, LeaseWatcher] = {}
+        self._beating = Periodic("Writing the heartbeat", self._beat, lease / RENEWALS_PER_LEASE)
 
     def __enter__(self) -> "WorkerHeartbeat":
         self._beating.start()
@@ -54,19 +45,14 @@ class WorkerHeartbeat:
         holder = Holder.stored(worker["holder"])
         if worker["id"] == self.worker["id"]:
             return True
-        if holder.is_running_here() is False or self._holder.is_restart_of(holder):
+        if self._holder.is_restart_of(holder):
             return False
-        seen, now = self._sightings.get(worker["id"]), time.monotonic()
-        if seen is None or now - seen.checked >= worker["lease"] / BEATS_PER_LEASE:
-            try:
-                heartbeat = self._store.get(self._key(worker))
-            except errors.ObjectNotFound:
-                heartbeat = b""
-            if seen and heartbeat == seen.heartbeat:
-                seen = seen._replace(checked=now)
-            else:
-                seen = _Sighting(heartbeat, now, now, has_changed=seen is not None)
-            self._sightings[worker["id"]] = seen
-        if seen.checked - seen.since >= worker["lease"]:
-            return False
-        return True if seen.has_changed else None
+        if worker["id"] not in self._watchers:
+            self._watchers[worker["id"]] = LeaseWatcher(holder, worker["lease"], lambda: self._read(worker))
+        return self._watchers[worker["id"]].poll()
+
+    def _read(self, worker: dict[str, Any]) -> bytes:
+        try:
+            return self._store.get(self._key(worker))
+        except errors.ObjectNotFound:
+            return b""

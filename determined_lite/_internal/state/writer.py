@@ -13,11 +13,10 @@ from determined_lite._internal.state import direct, dtypes, file_format, safeten
 from determined_lite._internal.state.capture import Snapshot
 from determined_lite._internal.state.file_format import RankState, TensorRecord
 from determined_lite._internal.state.file_plan import Candidate, Offer, Plan
-from determined_lite._internal.state.reader import versions_if_known
 from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.parallel import Task, run_all
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.storage.transfer import FileEntry
+from determined_lite._internal.storage.transfer import FileEntry, versions_if_known
 
 logger = logging.getLogger(__name__)
 

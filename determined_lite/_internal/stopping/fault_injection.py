@@ -18,12 +18,12 @@ class Calls(NamedTuple):
 
 class FaultInjection(NamedTuple):
     folder: str
-    cues: Calls
+    targets: Calls
 
     @classmethod
     def received(cls) -> "FaultInjection":
-        folder, cues = json.loads(os.environ[VARIABLE])
-        return cls(folder, Calls(*cues))
+        folder, targets = json.loads(os.environ[VARIABLE])
+        return cls(folder, Calls(*targets))
 
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self)}

@@ -5,6 +5,8 @@ import enum
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from determined_lite import errors
+
 
 class StopReason(enum.IntEnum):
     """Of several requests, the greatest counts."""
@@ -83,7 +85,7 @@ class Interruptions(StopRequests):
 
     @contextlib.contextmanager
     def committing(self) -> Iterator[None]:
-        """Finished files are worth the wait for their commit."""
+        """Delay signal handlers' exceptions until the commit ends, so a written checkpoint is not lost."""
         self._committing = True
         try:
             yield
@@ -92,6 +94,11 @@ class Interruptions(StopRequests):
             deferred, self._deferred = self._deferred, None
             if deferred is not None:
                 raise deferred
+
+    def raise_if_superseded(self) -> None:
+        """A save checks only this, because no other pending error is a reason to give up the weights."""
+        if isinstance(self.error, errors.Superseded):
+            raise self.error
 
     def raise_pending(self) -> None:
         for check in self.checks:

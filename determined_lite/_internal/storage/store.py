@@ -78,6 +78,12 @@ class ObjectStore(abc.ABC):
     temp_dir: str | None = None
     # Where the root is on this machine, if the store is a folder.
     local_root: pathlib.Path | None = None
+    # Whether `copy` costs less than writing the object again.
+    server_side_copy = True
+    # For how many seconds one machine may not see what another has written.
+    visibility_lag = 0.0
+    # How many small requests are worth making at once.
+    parallel_requests = 16
 
     @property
     @abc.abstractmethod

@@ -10,7 +10,7 @@ import time
 from typing import NamedTuple
 
 from determined_lite import constants, errors
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.storage import staging
 from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.tensorboard import events, files, summary_writers, tags

@@ -12,6 +12,8 @@ from typing import Any
 SCALAR_TYPES = frozenset({float, int, str, bool, type(None)})
 
 _LARGEST_ARRAY = 1_000_000
+# Strict JSON has no NaN or infinity, so the record stores them as a dict with this one key.
+FLOAT_TAG = "$float"
 
 
 def plain(value: Any, where: str) -> Any:
@@ -64,7 +66,21 @@ def _plain_mapping(mapping: Mapping[Any, Any], where: str) -> dict[str, Any]:
         if name in copy:
             raise ValueError(f"{where} has two keys that are both stored as {name!r}. Rename one.")
         copy[name] = item if type(item) in SCALAR_TYPES else plain(item, f"{where}[{key!r}]")
+    if FLOAT_TAG in copy:
+        refuse_float_tag(copy, where)
     return copy
+
+
+def is_float_tag(value: dict[str, Any]) -> bool:
+    return len(value) == 1 and value.get(FLOAT_TAG) in ("nan", "inf", "-inf")
+
+
+def refuse_float_tag(value: dict[str, Any], where: str) -> None:
+    if is_float_tag(value):
+        raise ValueError(
+            f"{where} is {value!r}, which is how the number {value[FLOAT_TAG]} is stored, so it would be "
+            "read back as that number. Use another key."
+        )
 
 
 def _key_text(key: object, where: str) -> str:

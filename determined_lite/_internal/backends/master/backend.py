@@ -1,4 +1,4 @@
-"""Opening the backend of a Determined task."""
+"""The backend of a Determined task."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.backends.master import storage
 from determined_lite._internal.backends.master.errors import APIException, MasterNotFoundException
 from determined_lite._internal.backends.master.outbox import Outbox, PendingRequest
 from determined_lite._internal.backends.master.preemption import Preemption
@@ -16,18 +17,11 @@ from determined_lite._internal.backends.master.registry import MasterRegistry
 from determined_lite._internal.backends.master.reports import MasterReports
 from determined_lite._internal.backends.master.searcher import MasterSearcher, configured_length
 from determined_lite._internal.backends.master.session import Session, is_unknown_call
-from determined_lite._internal.backends.master.storage import (
-    config_for_master,
-    experiment_config,
-    open_in_task,
-    open_root_to_all,
-)
 from determined_lite._internal.backends.master.transport import encode
 from determined_lite._internal.backends.standalone.backend import open_standalone
-from determined_lite._internal.checkpoint.registry import SHARED_FOLDER_LAG, reader_for
 from determined_lite._internal.ranks.process_groups import ProcessGroups
-from determined_lite._internal.record import layout, sharing
-from determined_lite._internal.record.runs import hparams as runs_hparams
+from determined_lite._internal.record import layout, preparation
+from determined_lite._internal.record.runs.hparams import merge
 from determined_lite._internal.schedulers.determined import Task, describe_task
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
 from determined_lite._internal.storage.store import ObjectStore
@@ -40,7 +34,7 @@ logger = logging.getLogger(__name__)
 _CALL = "core.init()"
 
 
-class _Briefing(NamedTuple):
+class _Decision(NamedTuple):
     """What the chief has found out."""
 
     warm_start: str | None
@@ -105,7 +99,7 @@ def open_master(task: Task, options: Options, groups: ProcessGroups, interruptio
     try:
         if task.trial is None:
             return _open_other_task(task, link, options, groups, interruptions)
-        return _open_trial(task, info, link, options, groups)
+        return _TrialBackend(task, info, link, options, groups)
     except BaseException:
         link.close()
         raise
@@ -118,78 +112,75 @@ def _open_other_task(
     link.listen()
     backend = open_standalone(options, groups, interruptions)
 
-    def end(ending: Ending) -> None:
-        try:
-            backend.end(ending)
-        finally:
-            link.end(ending, backend.store)
-
     about_task = {name: value for name, value in task.cluster.items() if name not in ("run_name", "attempt")}
-    info = dataclasses.replace(backend.info, **about_task)
-    return backend._replace(info=info, acknowledge_stop=link.acknowledge, end=end)
+    backend.info = dataclasses.replace(backend.info, **about_task)
+    backend.on_acknowledge(link.acknowledge)
+    backend.on_end(lambda ending, _: link.end(ending, backend.store))
+    return backend
 
 
-def _open_trial(
-    task: Task, info: ClusterInfo, link: _Link, options: Options, groups: ProcessGroups
-) -> Backend:
-    trial, rank = info.trial, groups.world.rank
-    configured = experiment_config(task)
-    location = configured if options.storage is None else options.storage
-    if location is None:
-        raise errors.Error("The experiment's config has no checkpoint_storage. Pass one to core.init().")
-    store = open_in_task(location, task)
-    # The master's TensorBoard reads the experiment's storage, wherever the checkpoints go.
-    events_store = store if configured is None or location is configured else open_in_task(configured, task)
-    sync_path = get_sync_path(info.cluster_id, trial.experiment_id, trial.trial_id)
-    events = EventSession(
-        events_store,
-        sync_path.as_posix(),
-        attempt=info.attempt,
-        rank=rank,
-        automatic=options.automatic_tensorboard,
-    )
-    session, outbox, reader = link.session, link.outbox, reader_for(store, groups.machine)
-    reports = MasterReports(info, session, outbox, is_chief=rank == 0)
-    lag = SHARED_FOLDER_LAG if groups.world.size > 1 else 0
-    registry = MasterRegistry(info, store, session, outbox, reports, events, lag=lag)
+class _TrialBackend(Backend):
+    registry: MasterRegistry
 
-    def begin() -> _Briefing:
-        _say_what_cannot_apply(options, trial._config)
-        if configured is not None:
-            open_root_to_all(events_store)
-        sharing.share_folders(events_store, [sync_path.parents[2].as_posix()])
-        sharing.share_folders(store)
-        registry.storage_id = _register(session, trial.trial_id, config_for_master(location, store))
-        warm_start = registry.choose_warm_start(options.warm_start)
-        registry.use_warm_start(warm_start)
-        latest = info.latest_checkpoint
-        # Every rank would read all of it to check it. resume() checks what save() wrote as it loads.
-        checks_now = latest is not None and groups.world.size > 1 and registry.kind_of(latest) != "state"
-        return _Briefing(warm_start, registry.latest_whole(reader) if checks_now else None)
+    def __init__(
+        self, task: Task, info: ClusterInfo, link: _Link, options: Options, groups: ProcessGroups
+    ) -> None:
+        trial, rank = info.trial, groups.world.rank
+        configured = storage.experiment_config(task)
+        location = configured if options.storage is None else options.storage
+        if location is None:
+            raise errors.Error("The experiment's config has no checkpoint_storage. Pass one to core.init().")
+        super().__init__(storage.open_in_task(location, task), merge(options.hparams, trial.hparams))
+        # The master's TensorBoard reads the experiment's storage, wherever the checkpoints go.
+        is_apart = configured is not None and location is not configured
+        events_store = storage.open_in_task(configured, task) if is_apart else self.store
+        sync_path = get_sync_path(info.cluster_id, trial.experiment_id, trial.trial_id)
+        self.events = EventSession(
+            events_store,
+            sync_path.as_posix(),
+            attempt=info.attempt,
+            rank=rank,
+            automatic=options.automatic_tensorboard,
+        )
+        self._link = link
+        session, outbox = link.session, link.outbox
+        self.reports = reports = MasterReports(info, session, outbox, is_chief=rank == 0)
+        self.registry = MasterRegistry(info, self.store, groups, session, outbox, reports, self.events)
+        self.searcher = MasterSearcher(trial, options.max_length, session, outbox, reports, link.acknowledge)
+        self.on_acknowledge(link.acknowledge)
+        points = self.registry.resume_points
 
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(reader.forget)
-        briefing = groups.world.run_on_chief(_CALL, begin)
-        link.listen()
-        on_failure.pop_all()
-    registry.use_warm_start(briefing.warm_start)
-    resumes = info.latest_checkpoint is not None and briefing.warm_start is None
-    events.resume_after(trial._steps_completed if resumes else None)
-    hparams = runs_hparams.merge(options.hparams, trial.hparams)
-    return Backend(
-        store=store,
-        info=_seen_by_script(info, hparams, lambda: briefing.verified or registry.latest_whole(reader)),
-        hparams=hparams,
-        changed_hparams={},
-        registry=registry,
-        reader=reader,
-        reports=reports,
-        searcher=MasterSearcher(trial, options.max_length, session, outbox, reports, link.acknowledge),
-        events=events,
-        acknowledge_stop=link.acknowledge,
-        flush=outbox.drain,
-        end=lambda ending: link.end(ending, store),
-    )
+        def begin() -> _Decision:
+            _say_what_cannot_apply(options, trial._config)
+            if configured is not None:
+                storage.open_root_to_all(events_store)
+            preparation.share_folders(events_store, [sync_path.parents[2].as_posix()])
+            preparation.share_folders(self.store)
+            self.registry.storage_id = _register(
+                session, trial.trial_id, storage.config_for_master(location, self.store)
+            )
+            warm_start = points.choose_warm_start(options.warm_start)
+            points.use_warm_start(warm_start)
+            latest = info.latest_checkpoint
+            # Every rank would read all of it to check it. resume() checks what save() wrote as it loads.
+            checks_now = latest is not None and groups.world.size > 1 and points.kind_of(latest) != "state"
+            return _Decision(warm_start, points.latest() if checks_now else None)
+
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(points.reader.forget)
+            decision = groups.world.run_on_chief(_CALL, begin)
+            link.listen()
+            on_failure.pop_all()
+        points.use_warm_start(decision.warm_start)
+        resumes = info.latest_checkpoint is not None and decision.warm_start is None
+        self.events.resume_after(trial._steps_completed if resumes else None)
+        self.info = _seen_by_script(info, self.hparams, lambda: decision.verified or points.latest())
+
+    def flush(self) -> None:
+        self._link.outbox.drain()
+
+    def _close(self, ending: Ending) -> None:
+        self._link.end(ending, self.store)
 
 
 def _seen_by_script(

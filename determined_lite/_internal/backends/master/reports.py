@@ -6,7 +6,7 @@ from typing import Any
 from determined_lite._internal.backends.master import errors
 from determined_lite._internal.backends.master.outbox import Outbox, PendingRequest
 from determined_lite._internal.backends.master.session import Session
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.cluster_info import ClusterInfo
 from determined_lite.constants import TRAINING, VALIDATION

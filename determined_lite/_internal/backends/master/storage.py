@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from determined_lite import constants, errors
-from determined_lite._internal.record import sharing
+from determined_lite._internal.record import preparation
 from determined_lite._internal.schedulers.determined import Task
 from determined_lite._internal.storage import locate
 from determined_lite._internal.storage.store import ObjectStore
@@ -45,7 +45,7 @@ def open_in_task(location: Any, task: Task) -> ObjectStore:
 def open_root_to_all(store: ObjectStore) -> None:
     """Make a missing root as Determined does: the containers of all the cluster's users write there."""
     if store.local_root is not None:
-        sharing.make_with_mode(store.local_root, 0o777)
+        preparation.make_with_mode(store.local_root, 0o777)
 
 
 def config_for_master(location: Any, store: ObjectStore) -> dict[str, Any]:

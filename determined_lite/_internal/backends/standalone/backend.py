@@ -1,15 +1,14 @@
-"""Opening the standalone backend: the chief claims a run, and tells the other ranks."""
+"""The backend that needs no master. The chief claims a run, and tells the other ranks."""
 
 import contextlib
 import functools
 import logging
 import os
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.backends.base import Backend, Options, SearcherBackend
+from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.backends.standalone import search_trial, supervised
 from determined_lite._internal.backends.standalone.reports import FollowerReports, Objective, RunReports
@@ -19,22 +18,20 @@ from determined_lite._internal.backends.standalone.search_trial import (
     TrialReports,
 )
 from determined_lite._internal.backends.supervision import LaunchConfig
+from determined_lite._internal.checkpoint import resume_point
 from determined_lite._internal.checkpoint.catalog import Catalog
-from determined_lite._internal.checkpoint.read import VerifiedReader
-from determined_lite._internal.checkpoint.registry import (
-    SHARED_FOLDER_LAG,
-    StoreRegistry,
-    newest_whole,
-    reader_for,
-)
-from determined_lite._internal.checkpoint.run_registry import RunRegistry
+from determined_lite._internal.checkpoint.holds import Holds
+from determined_lite._internal.checkpoint.read import CheckpointReader
+from determined_lite._internal.checkpoint.registry import CheckpointRegistry, RunRegistry
+from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import hparams, hydra
 from determined_lite._internal.record.runs.attempt import Attempt
-from determined_lite._internal.record.runs.claim import Request, claim_run
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.search.trial import TrialLog
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions
@@ -45,217 +42,206 @@ from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
 
 logger = logging.getLogger(__name__)
 
+_CALL = "core.init()"
 
-class _Briefing(NamedTuple):
-    """What the chief has decided."""
+
+class _Decision(NamedTuple):
+    """What the chief tells the other ranks."""
 
     run: str
     attempt: int
     seed: int
     changed_hparams: hparams.Changes
     tensorboard: str
-    step: int | None
-    candidates: list[str]  # for latest_checkpoint, newest first
+    step: int | None  # that the attempt expects to continue from
+    latest_step: int | None  # of `latest_checkpoint`
+    candidates: list[str]  # for `latest_checkpoint`, newest first
     verified: bool  # whether the first of them is known to be whole
     warm_start: str | None
 
 
 def open_standalone(options: Options, groups: ProcessGroups, interruptions: Interruptions) -> Backend:
-    launch_config = LaunchConfig.received()
-    trial = supervised.search_trial(launch_config) if launch_config else None
-    if launch_config:
-        options = supervised.overridden(options, launch_config)
+    config = LaunchConfig.received()
+    trial = supervised.search_trial(config) if config else None
+    if config:
+        options = supervised.overridden(options, config)
     if trial:
         options = trial.overridden(options)
-    backend = _open(options, groups, interruptions, launch_config, trial)
-    if trial:
-        info = trial.described(backend.info, options.hparams, supervised.run_number(trial.spec.experiment))
-        backend = backend._replace(info=info, note_hparams_read=search_trial.note_hparams_read)
-    if launch_config:
-        backend = supervised.attached(backend, launch_config, is_chief=groups.world.rank == 0)
+    backend = (
+        _ChiefBackend(options, groups, trial, interruptions, config)
+        if groups.world.rank == 0
+        else _FollowerBackend(options, groups, trial)
+    )
+    if config:
+        supervised.attach(backend, config, is_chief=groups.world.rank == 0)
     return backend
 
 
-def _open(
-    options: Options,
-    groups: ProcessGroups,
-    interruptions: Interruptions,
-    launch_config: LaunchConfig | None,
-    trial: SearchTrial | None,
-) -> Backend:
-    store = open_store(options.storage)
-    if groups.world.rank != 0:
-        briefing = groups.world.run_on_chief("core.init()", _chief_only)
-        return _follow(store, options, groups, briefing, trial)
-    chief = _Chief(store, options, groups, interruptions, launch_config, trial)
-    try:
-        return chief.backend(groups.world.run_on_chief("core.init()", chief.begin))
-    except BaseException as error:
-        chief.fail(error)
-        raise
-
-
-def _chief_only() -> _Briefing:
-    raise AssertionError("decide() runs its work on the chief alone")
-
-
-class _Chief:
-    def __init__(
-        self,
-        store: ObjectStore,
-        options: Options,
-        groups: ProcessGroups,
-        interruptions: Interruptions,
-        launch_config: LaunchConfig | None,
-        trial: SearchTrial | None,
-    ) -> None:
-        self._store = store
+class _StandaloneBackend(Backend):
+    def __init__(self, options: Options, groups: ProcessGroups, trial: SearchTrial | None) -> None:
+        super().__init__(open_store(options.storage), options.hparams)
         self._options = options
         self._groups = groups
-        self._interruptions = interruptions
-        self._launch_config = launch_config
         self._trial = trial
-        self._has_begun = False
-        self._reader = VerifiedReader()
 
-    def begin(self) -> _Briefing:
+    def note_hparams_read(self) -> None:
+        if self._trial:
+            search_trial.note_hparams_read()
+
+    def _adopt(self, decision: _Decision) -> None:
+        """All ranks call this."""
+        self.changed_hparams = decision.changed_hparams
+        self.info = _info(decision, self._options, self._groups, self.registry.resume_points)
+        if trial := self._trial:
+            self.info = trial.described(self.info, self.hparams, supervised.run_number(trial.spec.experiment))
+
+
+class _FollowerBackend(_StandaloneBackend):
+    """A rank other than the chief. It stores its own files, and only reads the record."""
+
+    def __init__(self, options: Options, groups: ProcessGroups, trial: SearchTrial | None) -> None:
+        super().__init__(options, groups, trial)
+        decision = groups.world.run_on_chief(_CALL, _chief_only)
+        reader = CheckpointReader(Catalog(self.store), Holds(groups), machine=groups.machine)
+        reader.warm_start = decision.warm_start
+        self.registry = CheckpointRegistry(ResumePoints(reader, decision.candidates), decision.run)
+        self.reports = (
+            TrialFollowerReports(self.store, decision.run, trial)
+            if trial
+            else FollowerReports(self.store, decision.run, _objective(options))
+        )
+        self.searcher = SingleTrial(options.max_length, self.reports)
+        self.events = _events(self.store, options, decision.tensorboard, decision.attempt, groups.world.rank)
+        self.events.resume_after(decision.step)
+        self._adopt(decision)
+
+    def flush(self) -> None:
+        """Its reports are not kept."""
+
+    def _close(self, ending: Ending) -> None:
+        """The chief records the outcome."""
+
+
+def _chief_only() -> _Decision:
+    raise AssertionError("run_on_chief() runs its work on the chief alone")
+
+
+class _ChiefBackend(_StandaloneBackend):
+    registry: RunRegistry
+    reports: RunReports
+
+    def __init__(
+        self,
+        options: Options,
+        groups: ProcessGroups,
+        trial: SearchTrial | None,
+        interruptions: Interruptions,
+        config: LaunchConfig | None,
+    ) -> None:
+        super().__init__(options, groups, trial)
+        self._has_begun = False
+        try:
+            self._adopt(groups.world.run_on_chief(_CALL, lambda: self._begin(interruptions, config)))
+        except BaseException as error:
+            if self._has_begun:
+                self.registry.reader.forget()
+                with contextlib.suppress(errors.Error):
+                    self._close(Ending.failed(error))
+            raise
+
+    def flush(self) -> None:
+        self.reports.history.flush()
+
+    def open_log(self) -> RunLog:
+        return self._attempt.log
+
+    def note_save_wait(self, seconds: float) -> None:
+        self._attempt.summary["save_seconds"] = self._attempt.summary.get("save_seconds", 0.0) + seconds
+
+    def _begin(self, interruptions: Interruptions, config: LaunchConfig | None) -> _Decision:
         options, trial = self._options, self._trial
-        _warn_if_storage_may_vanish(options, self._store)
-        hydra.warn_if_inside_output(self._store.local_root)
+        _warn_if_storage_may_vanish(options, self.store)
+        hydra.warn_if_inside_output(self.store.local_root)
         # Before the claim, so that a trial that has passed to another worker evicts nobody.
-        search = TrialLog(self._store, trial.spec) if trial else None
+        search = TrialLog(self.store, trial.spec) if trial else None
+        claim = self._claim(config)
+        self._attempt = attempt = Attempt(claim, interruptions)
+        # Trials count from 1, so a run and an experiment of one name get different folders.
+        tensorboard = trial.tensorboard if trial else layout.tensorboard(claim.name, "0")
+        self.events = _events(self.store, options, tensorboard, attempt.number, rank=0)
+        if trial and search:
+            self.reports = TrialReports(
+                attempt, self.events, trial, search, interruptions, options.max_length
+            )
+            self.searcher = self.reports.search_client
+        else:
+            self.reports = RunReports(attempt, self.events, _objective(options))
+            self.searcher = SingleTrial(options.max_length, self.reports, self.reports.note_searcher_metric)
+        self.registry = RunRegistry(
+            attempt, self.reports, Holds(self._groups), options.keep, must_resume=options.resume == "must"
+        )
+        self.reports.on_validation = self.registry.retention.note_validation
+        self._has_begun = True
+        attempt.start()
+        self.reports.start()
+        self.registry.start()
+        return self._choose_start(claim, tensorboard)
+
+    def _claim(self, config: LaunchConfig | None) -> Claim:
+        options = self._options
         request = Request(
             name=options.run,
             identity=Identity.current(),
             hparams=hparams.for_record(options.hparams),
+            choose_base=resume_point.expected_id,
             resume=options.resume,
             allow_changed_hparams=options.allow_changed_hparams,
-            about=trial.about if trial else {},
+            about=self._trial.about if self._trial else {},
             check=functools.partial(attached.check_run, options.hooks),
         )
-        if self._launch_config:
-            claim = supervised.claim(self._store, request, self._launch_config)
-            supervised.report_held(self._launch_config, self._store, claim.name, claim.attempt)
-        else:
-            claim = claim_run(self._store, request)
-        # Trials count from 1, so a run and an experiment of one name stay apart.
-        tensorboard = trial.tensorboard if trial else layout.tensorboard(claim.name, "0")
-        self._attempt = attempt = Attempt(claim, self._interruptions)
-        self._events = _events(self._store, options, tensorboard, attempt.number, rank=0)
-        self._reports = (
-            TrialReports(attempt, self._events, trial, search, self._interruptions, options.max_length)
-            if trial and search
-            else RunReports(attempt, self._events, _objective(options))
-        )
-        lag = SHARED_FOLDER_LAG if self._groups.world.size > 1 else 0
-        self._registry = RunRegistry(attempt, self._reports, self._events, options.keep, lag=lag)
+        if config is None:
+            return claim_run(self.store, request)
+        claim = supervised.claim(self.store, request, config)
+        supervised.report_held(config, self.store, claim.name, claim.attempt)
+        return claim
 
-        self._has_begun = True
-        attempt.start()
-        self._reports.start()
-        warm_start = self._registry.start(options.warm_start, is_pinned=bool(trial and trial.spec.warm_start))
-        candidates = self._registry.candidates()
-        # resume() verifies what save() wrote as it loads, and that needs no second reading.
-        verified = not self._registry.candidates("state")
-        if verified and (newest := self._newest_whole(candidates)):
+    def _choose_start(self, claim: Claim, tensorboard: str) -> _Decision:
+        points, trial = self.registry.resume_points, self._trial
+        points.use_warm_start(self._options.warm_start, is_pinned=bool(trial and trial.spec.warm_start))
+        candidates = points.own()
+        # resume() verifies what save() wrote as it loads, so reading that now would read it twice.
+        verified = not points.own("state")
+        if verified and candidates and (newest := points.latest()):
             candidates = [newest]
-        base = attempt.entry.base
-        step = base.step if base else None
-        if isinstance(self._reports, TrialReports):
-            self._reports.resume_search(step)
-        origin = f"from checkpoint {base.uuid}" if base else f"from {warm_start or 'the beginning'}"
+        step = points.start().step
+        if isinstance(self.reports, TrialReports):
+            self.reports.resume_search(step)
+        latest = points.latest_unverified()
         _announce(
-            f"Run {claim.name}, attempt {attempt.number}, in {self._store.url}: "
-            + (f"resuming at step {step} {origin}" if step is not None else f"starting {origin}")
+            f"Run {claim.name}, attempt {claim.attempt}, in {self.store.url}: {points.describe_start()}"
         )
-        seed = claim.log.state.about["seed"]
-        return _Briefing(
-            claim.name,
-            attempt.number,
-            seed,
-            claim.changed_hparams,
-            tensorboard,
-            step,
-            candidates,
-            verified,
-            warm_start,
-        )
-
-    def _newest_whole(self, candidates: list[str]) -> str | None:
-        newest = newest_whole(self._registry, self._reader, candidates)
-        if newest is not None:
-            self._registry.offer(newest)
-        return newest
-
-    def _searcher(self) -> SearcherBackend:
-        if isinstance(self._reports, TrialReports):
-            return self._reports.search_client
-        return SingleTrial(self._options.max_length, self._reports, self._reports.note_searcher_metric)
-
-    def backend(self, briefing: _Briefing) -> Backend:
-        return Backend(
-            store=self._store,
-            info=_info(briefing, self._options, self._groups, self._newest_whole),
-            hparams=self._options.hparams,
-            changed_hparams=briefing.changed_hparams,
-            registry=self._registry,
-            reader=self._reader,
-            reports=self._reports,
-            searcher=self._searcher(),
-            events=self._events,
-            acknowledge_stop=lambda: None,
-            flush=self._reports.history.flush,
-            end=self._end,
-            log=self._attempt.log,
+        return _Decision(
+            run=claim.name,
+            attempt=claim.attempt,
+            seed=claim.log.state.about["seed"],
+            changed_hparams=claim.changed_hparams,
+            tensorboard=tensorboard,
+            step=step,
+            latest_step=latest.step,
+            candidates=candidates,
+            verified=verified,
+            warm_start=points.reader.warm_start,
         )
 
-    def _end(self, ending: Ending) -> None:
-        with contextlib.ExitStack() as steps:  # they run from the last to the first, whichever fail
-            steps.callback(self._registry.housekeeping.stop)
+    def _close(self, ending: Ending) -> None:
+        with contextlib.ExitStack() as steps:  # They run from the last to the first, whichever fail.
+            steps.callback(self.registry.retention.stop)
             steps.callback(self._attempt.end, ending)
-            steps.callback(self._reports.stop)
-            if isinstance(self._reports, TrialReports):
-                steps.callback(self._reports.search_client.stop, completed=ending.outcome == "completed")
+            steps.callback(self.reports.stop)
+            if isinstance(self.reports, TrialReports):
+                steps.callback(self.reports.search_client.stop, completed=ending.outcome == "completed")
             if ending.outcome != "failed":
-                self._registry.housekeeping.before_end()
-
-    def fail(self, error: BaseException) -> None:
-        if self._has_begun:
-            self._reader.forget()
-            with contextlib.suppress(errors.Error):
-                self._end(Ending.failed(error))
-
-
-def _follow(
-    store: ObjectStore,
-    options: Options,
-    groups: ProcessGroups,
-    briefing: _Briefing,
-    trial: SearchTrial | None,
-) -> Backend:
-    registry = StoreRegistry(Catalog(store), briefing.run, briefing.warm_start)
-    reader = reader_for(store, groups.machine)
-    reports = (
-        TrialFollowerReports(store, briefing.run, trial)
-        if trial
-        else FollowerReports(store, briefing.run, _objective(options))
-    )
-    events = _events(store, options, briefing.tensorboard, briefing.attempt, groups.world.rank)
-    events.resume_after(briefing.step)
-    return Backend(
-        store=store,
-        info=_info(briefing, options, groups, lambda candidates: newest_whole(registry, reader, candidates)),
-        hparams=options.hparams,
-        changed_hparams=briefing.changed_hparams,
-        registry=registry,
-        reader=reader,
-        reports=reports,
-        searcher=SingleTrial(options.max_length, reports),
-        events=events,
-        acknowledge_stop=lambda: None,
-        flush=lambda: None,
-        end=lambda ending: None,
-    )
+                self.registry.retention.apply_at_end()
 
 
 def _events(store: ObjectStore, options: Options, path: str, attempt: int, rank: int) -> EventSession:
@@ -266,23 +252,19 @@ def _objective(options: Options) -> Objective:
     return (options.keep.metric, options.keep.smaller_is_better) if options.keep else (None, True)
 
 
-def _info(
-    briefing: _Briefing, options: Options, groups: ProcessGroups, verify: Callable[[list[str]], str | None]
-) -> ClusterInfo:
+def _info(decision: _Decision, options: Options, groups: ProcessGroups, points: ResumePoints) -> ClusterInfo:
     def find_latest_checkpoint() -> str | None:
-        if not briefing.candidates:
-            return briefing.warm_start
-        return briefing.candidates[0] if briefing.verified else verify(briefing.candidates)
+        return decision.candidates[0] if decision.verified and decision.candidates else points.latest()
 
-    number = supervised.run_number(briefing.run)
-    places: list[Any] = groups.world.allgather("core.init()", (groups.machine, os.uname().nodename))
+    number = supervised.run_number(decision.run)
+    places: list[Any] = groups.world.allgather(_CALL, (groups.machine, os.uname().nodename))
     hosts = dict(sorted(places))
     return ClusterInfo(
         cluster_id=layout.CLUSTER_ID,
-        task_id=briefing.run,
-        allocation_id=f"{briefing.run}.{briefing.attempt}",
-        run_name=briefing.run,
-        attempt=briefing.attempt,
+        task_id=decision.run,
+        allocation_id=f"{decision.run}.{decision.attempt}",
+        run_name=decision.run,
+        attempt=decision.attempt,
         agent_id=os.uname().nodename,
         slot_ids=list(range(groups.local.size)),
         container_addrs=list(hosts.values()) if len(hosts) > 1 else ["127.0.0.1"],
@@ -291,10 +273,10 @@ def _info(
         _trial=TrialInfo(
             number,
             number,
-            briefing.seed,
+            decision.seed,
             options.hparams,
-            _steps_completed=briefing.step or 0,
-            _trial_run_id=briefing.attempt,
+            _steps_completed=decision.latest_step or 0,
+            _trial_run_id=decision.attempt,
         ),
         _find_latest_checkpoint=find_latest_checkpoint,
     )

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint.registry import RunMetrics
 from determined_lite._internal.record import history
-from determined_lite._internal.record.log.run_state import open_log
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow, rows_near
+from determined_lite._internal.record.log.run_state import Point
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.tensorboard.session import EventSession
+from determined_lite._internal.tensorboard.session import UNKNOWN_STEP, EventSession
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
 from determined_lite._internal.util.values import is_number
@@ -88,14 +90,14 @@ class FollowerReports:
         """The chief records how the run ends."""
 
     def get_metadata(self) -> dict[str, Any]:
-        return open_log(self._store, self._run).state.metadata
+        return RunLog(self._store, self._run).state.metadata
 
     def best_validation(self) -> float | None:
         return self._stored_values().best(self._objective)
 
     def _stored_values(self) -> BestValues:
         values = BestValues()
-        attempts = open_log(self._store, self._run).state.attempts
+        attempts = RunLog(self._store, self._run).state.attempts
         for _, _, row in history.read_history(self._store, self._run, attempts):
             if row.group == VALIDATION:
                 values.add(row.metrics)
@@ -107,20 +109,25 @@ class FollowerReports:
         )
 
 
-class RunReports(FollowerReports):
+class RunReports(FollowerReports, RunMetrics):
     """The chief's reports."""
 
     def __init__(self, attempt: Attempt, events: EventSession, objective: Objective) -> None:
         super().__init__(attempt.store, attempt.run, objective)
         self.history = history.HistoryWriter(attempt.store, attempt.run, attempt.number)
-        self.last_step: int | None = None
-        self.saved_step = -1  # a row up to this step survives a crash only if it has been stored
+        self._saved_step = (
+            -1
+        )  # A resume will not report rows up to this step again, so they are stored at once.
         self.on_validation: Callable[[MetricRow], None] = lambda row: None
         self._attempt = attempt
         self._events = events
         self._best: BestValues | None = None
         self._searcher_metric: float | None = None
         self._flushing = Periodic("Storing metrics", self.history.flush, _FLUSH_SECONDS, rest=0.2)
+
+    @property
+    def position(self) -> int:
+        return self.history.position
 
     def start(self) -> None:
         self._flushing.start()
@@ -138,7 +145,7 @@ class RunReports(FollowerReports):
             self.on_validation(row)
             if self._best is not None:
                 self._best.add(row.metrics)
-        if row.steps_completed <= self.saved_step:
+        if row.steps_completed <= self._saved_step:
             self._flushing.wake()
             self._events.sync_soon()
         elif waiting >= _FLUSH_ROWS:
@@ -149,11 +156,9 @@ class RunReports(FollowerReports):
         step = self.last_step or (base.step if base else 0) or 0
         self.history.add(MetricRow(group, step, now, {**metrics, "time": now}, None))
 
-    def flush_for_commit(self) -> list[str]:
-        """Store the history up to a checkpoint, and return what went wrong.
-
-        A hole in a curve is no reason to give up the weights, so nothing is raised.
-        """
+    def flush_for_commit(self, step: int | None) -> list[str]:
+        """Missing metrics are no reason to give up the weights, so nothing is raised."""
+        self._saved_step = -1 if step is None else step
         problems = []
         for what, flush in (("Metrics", self.history.flush), ("TensorBoard files", self._events.sync)):
             for last_try in (False, False, True):
@@ -173,8 +178,7 @@ class RunReports(FollowerReports):
         self._attempt.beat_soon()
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
-        entry = {"type": "metadata", "metadata": metadata}
-        self._attempt.append(lambda state: None if state.metadata == metadata else entry)
+        self._attempt.set_metadata(metadata)
 
     def get_metadata(self) -> dict[str, Any]:
         return copy.deepcopy(self._attempt.log.state.metadata)
@@ -185,10 +189,6 @@ class RunReports(FollowerReports):
     def note_searcher_metric(self, metric: float) -> None:
         self._searcher_metric = self._attempt.summary["searcher_metric"] = metric
 
-    def forget_best(self) -> None:
-        """The history has been rolled back to another point."""
-        self._best = None
-
     def best_validation(self) -> float | None:
         if (values := self._best) is None:
             self.history.flush()
@@ -196,11 +196,25 @@ class RunReports(FollowerReports):
         best = values.best(self._objective)
         return self._searcher_metric if best is None else best
 
-    def rows_near_base(self) -> list[MetricRow]:
-        """What was reported around the checkpoint that this attempt continues from."""
-        base = self._attempt.entry.base
+    def continue_from(self, base: Point | None) -> list[MetricRow]:
+        self._best = None
+        if self.last_step is not None:
+            return []  # TensorBoard has followed the first training step, and a marker now would hide it.
+        rows = self._rows_near(base) if base else []
+        # A checkpoint may count epochs, or nothing, where the curves count batches.
+        steps = [row.steps_completed for row in rows if row.group == TRAINING][-1:]
+        if base and base.step is not None:
+            steps.append(base.step)
+        step = max(steps, default=UNKNOWN_STEP) if base else None
+        shown = frozenset(
+            (row.group, name) for row in rows if row.steps_completed == step for name in row.metrics
+        )
+        self._events.resume_after(step, shown)
+        return [row for row in rows if row.group == VALIDATION and base and row.steps_completed == base.step]
+
+    def _rows_near(self, base: Point) -> list[MetricRow]:
         try:
-            return history.rows_near(self._store, self._run, base) if base else []
+            return rows_near(self._store, self._run, base)
         except errors.RecordCorrupt as error:
             logger.warning("Some earlier metrics cannot be read: %s", error)
             return []

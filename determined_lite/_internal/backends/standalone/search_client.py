@@ -8,7 +8,7 @@ from typing import NamedTuple
 from determined_lite import errors
 from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.backends.standalone.reports import RunReports
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.search.trial import TrialLog
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.util import values

@@ -8,7 +8,7 @@ from determined_lite._internal.backends.base import Options
 from determined_lite._internal.backends.standalone.reports import FollowerReports, RunReports
 from determined_lite._internal.backends.standalone.search_client import TrialSearchClient
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.rows import MetricRow
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.runs import hparams as runs_hparams
 from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.search import names

@@ -12,10 +12,10 @@ from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.standalone.search_trial import SearchTrial
 from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig
 from determined_lite._internal.checkpoint.catalog import Catalog
-from determined_lite._internal.checkpoint.read import VerifiedReader
-from determined_lite._internal.checkpoint.registry import StoreRegistry, newest_whole
+from determined_lite._internal.checkpoint.read import CheckpointReader
+from determined_lite._internal.checkpoint.resume_point import ResumePoints, candidates
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
 from determined_lite._internal.stopping.interruptions import Ending, StopReason
@@ -43,7 +43,7 @@ class _Answer(NamedTuple):
     checkpoint: str | None
 
 
-class _Told:
+class _Known:
     """What this process has been told of its run."""
 
     info: ClusterInfo | None = None
@@ -99,7 +99,7 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
         chosen = request
         if choice.requeued:
             chosen = _continuing(request)
-            if changed := launches.changed_files(open_log(store, choice.name).state):
+            if changed := launches.changed_files(RunLog(store, choice.name).state):
                 message = "The scheduler restarted this job, so run %r continues although %s changed."
                 logger.warning(message, choice.name, ", ".join(changed))
         elif choice.is_new and request.resume != "must":
@@ -117,8 +117,8 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
 
 def _claim_named(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
     assert request.name is not None
-    state = open_log(store, request.name).state
-    answer = _Told.early_answer
+    state = RunLog(store, request.name).state
+    answer = _Known.early_answer
     if answer and answer[:2] != (store.url, request.name) and (answer.checkpoint or state.checkpoints):
         launch_config.report("correction", run=request.name, storage=location_text(store))
         raise SystemExit(
@@ -136,32 +136,30 @@ def report_held(launch_config: LaunchConfig, store: ObjectStore, run: str, attem
     launch_config.report("held", held=AttemptRef(run, location_text(store), attempt))
 
 
-def attached(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> Backend:
-    """`backend`, described by `get_cluster_info()` and telling the supervisor how it ends."""
-    if _Told.forecast is not None:
-        vars(_Told.forecast).update(vars(backend.info))  # The script may have kept it.
-    _Told.info, _Told.forecast, _Told.early_answer = backend.info, None, None
-    if not is_chief:
-        report_held(launch_config, backend.store, backend.info.run_name, backend.info.attempt)
-        return backend
+def attach(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> None:
+    """Let `get_cluster_info()` describe `backend`, and tell the supervisor how it ends."""
+    if _Known.forecast is not None:
+        vars(_Known.forecast).update(vars(backend.info))  # The script may have kept it.
+    _Known.info, _Known.forecast, _Known.early_answer = backend.info, None, None
 
-    def end(ending: Ending) -> None:
-        try:
-            backend.end(ending)
-        except errors.Superseded as error:
+    def report_end(ending: Ending, error: BaseException | None) -> None:
+        if isinstance(error, errors.Superseded):
             launch_config.report("refused", error=str(error))
-            raise
-        orderly = any(ending[:2] == reason.ending[:2] for reason in StopReason)
-        launch_config.report("ended", outcome=ending.outcome, reason=ending.reason, orderly=orderly)
+        elif error is None:
+            orderly = any(ending[:2] == reason.ending[:2] for reason in StopReason)
+            launch_config.report("ended", outcome=ending.outcome, reason=ending.reason, orderly=orderly)
 
-    return backend._replace(end=end)
+    if is_chief:
+        backend.on_end(report_end)
+    else:
+        report_held(launch_config, backend.store, backend.info.run_name, backend.info.attempt)
 
 
 def cluster_info() -> ClusterInfo | None:
     """`ctx.info` once there is one, and until then a forecast of it."""
-    if _Told.info is None and (launch_config := LaunchConfig.received()):
-        _Told.info = _Told.forecast = _forecast(launch_config)
-    return _Told.info
+    if _Known.info is None and (launch_config := LaunchConfig.received()):
+        _Known.info = _Known.forecast = _forecast(launch_config)
+    return _Known.info
 
 
 def _forecast(launch_config: LaunchConfig) -> ClusterInfo:
@@ -171,18 +169,18 @@ def _forecast(launch_config: LaunchConfig) -> ClusterInfo:
         held.run if held else launch_config.run or launch_config.known_run or os.environ.get("DET_LITE_RUN")
     )
     run = name or launches.choose_run(store, launch_config.identity).name
-    log = open_log(store, run)
+    log = RunLog(store, run)
     attempt = held.attempt if held else len(log.state.attempts) + 1
 
     trial = search_trial(launch_config)
 
     def find_latest_checkpoint() -> str | None:
-        reader, candidates = VerifiedReader(), [commit.uuid for commit in log.state.resume_candidates()]
+        reader = CheckpointReader(Catalog(store, {run: log}))
         try:
-            found = newest_whole(StoreRegistry(Catalog(store, {run: log}), run, None), reader, candidates)
+            found = ResumePoints(reader, [commit.uuid for commit in candidates(log.state)]).latest()
         finally:
             reader.forget()
-        _Told.early_answer = _Answer(store.url, run, found)
+        _Known.early_answer = _Answer(store.url, run, found)
         return found or (trial.spec.warm_start if trial else None)
 
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from determined_lite import errors
 from determined_lite._internal.hooks import client_process as files
 from determined_lite._internal.hooks.trackers import uploader
-from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record import trackers
+from determined_lite._internal.record.lease import configured_lease
 from determined_lite._internal.record.log import codec
-from determined_lite._internal.record.log.run_state import open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
@@ -140,7 +140,8 @@ def _locked(folder: pathlib.Path) -> Iterator[int | None]:
 
 def _may_still_be_written(store: ObjectStore, upload: Upload, folder: pathlib.Path) -> bool:
     """W&B marks a live attempt as uploaded, and would never take the rest of it."""
-    log = open_log(store, upload.run)
-    if any(a.number == upload.attempt and a.state == "running" for a in Run(upload.run, log).attempts):
+    log = RunLog(store, upload.run)
+    attempts = log.state.attempts[upload.attempt - 1 : upload.attempt]
+    if any(heartbeat.attempt_state(log, attempt) == "running" for attempt in attempts):
         return True
-    return time.time() - (folder / files.JOURNAL).stat().st_mtime < 2 * heartbeat.configured_lease()
+    return time.time() - (folder / files.JOURNAL).stat().st_mtime < 2 * configured_lease()

@@ -13,7 +13,7 @@ from determined_lite._internal.hooks.base import Checkpoint, End, Hook, Metrics,
 from determined_lite._internal.hooks.client_process import ClientProcess
 from determined_lite._internal.hooks.trackers import sync
 from determined_lite._internal.record import trackers
-from determined_lite._internal.record.log.run_state import RunLog
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import default_folder
 from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING

@@ -15,8 +15,8 @@ from determined_lite._internal.launch.supervisor.exit_status import made_progres
 from determined_lite._internal.launch.supervisor.follower import Follower
 from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Cluster, Peers
 from determined_lite._internal.launch.supervisor.supervisor import SECRET_VARIABLE, Supervisor
-from determined_lite._internal.record.log.run_state import open_log
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import heeding_requests
 from determined_lite._internal.storage.locate import location_text, open_store
@@ -123,7 +123,7 @@ def _is_stuck(result: Result) -> bool:
     if result.run is None:
         return int(os.environ.get("SLURM_RESTART_COUNT") or 0) + 1 >= FRUITLESS_ATTEMPTS
     try:
-        state = open_log(open_store(result.storage), result.run).state
+        state = RunLog(open_store(result.storage), result.run).state
     except errors.Error:
         return False
     job = Holder.current().job

@@ -26,7 +26,7 @@ from determined_lite._internal.launch.supervisor.exit_status import (
 )
 from determined_lite._internal.launch.supervisor.nodes import Event, NodeExit, Peers
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
-from determined_lite._internal.record.log.run_state import RunState, open_log
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 from determined_lite._internal.record.runs.launches import launch_identity
 from determined_lite._internal.record.runs.stops import StopLookout
@@ -212,17 +212,12 @@ class Supervisor:
         return min(exits.values(), key=lambda exit: blame(exit.code))
 
     def _record_for_child(self, held: AttemptRef, result: Result) -> None:
-        def propose(state: RunState) -> dict[str, Any] | None:
-            if len(state.attempts) != held.attempt or state.attempts[-1].end:
-                return None
-            end = {**summary, "outcome": result.outcome, "reason": result.reason}
-            return {"type": "end", "attempt": held.attempt, "end": end}
-
         try:
             store = open_store(held.storage)
             summary = read_heartbeat(store, held.run, held.attempt)
             summary.pop("time", None)
-            open_log(store, held.run).append(propose)
+            end = {**summary, "outcome": result.outcome, "reason": result.reason}
+            RunLog(store, held.run).end_attempt(held.attempt, end)
         except errors.Error as error:
             logger.warning("The outcome of run %r could not be recorded: %s", held.run, error)
 
@@ -247,14 +242,14 @@ def cannot_start(error: OSError) -> tuple[int, str]:
 def _recorded_ending(held: AttemptRef) -> dict[str, Any] | None:
     """A child can die between recording its outcome and reporting it."""
     with contextlib.suppress(errors.Error, IndexError):
-        if end := open_log(open_store(held.storage), held.run).state.attempts[held.attempt - 1].end:
+        if end := RunLog(open_store(held.storage), held.run).state.attempts[held.attempt - 1].end:
             return {**end, "orderly": False}
     return None
 
 
 def _got_further(held: AttemptRef) -> bool:
     try:
-        state = open_log(open_store(held.storage), held.run).state
+        state = RunLog(open_store(held.storage), held.run).state
         return held.attempt <= len(state.attempts) and made_progress(state, held.attempt)
     except errors.Error:
         return False

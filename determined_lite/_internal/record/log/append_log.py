@@ -4,13 +4,14 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
 from determined_lite import errors
 from determined_lite._internal.record.log import checks, codec
 from determined_lite._internal.record.log.snapshot import SnapshotEncoder
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.visibility import wait_until_visible
 
 Entry = dict[str, Any]
 
@@ -22,7 +23,7 @@ _VISIBILITY_SECONDS = 70
 
 
 class Replay(Protocol):
-    def apply(self, entry: Entry) -> None: ...
+    def apply(self, entry: Entry, /) -> None: ...
 
     def to_snapshot(self) -> dict[str, Any]: ...
 
@@ -43,10 +44,12 @@ class Log(Generic[State]):
         *,
         exclusive: bool = True,
         check: Callable[[State, Entry], None] = lambda state, entry: None,
+        formats: Mapping[str, int] | None = None,
     ) -> None:
         """Without `exclusive` writes, looking before each append is the best fence there is.
 
-        `check` raises `ValueError` for an entry that cannot follow the state.
+        `check` raises `ValueError` for an entry that cannot follow the state. `formats` gives the format that
+        introduced each type of entry, where that is not the first.
         """
         self.store = store
         self.lock = threading.RLock()
@@ -58,6 +61,8 @@ class Log(Generic[State]):
         self._snapshot_key = f"{prefix}/snapshot.json"
         self._encoder = SnapshotEncoder()
         self._check = check
+        self._formats = formats or {}
+        self._newest_format = codec.FIRST_FORMAT  # among the entries so far
         self._last_nonce = None
         if not self._load_snapshot():
             self.length, self.state = 0, new_state()
@@ -80,7 +85,7 @@ class Log(Generic[State]):
             while (entry := self._read(self.length)) is not None:
                 self._apply(entry)
 
-    def append(self, propose: Callable[[State], Entry | None]) -> bool:
+    def append(self, propose: Callable[[State], Mapping[str, Any] | None]) -> bool:
         """Append the entry that `propose` makes of the current state, if it makes one.
 
         It is asked again whenever another writer got there first, so an entry always follows
@@ -90,8 +95,8 @@ class Log(Generic[State]):
             if not self._exclusive:
                 self.refresh()
             while (proposal := propose(self.state)) is not None:
-                entry = {**proposal, "time": time.time(), "nonce": os.urandom(12).hex()}
-                stored = self._write(entry)
+                data, entry = self._encode({**proposal, "time": time.time(), "nonce": os.urandom(12).hex()})
+                stored = self._write(data, entry)
                 self._apply(stored)
                 if stored["nonce"] == entry["nonce"]:
                     self._save_snapshot_if_due()
@@ -110,25 +115,44 @@ class Log(Generic[State]):
             self._last_nonce = entry["nonce"]
             self._check(self.state, entry)
             self.state.apply(entry)
+            self._newest_format = max(self._newest_format, self._format_of(entry))
         self.length += 1
 
-    def _write(self, entry: Entry) -> Entry:
+    def _format_of(self, entry: Entry) -> int:
+        return self._formats.get(entry.get("type", ""), codec.FIRST_FORMAT)
+
+    def _encode(self, entry: Entry) -> tuple[bytes, Entry]:
+        """The bytes to store, and the entry as readers will see it.
+
+        A stored entry is never removed, so one that the replay refuses would make the log unreadable.
+        """
+        data = codec.encode(entry, self._format_of(entry))
+        decoded = codec.decode(data)
+        try:
+            self._check(self.state, decoded)
+        except ValueError as error:
+            raise ValueError(
+                f"An entry for {self.store.url}/{self.prefix} was not stored: {error}."
+            ) from None
+        return data, decoded
+
+    def _write(self, data: bytes, entry: Entry) -> Entry:
         """Try for the next number, and return the entry that holds it."""
         try:
-            if self.store.create(self._key(self.length), codec.encode(entry)):
+            if self.store.create(self._key(self.length), data):
                 return entry
         except errors.StorageError:
-            # The write may have landed with only its reply lost.
+            # The write may have succeeded, with only its reply lost.
             if (stored := self._read(self.length)) is None:
                 raise
             return stored
-        deadline = time.monotonic() + _VISIBILITY_SECONDS
-        while (stored := self._read(self.length)) is None:
-            if time.monotonic() > deadline:
-                raise errors.StorageError(
-                    f"{self.store.url}/{self._key(self.length)} exists but cannot be read"
-                )
-            time.sleep(0.1)
+        return wait_until_visible(self._read_taken, _VISIBILITY_SECONDS, errors.ObjectNotFound)
+
+    def _read_taken(self) -> Entry:
+        if (stored := self._read(self.length)) is None:
+            raise errors.ObjectNotFound(
+                f"{self.store.url}/{self._key(self.length)} exists but cannot be read"
+            )
         return stored
 
     def _refuse_gap(self, last: int) -> None:
@@ -147,6 +171,7 @@ class Log(Generic[State]):
                 return False
             with codec.interpreting(self.store, self._snapshot_key):
                 self.length, nonce = snapshot["length"], snapshot["state"].pop("nonce")
+                self._newest_format = max(snapshot.get("format", 0), codec.FIRST_FORMAT)
                 self.state.load_snapshot(snapshot["state"])
             last = self._read(self.length - 1)
         except (errors.RecordCorrupt, errors.NewerFormat):
@@ -160,7 +185,7 @@ class Log(Generic[State]):
     def _save_snapshot_if_due(self) -> None:
         if self.length - self._snapshot_length >= SNAPSHOT_EVERY:
             snapshot = self._encoder.encode(
-                self.length, {**self.state.to_snapshot(), "nonce": self._last_nonce}
+                self.length, {**self.state.to_snapshot(), "nonce": self._last_nonce}, self._newest_format
             )
             with contextlib.suppress(errors.StorageError):
                 self.store.put(self._snapshot_key, snapshot)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -12,28 +12,43 @@ import xxhash
 from determined_lite import errors
 from determined_lite._internal.record.log import checks
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util.values import FLOAT_TAG, is_float_tag, refuse_float_tag
 
-FORMAT = 1
+# A document carries the oldest format that describes it. Earlier releases then read every run that uses
+# nothing new, and say "upgrade" for the others.
+FIRST_FORMAT = 1
+NEWEST_FORMAT = 1
 
 _ENVELOPE = re.compile(rb'\{"format":(\d{1,9}),"xxh3":"([0-9a-f]{16})","body":(.*)\}\n?', re.DOTALL)
 _VERSION = re.compile(rb'\{\s*"format"\s*:\s*(\d{1,9})')
-_NOT_FINITE = "$float"
+_TAG = FLOAT_TAG.encode()
 _strict_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def to_json(value: Any) -> bytes:
-    try:
-        return _strict_json(value).encode()
-    except ValueError:
-        return _strict_json(_tag_floats(value)).encode()
+    """Raises `ValueError` for a value that would be read back as another."""
+    with contextlib.suppress(ValueError):  # It holds NaN or an infinity.
+        if _TAG not in (data := _strict_json(value).encode()):
+            return data
+    return _strict_json(_tag_floats(value)).encode()
 
 
-def wrap(body: bytes) -> bytes:
-    return b'{"format":%d,"xxh3":"%s","body":%s}\n' % (FORMAT, xxhash.xxh3_64_hexdigest(body).encode(), body)
+def wrap(body: bytes, version: int = FIRST_FORMAT) -> bytes:
+    return b'{"format":%d,"xxh3":"%s","body":%s}\n' % (version, xxhash.xxh3_64_hexdigest(body).encode(), body)
 
 
-def encode(document: dict[str, Any]) -> bytes:
-    return wrap(to_json(document))
+def encode(document: Mapping[str, Any], version: int = FIRST_FORMAT) -> bytes:
+    return wrap(to_json(document), version)
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    parts = _ENVELOPE.fullmatch(data)
+    if not parts or xxhash.xxh3_64_hexdigest(parts[3]) != parts[2].decode():
+        raise ValueError("its checksum does not match")
+    document = json.loads(parts[3], object_hook=_untag_float if _TAG in data else None)
+    if not isinstance(document, dict):
+        raise ValueError("it is not a JSON object")
+    return document
 
 
 def read(store: ObjectStore, key: str, shape: checks.Shape | None = None) -> dict[str, Any] | None:
@@ -43,19 +58,13 @@ def read(store: ObjectStore, key: str, shape: checks.Shape | None = None) -> dic
     except errors.ObjectNotFound:
         return None
     version = _VERSION.match(data)
-    if version and int(version[1]) > FORMAT:
+    if version and int(version[1]) > NEWEST_FORMAT:
         raise errors.NewerFormat(
-            f"{store.url}/{key} has format {int(version[1])}, and this release reads up to {FORMAT}. "
+            f"{store.url}/{key} has format {int(version[1])}, and this release reads up to {NEWEST_FORMAT}. "
             "Upgrade determined_lite."
         )
     with interpreting(store, key):
-        parts = _ENVELOPE.fullmatch(data)
-        if not parts or xxhash.xxh3_64_hexdigest(parts[3]) != parts[2].decode():
-            raise ValueError("its checksum does not match")
-        tagged = _NOT_FINITE.encode() in data
-        document = json.loads(parts[3], object_hook=_untag_float if tagged else None)
-        if not isinstance(document, dict):
-            raise ValueError("it is not a JSON object")
+        document = decode(data)
         checks.check(document, shape or {})
         return document
 
@@ -79,8 +88,9 @@ def damaged(store: ObjectStore, key: str, cause: str) -> errors.RecordCorrupt:
 
 def _tag_floats(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
-        return {_NOT_FINITE: repr(value)}
+        return {FLOAT_TAG: repr(value)}
     if isinstance(value, dict):
+        refuse_float_tag(value, "A value")
         return {key: _tag_floats(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_tag_floats(item) for item in value]
@@ -88,6 +98,4 @@ def _tag_floats(value: Any) -> Any:
 
 
 def _untag_float(value: dict[str, Any]) -> Any:
-    if len(value) == 1 and value.get(_NOT_FINITE) in ("nan", "inf", "-inf"):
-        return float(value[_NOT_FINITE])
-    return value
+    return float(value[FLOAT_TAG]) if is_float_tag(value) else value

@@ -1,12 +1,11 @@
 """What a run's log means: the replay of its entries."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import checks, shapes
-from determined_lite._internal.record.log.append_log import Entry, Log
-from determined_lite._internal.record.manifest import Kind
-from determined_lite._internal.storage.store import ObjectStore, check_name
+from determined_lite._internal.record.log.append_log import Entry
+from determined_lite._internal.record.log.entries import Hold, Kind, RunEntry
+from determined_lite._internal.storage.store import check_name
 
 
 class Point(NamedTuple):
@@ -55,6 +54,11 @@ class AttemptEntry(NamedTuple):
     def outcome(self) -> str | None:
         return None if self.end is None else str(self.end["outcome"])
 
+    @property
+    def may_go_on(self) -> bool:
+        """Whether it is live, or a supervisor or scheduler may follow it with another."""
+        return self.outcome not in ("completed", "cancelled")
+
 
 class RunState:
     def __init__(self) -> None:
@@ -63,20 +67,21 @@ class RunState:
         self.attempts: list[AttemptEntry] = []
         self.checkpoints: dict[str, Commit] = {}  # in commit order, deleted ones left out
         self.intents: dict[str, int] = {}  # unfinished saves, each with its attempt
-        self.abandoned: list[str] = []  # swept saves, whose frozen writers could still wake
+        self.abandoned: list[
+            str
+        ] = []  # saves that were given up, whose writers may be suspended and not dead
         self.deleting: list[str] = []  # logged as deleted, with files perhaps still there
         self.removals = 0  # how often a run of this name was removed; attempts then count from 1 again
         self.removing: dict[str, Any] | None = None  # of an unfinished removal: the run's trial number
-        self.clearing: dict[str, Any] | None = None  # the holder and lease of whoever deletes its folders
+        self.clearing: Hold | None = None  # the holder and lease of whoever deletes its folders
 
     @property
     def completed(self) -> bool:
         return bool(self.attempts) and self.attempts[-1].outcome == "completed"
 
-    def resume_candidates(self, kind: Kind | None = None) -> list[Commit]:
-        """Newest first. Damaged ones get another chance: the fault may have been mended."""
-        commits = reversed(self.checkpoints.values())
-        return [commit for commit in commits if not commit.partial and kind in (None, commit.kind)]
+    @property
+    def can_resume(self) -> bool:
+        return any(not commit.partial for commit in self.checkpoints.values())
 
     def debris(self) -> list[str]:
         """Unfinished saves that can never be committed, because their attempt is over."""
@@ -84,55 +89,61 @@ class RunState:
         return [uuid for uuid, number in self.intents.items() if number < count or self.attempts[-1].end]
 
     def check(self, entry: Entry) -> None:
-        """Raise `ValueError` unless the entry can be the next."""
+        """Raise `ValueError` unless the entry can be the next. `apply` takes any entry that passes."""
         shapes.check_entry(entry)
+        for uuid in entry.get("uuids", [entry["uuid"]] if "uuid" in entry else []):
+            check_name(uuid, "checkpoint id")
         if "attempt" in entry:
             self._check_attempt(entry["attempt"])
         if entry["type"] == "attempt":
             shapes.check_begun_run({**self.about, **entry["about"]})
+        if (
+            entry["type"] in ("attempt", "base")
+            and (base := entry["base"]) is not None
+            and base not in self.checkpoints
+        ):
+            raise ValueError(f"the run has no checkpoint {base}")
 
-    def apply(self, entry: Entry) -> None:
-        uuid = check_name(entry["uuid"], "checkpoint id") if "uuid" in entry else ""
-        uuids = [check_name(item, "checkpoint id") for item in entry.get("uuids", ())]
+    def apply(self, stored: Entry) -> None:
+        entry = cast(RunEntry, stored)
         match entry["type"]:
             case "attempt":
-                base = self._point(entry["base"])
-                number = len(self.attempts) + 1
+                number, base = len(self.attempts) + 1, self._point(entry["base"])
                 self.attempts.append(
-                    AttemptEntry(number, entry["time"], entry["holder"], entry["lease"], base)
+                    AttemptEntry(number, stored["time"], entry["holder"], entry["lease"], base)
                 )
                 self.about.update(entry["about"])
             case "about":
                 self.about.update(entry["about"])
             case "base":
-                self._change_attempt(entry, base=self._point(entry["base"]))
+                self._change_attempt(entry["attempt"], base=self._point(entry["base"]))
                 self._change_commit(entry["base"], damaged=False)
             case "stop":
-                self._change_attempt(entry, stop_requested=True)
+                self._change_attempt(entry["attempt"], stop_requested=True)
             case "end":
-                self._change_attempt(entry, ended=entry["time"], end={**entry["end"]})
+                self._change_attempt(entry["attempt"], ended=stored["time"], end={**entry["end"]})
             case "metadata":
                 self.metadata = entry["metadata"]
             case "intent":
-                self.intents[uuid] = entry["attempt"]
+                self.intents[entry["uuid"]] = entry["attempt"]
             case "commit":
-                fields = {name: entry[name] for name in Commit._fields if name not in Commit._field_defaults}
-                self.checkpoints[uuid] = Commit(**fields)
-                self.intents.pop(uuid, None)
+                fields = {name: stored[name] for name in Commit._fields if name not in Commit._field_defaults}
+                self.checkpoints[entry["uuid"]] = Commit(**fields)
+                self.intents.pop(entry["uuid"], None)
             case "abandon":
-                self.abandoned += [item for item in uuids if self.intents.pop(item, None)]
+                self.abandoned += [uuid for uuid in entry["uuids"] if self.intents.pop(uuid, None)]
             case "score":
-                self._change_commit(uuid, validation=entry["validation"])
+                self._change_commit(entry["uuid"], validation=entry["validation"])
             case "damaged":
-                self._change_commit(uuid, damaged=True)
+                self._change_commit(entry["uuid"], damaged=True)
             case "trim":
-                self._change_commit(uuid, partial=True, size=entry["size"])
+                self._change_commit(entry["uuid"], partial=True, size=entry["size"])
             case "pins":
-                self._change_commit(uuid, pins=tuple(entry["pins"]))
+                self._change_commit(entry["uuid"], pins=tuple(entry["pins"]))
             case "delete":
-                self.deleting += [item for item in uuids if self.checkpoints.pop(item, None)]
+                self.deleting += [uuid for uuid in entry["uuids"] if self.checkpoints.pop(uuid, None)]
             case "purged":
-                self.deleting = [item for item in self.deleting if item not in uuids]
+                self.deleting = [uuid for uuid in self.deleting if uuid not in entry["uuids"]]
             case "remove":
                 self.abandoned += self.intents
                 self.attempts, self.intents, self.about, self.metadata = [], {}, {}, {}
@@ -142,8 +153,6 @@ class RunState:
                 self.clearing = entry["by"]
             case "removed":
                 self.removing = self.clearing = None
-            case other:
-                raise ValueError(f"its type is {other!r}")
 
     def _check_attempt(self, number: int) -> None:
         if not 1 <= number <= len(self.attempts):
@@ -152,9 +161,8 @@ class RunState:
     def _point(self, uuid: str | None) -> Point | None:
         return None if uuid is None else self.checkpoints[uuid].point
 
-    def _change_attempt(self, entry: Entry, **changes: Any) -> None:
-        index = entry["attempt"] - 1
-        self.attempts[index] = self.attempts[index]._replace(**changes)
+    def _change_attempt(self, number: int, **changes: Any) -> None:
+        self.attempts[number - 1] = self.attempts[number - 1]._replace(**changes)
 
     def _change_commit(self, uuid: str | None, **changes: Any) -> None:
         if uuid in self.checkpoints:
@@ -187,11 +195,3 @@ class RunState:
             self._check_attempt(number)
         if self.attempts:
             shapes.check_begun_run(self.about)
-
-
-RunLog = Log[RunState]
-
-
-def open_log(store: ObjectStore, name: str, *, exclusive: bool = True) -> RunLog:
-    """The log of the run `name`. A run that does not exist has no attempts."""
-    return Log(store, layout.run(name), RunState, exclusive=exclusive, check=RunState.check)

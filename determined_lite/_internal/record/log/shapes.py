@@ -111,6 +111,7 @@ _ENTRIES: Mapping[str, Shape] = {
     "purged": _IDS,
     "remove": {"about": _about},
     "clearing": {"by": or_none(having(HOLD))},
+    "removed": {},
 }
 
 _ABOUT_A_RUN: Shape = {"hparams": is_mapping, "seed": of(int)}
@@ -170,7 +171,9 @@ _batches = list_of(is_mapping)
 
 def check_entry(entry: dict[str, Any]) -> None:
     check(entry, EVERY_ENTRY)
-    check(entry, _ENTRIES.get(entry["type"], {}))
+    if entry["type"] not in _ENTRIES:
+        raise ValueError(f"its type is {entry['type']!r}")
+    check(entry, _ENTRIES[entry["type"]])
 
 
 def check_begun_run(about: dict[str, Any]) -> None:

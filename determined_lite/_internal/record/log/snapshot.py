@@ -16,7 +16,8 @@ class SnapshotEncoder:
     def __init__(self) -> None:
         self._pages: dict[tuple[str, int], tuple[list[Any], bytes]] = {}
 
-    def encode(self, length: int, state: dict[str, Any]) -> bytes:
+    def encode(self, length: int, state: dict[str, Any], version: int = codec.FIRST_FORMAT) -> bytes:
+        """`version` is the newest entry format, so that older releases skip the snapshot."""
         earlier, self._pages = self._pages, {}
         pieces = [b'{"length":%d,"state":{' % length]
         for number, (name, value) in enumerate(state.items()):
@@ -31,4 +32,5 @@ class SnapshotEncoder:
                 self._pages[name, start] = page
                 pieces += [b"," if start else b"[", page[1]]
             pieces.append(b"]")
-        return codec.wrap(b"".join([*pieces, b"}}"]))
+        pieces.append(b"}}" if version == codec.FIRST_FORMAT else b'},"format":%d}' % version)
+        return codec.wrap(b"".join(pieces), version)

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.log import append_log
-from determined_lite._internal.record.log.run_state import RunLog, RunState, open_log
-from determined_lite._internal.record.probe import probe_exclusive_writes
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.lease import configured_lease
+from determined_lite._internal.record.log.entries import Hold
+from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.preparation import probe_exclusive_writes
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, hydra
-from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.record.runs.hparams import Changes, describe, differences
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.storage.store import ObjectStore
@@ -36,6 +38,7 @@ class Request:
     name: str | None
     identity: Identity | None
     hparams: dict[str, Any]  # as stored
+    choose_base: Callable[[RunState], str | None]  # the checkpoint that the attempt expects to continue from
     resume: str = "auto"
     allow_changed_hparams: bool = False
     about: dict[str, Any] = dataclasses.field(default_factory=dict)  # further facts for RunState.about
@@ -65,7 +68,7 @@ class _Claimant:
         self._store = store
         self._request = request
         self._holder = Holder.current()
-        self._lease = heartbeat.configured_lease()
+        self._lease = configured_lease()
         self._exclusive = probe_exclusive_writes(store)
         if not self._exclusive:
             logger.warning(
@@ -78,7 +81,7 @@ class _Claimant:
         log = self._open(name)
         while True:
             self._check_named(name, log.state)
-            if log.state.attempts and self._is_held(name, log):
+            if log.state.attempts and self._is_held(log):
                 holder = Holder.stored(log.state.attempts[-1].holder)
                 raise errors.RunInUse(
                     f"Run {name!r} is live in {holder}. Stop that process, choose another name, or evict it "
@@ -90,7 +93,7 @@ class _Claimant:
 
     def _check_named(self, name: str, state: RunState) -> None:
         request = self._request
-        if request.resume == "must" and not state.resume_candidates():
+        if request.resume == "must" and not state.can_resume:
             lack = "has no checkpoint" if state.attempts else "does not exist"
             raise errors.RunNotFound(
                 f'resume="must", but run {name!r} {lack} in {self._store.url}. '
@@ -159,9 +162,9 @@ class _Claimant:
 
     def _continue_if_same(self, identity: Identity, name: str, log: RunLog) -> Claim | None:
         while not log.state.completed and not self._differences(identity, log.state):
-            if self._request.resume == "must" and not log.state.resume_candidates():
+            if self._request.resume == "must" and not log.state.can_resume:
                 break
-            if self._is_held(name, log):
+            if self._is_held(log):
                 logger.warning("Run %r is live in another process, so this one does not continue it.", name)
                 break
             if not log.state.completed and (claim := self._begin(name, log)):
@@ -172,7 +175,7 @@ class _Claimant:
         """A completed job is not trained again while another job of its process is unfinished."""
         for name, log in self._open_each(alike):
             state = log.state
-            if not state.completed or not state.resume_candidates() or self._differences(identity, state):
+            if not state.completed or not state.can_resume or self._differences(identity, state):
                 continue
             processes = {Holder.stored(attempt.holder) for attempt in state.attempts}
             for _, other in self._open_each(sweep):
@@ -249,37 +252,22 @@ class _Claimant:
         if not earlier:
             about["seed"] = int.from_bytes(os.urandom(4), "big") >> 1
 
-        def propose(state: RunState) -> append_log.Entry | None:
-            if state.removing is not None:
-                raise errors.RunExists(
-                    f"Run {name!r} is being removed from {self._store.url}, and cannot be continued. "
-                    "Finish that with `det-lite gc`, or choose another name."
-                )
-            if len(state.attempts) != earlier:
-                return None
-            return {
-                "type": "attempt",
-                "holder": self._holder._asdict(),
-                "lease": self._lease,
-                "base": next((commit.uuid for commit in state.resume_candidates() if commit.usable), None),
-                "about": {**about, **request.about},
-            }
-
-        if not log.append(propose):
+        hold = Hold(holder=self._holder._asdict(), lease=self._lease)
+        if not log.begin_attempt(earlier + 1, hold, request.choose_base, {**about, **request.about}):
             return None
         if changes:
             logger.warning("Run %r continues with changed hparams: %s", name, describe(changes))
         return Claim(name, log, earlier + 1, changes)
 
     def _open(self, name: str) -> RunLog:
-        return open_log(self._store, name, exclusive=self._exclusive)
+        return RunLog(self._store, name, exclusive=self._exclusive)
 
     def _open_each(self, names: list[str]) -> Iterator[tuple[str, RunLog]]:
         return ((name, log) for name in names if (log := self._open(name)).state.attempts)
 
-    def _is_held(self, name: str, log: RunLog) -> bool:
-        log.check_complete()  # a lost end would cost a lease of watching
-        return self._request.resume != "take_over" and heartbeat.is_held(log, name, self._holder)
+    def _is_held(self, log: RunLog) -> bool:
+        log.check_complete()  # If the `end` entry were missing, we would watch for a whole lease.
+        return self._request.resume != "take_over" and heartbeat.is_held(log, self._holder)
 
     def _was_restarted(self, state: RunState) -> bool:
         return self._holder.is_restart_of(Holder.stored(state.attempts[-1].holder))

@@ -1,25 +1,19 @@
-"""An attempt's sign of life, and judging by it whether a run is still held."""
+"""An attempt's heartbeat, and judging by it whether a process still holds the run."""
 
 import logging
-import os
 import time
 from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.lease import LeaseWatcher
 from determined_lite._internal.record.log import codec, shapes
-from determined_lite._internal.record.log.run_state import AttemptEntry, RunLog
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.log.run_state import AttemptEntry
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.util.variables import read_seconds
 
 logger = logging.getLogger(__name__)
-
-BEATS_PER_LEASE = 6
-
-
-def configured_lease() -> float:
-    return read_seconds(os.environ, "DET_LITE_LEASE_SECONDS", 30.0)
 
 
 def _key(run: str, attempt: int) -> str:
@@ -45,11 +39,21 @@ def seems_lost(attempt: AttemptEntry, heartbeat: dict[str, Any]) -> bool:
     return bool(time.time() - heartbeat.get("time", attempt.started) > 2 * attempt.lease)
 
 
-def is_held(log: RunLog, run: str, newcomer: Holder) -> bool:
-    """Whether a live process holds the run's last attempt. It can take one lease to tell.
+def attempt_state(log: RunLog, attempt: AttemptEntry) -> str:
+    """Its outcome, or else "running" or "lost"."""
+    if attempt.outcome:
+        return attempt.outcome
+    if attempt.number < len(log.state.attempts):
+        return "lost"
+    if not seems_lost(attempt, read_heartbeat(log.store, log.name, attempt.number)):
+        return "running"
+    # Its process may have recorded an outcome and left since the log was read.
+    log.refresh()
+    return next((now.outcome for now in log.state.attempts[attempt.number - 1 :]), None) or "lost"
 
-    Only a change of the heartbeat counts, so the machines' clocks need not agree.
-    """
+
+def is_held(log: RunLog, newcomer: Holder) -> bool:
+    """Whether a live process holds the run's last attempt. It can take one lease to tell."""
     attempt = log.state.attempts[-1]
     holder = Holder.stored(attempt.holder)
     running = holder.is_running_here()
@@ -58,16 +62,15 @@ def is_held(log: RunLog, run: str, newcomer: Holder) -> bool:
     if holder.job is not None and holder.job == newcomer.job and not running:
         return False
 
-    logger.warning("Run %r may be held by %s; watching for up to %g s.", run, holder, attempt.lease)
-    first = read_heartbeat(log.store, run, attempt.number)
-    deadline = time.monotonic() + attempt.lease
-    while time.monotonic() < deadline:
-        time.sleep(min(attempt.lease / BEATS_PER_LEASE, 0.5))
+    def is_over() -> bool:
+        return len(log.state.attempts) != attempt.number or bool(log.state.attempts[-1].end)
+
+    def read() -> object:
         log.refresh()
-        if len(log.state.attempts) != attempt.number:
-            return bool(log.state.attempts) and is_held(log, run, newcomer)
-        if log.state.attempts[-1].end or holder.is_running_here() is False:
-            return False
-        if read_heartbeat(log.store, run, attempt.number) != first:
-            return True
-    return False
+        return object() if is_over() else read_heartbeat(log.store, log.name, attempt.number)
+
+    logger.warning("Run %r may be held by %s; watching for up to %g s.", log.name, holder, attempt.lease)
+    is_renewed = LeaseWatcher(holder, attempt.lease, read).wait()
+    if is_over():
+        return bool(log.state.attempts) and is_held(log, newcomer)
+    return is_renewed

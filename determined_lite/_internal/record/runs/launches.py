@@ -7,9 +7,10 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.log.run_state import RunState, open_log
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat
-from determined_lite._internal.record.runs.holder import Holder
 from determined_lite._internal.record.runs.hparams import differences
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.storage.store import ObjectStore
@@ -57,7 +58,7 @@ def choose_run(
     _, prefix, new_prefix = launch.name_prefixes({})
     names = [name for name in store.list_names(layout.RUNS) if name.startswith(prefix)]
     names.sort(key=_serial, reverse=True)
-    states = [(name, open_log(store, name).state) for name in names if name not in taken]
+    states = [(name, RunLog(store, name).state) for name in names if name not in taken]
     own = [(name, state) for name, state in states if state.attempts and _was_launched_by(state, launch)]
     own.sort(key=lambda item: item[1].attempts[-1].started, reverse=True)
 
@@ -88,7 +89,7 @@ def near_match(store: ObjectStore, launch: Identity, besides: str) -> str | None
     if not names:
         return None
     name = max(names, key=_serial)
-    state = open_log(store, name).state
+    state = RunLog(store, name).state
     return name if state.checkpoints and not state.completed and _was_launched_by(state, launch) else None
 
 

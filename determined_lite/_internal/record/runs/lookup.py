@@ -1,4 +1,4 @@
-"""Finding runs and checkpoints from what people type."""
+"""Listing and opening the runs of a store, for processes that do not hold them."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,10 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint.catalog import Catalog
-from determined_lite._internal.record import layout, trackers
-from determined_lite._internal.record.log.run_state import RunLog, RunState, open_log
-from determined_lite._internal.record.manifest import read_manifest
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.store import ObjectStore, check_name
 
 Item = TypeVar("Item")
@@ -17,17 +15,15 @@ Result = TypeVar("Result")
 
 UNREADABLE = (errors.RecordCorrupt, errors.NewerFormat)
 
-_BUCKET_THREADS = 16
 _THREAD_NAME = "det-lite: side by side"
-_SHOWN_MATCHES = 5
 
 
 def for_each(store: ObjectStore, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Side by side on a bucket, where the time goes on waiting. Nested calls share one set of threads."""
     is_nested = threading.current_thread().name.startswith(_THREAD_NAME)
-    if store.local_root is not None or len(items) < 2 or is_nested:
+    if store.parallel_requests == 1 or len(items) < 2 or is_nested:
         return [work(item) for item in items]
-    pool = ThreadPoolExecutor(_BUCKET_THREADS, _THREAD_NAME)
+    pool = ThreadPoolExecutor(store.parallel_requests, _THREAD_NAME)
     try:
         return list(pool.map(work, items))
     finally:
@@ -36,10 +32,10 @@ def for_each(store: ObjectStore, work: Callable[[Item], Result], items: Sequence
 
 def run_names(store: ObjectStore) -> list[str]:
     """Removed runs are among them, since their logs stay."""
-    return sorted(name for name in store.list_names(layout.RUNS) if _is_name(name))
+    return sorted(name for name in store.list_names(layout.RUNS) if is_name(name))
 
 
-def _is_name(name: str) -> bool:
+def is_name(name: str) -> bool:
     try:
         return bool(check_name(name, "name"))
     except ValueError:
@@ -48,7 +44,7 @@ def _is_name(name: str) -> bool:
 
 def open_for_writing(store: ObjectStore, name: str) -> RunLog:
     """Looking before each append is right on every store, and needs no probe to be written."""
-    log = open_log(store, name, exclusive=False)
+    log = RunLog(store, name, exclusive=False)
     log.check_complete()
     return log
 
@@ -57,79 +53,3 @@ def tensorboard_folder(run: str, about: dict[str, object]) -> str:
     if trial := about.get("trial"):
         return layout.tensorboard(run.removesuffix(f"-trial-{trial}"), str(trial))
     return layout.tensorboard(run, "0")
-
-
-def find_run(store: ObjectStore, typed: str, *, half_removed: bool = False) -> tuple[str, RunLog]:
-    """By its name, its W&B id, or the start of its name. `half_removed` admits what a removal has left."""
-    name = trackers.resolve_run(store, check_name(typed, "run name"))
-    log = open_log(store, name)
-    if log.state.attempts or (half_removed and log.state.removing is not None):
-        return name, log
-    if log.state.removals:
-        raise errors.RunNotFound(f"Run {name!r} has been removed from {store.url}.")
-    matches = []
-    for name in run_names(store):
-        if name.startswith(typed) and (log := open_log(store, name)).state.attempts:
-            matches.append((name, log))
-            if len(matches) > _SHOWN_MATCHES:
-                break
-    if not matches:
-        raise errors.RunNotFound(
-            f"There is no run {typed!r} in {store.url}. Check --storage, or see `det-lite runs`."
-        )
-    if len(matches) > 1:
-        raise _ambiguous(typed, "run", [name for name, _ in matches])
-    return matches[0]
-
-
-def find_checkpoint(store: ObjectStore, typed: str) -> str:
-    """The id for an id, the start of one, `RUN@STEP` or `RUN@latest`."""
-    run, at, step = typed.rpartition("@")
-    if at:
-        name, log = find_run(store, run, half_removed=True)
-        return _checkpoint_at(name, log.state, step)
-    if read_manifest(store, typed) is not None:
-        return typed
-    catalog, matches = Catalog(store), []
-    for file in sorted(store.list_names(layout.manifest(typed).rpartition("/")[0])):
-        uuid = file.removesuffix(".json")
-        if uuid.startswith(typed) and _is_name(uuid) and _is_committed(catalog, uuid):
-            matches.append(uuid)
-            if len(matches) > _SHOWN_MATCHES:
-                break
-    if len(matches) > 1:
-        raise _ambiguous(typed, "checkpoint", matches)
-    if not matches and not any(store.list_names(typed)):  # Determined's have no manifest
-        raise errors.CheckpointNotFound(
-            f"There is no checkpoint {typed!r} in {store.url}. Give an id, RUN@STEP or RUN@latest; "
-            "`det-lite checkpoints RUN` lists a run's."
-        )
-    return matches[0] if matches else typed
-
-
-def _checkpoint_at(run: str, state: RunState, step: str) -> str:
-    if step != "latest" and not step.isdecimal():
-        raise ValueError(f"After the @ comes a step or 'latest', not {step!r}.")
-    commits = list(state.checkpoints.values())
-    found = commits[-1:] if step == "latest" else [commit for commit in commits if commit.step == int(step)]
-    if not found:
-        where = "" if step == "latest" else f" at step {step}. `det-lite checkpoints RUN` lists them"
-        raise errors.CheckpointNotFound(f"Run {run!r} has no checkpoint{where}.")
-    if len(found) > 1:
-        raise _ambiguous(f"{run}@{step}", "checkpoint", [commit.uuid for commit in found])
-    return found[0].uuid
-
-
-def _is_committed(catalog: Catalog, uuid: str) -> bool:
-    try:
-        catalog.manifest(uuid)
-    except errors.CheckpointNotFound:
-        return False
-    except errors.CheckpointCorrupt:
-        pass  # Whoever uses it is told.
-    return True
-
-
-def _ambiguous(typed: str, what: str, matches: Sequence[str]) -> ValueError:
-    shown = ", ".join(matches[:_SHOWN_MATCHES]) + ", ..." * (len(matches) > _SHOWN_MATCHES)
-    return ValueError(f"{typed!r} fits more than one {what}: {shown}. Say which.")

@@ -1,25 +1,8 @@
-"""Asking a run to stop through its log, and a supervisor's look-out for that."""
+"""How a supervisor learns that somebody has asked its run to stop."""
 
-from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.run_state import AttemptEntry, RunLog, RunState, open_log
-from determined_lite._internal.record.runs.holder import Holder
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
-
-
-def may_go_on(attempt: AttemptEntry) -> bool:
-    """Whether it is live, or a supervisor or scheduler may follow it with another."""
-    return attempt.outcome not in ("completed", "cancelled")
-
-
-def request_stop(log: RunLog) -> None:
-    """Address the last attempt. If that has failed or was preempted, this forbids its automatic restart."""
-
-    def propose(state: RunState) -> Entry | None:
-        if state.attempts and may_go_on(last := state.attempts[-1]) and not last.stop_requested:
-            return {"type": "stop", "attempt": last.number}
-        return None
-
-    log.append(propose)
 
 
 class StopLookout:
@@ -33,7 +16,7 @@ class StopLookout:
     def is_asked(self, storage: str, run: str, attempt: int) -> bool:
         """Whether the launch that has begun this attempt should end. One thread at a time may ask."""
         if self._log is None or self._run != (storage, run):
-            self._log = open_log(open_store(storage), run)
+            self._log = RunLog(open_store(storage), run)
             self._run, self._first_attempt = (storage, run), attempt
         self._log.refresh()
         attempts = self._log.state.attempts
@@ -42,7 +25,7 @@ class StopLookout:
         # Asked while the job waited in the scheduler's queue. A start by hand overrules such a request.
         return any(
             entry.stop_requested
-            and may_go_on(entry)
+            and entry.may_go_on
             and Holder.current().is_restart_of(Holder.stored(entry.holder))
             for entry in attempts[: self._first_attempt - 1][-1:]
         )

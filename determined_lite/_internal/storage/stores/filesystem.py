@@ -114,6 +114,10 @@ def remove_tree(path: pathlib.Path) -> None:
 
 class FilesystemStore(ObjectStore):
     local_root: pathlib.Path
+    # A copy costs as much as a write, and a link would share the original's damage.
+    server_side_copy = False
+    visibility_lag = 60.0
+    parallel_requests = 1
 
     def __init__(self, root: str | os.PathLike[str], temp_dir: str | None = None) -> None:
         self.temp_dir = temp_dir

@@ -8,6 +8,8 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
+import xxhash
+
 from determined_lite import errors
 from determined_lite._internal.storage.parallel import Task
 from determined_lite._internal.storage.paths import parents_of
@@ -59,6 +61,30 @@ def download(store: ObjectStore, prefix: str, entries: Iterable[FileEntry], fold
     paths = [entry.path for entry in entries]
     _make_folders(folder, parents_of(paths) | {path for path in paths if path.endswith("/")})
     _read(store, prefix, files, folder)
+
+
+def read_verified(store: ObjectStore, prefix: str, entry: FileEntry) -> bytes:
+    """One small file, checked as by `verify`."""
+    try:
+        data = store.get(f"{prefix}/{entry.path}")
+    except errors.ObjectNotFound:
+        raise _corrupt(prefix, entry, "is missing") from None
+    verify_content(prefix, entry, data)
+    return data
+
+
+def verify_content(prefix: str, entry: FileEntry, data: bytes | memoryview) -> None:
+    _check_size(prefix, entry, len(data))
+    if entry.digest is not None:
+        _check_digest(prefix, entry, xxhash.xxh3_128_hexdigest(data))
+
+
+def versions_if_known(store: ObjectStore, prefix: str) -> dict[str, str]:
+    """Without the versions, files are uploaded again instead of copied. That is no reason to fail."""
+    try:
+        return store.versions(prefix)
+    except errors.StorageError:
+        return {}
 
 
 def _corrupt(prefix: str, entry: FileEntry, problem: str) -> errors.CheckpointCorrupt:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from determined_lite._internal.backends.base import Options
+from determined_lite._internal.checkpoint.async_save import SaveHandle
 from determined_lite._internal.checkpoint.catalog import Catalog, Located
-from determined_lite._internal.checkpoint.files import CheckpointWriter
-from determined_lite._internal.checkpoint.save_handle import SaveHandle
+from determined_lite._internal.checkpoint.files import FileWriter
 from determined_lite._internal.checkpoint.warm_start import as_path, locate_path
 from determined_lite._internal.stopping.fault_injection import VARIABLE, FaultInjection
 from determined_lite._internal.stopping.interruptions import StopReason
@@ -21,12 +21,14 @@ from determined_lite.core._preempt import PreemptContext
 
 
 def context_types() -> tuple[type[PreemptContext], type[CheckpointContext]]:
-    rehearsing = os.environ.get(VARIABLE)
-    return (RehearsedPreempt, RehearsedCheckpoints) if rehearsing else (PreemptContext, CheckpointContext)
+    is_checked = os.environ.get(VARIABLE)
+    return (
+        (_InterruptedPreempt, _InterruptedCheckpoints) if is_checked else (PreemptContext, CheckpointContext)
+    )
 
 
 def confined(options: Options) -> Options:
-    """The chief's options. In a rehearsal the run must begin in empty storage, and write to no other."""
+    """The chief's options. Under check-resume the run must begin in empty storage, and write to no other."""
     if not os.environ.get(VARIABLE):
         return options
     warm_start = options.warm_start and _private_copy(options.warm_start, options.storage)
@@ -47,34 +49,34 @@ def _private_copy(warm_start: str, storage: Any) -> str:
     return str(copy)
 
 
-class RehearsedPreempt(PreemptContext):
+class _InterruptedPreempt(PreemptContext):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._rehearsal = FaultInjection.received()
+        self._injection = FaultInjection.received()
         self._questions = 0
 
     def should_preempt(self, auto_ack: bool = True) -> bool:
         self._questions += 1
-        if self._questions == self._rehearsal.cues.should_preempt:
+        if self._questions == self._injection.targets.should_preempt:
             self._interruptions.request_stop(StopReason.SUPERVISOR)
         return super().should_preempt(auto_ack)
 
     def close(self) -> None:
         super().close()
         if self._groups.world.rank == 0:
-            self._rehearsal.note_calls("should_preempt", self._questions)
+            self._injection.note_calls("should_preempt", self._questions)
 
 
-class RehearsedCheckpoints(CheckpointContext):
+class _InterruptedCheckpoints(CheckpointContext):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._rehearsal = FaultInjection.received()
+        self._injection = FaultInjection.received()
         self._questions = self._begun = 0
 
     def is_due(self, seconds: float) -> bool:
         super().is_due(seconds)
         self._questions += 1
-        return self._questions == self._rehearsal.cues.is_due
+        return self._questions == self._injection.targets.is_due
 
     def save(
         self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None = None
@@ -83,7 +85,7 @@ class RehearsedCheckpoints(CheckpointContext):
         return super().save(state, steps_completed, metadata)
 
     @contextlib.contextmanager
-    def _writing(self, method: str, shard: bool) -> Iterator[CheckpointWriter]:
+    def _writing(self, method: str, shard: bool) -> Iterator[FileWriter]:
         self._count_checkpoint()
         with super()._writing(method, shard) as writer:
             yield writer
@@ -92,8 +94,8 @@ class RehearsedCheckpoints(CheckpointContext):
         if self._groups.world.rank != 0:
             return
         self._begun += 1
-        self._rehearsal.note_calls("checkpoint", self._begun)
-        if self._begun == self._rehearsal.cues.checkpoint:
+        self._injection.note_calls("checkpoint", self._begun)
+        if self._begun == self._injection.targets.checkpoint:
             # What the next attempt finds must not depend on how fast the background threads were.
             self.wait()
             self._backend.flush()
@@ -102,4 +104,4 @@ class RehearsedCheckpoints(CheckpointContext):
     def _finish_saves(self) -> None:
         super()._finish_saves()
         if self._groups.world.rank == 0:
-            self._rehearsal.note_calls("is_due", self._questions)
+            self._injection.note_calls("is_due", self._questions)

@@ -1,4 +1,4 @@
-"""Letting several users keep runs in one folder."""
+"""Preparing a store for runs: trying it out, and letting several users share one folder."""
 
 import contextlib
 import pathlib
@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterable
 
 from determined_lite._internal.record import layout, trackers
+from determined_lite._internal.record.log import codec
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.storage.stores import filesystem
 
@@ -40,3 +41,12 @@ def make_with_mode(folder: pathlib.Path, mode: int) -> None:
             folder.mkdir()
             filesystem.sync_folder(folder.parent)
             folder.chmod(mode)
+
+
+def probe_exclusive_writes(store: ObjectStore) -> bool:
+    """Check that `store` can be written and read, and tell whether it honours create-only puts."""
+    share_folders(store)
+    probe = codec.encode({"purpose": "shows that this storage can be written and read"})
+    store.put(layout.PROBE, probe)
+    store.get(layout.PROBE)
+    return not store.create(layout.PROBE, probe)

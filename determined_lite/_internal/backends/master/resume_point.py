@@ -1,0 +1,111 @@
+"""The checkpoints of a trial that a master knows, in the order in which to try them."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.backends.master.errors import (
+    APIException,
+)
+from determined_lite._internal.backends.master.session import Session, is_unknown_call
+from determined_lite._internal.checkpoint.read import CheckpointReader
+from determined_lite._internal.checkpoint.resume_point import ResumePoints
+from determined_lite._internal.checkpoint.warm_start import pin
+from determined_lite._internal.record.log.entries import Kind
+from determined_lite._internal.record.manifest import read_manifest
+from determined_lite._internal.state import file_format
+from determined_lite._internal.util.cluster_info import ClusterInfo
+
+# Telling a checkpoint's kind costs a request to storage, so resume() looks no further back than this.
+_MOST_FALLBACKS = 20
+
+
+class MasterResumePoints(ResumePoints):
+    def __init__(
+        self, reader: CheckpointReader, info: ClusterInfo, session: Session, on_change: Callable[[int], None]
+    ) -> None:
+        """`on_change` is given the step if `resume()` loads another checkpoint than the master chose."""
+        super().__init__(reader)
+        # What this attempt has done, oldest first. The master's list may be behind.
+        self.committed: list[str] = []
+        self.deleted: set[str] = set()
+        self._info = info
+        self._latest = info.latest_checkpoint
+        self._session = session
+        self._on_change = on_change
+
+    def choose_warm_start(self, argument: str | None) -> str | None:
+        """The experiment's source checkpoint or else ours, while the trial has none of its own."""
+        if self._latest is None:
+            return argument and pin(self.reader.catalog, argument, self._info.run_name)
+        searcher = self._info.trial._config.get("searcher") or {}
+        if searcher.get("source_checkpoint_uuid") == self._latest:
+            return self._latest
+        if searcher.get("source_trial_id") and (listed := self._listed()) is not None:
+            return None if any(each["uuid"] == self._latest for each in listed) else self._latest
+        return None
+
+    def use_warm_start(self, warm_start: str | None) -> None:
+        self.reader.warm_start = warm_start
+        if warm_start is not None:
+            self._latest = None
+
+    def own(self, kind: Kind | None = None) -> list[str]:
+        of_kind = (uuid for uuid in self._history() if kind is None or self.kind_of(uuid) in (kind, None))
+        return list(itertools.islice(of_kind, _MOST_FALLBACKS))
+
+    def latest(self) -> str | None:
+        """The master's choice, unless that is damaged and an older checkpoint is not."""
+        if self._latest is None:
+            return self.reader.warm_start
+        if not self._was_deleted_earlier(self._latest):
+            with contextlib.suppress(errors.CheckpointCorrupt):
+                return self.newest_whole([self._latest])
+        older = [uuid for uuid in self._history() if uuid != self._latest and uuid not in self.committed]
+        with contextlib.suppress(errors.CheckpointCorrupt):
+            return (
+                self.newest_whole([uuid for uuid in older if not self._was_deleted_earlier(uuid)])
+                or self._latest
+            )
+        return self._latest  # Restoring it will fail, where None would start the trial over.
+
+    def note_resumed(self, uuid: str | None) -> None:
+        if uuid is not None and uuid != self._latest:
+            self._on_change(self.reader.locate(uuid).manifest.metadata.get("steps_completed") or 0)
+
+    def kind_of(self, uuid: str) -> Kind | None:
+        """None if it is too damaged to tell."""
+        try:
+            manifest = self.reader.catalog.manifest(uuid)
+        except (errors.CheckpointCorrupt, errors.CheckpointNotFound):
+            return None
+        # A checkpoint that was copied here has left its manifest behind.
+        unlisted = {entry.path for entry in manifest.files if entry.digest is None}
+        return "state" if {file_format.INDEX_FILE, file_format.rank_file(0)} <= unlisted else manifest.kind
+
+    def _history(self) -> list[str]:
+        """The trial's checkpoints, the best to resume from first."""
+        whole = [each for each in self._listed() or [] if each.get("state") == "STATE_COMPLETED"]
+        # The master chose before the container started, and a process may have restarted inside it since.
+        since = [each["uuid"] for each in whole if each.get("allocationId") == self._info.allocation_id]
+        uuids = [*reversed(self.committed), *since, self._latest, *(each["uuid"] for each in whole)]
+        return [uuid for uuid in dict.fromkeys(uuids) if uuid and uuid not in self.deleted]
+
+    def _listed(self) -> list[dict[str, Any]] | None:
+        path = f"/trials/{self._info.trial.trial_id}/checkpoints"
+        try:
+            reply = self._session.call("GET", f"{path}?sortByAttr=SORT_BY_END_TIME&orderBy=ORDER_BY_DESC")
+        except APIException as error:
+            if not is_unknown_call(error):
+                raise
+            return [] if error.status_code == 404 else None
+        return reply.get("checkpoints")
+
+    def _was_deleted_earlier(self, uuid: str) -> bool:
+        """The process that deleted it may have died before it told the master."""
+        with contextlib.suppress(errors.RecordCorrupt):
+            manifest = read_manifest(self.reader.catalog.store, uuid)
+            return uuid not in self.deleted and manifest is not None and manifest.stage == "deleted"
+        return False

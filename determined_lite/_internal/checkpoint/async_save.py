@@ -1,0 +1,67 @@
+"""The thread that stores one `save()`, and the script's handle on it."""
+
+import threading
+import traceback
+from collections.abc import Callable
+
+
+class SaveHandle:
+    """A checkpoint that is being written behind the training loop."""
+
+    def __init__(self, uuid: str, wait: Callable[[], None]) -> None:
+        self._uuid = uuid
+        self._wait = wait
+
+    @property
+    def uuid(self) -> str:
+        """The checkpoint's id, the same on every rank. It can be restored once it is committed."""
+        return self._uuid
+
+    def wait(self) -> None:
+        """Block until the checkpoint is committed. Raises if it could not be."""
+        self._wait()
+
+    def __repr__(self) -> str:
+        return f"SaveHandle(uuid={self._uuid!r})"
+
+
+class AsyncSave:
+    """One save on a thread of its own."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.error: BaseException | None = None
+        self.reported = False
+        self._work = [work]  # taken by whoever does it, so that a handle does not keep the snapshot
+        self._started = False
+        self._ended = threading.Event()
+        # A daemon, so that an interrupted wait can still end the process.
+        self._thread = threading.Thread(target=self._run, name="det-lite: save", daemon=True)
+
+    def start(self) -> None:
+        try:
+            self._thread.start()
+        except RuntimeError:  # The thread limit is reached, or Python 3.12 and later is exiting.
+            self._run()
+        self._started = True
+
+    def finish(self) -> None:
+        if not self._started:  # A signal's exception left start(), before or after the thread began.
+            self._run()
+        # An interrupted Thread.join() takes the thread for ended, so the long wait is on the event.
+        self._ended.wait()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            work = self._work.pop()
+        except IndexError:
+            return
+        try:
+            work()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            self.error = error
+        finally:
+            del work  # An error's traceback keeps this frame.
+            self._ended.set()

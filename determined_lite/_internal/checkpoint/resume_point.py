@@ -1,0 +1,238 @@
+"""Choosing the checkpoint that an attempt continues from.
+
+A script continues in one of two ways. `resume()` loads the newest checkpoint that `save()` made, and
+`latest_checkpoint` names the newest of any kind. Both skip damaged checkpoints, and fall back to the warm
+start only if the run has none to offer. An attempt begins by expecting the first way, and corrects the
+log when the script shows its choice, because the metric history rolls back to that checkpoint.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from determined_lite import errors
+from determined_lite._internal.checkpoint import warm_start
+from determined_lite._internal.checkpoint.read import CheckpointReader
+from determined_lite._internal.ranks.group import Group, Solo
+from determined_lite._internal.record.log.entries import Kind
+from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.record.run_log import AttemptLog
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def candidates(state: RunState, kind: Kind | None = None) -> list[Commit]:
+    """Newest first. Damaged ones are tried again, because somebody may have repaired them."""
+    commits = reversed(state.checkpoints.values())
+    return [commit for commit in commits if not commit.partial and kind in (None, commit.kind)]
+
+
+def expected(state: RunState) -> Commit | None:
+    """What the next attempt will continue from, as far as the log can tell."""
+    usable = [commit for commit in candidates(state) if commit.usable]
+    return next((commit for commit in usable if commit.kind == "state"), usable[0] if usable else None)
+
+
+def expected_id(state: RunState) -> str | None:
+    return commit.uuid if (commit := expected(state)) else None
+
+
+class Start(NamedTuple):
+    uuid: str | None = None
+    step: int | None = None
+
+
+class ResumePoints:
+    """The choice among a fixed list. Subclasses take the list from a run's log or from a master."""
+
+    def __init__(self, reader: CheckpointReader, newest_first: Sequence[str] = ()) -> None:
+        self.reader = reader
+        self._fixed = list(newest_first)
+
+    def own(self, kind: Kind | None = None) -> list[str]:
+        """The run's checkpoints, the best to continue from first."""
+        return self._fixed
+
+    def start(self) -> Start:
+        """What this attempt is expected to continue from. Nothing is verified yet."""
+        for uuid in (*self.own("state"), *self.own("files")):
+            with contextlib.suppress(errors.Error):
+                return Start(uuid, self.reader.metadata(uuid).get("steps_completed"))
+        return Start()
+
+    def for_resume(self) -> tuple[list[str], str | None]:
+        """The checkpoints that `resume()` should try, and else the warm start that it should load."""
+        own = self.own("state")
+        return own, None if own else self.reader.warm_start
+
+    def latest(self) -> str | None:
+        """The value of `latest_checkpoint`."""
+        return self.newest_whole(self.own()) or self.reader.warm_start
+
+    def newest_whole(self, uuids: Sequence[str]) -> str | None:
+        return self.first_good(uuids, self.reader.verify)[0] if uuids else None
+
+    def first_good(
+        self, uuids: Sequence[str], read: Callable[[str], T], group: Group | None = None
+    ) -> tuple[str, T]:
+        """The first checkpoint that `read` accepts. It must fail alike on all ranks of `group`."""
+        problems = []
+        for uuid in uuids:
+            try:
+                return uuid, read(uuid)
+            except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
+                problems.append(error)
+                (group or Solo()).run_on_chief(
+                    "skipping a checkpoint", functools.partial(self._skip, uuid, error)
+                )
+        raise errors.CheckpointCorrupt(
+            f"Every checkpoint of this run is damaged ({len(problems)} tried), and it will not silently "
+            f"start over. Restore the files in {self.reader.catalog.store.url}, or use a new run name. "
+            f"The newest: {problems[0]}"
+        )
+
+    def note_resumed(self, uuid: str | None) -> None:
+        """`resume()` has loaded this checkpoint of the run, or none."""
+
+    def note_read(self, uuid: str) -> None:
+        """The script has restored or downloaded this checkpoint, perhaps to continue from it."""
+
+    def _skip(self, uuid: str, error: Exception) -> None:
+        logger.warning("CHECKPOINT %s IS DAMAGED, and the one before it is tried instead: %s", uuid, error)
+
+
+class RunResumePoints(ResumePoints):
+    """The chief's choice among the checkpoints in a run's log. It is logged as the attempt's base."""
+
+    def __init__(
+        self, reader: CheckpointReader, attempt: AttemptLog, on_change: Callable[[], None], *, required: bool
+    ) -> None:
+        """`on_change` is called when the base changes. `required` is true under `resume="must"`."""
+        super().__init__(reader)
+        self._attempt = attempt
+        self._log = attempt.log
+        self._on_change = on_change
+        self._required = required
+        self._latest = self.own()  # as the attempt began
+        self._read: set[str] = set()
+        self._resume_was_called = self._is_settled = False
+
+    def own(self, kind: Kind | None = None) -> list[str]:
+        with self._log.lock:
+            return [commit.uuid for commit in candidates(self._log.state, kind)]
+
+    def start(self) -> Start:
+        return Start(base.uuid, base.step) if (base := self._attempt.entry.base) else Start()
+
+    def latest_unverified(self) -> Start:
+        """What `latest_checkpoint` will name, unless that turns out to be damaged."""
+        with self._log.lock:
+            usable = (commit for commit in candidates(self._log.state) if commit.usable)
+            return next((Start(commit.uuid, commit.step) for commit in usable), Start())
+
+    def describe_start(self) -> str:
+        start, latest = self.start(), self.latest_unverified()
+        if start.uuid is None:
+            return f"starting from {self.reader.warm_start or 'the beginning'}"
+        action = "starting" if start.step is None else f"resuming at step {start.step}"
+        if latest.uuid in (start.uuid, None):
+            return f"{action} from checkpoint {start.uuid}"
+        return (
+            f"{action} from checkpoint {start.uuid}. latest_checkpoint is the newer {latest.uuid} "
+            f"(step {latest.step}), which holds the script's own files"
+        )
+
+    def use_warm_start(self, source: str | None, *, is_pinned: bool) -> None:
+        """A checkpoint of files does not replace the warm start, since `resume()` cannot load it."""
+        if self._log.state.checkpoints and not self.own():
+            logger.warning(
+                "RUN %r STARTS OVER: each of its checkpoints has been partly deleted.", self._log.name
+            )
+        if source is None or self.own("state"):
+            return
+        self.reader.warm_start = source
+        try:
+            if not is_pinned:
+                self.reader.warm_start = warm_start.pin(self.reader.catalog, source, self._log.name)
+        except (errors.CheckpointNotFound, errors.CheckpointCorrupt):
+            if not self.own():
+                raise
+
+    def for_resume(self) -> tuple[list[str], str | None]:
+        own, source = super().for_resume()
+        if self._required and not own:
+            raise errors.RunNotFound(
+                f'resume="must", but run {self._log.name!r} has no checkpoint that save() made, so '
+                "resume() would start anew. Read ctx.info.latest_checkpoint with restore_path(), or use "
+                'resume="auto".'
+            )
+        return own, source
+
+    def latest(self) -> str | None:
+        newest = self.newest_whole(self._latest)
+        if newest is not None and not (self._is_settled or self._resume_was_called):
+            self._set_base(newest)  # A script that asks will probably continue from the answer.
+        return newest or self.reader.warm_start
+
+    def note_resumed(self, uuid: str | None) -> None:
+        self._resume_was_called = True
+        if uuid is not None:
+            self._is_settled = True
+            self._set_base(uuid)
+        elif not self._is_settled and not self._read and (base := self._attempt.entry.base):
+            logger.warning(
+                "Run %r starts at step 0 after all: resume() loads only what save() made, and checkpoint %s "
+                "(step %s) holds the script's own files.",
+                self._log.name,
+                base.uuid,
+                base.step,
+            )
+            self._set_base(None)
+
+    def note_read(self, uuid: str) -> None:
+        if uuid in self._log.state.checkpoints and not self._is_settled:
+            self._read.add(uuid)
+            if [uuid] == self._latest[:1]:
+                self._set_base(uuid)
+
+    def settle(self) -> None:
+        """By its first save, a script has shown which checkpoint it continues from, if any."""
+        if self._is_settled:
+            return
+        base = self._attempt.entry.base
+        if restored := next((uuid for uuid in self.own() if uuid in self._read), None):
+            self._set_base(restored)
+        elif base is not None and not self._read:
+            logger.warning(
+                "RUN %r HAS STARTED OVER: the script saves without having restored checkpoint %s "
+                "(step %s). That checkpoint is now pinned, and the earlier metrics are set aside. "
+                "To continue a run, call ctx.checkpoint.resume(), or restore ctx.info.latest_checkpoint. "
+                "get_cluster_info() has it only under `det-lite run`.",
+                self._log.name,
+                base.uuid,
+                base.step,
+            )
+            self._pin_newest()
+            self._set_base(None)
+        self._is_settled = True
+
+    def _pin_newest(self) -> None:
+        with self._log.lock:
+            newest = {
+                commit.kind: commit.uuid for commit in self._log.state.checkpoints.values() if commit.usable
+            }
+        for uuid in newest.values():
+            with contextlib.suppress(errors.CheckpointNotFound, errors.CheckpointCorrupt):
+                self.reader.catalog.pin(uuid, f"ignored by attempt {self._attempt.number}")
+
+    def _skip(self, uuid: str, error: Exception) -> None:
+        super()._skip(uuid, error)
+        self._attempt.mark_damaged(uuid)
+
+    def _set_base(self, uuid: str | None) -> None:
+        if self._attempt.set_base(uuid):
+            self._on_change()

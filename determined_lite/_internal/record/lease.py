@@ -1,0 +1,54 @@
+"""Judging whether the holder of a lease is alive. Runs, search workers and collectors all hold leases."""
+
+import os
+import time
+from collections.abc import Callable
+
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.util.variables import read_seconds
+
+RENEWALS_PER_LEASE = 6
+_LONGEST_POLL = 0.5
+
+
+def configured_lease() -> float:
+    return read_seconds(os.environ, "DET_LITE_LEASE_SECONDS", 30.0)
+
+
+class LeaseWatcher:
+    """Only a change in what `read` returns counts as a renewal, so the machines' clocks need not agree."""
+
+    def __init__(
+        self,
+        holder: Holder,
+        seconds: float,
+        read: Callable[[], object],
+        earlier: tuple[object, float] | None = None,
+    ) -> None:
+        """`earlier` is what `read` has returned before, and when on the monotonic clock."""
+        self._holder = holder
+        self._seconds = seconds
+        self._read = read
+        self._seen = earlier
+        self._checked = -float("inf")
+        self._is_renewed = False
+
+    def poll(self, interval: float | None = None) -> bool | None:
+        """Whether the lease is held, or None while that is unknown. It reads at most once in `interval`."""
+        if self._holder.is_running_here() is False:
+            return False
+        now = time.monotonic()
+        if now - self._checked >= (self._seconds / RENEWALS_PER_LEASE if interval is None else interval):
+            value, self._checked = self._read(), now
+            if self._seen is None or value != self._seen[0]:
+                self._is_renewed, self._seen = self._seen is not None, (value, now)
+        assert self._seen is not None
+        if self._checked - self._seen[1] >= self._seconds:
+            return False
+        return self._is_renewed or None
+
+    def wait(self) -> bool:
+        """Whether the lease is held. It can take one lease to tell."""
+        while (is_held := self.poll(interval=0)) is None:
+            time.sleep(min(self._seconds / RENEWALS_PER_LEASE, _LONGEST_POLL))
+        return is_held

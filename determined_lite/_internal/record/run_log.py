@@ -1,0 +1,266 @@
+"""A run's log, with one method for each kind of entry. No other module writes to it.
+
+Each method decides on the replayed state. If another process appends first, it reads that entry and
+decides again, so an entry always follows the state that it was decided on.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.log import entries
+from determined_lite._internal.record.log.append_log import Log
+from determined_lite._internal.record.log.entries import Kind, RunEntry
+from determined_lite._internal.record.log.run_state import AttemptEntry, RunState
+from determined_lite._internal.storage.store import ObjectStore
+
+Proposal = Callable[[RunState], RunEntry | None]
+Condition = Callable[[RunState], bool]
+# Given what is known about a run, it returns the fields to set.
+AboutChange = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class RunLog(Log[RunState]):
+    """The entries that any process may write. A run that does not exist has no attempts."""
+
+    def __init__(self, store: ObjectStore, name: str, *, exclusive: bool = True) -> None:
+        self.name = name
+        super().__init__(
+            store,
+            layout.run(name),
+            RunState,
+            exclusive=exclusive,
+            check=RunState.check,
+            formats=entries.FORMATS,
+        )
+
+    def begin_attempt(
+        self,
+        number: int,
+        hold: entries.Hold,
+        choose_base: Callable[[RunState], str | None],
+        about: dict[str, Any],
+    ) -> bool:
+        """False if another process has begun attempt `number` first."""
+
+        def propose(state: RunState) -> entries.Attempt | None:
+            if state.removing is not None:
+                raise errors.RunExists(
+                    f"Run {self.name!r} is being removed from {self.store.url}, and cannot be continued. "
+                    "Finish that with `det-lite gc`, or choose another name."
+                )
+            if len(state.attempts) + 1 != number:
+                return None
+            return {"type": "attempt", **hold, "base": choose_base(state), "about": about}
+
+        return self.append(propose)
+
+    def end_attempt(self, number: int, end: dict[str, Any]) -> None:
+        """Record the outcome of an attempt whose process died. It changes no outcome that is recorded."""
+        entry = entries.End(type="end", attempt=number, end=end)
+        self._append_if(lambda state: len(state.attempts) == number and not state.attempts[-1].end, entry)
+
+    def request_stop(self) -> None:
+        """Ask the last attempt to stop. If it has failed or was preempted, this forbids its restart."""
+
+        def propose(state: RunState) -> entries.Stop | None:
+            if state.attempts and (last := state.attempts[-1]).may_go_on and not last.stop_requested:
+                return {"type": "stop", "attempt": last.number}
+            return None
+
+        self.append(propose)
+
+    def update_about(self, change: AboutChange) -> None:
+        self.append(_about_proposal(change))
+
+    def change_pins(self, uuid: str, change: Callable[[list[str]], list[str]]) -> None:
+        def propose(state: RunState) -> entries.Pins | None:
+            if uuid not in state.checkpoints:
+                raise errors.CheckpointNotFound(f"Checkpoint {uuid} has just been deleted.")
+            before = list(state.checkpoints[uuid].pins)
+            after = change(before)
+            return None if after == before else {"type": "pins", "uuid": uuid, "pins": after}
+
+        self.append(propose)
+
+    def trim(self, uuid: str, size: int) -> None:
+        self.append(lambda _: entries.Trim(type="trim", uuid=uuid, size=size))
+
+    def delete(self, choose: Callable[[RunState], Sequence[str]], by: "AttemptLog | None" = None) -> None:
+        """With `by`, nothing is deleted once that attempt has been replaced."""
+
+        def propose(state: RunState) -> entries.Delete | None:
+            uuids = [uuid for uuid in choose(state) if uuid in state.checkpoints]
+            return {"type": "delete", "uuids": uuids} if uuids else None
+
+        self.append(by.fenced(propose) if by else propose)
+
+    def note_purged(self, gone: Container[str]) -> None:
+        def propose(state: RunState) -> entries.Purged | None:
+            uuids = [uuid for uuid in state.deleting if uuid in gone]
+            return {"type": "purged", "uuids": uuids} if uuids else None
+
+        self.append(propose)
+
+    def abandon(self, saves: Container[str]) -> None:
+        """From here on these saves cannot be committed, even if their attempt is still alive."""
+
+        def propose(state: RunState) -> entries.Abandon | None:
+            uuids = [uuid for uuid in state.intents if uuid in saves]
+            return {"type": "abandon", "uuids": uuids} if uuids else None
+
+        self.append(propose)
+
+    def begin_removal(self, condition: Condition) -> bool:
+        def propose(state: RunState) -> entries.Remove | None:
+            about = {"trial": state.about.get("trial")}
+            return {"type": "remove", "about": about} if condition(state) else None
+
+        return self.append(propose)
+
+    def set_clearing(self, by: entries.Hold | None, condition: Condition) -> bool:
+        return self._append_if(condition, entries.Clearing(type="clearing", by=by))
+
+    def finish_removal(self, condition: Condition) -> None:
+        self._append_if(condition, entries.Removed(type="removed"))
+
+    def _append_if(self, condition: Condition, entry: RunEntry) -> bool:
+        return self.append(lambda state: entry if condition(state) else None)
+
+
+class AttemptLog:
+    """The entries that only a run's live attempt may write. Each raises `Superseded` for any other."""
+
+    def __init__(self, log: RunLog, number: int, on_superseded: Callable[[Exception], None]) -> None:
+        self.log = log
+        self.number = number
+        self._on_superseded = on_superseded
+        self._removals = log.state.removals
+        self._entry = log.state.attempts[number - 1]
+
+    @property
+    def entry(self) -> AttemptEntry:
+        """What the log says of this attempt, or last said before the run was removed."""
+        if self.log.state.removals == self._removals:
+            self._entry = self.log.state.attempts[self.number - 1]
+        return self._entry
+
+    def set_base(self, uuid: str | None) -> bool:
+        """Record the checkpoint that this attempt continues from. False if the log says so already."""
+
+        def propose(state: RunState) -> entries.Base | None:
+            if uuid is not None and uuid not in state.checkpoints:
+                return None
+            is_repaired = uuid is not None and state.checkpoints[uuid].damaged
+            if uuid == (self.entry.base and self.entry.base.uuid) and not is_repaired:
+                return None
+            return {"type": "base", "attempt": self.number, "base": uuid}
+
+        return self._append(propose)
+
+    def mark_damaged(self, uuid: str) -> None:
+        self._append(lambda _: entries.Damaged(type="damaged", uuid=uuid))
+
+    def note_intent(self, uuid: str) -> None:
+        self._append(lambda _: entries.Intent(type="intent", attempt=self.number, uuid=uuid))
+
+    def commit(
+        self,
+        uuid: str,
+        kind: Kind,
+        *,
+        position: int,
+        step: int | None,
+        steps_completed: int | None,
+        size: int,
+        validation: dict[str, float],
+    ) -> None:
+        """The checkpoint exists from the moment that this entry is stored."""
+
+        def propose(state: RunState) -> entries.Commit:
+            if uuid not in state.intents:
+                raise errors.CheckpointCorrupt(
+                    f"Checkpoint {uuid} is not committed: this process gave no sign of life, so "
+                    "`det-lite gc` removed its files. Earlier checkpoints are kept."
+                )
+            return {
+                "type": "commit",
+                "uuid": uuid,
+                "kind": kind,
+                "position": position,
+                "step": step,
+                "steps_completed": steps_completed,
+                "size": size,
+                "validation": validation,
+                "attempt": self.number,
+            }
+
+        self._append(propose)
+
+    def score(self, uuid: str, metrics: dict[str, float]) -> None:
+        """Add validation metrics that were reported after the commit."""
+
+        def propose(state: RunState) -> entries.Score | None:
+            if uuid not in state.checkpoints:
+                return None
+            before = state.checkpoints[uuid].validation
+            after = {**before, **metrics}
+            # Compared as text, because NaN does not equal itself.
+            return (
+                None if repr(after) == repr(before) else {"type": "score", "uuid": uuid, "validation": after}
+            )
+
+        self._append(propose)
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        entry = entries.Metadata(type="metadata", metadata=metadata)
+        self._append(lambda state: None if state.metadata == metadata else entry)
+
+    def update_about(self, change: AboutChange) -> None:
+        self._append(_about_proposal(change))
+
+    def record_end(self, describe: Callable[[], dict[str, Any]]) -> None:
+        self._append(lambda _: entries.End(type="end", attempt=self.number, end=describe()))
+
+    def check_live(self) -> None:
+        """Read the log, and raise `Superseded` unless this is still the run's live attempt."""
+        with self.log.lock:
+            self.log.refresh()
+            self._check_fence(self.log.state)
+
+    def fenced(self, propose: Proposal) -> Callable[[RunState], dict[str, Any] | None]:
+        def propose_if_live(state: RunState) -> dict[str, Any] | None:
+            self._check_fence(state)
+            entry = propose(state)
+            return None if entry is None else {**entry, "attempt": self.number}
+
+        return propose_if_live
+
+    def _append(self, propose: Proposal) -> bool:
+        return self.log.append(self.fenced(propose))
+
+    def _check_fence(self, state: RunState) -> None:
+        kept = "All that it committed before is kept"
+        if state.removals != self._removals:
+            cause = "it has been removed"
+        elif (last := state.attempts[-1]).number > self.number:
+            cause = f"attempt {last.number}, {Holder.stored(last.holder)}, has taken it over. {kept}"
+        elif last.end:
+            cause = f"it is recorded as {last.outcome}. {kept}"
+        else:
+            return
+        error = errors.Superseded(
+            f"Attempt {self.number} may no longer write to run {self.log.name!r}: {cause}."
+        )
+        self._on_superseded(error)
+        raise error
+
+
+def _about_proposal(change: AboutChange) -> Proposal:
+    def propose(state: RunState) -> entries.About | None:
+        about = {key: value for key, value in change(state.about).items() if value != state.about.get(key)}
+        return {"type": "about", "about": about} if about else None
+
+    return propose
