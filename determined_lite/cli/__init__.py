@@ -4,6 +4,7 @@
 COMMANDS = {
     "run": "_run.run",
     "check-resume": "_check_resume.check_resume",
+    "experiment-schema": "_experiment_options.experiment_schema",
     "launch slurm": "_slurm.slurm",
     "launch beaker": "_beaker.beaker",
     "runs": "_runs.runs",

@@ -1,4 +1,7 @@
-"""Options that apply only to experiment files. This module is quick to import."""
+"""The options for experiment files, and the command that prints their schema.
+
+`det-lite --help` imports this module, so pydantic is loaded only where it is used.
+"""
 
 import json
 from typing import Annotated
@@ -13,6 +16,16 @@ Config = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY.PATH=VALUE", help="For an experiment file: override a key. Repeatable."),
 ]
+
+
+def experiment_schema() -> None:
+    """Print the JSON Schema of experiment files.
+
+    Editors use it to complete and check keys.
+    """
+    from determined_lite._internal.search.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
 
 
 def overrides(config: list[str] | None, name: str | None, max_restarts: int | None) -> list[str]:

@@ -10,7 +10,6 @@ from ruamel.yaml import YAML
 import determined_lite._internal.search
 from determined_lite._internal.search.errors import BadExperiment
 from determined_lite._internal.search.loading import load_experiment
-from determined_lite._internal.search.schema import json_schema
 from tests.search.support import load_text
 
 CLEAN = """\
@@ -250,7 +249,8 @@ def test_storage_comes_from_the_flag_then_the_file_then_the_environment(tmp_path
 def test_the_published_schema_is_current_and_agrees_with_the_loader():
     package = pathlib.Path(determined_lite._internal.search.__file__).parent
     schema = json.loads((package / "experiment.schema.json").read_text())
-    assert schema == json_schema(), "print a new one with: python -m determined_lite._internal.search.schema"
+    printed = subprocess.check_output([sys.executable, "-m", "determined_lite", "experiment-schema"])
+    assert schema == json.loads(printed), "print a new one with: det-lite experiment-schema"
     jsonschema.Draft202012Validator.check_schema(schema)
     is_valid = jsonschema.Draft202012Validator(schema).is_valid
     read = YAML(typ="safe").load

@@ -1,6 +1,5 @@
-"""The JSON Schema of experiment files. Run this module to print it."""
+"""The JSON Schema of experiment files."""
 
-import json
 from typing import Any
 
 from determined_lite._internal.search.config import ExperimentConfig
@@ -33,7 +32,3 @@ def json_schema() -> dict[str, Any]:
 def _allow(field: dict[str, Any], alternative: dict[str, Any]) -> None:
     rules = {key: field.pop(key) for key in list(field) if key not in ("description", "default")}
     field["anyOf"] = [rules, alternative]
-
-
-if __name__ == "__main__":
-    print(json.dumps(json_schema(), indent=1))
