@@ -12,7 +12,7 @@ SCALE = float(os.environ.get("FUZZ_SCALE", "1"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 
 REMOVED = object()
-_WRONG = [REMOVED, None, True, 0, -1, 10**6, 2**70, 1.5, 1e300, {"$float": "nan"}, "", "x", "../../outside"]
+_WRONG = [REMOVED, None, True, 0, -1, 10**6, 2**70, 1.5, 1e300, float("nan"), "", "x", "../../outside"]
 _WRONG += ["/", "a\0b", "\ud800", [], [None], ["x"], [[]], {}, {"x": None}]
 
 

@@ -78,7 +78,7 @@ def test_a_checkpoint_that_is_not_committed_is_not_announced(init, monkeypatch):
         raise errors.StorageError("the bucket is away")
 
     heard = patient(Recorder())
-    monkeypatch.setattr(RunRegistry, "commit", refuse)
+    monkeypatch.setattr(RunRegistry, "register", refuse)
     with pytest.raises(errors.StorageError), init(hooks=[heard]) as ctx:
         save(ctx, 1)
     assert [kind for kind, _ in heard.events] == ["start", "end"]
