@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from determined_lite._internal.ranks.connection import Forged, Notice
+from determined_lite._internal.ranks.connection import Forged, Line, Notice
 from determined_lite._internal.ranks.handshake import join_chief, receive_ranks
 from determined_lite._internal.ranks.mailbox import Mailbox, Message, Server
 from determined_lite._internal.ranks.rendezvous import Place
@@ -74,6 +74,10 @@ class Communicator:
         self.chief_answers = True
         self._events = events
         self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._messages_sent = self._messages_handled = 0
+        self._unhandled: list[tuple[Line, Notice]] = []
+        self._on_message: Callable[[Notice], None] | None = None
         self._board = WaitBoard(members, settings.warning_interval)
         self._left: list[int] = []
         self._highest_stop = -1
@@ -136,6 +140,22 @@ class Communicator:
     def announce_stop(self, reason: int) -> None:
         self._spread({"kind": "stop", "reason": reason})
 
+    def send_to_chief(self, message: Notice) -> None:
+        if self._refusal:  # Checked first, because a forked child may have inherited a held lock.
+            return
+        with self._lock:
+            number = self._messages_sent = self._messages_sent + 1
+            self._tell({"kind": "message", "number": number, "message": message})
+            # The watcher reads the reply, so it must not wait for one.
+            while self._messages_handled < number and threading.current_thread() is not self._thread:
+                if self._refusal or self.failure or self.members[0] in self._left:
+                    return
+                self._changed.wait()
+
+    def on_message(self, callback: Callable[[Notice], None]) -> None:
+        self._on_message = callback
+        self._handle_messages()
+
     def report(self, wait: Wait) -> None:
         if self.position == 0:
             self._consider(wait)
@@ -186,6 +206,15 @@ class Communicator:
         self.ended = True
         for channel in self.channels:
             channel.inbox.put(None)
+        with self._lock:
+            self._changed.notify_all()
+
+    def _handle_messages(self) -> None:
+        with self._lock:
+            while self._on_message and self._unhandled:
+                line, notice = self._unhandled.pop(0)
+                self._on_message(notice["message"])
+                line.send({"kind": "handled", "number": notice["number"]})
 
     def _tell(self, notice: Notice, but: int | None = None) -> None:
         for position, line in list(self._lines.items()):
@@ -262,6 +291,13 @@ class Communicator:
                     self._consider(Wait(**notice["wait"]))
                 elif notice["kind"] == "noted":
                     self.chief_answers = True
+                elif notice["kind"] == "message":
+                    self._unhandled.append((line, notice))
+                    self._handle_messages()
+                elif notice["kind"] == "handled":
+                    with self._lock:
+                        self._messages_handled = notice["number"]
+                        self._changed.notify_all()
                 elif notice["kind"] == "reading":
                     if self._closing_until is not None and not self.failure:
                         self._closing_until = time.monotonic() + _PATIENCE

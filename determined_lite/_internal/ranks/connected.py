@@ -9,6 +9,7 @@ import resource
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.ranks.process_groups import ProcessGroups
@@ -95,6 +96,14 @@ class ConnectedGroups(ProcessGroups):
             self._on_failure, earlier = callback, self.failure
         if callback and earlier and not self._aborted:
             callback(earlier)
+
+    def send_to_chief(self, message: dict[str, Any]) -> None:
+        if self._active and not self.failure:
+            self._circles[0].send_to_chief(message)
+
+    def on_message(self, callback: Callable[[dict[str, Any]], None]) -> None:
+        if self._active:
+            self._circles[0].on_message(_logged("handling another rank's message")(callback))
 
     def close(self) -> None:
         if not self._active:
