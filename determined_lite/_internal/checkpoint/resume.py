@@ -16,10 +16,18 @@ from determined_lite._internal.checkpoint.save import Saver
 from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
 from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.record.runs.hparams import Changes
-from determined_lite._internal.state import file_format, generators, gradients, kinds, overwrites, tree
+from determined_lite._internal.state import (
+    file_format,
+    generators,
+    gradients,
+    handlers,
+    kinds,
+    overwrites,
+    tree,
+)
 from determined_lite._internal.state.file_format import Index
+from determined_lite._internal.state.handlers.restore import Restore, listed
 from determined_lite._internal.state.reader import Reader
-from determined_lite._internal.state.restore import Restore, listed, prepare
 from determined_lite._internal.state.saved import SavedEntry
 from determined_lite._internal.state.writer import Previous
 from determined_lite._internal.util.collector import collector_paused
@@ -49,7 +57,7 @@ def resume(
 
     def check_arguments() -> Request:
         saver.check_ready()
-        targets = kinds.targets(state)
+        targets = handlers.targets(state)
         return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
 
     def apply(loading: Loading) -> None:
@@ -128,7 +136,7 @@ class Loading:
     def prepare(self) -> None:
         reader = self._reader
         entries = [(self._request.targets[n], SavedEntry(reader, self._rank, n)) for n in self._names()]
-        self._restores = prepare(entries, exact=self._own)
+        self._restores = handlers.prepare(entries, exact=self._own)
         if self._own and self._same_world:
             with file_format.parsing(file_format.rank_file(self._rank), reader.name):
                 self._generators = dict(tree.decode(reader.rank(self._rank).generators, lambda *_: None))

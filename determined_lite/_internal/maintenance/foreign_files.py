@@ -1,6 +1,5 @@
 """Telling whether another library's checkpoint file is whole, and what its step is, without loading it."""
 
-import json
 import pathlib
 import pickletools
 import zipfile
@@ -56,7 +55,7 @@ def check_whole(path: pathlib.Path) -> None:
     if not start and path.suffix in (*_TORCH_SUFFIXES, ".safetensors", ".bin"):
         raise Incomplete("is empty")
     if path.suffix == ".safetensors":
-        _check_safetensors(path, int.from_bytes(start, "little"))
+        _check_safetensors(path)
     elif start.startswith(_ZIP_START):
         _check_archive(path)
     elif path.suffix == ".ckpt" and start.startswith(_PICKLE_START):
@@ -77,18 +76,14 @@ def _check_archive(path: pathlib.Path) -> None:
         raise Incomplete("is cut short or damaged") from None
 
 
-def _check_safetensors(path: pathlib.Path, header_size: int) -> None:
-    size = path.stat().st_size
+def _check_safetensors(path: pathlib.Path) -> None:
+    import safetensors
+
     try:
-        with path.open("rb") as file:
-            file.seek(8)
-            header = json.loads(file.read(header_size if header_size < size else 0))
-        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-        whole = 8 + header_size + max(ends, default=0) == size
-    except (ValueError, TypeError, LookupError, AttributeError):
-        whole = False
-    if not whole:
-        raise Incomplete("is cut short or damaged")
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except safetensors.SafetensorError:
+        raise Incomplete("is cut short or damaged") from None
 
 
 def _top_level(pickled: bytes) -> dict[object, object]:

@@ -1,15 +1,10 @@
 """The part of a save that the training loop waits for."""
 
-import collections
-import functools
-import sys
 from typing import Any, NamedTuple
 
-from determined_lite._internal.state import generators as state_generators, gradients, kinds, shards, tree
+from determined_lite._internal.state import arrays, generators, handlers, kinds, shards, tree
 from determined_lite._internal.state.staging import Description, Slot, Staging
 from determined_lite._internal.state.tree import Unsupported
-
-_dtype_name = functools.cache(str)
 
 
 class Snapshot(NamedTuple):
@@ -23,57 +18,25 @@ class Snapshot(NamedTuple):
 
 
 def capture(state: object, staging: Staging, *, find_frozen: bool) -> Snapshot:
-    targets = {name: target for name, target in kinds.targets(state).items() if target is not None}
+    targets = {name: target for name, target in handlers.targets(state).items() if target is not None}
     # state_dict() may import torch, so the collector comes after it.
-    values = {name: _value(target) for name, target in targets.items()}
+    values = {name: handlers.for_target(target).value(target) for name, target in targets.items()}
     tensors = _Collector()
-    encoder = tree.Encoder(kinds.tensor_types(), tensors.add)
+    encoder = tree.Encoder(arrays.types(), tensors.add)
     entries = {}
     for name, target in targets.items():
         tensors.entry = name
         try:
-            entries[name] = {"value": encoder.encode(values[name]), **_identity(target)}
+            entries[name] = {"value": encoder.encode(values[name]), **handlers.describe(target)}
         except Unsupported as error:
             path = tree.show((name, *error.path))
             raise TypeError(f"Cannot save {path}: it is {error.what}. {error.advice}") from None
         except RecursionError:
             raise TypeError(f"Cannot save {tree.show((name,))}: it contains itself.") from None
-    generators = encoder.encode(state_generators.capture())
+    random_state = encoder.encode(generators.capture())
     staging.fill(tensors.descriptions, tensors.values)
     frozen = _frozen(list(targets.values()), tensors.values) if find_frozen else set()
-    return Snapshot(entries, generators, staging.slots, staging.memory, frozen)
-
-
-def class_name(target: Any) -> str | None:
-    """The name of an optimizer's or scheduler's class. Both accept the state of another kind."""
-    if kinds.is_optimizer(target) and kinds.is_optimizer(inner := vars(target).get("optimizer")):
-        return class_name(inner)  # A wrapper, such as Accelerate's.
-    return type(target).__name__ if kinds.is_optimizer(target) or kinds.is_scheduler(target) else None
-
-
-def _identity(target: Any) -> dict[str, Any]:
-    """What `load_state_dict` takes on trust, recorded so that `resume` can check it."""
-    identity: dict[str, Any] = {"class": name} if (name := class_name(target)) else {}
-    if kinds.is_optimizer(target):
-        identity["parameters"] = [
-            [None if kinds.is_lazy(parameter) else parameter.shape for parameter in group["params"]]
-            for group in target.param_groups
-        ]
-        identity |= gradients.describe(target)
-    return identity
-
-
-def _value(target: Any) -> Any:
-    if tree.is_stateful(target):
-        return target.state_dict()
-    # resume() refills the user's own container, so its exact class does not matter.
-    if isinstance(target, collections.deque):
-        return collections.deque(target, target.maxlen)
-    if type(target) is not collections.OrderedDict:
-        for kind in (dict, list, set):
-            if isinstance(target, kind):
-                return kind(target)
-    return target
+    return Snapshot(entries, random_state, staging.slots, staging.memory, frozen)
 
 
 class _Collector:
@@ -84,49 +47,17 @@ class _Collector:
         self.descriptions: list[Description] = []
         self.values: list[Any] = []
         self._indices: dict[object, int] = {}
-        self._torch: Any = sys.modules.get("torch")
-        self._ordinary = (self._torch.Tensor, self._torch.nn.Parameter) if self._torch else ()
+        self._handlers: dict[type, Any] = {}
 
     def add(self, value: Any, name: str) -> dict[str, Any]:
-        if type(value) in self._ordinary:
-            return self._add_tensor(value, name)
-        if kinds.is_array(value):
-            return self._add_array(value, name)
-        if kinds.is_dtensor(value):
-            shard = shards.describe(value)
-            return self.add(shards.local(value), name) | {"shard": shard}
-        if kinds.is_lazy(value):
-            raise Unsupported("not initialised", "Run the lazy module once before saving.")
-        if type(value).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__:
-            raise Unsupported(f"a {type(value).__name__}", "Convert it to a plain tensor.")
-        return self._add_tensor(value.as_subclass(self._torch.Tensor), name)
-
-    def _add_tensor(self, tensor: Any, name: str) -> dict[str, Any]:
-        if tensor.layout is not self._torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise Unsupported("a sparse, nested or quantized tensor", "Store its parts as dense tensors.")
-        if tensor.is_meta:
-            raise Unsupported("a meta tensor, which has no data", "Move it to a real device.")
-        dtype, shape, device = _dtype_name(tensor.dtype), tensor.shape, tensor.device
-        address = tensor.data_ptr() or id(tensor)  # empty tensors all have address 0
-        key = (address, device, dtype, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-        index = self._index(key, tensor, (self.entry, name, dtype, shape, device))
-        return {"tensor": index} if tensor.is_cpu else {"tensor": index, "device": device.type}
-
-    def _add_array(self, array: Any, name: str) -> dict[str, Any]:
-        if array.dtype.kind not in "biufcmMSU" or hasattr(array, "mask"):
-            raise Unsupported(
-                "an array of objects or records, or a masked one", "Store its parts as plain arrays or lists."
-            )
-        return {
-            "tensor": self._index(id(array), array, (self.entry, name, array.dtype.str, array.shape, None))
-        }
-
-    def _index(self, key: object, value: Any, description: Description) -> int:
-        index = self._indices.setdefault(key, len(self.values))
+        if (kind := type(value)) not in self._handlers:
+            self._handlers[kind] = arrays.for_value(value)
+        data, memory, dtype, shape, device, details = self._handlers[kind].source(value)
+        index = self._indices.setdefault(memory, len(self.values))
         if index == len(self.values):
-            self.values.append(value)
-            self.descriptions.append(description)
-        return index
+            self.values.append(data)
+            self.descriptions.append((self.entry, name, dtype, shape, device))
+        return {"tensor": index, **details}
 
 
 def _frozen(targets: list[Any], values: list[Any]) -> set[int]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from determined_lite._internal.state import dtypes, kinds, tree
+from determined_lite._internal.state import kinds, tree
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def _warn_if_accumulated_into(parameter: Any, name: str) -> None:
     """Most saved states have gradients that the next `zero_grad()` clears. A marker shows if one comes."""
     if parameter.grad is not None or not parameter.requires_grad or kinds.is_lazy(parameter):
         return
-    parameter.grad = dtypes.import_torch().zeros_like(parameter)
+    parameter.grad = kinds.import_torch().zeros_like(parameter)
     marker, version = [parameter.grad], parameter.grad._version
 
     def before_accumulation(_: Any) -> None:

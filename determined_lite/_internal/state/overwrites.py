@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from determined_lite._internal.state import kinds, tree
-from determined_lite._internal.state.restore import Restore, current_value
+from determined_lite._internal.state.handlers.restore import Restore
+from determined_lite._internal.state.handlers.stateful import current_value
 from determined_lite._internal.state.saved import SavedTensor
 from determined_lite._internal.state.tree import Path
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from determined_lite._internal.state import dtypes, file_format, safetensors
+from determined_lite._internal.state import arrays, file_format, safetensors
 from determined_lite._internal.state.file_format import Index, RankState, TensorRecord
 from determined_lite._internal.storage.transfer import FileEntry
 
@@ -46,13 +46,13 @@ class Reader:
                 self._contents[entry.path] = (content, safetensors.locate(content))
         with file_format.parsing("A tensor file", self.name):
             for file, name, dtype, shape, _ in records:
-                if self._contents[file][1][name][1] != math.prod(shape) * dtypes.item_size(dtype):
+                if self._contents[file][1][name][1] != math.prod(shape) * arrays.item_size(dtype):
                     raise ValueError(f"{name} in {file} has the wrong size")
 
     def view(self, record: TensorRecord) -> Any:
         content, places = self._contents[record.file]
         offset, size = places[record.name]
-        return dtypes.view(content, offset, record.dtype, record.shape, size)
+        return arrays.view(content, offset, record.dtype, record.shape, size)
 
     def close(self) -> None:
         self._contents.clear()

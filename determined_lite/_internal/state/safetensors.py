@@ -4,11 +4,32 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from determined_lite._internal.state import dtypes
 from determined_lite._internal.state.staging import Slot
 
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
+# Other types are stored as bytes, because some supported release of safetensors does not know them.
+_CODES = {
+    name: code
+    for code, *names in [
+        ("BOOL", "torch.bool", "|b1"),
+        ("U8", "torch.uint8", "|u1"),
+        ("I8", "torch.int8", "|i1"),
+        ("U16", "torch.uint16", "<u2"),
+        ("I16", "torch.int16", "<i2"),
+        ("U32", "torch.uint32", "<u4"),
+        ("I32", "torch.int32", "<i4"),
+        ("U64", "torch.uint64", "<u8"),
+        ("I64", "torch.int64", "<i8"),
+        ("F8_E4M3", "torch.float8_e4m3fn"),
+        ("F8_E5M2", "torch.float8_e5m2"),
+        ("BF16", "torch.bfloat16"),
+        ("F16", "torch.float16", "<f2"),
+        ("F32", "torch.float32", "<f4"),
+        ("F64", "torch.float64", "<f8"),
+    ]
+    for name in names
+}
 
 
 def header(slots: Iterable[Slot], block: int = 64, shift: int = 0) -> bytes:
@@ -16,7 +37,7 @@ def header(slots: Iterable[Slot], block: int = 64, shift: int = 0) -> bytes:
     described: dict[str, Any] = {_METADATA: {"format": "pt"}}
     end = 0
     for slot in slots:
-        code = dtypes.safetensors_code(slot.dtype)
+        code = _CODES.get(slot.dtype)
         described[slot.name] = {
             "dtype": code or "U8",
             "shape": slot.shape if code else [slot.size],

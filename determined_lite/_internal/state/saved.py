@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.state import dtypes, file_format, kinds, shards as state_shards, tree
+from determined_lite._internal.state import arrays, file_format, kinds, shards, tree
 from determined_lite._internal.state.file_format import TensorRecord
 from determined_lite._internal.state.reader import Reader
 from determined_lite._internal.state.shards import Box
@@ -15,7 +15,7 @@ from determined_lite._internal.state.tree import Path
 
 @dataclasses.dataclass(eq=False, slots=True)
 class SavedTensor:
-    """Stands for a tensor or array in a saved value."""
+    """A tensor or array in a saved value, whose data has not been read."""
 
     path: Path
     record: TensorRecord
@@ -38,7 +38,7 @@ class SavedEntry:
         self.tensors: list[SavedTensor] = []
         state = reader.rank(rank)
 
-        def stand_in(node: dict[str, Any], path: Path) -> SavedTensor:
+        def describe(node: dict[str, Any], path: Path) -> SavedTensor:
             if node["tensor"] < 0:
                 raise IndexError(f"there is no tensor {node['tensor']}")
             self.tensors.append(SavedTensor.of(node, path, state.tensors[node["tensor"]]))
@@ -46,7 +46,7 @@ class SavedEntry:
 
         with file_format.parsing(file_format.rank_file(rank), reader.name):
             self.content = state.entries[name]
-            self.preview = tree.decode(self.content["value"], stand_in)
+            self.preview = tree.decode(self.content["value"], describe)
 
     def value(self, tensors: list[Any]) -> Any:
         """The saved value, given a replacement for each of `self.tensors`."""
@@ -67,18 +67,16 @@ class TensorLoad:
     def __init__(self, entry: SavedEntry, saved: SavedTensor, *, into: Any = None, like: Any = None) -> None:
         self._reader, self._saved = entry.reader, saved
         self._like = like
-        if into is None and kinds.is_dtensor(like) and dtypes.is_torch(saved.record.dtype):
+        if into is None and kinds.is_dtensor(like) and arrays.for_dtype(saved.record.dtype) is arrays.TORCH:
             shard = saved.node.get("shard")
             if shard or (saved.shape == like.shape and saved.path[-1:] != ("step",)):
-                into = state_shards.empty(
+                into = shards.empty(
                     saved.shape, saved.record.dtype, like, shard["placements"] if shard else ()
                 )
         self._into = into
         # None where the record is exactly what this rank wants.
         self._parts: list[tuple[TensorRecord, Box, Box]] | None = None
-        wanted = (
-            state_shards.box(into) if kinds.is_dtensor(into) else Box((0,) * len(saved.shape), saved.shape)
-        )
+        wanted = shards.box(into) if kinds.is_dtensor(into) else Box((0,) * len(saved.shape), saved.shape)
         if wanted != saved.box:
             self._parts = _gather(entry, saved, wanted)
 
@@ -90,48 +88,32 @@ class TensorLoad:
         record = self._saved.record
         if borrow and self._into is None and self._parts is None:
             return self._reader.view(record)
-        result = self._allocate() if self._into is None else self._into
-        if not dtypes.is_torch(record.dtype):
-            result[...] = self._reader.view(record)
-        elif self._parts is None:
-            state_shards.local(result).copy_(self._reader.view(record))
+        handler, result = arrays.for_dtype(record.dtype), self._into
+        if result is None:
+            result = handler.empty(record.dtype, self._saved.shape, self._saved.node, self._like)
+        if self._parts is None:
+            handler.copy(result, self._reader.view(record))
         else:
             for record, source, target in self._parts:
-                state_shards.local(result)[target.slices()].copy_(self._reader.view(record)[source.slices()])
+                handler.copy(
+                    shards.local(result)[target.slices()], self._reader.view(record)[source.slices()]
+                )
         return result
-
-    def _allocate(self) -> Any:
-        saved, like = self._saved, self._like
-        if not dtypes.is_torch(saved.record.dtype):
-            import numpy
-
-            return numpy.empty(saved.shape, dtypes.for_numpy(saved.record.dtype))
-        torch, dtype = dtypes.import_torch(), dtypes.for_torch(saved.record.dtype)
-        known = kinds.is_tensor(like) and not like.is_meta and not kinds.is_lazy(like)
-        device = saved.node.get("device", "cpu")
-        if device != "cpu" and known:
-            device = like.device
-        elif device != "cpu" and not getattr(getattr(torch, device, None), "is_available", bool)():
-            device = "cpu"
-        if known and like.shape == saved.shape and not kinds.is_dtensor(like):
-            # Fused optimizers need their state in the parameter's memory format.
-            return torch.empty_like(like, dtype=dtype, device=device)
-        return torch.empty(saved.shape, dtype=dtype, device=device)
 
 
 def _gather(entry: SavedEntry, saved: SavedTensor, wanted: Box) -> list[tuple[TensorRecord, Box, Box]]:
     if not math.prod(wanted.shape):
         return []
-    shards = {saved.box: saved.record}
+    records = {saved.box: saved.record}
     if saved.box.shape != saved.shape:
         for other in entry.on_all_ranks:
             shard = tree.find(other.preview, saved.path)
             if isinstance(shard, SavedTensor) and shard.shape == saved.shape:
-                shards.setdefault(shard.box, shard.record)
-    boxes = [box for box in shards if math.prod(box.shape)]
+                records.setdefault(shard.box, shard.record)
+    boxes = [box for box in records if math.prod(box.shape)]
     parts = [
-        (shards[boxes[i]], source, target)
-        for i, source, target in state_shards.overlaps(saved.shape, boxes, wanted)
+        (records[boxes[i]], source, target)
+        for i, source, target in shards.overlaps(saved.shape, boxes, wanted)
     ]
     if sum(math.prod(target.shape) for _, _, target in parts) != math.prod(wanted.shape):
         raise errors.StateMismatch(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from determined_lite._internal.state import dtypes, kinds
+from determined_lite._internal.state import kinds
 from determined_lite._internal.state.tree import Unsupported
 
 
@@ -19,7 +19,7 @@ def local(tensor: Any) -> Any:
     """The part of a tensor that this rank holds, in the same memory."""
     if not kinds.is_dtensor(tensor):
         return tensor
-    with dtypes.import_torch().no_grad():
+    with kinds.import_torch().no_grad():
         return tensor.to_local()
 
 
@@ -40,16 +40,16 @@ def describe(dtensor: Any) -> dict[str, Any]:
 
 def empty(shape: tuple[int, ...], dtype: str, like: Any, saved_placements: Sequence[int | None]) -> Any:
     """A DTensor on the mesh of `like`: placed like it if their shapes agree, else as it was saved."""
-    torch = dtypes.import_torch()
+    torch = kinds.import_torch()
     if shape == tuple(like.shape):
-        return torch.empty_like(like, dtype=dtypes.for_torch(dtype))
+        return torch.empty_like(like, dtype=kinds.torch_dtype(dtype))
     from torch.distributed import tensor
 
     if len(saved_placements) != like.device_mesh.ndim:
         saved_placements = [None] * like.device_mesh.ndim
     placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in saved_placements]
     return tensor.empty(
-        shape, dtype=dtypes.for_torch(dtype), device_mesh=like.device_mesh, placements=placements
+        shape, dtype=kinds.torch_dtype(dtype), device_mesh=like.device_mesh, placements=placements
     )
 
 

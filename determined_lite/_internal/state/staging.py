@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from determined_lite._internal.state import dtypes
+from determined_lite._internal.state import arrays, kinds
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Staging:
             views[index][...] = values[index]
         if not self._on_host and not self._on_device:
             return
-        torch = dtypes.import_torch()
+        torch = kinds.import_torch()
         gpus = {device for index in self._on_device if (device := values[index].device).type == "cuda"}
         with torch.inference_mode():
             for gpu in gpus:
@@ -88,13 +88,13 @@ class Staging:
         if self._pinned is None and any(descriptions[index][-1].type == "cuda" for index in self._on_device):
             self._pin()
         self._views = [
-            dtypes.view(self.memory, slot.offset, slot.dtype, slot.shape, slot.size) for slot in self.slots
+            arrays.view(self.memory, slot.offset, slot.dtype, slot.shape, slot.size) for slot in self.slots
         ]
         self._descriptions = descriptions
 
     def _pin(self) -> None:
         """Page-lock the block. torch's own pinned allocator would round it up to a power of two."""
-        torch = dtypes.import_torch()
+        torch = kinds.import_torch()
         address = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
         for_all_gpus = 1  # cudaHostRegisterPortable
         status = int(torch.cuda.cudart().cudaHostRegister(address, len(self.memory), for_all_gpus))
@@ -109,7 +109,7 @@ class Staging:
     def _unpin(self) -> None:
         address, self._pinned = self._pinned, None
         if address is not None:
-            dtypes.import_torch().cuda.cudart().cudaHostUnregister(address)
+            kinds.import_torch().cuda.cudart().cudaHostUnregister(address)
 
 
 def _place(descriptions: list[Description]) -> list[Slot]:
@@ -118,14 +118,14 @@ def _place(descriptions: list[Description]) -> list[Slot]:
     taken = {(entry, "__metadata__") for entry in {description[0] for description in descriptions}}
     offset = 0
     for index in sorted(
-        range(len(descriptions)), key=lambda index: -dtypes.alignment(descriptions[index][2])
+        range(len(descriptions)), key=lambda index: -arrays.alignment(descriptions[index][2])
     ):
         entry, name, dtype, shape, _ = descriptions[index]
         name = (name or entry).encode(errors="replace").decode()
         while (entry, name) in taken:
             name += "'"
         taken.add((entry, name))
-        size = math.prod(shape) * dtypes.item_size(dtype)
+        size = math.prod(shape) * arrays.item_size(dtype)
         slots[index] = Slot(entry, name, dtype, tuple(shape), offset, size)
         offset += size
     return [slots[index] for index in range(len(slots))]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from determined_lite._internal.state import dtypes
+from determined_lite._internal.state import kinds
 
 Path = tuple[Any, ...]  # the keys and indices that lead to a value
 
@@ -34,10 +34,6 @@ class Unsupported(Exception):
 
 def show(path: Path) -> str:
     return "state" + "".join(f"[{key!r}]" for key in path)
-
-
-def is_stateful(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
 def find(value: Any, path: Path) -> Any:
@@ -135,7 +131,7 @@ def _encode_leaf(value: Any) -> dict[str, Any]:
             return {"torch_size": list(value)}
         if kind in (torch.dtype, torch.device):
             return {f"torch_{kind.__name__}": str(value)}
-    if is_stateful(value):
+    if kinds.is_stateful(value):
         advice = "Give it a name of its own at the top of the state."
     else:
         advice = (
@@ -186,11 +182,11 @@ def _decode_leaf(tag: str, content: Any, node: dict[str, Any]) -> Any:
         case "numpy_scalar":
             import numpy
 
-            return numpy.ndarray((), dtypes.for_numpy(node["dtype"]), base64.b64decode(content))[()]
+            return numpy.ndarray((), kinds.numpy_dtype(node["dtype"]), base64.b64decode(content))[()]
         case "torch_size":
-            return dtypes.import_torch().Size(content)
+            return kinds.import_torch().Size(content)
         case "torch_device":
-            return dtypes.import_torch().device(content)
+            return kinds.import_torch().device(content)
         case "torch_dtype":
-            return dtypes.for_torch(content)
+            return kinds.torch_dtype(content)
     raise ValueError(f"unknown tag {tag!r}")

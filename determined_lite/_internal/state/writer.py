@@ -9,7 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from determined_lite import errors
-from determined_lite._internal.state import direct, dtypes, file_format, safetensors
+from determined_lite._internal.state import arrays, direct, file_format, safetensors
 from determined_lite._internal.state.capture import Snapshot
 from determined_lite._internal.state.file_format import RankState, TensorRecord
 from determined_lite._internal.state.file_plan import Candidate, Offer, Plan
@@ -148,7 +148,7 @@ class Writer:
         longest = max(runs, key=len)
         # Direct writes need the longest run to lie as far into a block of the file as it does in memory.
         shift = longest.start - sum(map(len, runs[: runs.index(longest)]))
-        if len(longest) >= direct.WORTHWHILE and shift % dtypes.alignment(slots[0].dtype) == 0:
+        if len(longest) >= direct.WORTHWHILE and shift % arrays.alignment(slots[0].dtype) == 0:
             header = safetensors.header(slots, direct.BLOCK, shift)
         else:
             header = safetensors.header(slots)

@@ -1,0 +1,73 @@
+"""The kinds of object that a state can hold, with one handler each. `arrays.py` handles their tensors."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from determined_lite._internal.state import generators, kinds, tree
+from determined_lite._internal.state.handlers import modules, optimizers, plain
+from determined_lite._internal.state.handlers.restore import CONTAINERS, Aliases, Restore, class_name
+from determined_lite._internal.state.handlers.stateful import StatefulRestore
+from determined_lite._internal.state.saved import SavedEntry
+
+
+class Handler(NamedTuple):
+    accepts: Callable[[Any], bool]
+    restore: Callable[[Any, SavedEntry, bool, Aliases], Restore]
+    value: Callable[[Any], Any] = operator.methodcaller("state_dict")
+    describe: Callable[[Any], dict[str, Any]] = lambda target: {}
+
+
+# The first that accepts an object handles it.
+HANDLERS = (
+    Handler(kinds.is_optimizer, optimizers.OptimizerRestore, describe=optimizers.describe),
+    Handler(kinds.is_module, modules.restore),
+    Handler(kinds.is_stateful, StatefulRestore),
+    Handler(plain.accepts, plain.PlainRestore, value=plain.value),
+)
+
+
+def for_target(target: Any) -> Handler:
+    return next(handler for handler in HANDLERS if handler.accepts(target))
+
+
+def targets(state: object) -> dict[str, Any]:
+    """The object to read or fill for each name of a user's state. None stands for an unused entry."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state must map names to objects, as in {{'model': model}}, and is a {type(state).__name__}."
+        )
+    return {name: _target(name, value) for name, value in state.items()}
+
+
+def describe(target: Any) -> dict[str, Any]:
+    """What is stored beside an entry's value."""
+    return ({"class": name} if (name := class_name(target)) else {}) | for_target(target).describe(target)
+
+
+def prepare(entries: Sequence[tuple[Any, SavedEntry]], *, exact: bool) -> list[Restore]:
+    """Raises `StateMismatch` and changes nothing. Unless `exact`, element types may be converted."""
+    aliases, restores = Aliases(), {}
+    # Containers come last, because a tensor inside one can be replaced if its memory is taken.
+    for target, saved in sorted(entries, key=lambda entry: isinstance(entry[0], CONTAINERS)):
+        restores[saved.name] = for_target(target).restore(target, saved, exact, aliases)
+    return [restores[saved.name] for _, saved in entries]
+
+
+def _target(name: object, value: Any) -> Any:
+    if not isinstance(name, str):
+        raise TypeError(f"The names in state must be strings, and one is {name!r}.")
+    if value is None or any(handler.accepts(value) for handler in HANDLERS):
+        return modules.unwrapped(value)
+    if adapter := generators.adapt(value):
+        return adapter
+    if kinds.is_instance(value, "torch.utils.data", "DataLoader"):
+        raise TypeError(
+            f"{tree.show((name,))} is a DataLoader, which cannot save its position. Use "
+            "determined_lite.data.ResumableLoader(dataset, batch_size=...), or leave it out of the state."
+        )
+    raise TypeError(
+        f"{tree.show((name,))} is of type {type(value).__name__}, which resume() cannot refill in place. "
+        f"Put plain values in a dict or list, as in state['progress'] = {{{name!r}: ...}}, and read them "
+        "from there. Other objects need state_dict() and load_state_dict()."
+    )

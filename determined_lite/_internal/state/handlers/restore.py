@@ -1,0 +1,128 @@
+"""What all handlers share. A restore has two phases: check everything, then change."""
+
+import abc
+import collections
+import contextlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from determined_lite import errors
+from determined_lite._internal.state import arrays, kinds, tree
+from determined_lite._internal.state.file_format import TensorRecord
+from determined_lite._internal.state.saved import SavedEntry, SavedTensor, TensorLoad
+from determined_lite._internal.state.tree import Path
+
+CONTAINERS = (dict, list, set, collections.deque)
+WAY_OUT = "Build it as the saving script did, or start a new run and take what fits with warm_start."
+
+
+class Aliases:
+    """Which saved tensor each piece of live memory is going to hold.
+
+    `best = model.state_dict()` begins as the model's own tensors, and is replaced by a copy later. Loading
+    that copy in place would overwrite the model.
+    """
+
+    def __init__(self) -> None:
+        # Each tensor is kept, so that no other gets its address.
+        self._claims: dict[object, tuple[Any, TensorRecord, Path]] = {}
+
+    def claim(self, live: Any, record: TensorRecord, path: Path) -> Path | None:
+        """None if `record` may be loaded into `live`, and else the place that has taken its memory."""
+        memory = arrays.for_dtype(record.dtype).memory(live)
+        _, holder, place = self._claims.setdefault(memory, (live, record, path))
+        return None if holder == record else place
+
+
+class Restore(abc.ABC):
+    def __init__(self, target: Any, saved: SavedEntry, exact: bool, aliases: Aliases) -> None:
+        self.target, self.saved, self._exact, self._aliases = target, saved, exact, aliases
+        self._check_class()
+        self._loads = self._plan()
+
+    def records(self) -> Iterable[TensorRecord]:
+        return (record for load in self._loads for record in load.records())
+
+    @abc.abstractmethod
+    def _plan(self) -> list[TensorLoad]:
+        """Check the fit, and say how each of `saved.tensors` is loaded."""
+
+    def apply(self) -> None:
+        self.target.load_state_dict(self._value())
+
+    def _value(self) -> Any:
+        torch = sys.modules.get("torch")
+        with torch.no_grad() if torch else contextlib.nullcontext():
+            results: dict[TensorLoad, Any] = {}
+            for load in self._loads:
+                if load not in results:
+                    results[load] = self._run(load)
+        return self.saved.value([results[load] for load in self._loads])
+
+    def _run(self, load: TensorLoad) -> Any:
+        return load.run()
+
+    def _copies(self, likes: Iterable[Any]) -> list[TensorLoad]:
+        """New tensors, tied where the saved ones were."""
+        loads: dict[TensorRecord, TensorLoad] = {}
+        for tensor, like in zip(self.saved.tensors, likes, strict=True):
+            if tensor.record not in loads:
+                loads[tensor.record] = TensorLoad(self.saved, tensor, like=like)
+        return [loads[tensor.record] for tensor in self.saved.tensors]
+
+    def _mismatch(self, path: Path, here: str, there: str, advice: str = WAY_OUT) -> errors.StateMismatch:
+        return errors.StateMismatch(
+            f"{tree.show((self.saved.name, *path))} {here}, but checkpoint {self.saved.reader.name} "
+            f"{there}. {advice}"
+        )
+
+    def _claim(self, live: Any, saved: SavedTensor, *, required: bool) -> bool:
+        """Whether `saved` can be loaded into `live` without overwriting another value of the state."""
+        rival = self._aliases.claim(live, saved.record, (self.saved.name, *saved.path))
+        if rival and required:
+            here = f"shares its memory with {tree.show(rival)}"
+            raise self._mismatch(saved.path, here, "holds the two apart", "Give each a tensor of its own.")
+        return rival is None
+
+    def _check_class(self) -> None:
+        live, saved = class_name(self.target), self.saved.content.get("class")
+        if live and saved and live != saved:
+            raise self._mismatch((), f"is of type {live}", f"holds the state of {saved}")
+
+    def _check_kind(self, path: Path, live: Any, saved: Any) -> None:
+        if kind_of(live) != kind_of(saved):
+            raise self._mismatch(path, f"needs {kind_of(live)}", f"holds {kind_of(saved)} there")
+
+    def _check_tensor(self, live: Any, saved: SavedTensor, *, dtype: bool, advice: str = WAY_OUT) -> None:
+        self._check_kind(saved.path, live, saved)
+        if live.shape != saved.shape:
+            raise self._mismatch(saved.path, f"has shape {tuple(live.shape)}", f"has {saved.shape}", advice)
+        if dtype and dtype_of(live) != saved.record.dtype:
+            raise self._mismatch(saved.path, f"is {dtype_of(live)}", f"has {saved.record.dtype}", advice)
+
+
+def listed(names: Iterable[Any]) -> str:
+    shown = sorted(map(repr, names))
+    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
+
+
+def class_name(target: Any) -> str | None:
+    """The name of an optimizer's or scheduler's class. Both accept the state of another kind."""
+    if kinds.is_optimizer(target) and kinds.is_optimizer(inner := vars(target).get("optimizer")):
+        return class_name(inner)  # A wrapper, such as Accelerate's.
+    return type(target).__name__ if kinds.is_optimizer(target) or kinds.is_scheduler(target) else None
+
+
+def kind_of(value: Any) -> str:
+    handler = (
+        arrays.for_dtype(value.record.dtype) if isinstance(value, SavedTensor) else arrays.for_value(value)
+    )
+    if handler is not None:
+        return handler.noun
+    kind = next((kind for kind in (*CONTAINERS, tuple) if isinstance(value, kind)), type(value))
+    return f"a {kind.__name__}"
+
+
+def dtype_of(live: Any) -> str | None:
+    return handler.dtype_name(live) if (handler := arrays.for_value(live)) else None
