@@ -1,10 +1,13 @@
 import math
 import pathlib
+import random
 import threading
 
 import pytest
 
 from determined_lite import core, errors, open_run
+from determined_lite._internal.checkpoint.retention import Keep, RetentionTracker, expendable
+from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.training import make_run, restore, resumed_step, save, saved_steps
 
@@ -111,3 +114,27 @@ def test_a_slow_and_then_failing_deletion_holds_nothing_up_and_is_finished_later
 def test_a_senseless_policy_is_refused(options):
     with pytest.raises(ValueError, match=f"Keep.{next(iter(options))}"):
         core.Keep(**options)
+
+
+def commit(step, chance):
+    score = {"loss": chance.choice([chance.random(), math.nan])}
+    return Commit(f"id-{step}", 1, step, step, step, chance.choice(["files", "state"]), 1, 0.0, score)
+
+
+@pytest.mark.parametrize("meddling", [False, True])
+@pytest.mark.parametrize("keep", [Keep(), Keep(latest=1, every=3), Keep(best=2, metric="loss", every=4)])
+def test_the_tracker_deletes_what_the_policy_does_and_never_more(keep, meddling):
+    chance, tracker, checkpoints = random.Random(1), RetentionTracker(keep), {}
+    for step in range(1, 300):
+        checkpoints[f"id-{step}"] = commit(step, chance)
+        if meddling:
+            other = checkpoints[chance.choice(list(checkpoints))]
+            change = chance.choice([{"damaged": True}, {"validation": {"loss": -step}}, {"pins": ("pin",)}])
+            checkpoints[other.uuid] = other._replace(**change)
+            if chance.random() < 0.2:
+                del checkpoints[other.uuid]
+        going, plain = tracker.expendable(checkpoints), expendable(keep, list(checkpoints.values()))
+        assert set(going) <= set(plain) if meddling else going == plain
+        for uuid in going:
+            del checkpoints[uuid]
+    assert len(checkpoints) < 250

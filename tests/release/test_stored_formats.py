@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from determined_lite import core, list_runs, open_run
-from tests.support.processes import run_script
+from determined_lite._internal.record.runs.identity import Identity
+from tests.support.processes import run_script, write_script
 from tests.support.training import files_under
 
 
@@ -54,3 +55,28 @@ def test_its_finished_search_gives_its_result_and_runs_nothing(stored):
     assert '"x": 1' in json.dumps(json.JSONDecoder().raw_decode(output[output.index("{") :])[0]["best"])
     assert before == {run.name: len(run.attempts) for run in list_runs(stored, experiment="grid")}
     assert list(before.values()) == [1, 1]
+
+
+def test_an_unnamed_run_is_looked_for_under_the_name_that_the_first_release_gave_it():
+    identity = Identity("someone", "/project/train.py", ["--seed", "1"], None, {})
+    assert identity.name_prefixes({"lr": 0.1}) == ("train-0af", "train-0af12e", "train-0af12e472-")
+
+
+def test_an_unnamed_run_continues_after_every_file_of_an_editable_install_has_changed(tmp_path):
+    package = pathlib.Path(core.__file__).parents[1]
+    installed = shutil.copytree(package, tmp_path / "lib" / package.name)
+    script = """
+        import os
+        from determined_lite import core
+        with core.init(checkpoint_storage="storage") as ctx:
+            done = ctx.checkpoint.resume({})
+            ctx.checkpoint.save({}, done + 5).wait()
+            print("resumed at", done, "with", core.__file__)
+            os._exit(1)
+    """
+    write_script(tmp_path / "train.py", script)
+    for step in (0, 5):
+        output = run_script(tmp_path, "train.py", expect=1, env={"PYTHONPATH": installed.parent})
+        assert f"resumed at {step} with {installed}" in output
+        for path in installed.rglob("*.py"):
+            path.write_text(path.read_text() + "# upgraded\n")
