@@ -7,7 +7,7 @@ import typer
 
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.hooks.trackers import sync
-from determined_lite._internal.launch import slurm as launch_slurm
+from determined_lite._internal.launch import slurm_submit
 from determined_lite._internal.launch.job import EXIT_CANCELLED
 from determined_lite._internal.launch.slurm_script import Resources
 from determined_lite._internal.storage.locate import open_store
@@ -100,7 +100,7 @@ def slurm(
             _show_sync_command(load_experiment(command[0], config or ()).open_store(storage).url)
         return _show(submitted, follow)
     _experiment_options.refuse_for_command(workers=workers, config=config)
-    job = launch_slurm.slurm(
+    job = slurm_submit.slurm(
         command or [],
         run=name if dry_run else _options.run_named(name, storage),
         environment=environment,
@@ -120,7 +120,7 @@ def _show_sync_command(storage: str | None) -> None:
     print(f"To upload to W&B and Comet, run here: {sync.command(storage, watch=True)}", file=sys.stderr)
 
 
-def _show(job: launch_slurm.SlurmJob, follow: bool) -> None:
+def _show(job: slurm_submit.SlurmJob, follow: bool) -> None:
     if job.id is None:
         print(job.script, end="")
         return

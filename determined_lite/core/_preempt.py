@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from determined_lite._internal.backends.supervision import note_listening
 from determined_lite._internal.ranks.process_groups import ProcessGroups
-from determined_lite._internal.stopping.deadline import SlurmWatch, configured_deadline
+from determined_lite._internal.stopping.deadline import configured_deadline
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.stopping.signals import StopSignals, configured_signals
 from determined_lite._internal.stopping.spot import configured_cloud
@@ -64,11 +64,11 @@ class PreemptContext:
         self._watchers: list[Periodic] = []
 
         # The chief's clock decides, unless the chief may never ask.
-        self._deadline, slurm_job = None, None
+        self._deadline, limit_watcher = None, None
         if groups.world.rank == 0 or mode is PreemptMode.WorkersAskMaster:
-            self._deadline, slurm_job = configured_deadline(os.environ)
-        if self._deadline and slurm_job:
-            self._watchers.append(SlurmWatch(slurm_job, self._deadline))
+            self._deadline, limit_watcher = configured_deadline(os.environ)
+        if limit_watcher:
+            self._watchers.append(limit_watcher)
         self._cloud = configured_cloud(os.environ)
         if self._cloud and groups.local.rank == 0:
             self._watchers.append(Periodic("asking for spot notices", self._ask_cloud, self._cloud.interval))

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from determined_lite import __version__, launch
-from determined_lite._internal.launch.slurm import _copy_new_output, submission_environment
-from determined_lite._internal.launch.slurm_allocation import wants_requeue
 from determined_lite._internal.launch.slurm_script import Resources, render, warning_seconds
+from determined_lite._internal.launch.slurm_submit import _copy_new_output, submission_environment
+from determined_lite._internal.schedulers.slurm import wants_requeue
 from determined_lite._internal.util.redaction import secrets_given
 from tests.launch.support import PYTHON, det_lite
 from tests.support.processes import run_script

@@ -7,7 +7,8 @@ import pytest
 
 import determined_lite
 from determined_lite import core
-from determined_lite._internal.stopping.deadline import Deadline, configured_deadline, parse_time_left
+from determined_lite._internal.schedulers.slurm import parse_time_left
+from determined_lite._internal.stopping.deadline import Deadline, configured_deadline
 from tests.support.processes import wait_until
 
 
@@ -38,8 +39,8 @@ def test_before_any_save_a_guess_is_reserved_that_a_short_job_can_afford(length,
     "text", ["1893456000", "1893456000.0", "2030-01-01T00:00:00Z", "2030-01-01 02:00+02:00"]
 )
 def test_a_deadline_is_a_timestamp_or_a_date(text):
-    deadline, job = configured_deadline({"DET_LITE_DEADLINE": text, "SLURM_JOB_ID": "7"})
-    assert (deadline.end, job) == (1893456000, None)
+    deadline, watcher = configured_deadline({"DET_LITE_DEADLINE": text, "SLURM_JOB_ID": "7"})
+    assert (deadline.end, watcher) == (1893456000, None)
 
 
 @pytest.mark.parametrize("text", ["3600", "tomorrow", "1893456000000", "1.2.3", "nan"])
@@ -57,8 +58,9 @@ def test_a_bad_deadline_fails_before_a_run_is_made(tmp_path, monkeypatch):
 
 def test_slurms_limit_is_followed_unless_switched_off():
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": "1893456000"}
-    deadline, job = configured_deadline(slurm)
-    assert (deadline.end, job) == (1893456000, "7")
+    deadline, watcher = configured_deadline(slurm)
+    assert deadline.end == 1893456000
+    assert watcher is not None
     assert configured_deadline({**slurm, "DET_LITE_DEADLINE": "off"}) == (None, None)
 
 

@@ -12,8 +12,8 @@ import pytest
 
 from determined_lite import open_run
 from determined_lite._internal.ranks.connection import MessageSigner
-from determined_lite._internal.ranks.rendezvous import first_node
 from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
+from determined_lite._internal.schedulers.slurm import first_step_node
 from determined_lite.core._distributed import DistributedContext, detect
 from tests.support.processes import Job, wait_until, write_script
 from tests.support.ranks import NO_DNS, Ranks, free_port, rank_outcomes, run_ranks, without_dns_warning
@@ -133,7 +133,7 @@ def test_a_slurm_node_name_that_does_not_resolve_is_put_to_scontrol(tmp_path):
     extra = {"PATH": tmp_path, "SLURM_STEP_NODELIST": "n[07-08].invalid"}
     found = run_ranks(names, 2, "a", env=lambda rank: {**srun(rank, os.getpid()), **extra})
     assert found == [[("a", 0), ("a", 1)]] * 2
-    assert first_node("rack[1-2]-n[07,09],login") == "rack1-n07"
+    assert first_step_node({"SLURM_STEP_NODELIST": "rack[1-2]-n[07,09],login"}) == "rack1-n07"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pathlib
 from typing import Any, NamedTuple
 
 from determined_lite._internal.record.runs.identity import Identity
+from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
 
 SUPERVISOR_VARIABLE = "DET_LITE_SUPERVISOR"
@@ -33,11 +34,7 @@ class LaunchConfig(NamedTuple):
         text = os.environ.get(SUPERVISOR_VARIABLE)
         launch_config = cls(**json.loads(text)) if text else None
         # A job that the script submits inherits its environment, but not its supervisor.
-        return (
-            launch_config
-            if launch_config and launch_config.slurm_job == os.environ.get("SLURM_JOB_ID")
-            else None
-        )
+        return launch_config if launch_config and launch_config.slurm_job == slurm.raw_job_id() else None
 
     def to_environment(self) -> dict[str, str]:
         return {SUPERVISOR_VARIABLE: json.dumps(self._asdict()), STOP_FILE_VARIABLE: str(self.stop_file)}

@@ -14,6 +14,7 @@ from determined_lite._internal.hooks.base import End, Hook, Metrics, Position, S
 from determined_lite._internal.hooks.client_process import ClientProcess
 from determined_lite._internal.record import provenance, trackers
 from determined_lite._internal.record.runs import hparams
+from determined_lite._internal.schedulers import beaker
 
 logger = logging.getLogger(__name__)
 
@@ -54,19 +55,14 @@ class Beaker(Hook):
         self._result_dir = pathlib.Path(result_dir)
 
     def check(self) -> None:
-        env = os.environ
-        own = env.get("BEAKER_WORKLOAD_ID") or env.get("BEAKER_EXPERIMENT_ID")
-        self._workload = self._experiment_id or own or ""
-        in_batch_job = bool(own) and env.get("BEAKER_JOB_KIND", "batch") == "batch"
-        self._active = in_batch_job if self._enabled is None else self._enabled
+        self._workload = self._experiment_id or beaker.workload_id() or ""
+        self._active = beaker.in_batch_job() if self._enabled is None else self._enabled
         if not self._active:
             return
         if not self._workload:
             raise ValueError("The Beaker hook is enabled outside a Beaker job, so it needs experiment_id=.")
         settings.check_installed(self, "beaker", "beaker")
-        config = client_config()
-        self._address = env.get("BEAKER_ADDR") or config.get("agent_address") or "https://beaker.org"
-        self._has_token = bool(env.get("BEAKER_TOKEN") or config.get("user_token"))
+        self._address, self._has_token = beaker.client_settings()
         if not self._has_token:
             problem = "The Beaker hook cannot update the description: give the job the secret BEAKER_TOKEN."
             if self._enabled:
@@ -169,23 +165,3 @@ def _duration(seconds: int) -> str:
     if days or hours:
         return f"{days}d {hours}h" if days else f"{hours}h {minutes}m"
     return f"{minutes}m" if minutes else f"{seconds}s"
-
-
-def client_config() -> dict[str, Any]:
-    """The file that the Beaker library will read."""
-    path = pathlib.Path(os.environ.get("BEAKER_CONFIG") or os.path.expanduser("~/.beaker/config.yml"))
-    if not os.path.isfile(path):
-        if os.environ.get("BEAKER_CONFIG"):
-            # The library would silently turn to the public service.
-            raise ValueError(f"BEAKER_CONFIG names {path}, which does not exist. Correct or unset it.")
-        return {}
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
-
-    try:
-        config = YAML(typ="safe").load(path)
-    except (YAMLError, ValueError):
-        config = None  # its message would quote the file, which holds a token
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} is not a Beaker config file. It must be a YAML mapping.")
-    return config

@@ -1,7 +1,6 @@
 """Turning what happens in an attempt into events for its hooks."""
 
 import contextlib
-import os
 import threading
 import time
 import traceback
@@ -16,6 +15,7 @@ from determined_lite._internal.hooks.run import HookedRun, Link
 from determined_lite._internal.record import trackers
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.run_log import RunLog
+from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING
 
@@ -149,7 +149,5 @@ class Dispatch:
 
 
 def _slurm_link() -> dict[str, Link]:
-    job = os.environ.get("SLURM_JOB_ID")
-    if job and (array := os.environ.get("SLURM_ARRAY_JOB_ID")):
-        job = f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID', '')}"
+    job = slurm.job_id()
     return {"Slurm job": Link(None, job)} if job else {}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.hooks.beaker import client_config
 from determined_lite._internal.launch.beaker_settings import Settings
 from determined_lite._internal.launch.beaker_tasks import Task
+from determined_lite._internal.schedulers.beaker import client_settings
 from determined_lite._internal.util.extras import missing_extra
 from determined_lite._internal.util.secrets import mask_text
 
@@ -79,7 +79,7 @@ def _task_spec(settings: Settings, task: Task, secrets: Mapping[str, str]) -> be
 
 def submit(settings: Settings, tasks: Sequence[Task]) -> str:
     """Returns the experiment's URL."""
-    client_config()  # The library passes over a missing file, and turns to the public service.
+    client_settings()  # Raises for a missing config file, which the library would ignore.
     try:
         client = beaker.Beaker.from_env(check_for_upgrades=False)
     except BeakerError as error:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from determined_lite._internal.hooks import attached
-from determined_lite._internal.launch import devices, slurm, slurm_allocation, trial_job
+from determined_lite._internal.launch import devices, slurm_allocation, slurm_submit, trial_job
 from determined_lite._internal.launch.job import EXIT_CANCELLED, EXIT_PREEMPTED
 from determined_lite._internal.launch.search_worker import Ended, SearchWorker
 from determined_lite._internal.launch.slurm_script import Resources, variable
 from determined_lite._internal.launch.supervisor import run
+from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import ExperimentFile, load_experiment
 from determined_lite._internal.stopping.interruptions import StopReason
@@ -60,7 +61,7 @@ def run_experiment(
         with slurm_allocation.heeding_preemption(worker.request_stop), display(experiment) as watch:
             worker.run(watch)
         outcome = worker.stop.ending.outcome
-        if outcome == "preempted" and slurm_allocation.job_id() and _deserves_requeue(worker):
+        if outcome == "preempted" and slurm.job_id() and _deserves_requeue(worker):
             slurm_allocation.requeue()
     if worker.stop:
         return experiment, EXIT_CANCELLED if outcome == "cancelled" else EXIT_PREEMPTED
@@ -80,9 +81,7 @@ def _progress(experiment: Experiment) -> tuple[str, str, int, int]:
 
 
 def _deserves_requeue(worker: SearchWorker) -> bool:
-    if not worker.interrupted or (
-        worker.stop != StopReason.DEADLINE and not slurm_allocation.is_past_time_limit()
-    ):
+    if not worker.interrupted or (worker.stop != StopReason.DEADLINE and not slurm.is_past_time_limit()):
         return True
     return any(map(run.deserves_requeue, worker.interrupted))
 
@@ -97,7 +96,7 @@ def submit_experiment(
     grace: float | None,
     environment: Mapping[str, str],
     dry_run: bool,
-) -> slurm.SlurmJob:
+) -> slurm_submit.SlurmJob:
     """Submit an array of `workers` tasks. Each runs as many trials at a time as its GPUs allow."""
     if resources.nodes > 1 or resources.array:
         raise ValueError("Each worker of an experiment has one node. Use --workers, not --nodes or --array.")
@@ -116,7 +115,7 @@ def submit_experiment(
             name = f"DET_LITE_SECRET_OVERRIDE_{index}"
             variables[name], override = override, variable(name)
         arguments += ["--config", override]
-    return slurm.submit(
+    return slurm_submit.submit(
         [*arguments, os.path.abspath(path)],
         dataclasses.replace(resources, array=f"0-{workers - 1}"),
         name=file.name,

@@ -6,9 +6,9 @@ import shutil
 import sys
 from collections.abc import Mapping
 
-from determined_lite._internal.launch import slurm_allocation
 from determined_lite._internal.launch.devices import Share
 from determined_lite._internal.launch.job import Job
+from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search import names
 from determined_lite._internal.search.errors import BadExperiment
 from determined_lite._internal.search.experiment import Experiment
@@ -93,7 +93,7 @@ def _search_path() -> str:
 
 def _environment(file: ExperimentFile, share: Share) -> dict[str, str]:
     added = {"PATH": _search_path(), **share.environment}
-    if slurm_allocation.in_step():
+    if slurm.in_step():
         added.update(_ONLY_TASK)
 
     def known(reference: re.Match[str]) -> str:

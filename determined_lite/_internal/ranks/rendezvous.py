@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import re
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from collections.abc import Sequence
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from determined_lite._internal.ranks.connection import MessageSigner
+from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.schedulers.rank_layout import Environment, Layout, is_loopback, srun_layout
 from determined_lite.errors import RankFailed
 
@@ -33,7 +33,7 @@ _AGENT_KEY = "determined_lite/chief"
 _BUSY_PORT_PATIENCE = 10.0
 
 # Each of these is the same on all ranks of a job on one machine, and differs between jobs.
-_JOB_VARIABLES = ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "DET_ALLOCATION_ID")
+_JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "DET_ALLOCATION_ID")
 
 
 class Place(abc.ABC):
@@ -164,8 +164,10 @@ def choose_place(
     else:
         step = srun_layout(environment)
         in_step = step is not None and (step.rank, step.size) == (layout.rank, layout.size)
-        names = ["SLURM_JOB_ID", "SLURM_STEP_ID"] if in_step else ["MASTER_PORT", "DET_LITE_JOB_SECRET"]
-        marks = [environment.get(name, "") for name in names]
+        if in_step:
+            marks = [slurm.raw_job_id(environment) or "", slurm.step_id(environment)]
+        else:
+            marks = [environment.get(name, "") for name in ("MASTER_PORT", "DET_LITE_JOB_SECRET")]
         if one_machine:
             return _unlaunched_place(environment, [*marks, str(door_port)], told_apart=any(marks))
         job = MessageSigner(*marks, str(door_port)).name("job")
@@ -191,7 +193,8 @@ def own_address(interface: str) -> str:
 
 
 def _unlaunched_place(environment: Environment, marks: list[str], told_apart: bool) -> Place:
-    marks = [*marks, str(os.getuid()), *(environment.get(name, "") for name in _JOB_VARIABLES)]
+    jobs = [slurm.raw_job_id(environment) or "", *(environment.get(name, "") for name in _JOB_VARIABLES)]
+    marks = [*marks, str(os.getuid()), *jobs]
     anyone = MessageSigner(*marks).name("job")
     if told_apart:
         return machine_place(anyone)
@@ -238,28 +241,8 @@ def _listen_on_any(interface: str, ports: Sequence[int]) -> socket.socket:
 def _chief_host(environment: Environment, chief_ip: str | None, in_step: bool) -> str:
     if host := chief_ip or environment.get("DET_CHIEF_IP") or environment.get("MASTER_ADDR"):
         return host
-    if in_step and (nodes := environment.get("SLURM_STEP_NODELIST")):
-        return _node_address(first_node(nodes))
+    if in_step and (node := slurm.first_step_node(environment)):
+        return slurm.node_host(node)
     raise ValueError(
         "A job on several machines needs rank 0's address: pass chief_ip, or set DET_CHIEF_IP or MASTER_ADDR."
-    )
-
-
-def first_node(nodes: str) -> str:
-    """The first name in a Slurm host list such as "rack[1-2]-n[07,09],login"."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
-
-
-def _node_address(node: str) -> str:
-    """A Slurm node's name need not be a host name. The controller is asked only when it is not."""
-    with contextlib.suppress(OSError):
-        socket.getaddrinfo(node, None)
-        return node
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60)
-        if found := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
-            return found[1]
-    raise ValueError(
-        f"Slurm's node name {node!r} is not a host name, and scontrol gave no address for it. "
-        "Set DET_CHIEF_IP to the address of the step's first node."
     )

@@ -5,6 +5,8 @@ import os
 import pathlib
 from typing import Any, NamedTuple
 
+from determined_lite._internal.schedulers.job import current_job
+
 
 class Holder(NamedTuple):
     host: str
@@ -16,8 +18,9 @@ class Holder(NamedTuple):
 
     @classmethod
     def current(cls) -> "Holder":
-        pid = os.getpid()
-        return cls(os.uname().nodename, _pid_space(), pid, _process_start(pid) or "", *_scheduler_job())
+        pid, job = os.getpid(), current_job()
+        name, restart = (job.name, job.restart) if job else (None, "")
+        return cls(os.uname().nodename, _pid_space(), pid, _process_start(pid) or "", name, restart)
 
     @classmethod
     def stored(cls, fields: dict[str, Any]) -> "Holder":
@@ -57,15 +60,3 @@ def _process_start(pid: int) -> str | None:
     except (OSError, ValueError):
         return None
     return "ended" if state in (b"Z", b"X") else fields[18].decode()
-
-
-def _scheduler_job() -> tuple[str | None, str]:
-    env = os.environ
-    if job := env.get("SLURM_JOB_ID"):
-        if array := env.get("SLURM_ARRAY_JOB_ID"):
-            job = f"{array}_{env.get('SLURM_ARRAY_TASK_ID', '')}"
-        cluster = env.get("SLURM_CLUSTER_NAME")
-        return f"Slurm job {job}" + (f" of {cluster}" if cluster else ""), env.get("SLURM_RESTART_COUNT", "0")
-    if task := env.get("BEAKER_TASK_ID"):
-        return f"Beaker task {task}", env.get("BEAKER_JOB_ID", "")
-    return None, ""

@@ -12,18 +12,12 @@ from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.runs.hparams import for_record
+from determined_lite._internal.schedulers.job import recorded_variables
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
 from determined_lite.constants import VERSION
 
 logger = logging.getLogger(__name__)
-
-_JOB_VARIABLES = (
-    *("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
-    *("SLURM_RESTART_COUNT", "SLURM_JOB_PARTITION", "SLURM_JOB_NODELIST"),
-    *("BEAKER_WORKLOAD_ID", "BEAKER_EXPERIMENT_ID", "BEAKER_TASK_ID", "BEAKER_JOB_ID"),
-    *("DET_EXPERIMENT_ID", "DET_TRIAL_ID", "DET_ALLOCATION_ID"),
-)
 
 # In seconds. `git status` is slow in a large repository, and must not hold up a short run's exit.
 _GIT_PATIENCE = 20.0
@@ -87,7 +81,7 @@ class ProvenanceWriter:
             "git": self._describe_repository(),
             "host": system.nodename,
             "system": f"{system.sysname} {system.release} {system.machine}",
-            "job": {name: os.environ[name] for name in _JOB_VARIABLES if name in os.environ},
+            "job": recorded_variables(),
         }
         try:
             self._store.put(self._key, codec.encode(document))

@@ -4,9 +4,10 @@ import datetime
 import logging
 import math
 import re
-import subprocess
 import time
+from collections.abc import Callable
 
+from determined_lite._internal.schedulers.job import current_job
 from determined_lite._internal.schedulers.rank_layout import Environment
 from determined_lite._internal.util.background import Periodic
 from determined_lite._internal.util.variables import read_seconds
@@ -19,8 +20,7 @@ _GUESSED_MARGIN = 30.0
 _GUESSED_SAVE = 120.0
 
 _EARLIEST_TIMESTAMP = 1e9
-_SLURM_INTERVAL = 60.0
-_TIME_LEFT = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+_POLL_INTERVAL = 60.0
 
 
 class Deadline:
@@ -60,61 +60,42 @@ class Deadline:
         self._last_moment = self.end - margin - saving
 
 
-class SlurmWatch(Periodic):
-    """Keeps a deadline at the job's time limit, which older releases do not export and anyone may change."""
+class TimeLimitWatcher(Periodic):
+    """Moves a deadline to the job's time limit, which may not be exported and can change while it runs."""
 
-    def __init__(self, job: str, deadline: Deadline) -> None:
-        super().__init__("asking Slurm for the time limit", self._ask, _SLURM_INTERVAL)
-        self._job = job
+    def __init__(self, time_left: Callable[[], float | None], deadline: Deadline) -> None:
+        super().__init__("asking Slurm for the time limit", self._poll, _POLL_INTERVAL)
+        self._time_left = time_left
         self._deadline = deadline
-        self._next_question = 0.0
+        self._next_poll = 0.0
 
-    def _ask(self) -> None:
+    def _poll(self) -> None:
         now = time.time()
-        if now < self._next_question:
+        if now < self._next_poll:
             return
-        command = ["squeue", "--noheader", f"--jobs={self._job}", "--format=%L"]
         try:
-            # Its own session keeps a stop signal for our process group from ending it.
-            answer = subprocess.run(
-                command, capture_output=True, text=True, timeout=10, start_new_session=True
-            )
+            left = self._time_left()
         except FileNotFoundError:
-            self._next_question = math.inf
+            self._next_poll = math.inf
             if self._deadline.end == math.inf:
                 logger.warning("Without squeue, Slurm's time limit is unknown. Set DET_LITE_DEADLINE to it.")
             return
-        if answer.returncode:
-            raise OSError(answer.stderr.strip())
-        left = parse_time_left(answer.stdout)
         if left is not None:
             self._deadline.move(now + left)
-            self._next_question = now + min(left / 4, 3600)  # Thousands of jobs may share the controller.
+            self._next_poll = now + min(left / 4, 3600)  # Thousands of jobs may share the controller.
 
 
-def parse_time_left(text: str) -> float | None:
-    """The seconds in squeue's "[[days-]hours:]minutes:seconds", or None if it does not know."""
-    if text.strip() == "UNLIMITED":
-        return math.inf
-    if found := _TIME_LEFT.fullmatch(text.strip()):
-        days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    return None
-
-
-def configured_deadline(environment: Environment) -> tuple[Deadline | None, str | None]:
-    """The deadline, if there is one, and the Slurm job whose time limit it should follow."""
+def configured_deadline(environment: Environment) -> tuple[Deadline | None, TimeLimitWatcher | None]:
+    """The deadline, if there is one, and a watcher to start if it follows the scheduler's time limit."""
     name = "DET_LITE_DEADLINE_MARGIN"
     margin = read_seconds(environment, name, 0) if environment.get(name) else None
     if text := environment.get("DET_LITE_DEADLINE"):
         return (None if text == "off" else Deadline(_parse_moment(text), time.time(), margin)), None
-    if not (job := environment.get("SLURM_JOB_ID")):
+    job = current_job(environment)
+    if job is None or job.time_left is None:
         return None, None
-    # The id of an array's last task is that of the whole array.
-    array, task = environment.get("SLURM_ARRAY_JOB_ID"), environment.get("SLURM_ARRAY_TASK_ID")
-    exported = environment.get("SLURM_JOB_END_TIME", "")
-    end = int(exported) if exported.isdecimal() and int(exported) > _EARLIEST_TIMESTAMP else math.inf
-    return Deadline(end, time.time(), margin), f"{array}_{task}" if array and task else job
+    deadline = Deadline(job.end_time, time.time(), margin)
+    return deadline, TimeLimitWatcher(job.time_left, deadline)
 
 
 def _parse_moment(text: str) -> float:

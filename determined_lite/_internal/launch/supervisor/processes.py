@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+
+from determined_lite._internal.schedulers import slurm
 
 MARK_PREFIX = "DET_LITE_TREE_"
 
@@ -103,28 +105,17 @@ def see_out(mark: str, pids: set[int]) -> None:
 
 
 def marked_processes(mark: str) -> list[int]:
-    # A Slurm job that the command has submitted inherits the mark, and may land on this machine.
-    job = os.environ.get("SLURM_JOB_ID")
-    own_job = b"\0SLURM_JOB_ID=%s\0" % job.encode() if job else None
-    return [
-        pid
-        for pid, environment in _environments()
-        if b"\0%s=" % mark.encode() in environment
-        if b"\0SLURM_JOB_ID=" not in environment or (own_job and own_job in environment)
-    ]
+    import psutil
 
-
-def _environments() -> Iterator[tuple[int, bytes]]:
-    if sys.platform == "linux":  # Several times quicker than psutil, which counts in a search.
-        for name in filter(str.isdecimal, os.listdir("/proc")):
-            with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb", 0) as file:
-                yield int(name), b"\0" + file.readall()
-    else:
-        import psutil
-
-        for process in psutil.process_iter(["environ"]):
-            pairs = (process.info["environ"] or {}).items()
-            yield process.pid, os.fsencode("".join(f"\0{name}={value}" for name, value in pairs) + "\0")
+    # A Slurm job that the command has submitted inherits the mark, and may run on this machine.
+    own_jobs = (None, slurm.raw_job_id())
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            environment = psutil.Process(pid).environ()
+            if mark in environment and slurm.raw_job_id(environment) in own_jobs:
+                found.append(pid)
+    return found
 
 
 if __name__ == "__main__":

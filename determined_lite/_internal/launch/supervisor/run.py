@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 
 from determined_lite import errors
@@ -17,6 +18,8 @@ from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Clus
 from determined_lite._internal.launch.supervisor.supervisor import SECRET_VARIABLE, Supervisor
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
+from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.schedulers.rank_layout import srun_layout
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import heeding_requests
 from determined_lite._internal.storage.locate import location_text, open_store
@@ -25,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 # Carries the job to the followers that we start. It can hold secrets, so it is not an argument.
 _FOLLOWER_VARIABLE = "DET_LITE_FOLLOWER"
+_STEP_PORTS = range(29000, 29400)
 
 
 def run_job(
@@ -42,12 +46,12 @@ def run_job(
             raise ValueError("Give --nodes, --master-addr and --node-rank (from 0) together.")
         cluster = Cluster(nodes, node_rank, master_addr, master_port or DEFAULT_PORT) if nodes > 1 else None
         job = dataclasses.replace(job, nproc_per_node=job.nproc_per_node or 1)
-    elif cluster := slurm_allocation.step_cluster():
+    elif cluster := _step_cluster():
         if nodes not in (None, cluster.size):
             raise ValueError(f"--nodes is {nodes}, but srun started {cluster.size} tasks. Leave --nodes out.")
         cluster = cluster._replace(port=master_port or cluster.port)
-    elif (count := nodes or (slurm_allocation.node_count() if job.nproc_per_node else 1)) > 1:
-        if count > slurm_allocation.node_count():
+    elif (count := nodes or (slurm.node_count() if job.nproc_per_node else 1)) > 1:
+        if count > slurm.node_count():
             raise ValueError(
                 f"--nodes {count} needs a Slurm job with that many nodes. Elsewhere, run this command "
                 "on each machine with --node-rank and --master-addr."
@@ -61,6 +65,20 @@ def run_job(
     return _lead(job, contextlib.nullcontext(Peers(cluster, secret) if cluster else None))
 
 
+def _step_cluster() -> Cluster | None:
+    """Under `srun det-lite run`, each task of the step is one node."""
+    layout = srun_layout(os.environ)
+    if layout is None or layout.size == 1:
+        return None
+    step = f"{slurm.raw_job_id()}.{slurm.step_id()}"
+    port = _STEP_PORTS[zlib.crc32(step.encode()) % len(_STEP_PORTS)]
+    return Cluster(layout.size, layout.rank, _node_address(slurm.first_step_node()), port, step)
+
+
+def _node_address(node: str) -> str:
+    return slurm.node_address(node) or node
+
+
 def _lead(job: Job, company: contextlib.AbstractContextManager[Peers | None]) -> int:
     with contextlib.ExitStack() as signals:
         with company as peers:
@@ -71,7 +89,7 @@ def _lead(job: Job, company: contextlib.AbstractContextManager[Peers | None]) ->
         subject = "The command" if result.run is None else f"Run {result.run}"
         verb = f"was {result.outcome}" if result.outcome in ("preempted", "cancelled") else result.outcome
         logger.info("%s %s%s", subject, verb, f": {result.reason}" if result.reason else ".")
-        if slurm_allocation.job_id() and deserves_requeue(result):
+        if slurm.job_id() and deserves_requeue(result):
             slurm_allocation.requeue()
     return result.exit_code
 
@@ -84,7 +102,7 @@ def _follow(job: Job, cluster: Cluster, secret: str | None) -> int:
 
 @contextlib.contextmanager
 def _followers_through_srun(job: Job, count: int, port: int, secret: str) -> Iterator[Peers]:
-    cluster = Cluster(count, 0, slurm_allocation.node_address(os.environ["SLURMD_NODENAME"]), port)
+    cluster = Cluster(count, 0, _node_address(slurm.node_name()), port)
     peers = Peers(cluster, secret)
     fields = {
         "command": list(job.command),
@@ -110,7 +128,7 @@ def deserves_requeue(result: Result) -> bool:
     if result.outcome != "preempted" and not cut_short:
         return False
     warned = result.stop == StopReason.DEADLINE or result.reason == StopReason.DEADLINE.ending.reason
-    if (warned or slurm_allocation.is_past_time_limit()) and _is_stuck(result):
+    if (warned or slurm.is_past_time_limit()) and _is_stuck(result):
         logger.warning(
             "Not requeueing: %d attempts in a row made no new checkpoint. Give the job more time.",
             FRUITLESS_ATTEMPTS,
@@ -121,7 +139,7 @@ def deserves_requeue(result: Result) -> bool:
 
 def _is_stuck(result: Result) -> bool:
     if result.run is None:
-        return int(os.environ.get("SLURM_RESTART_COUNT") or 0) + 1 >= FRUITLESS_ATTEMPTS
+        return int(slurm.restart_count() or 0) + 1 >= FRUITLESS_ATTEMPTS
     try:
         state = RunLog(open_store(result.storage), result.run).state
     except errors.Error:
@@ -134,7 +152,7 @@ def _is_stuck(result: Result) -> bool:
 def _serve_as_follower() -> None:
     logging.basicConfig(format="det-lite: %(message)s")
     given = json.loads(os.environ.pop(_FOLLOWER_VARIABLE))
-    cluster = Cluster(*given["cluster"])._replace(rank=int(os.environ["SLURM_PROCID"]) + 1)
+    cluster = Cluster(*given["cluster"])._replace(rank=slurm.task_rank() + 1)
     _follow(Job(**given["job"]), cluster, os.environ[SECRET_VARIABLE])  # The batch script has the exit code.
 
 

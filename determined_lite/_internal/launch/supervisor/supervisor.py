@@ -30,6 +30,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 from determined_lite._internal.record.runs.launches import launch_identity
 from determined_lite._internal.record.runs.stops import StopLookout
+from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none
 from determined_lite._internal.storage.locate import location_text, open_store
@@ -225,7 +226,7 @@ class Supervisor:
 def first_orders(job: Job) -> LaunchConfig:
     return LaunchConfig(
         folder="",
-        slurm_job=os.environ.get("SLURM_JOB_ID"),
+        slurm_job=slurm.raw_job_id(),
         launch=launch_identity(job.command, os.path.abspath(job.folder or "."))._asdict(),
         seed=int.from_bytes(os.urandom(4), "big") >> 1 if job.seed is None else job.seed,
         run=job.run,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from determined_lite import constants
+from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.util import secrets
 
 _CONFIG_SUFFIXES = (".cfg", ".conf", ".gin", ".ini", ".json", ".jsonnet", ".py", ".toml", ".yaml", ".yml")
@@ -33,7 +34,7 @@ class Identity(NamedTuple):
         words = [part for argument in arguments for part in (argument, argument.rpartition("=")[2])]
         configs = [word.lstrip("@") for word in words if word.lower().endswith(_CONFIG_SUFFIXES)]
         is_relative = any(not os.path.isabs(word) and os.path.exists(word) for word in words)
-        array_task = os.environ.get("SLURM_ARRAY_TASK_ID")
+        array_task = slurm.array_task()
         masked, folder = secrets.mask_arguments(arguments), os.getcwd() if is_relative else None
         return cls(_user(), script, masked, array_task, {}, folder).with_files([script, *modules, *configs])
 

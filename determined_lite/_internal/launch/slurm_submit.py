@@ -28,6 +28,7 @@ from determined_lite._internal.launch.supervisor.processes import MARK_PREFIX
 from determined_lite._internal.record.runs import launches
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
+from determined_lite._internal.schedulers.slurm import raw_job_id, without_job
 from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
 from determined_lite._internal.storage.locate import location_text, open_store
 from determined_lite._internal.util import secrets
@@ -37,9 +38,7 @@ logger = logging.getLogger(__name__)
 
 LATEST_LINK = "latest-run"
 
-# How Slurm is reached, as opposed to what describes the job that we may be in.
-_SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_TIME_FORMAT")
-_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "TORCHELASTIC_", MARK_PREFIX)
+_JOB_PREFIXES = ("PMI_", "PMIX_", "TORCHELASTIC_", MARK_PREFIX)
 _JOB_NAMES = (*TORCHRUN_NAMES, "MASTER_ADDR", "MASTER_PORT", "DET_LITE_DEADLINE", "DET_LITE_RUN")
 _SUPERVISOR_NAMES = (SUPERVISOR_VARIABLE, STOP_FILE_VARIABLE, "DET_LITE_JOB_SECRET")
 # Carries arguments and set-up lines that hold secrets, since Slurm keeps a job's script and shows it.
@@ -211,12 +210,12 @@ def submit(
 
 def submission_environment(environment: Mapping[str, str]) -> dict[str, str]:
     """A job submitted from inside another must not take that one's shape, ranks or supervisor for its own."""
-    nested = "SLURM_JOB_ID" in environment or SUPERVISOR_VARIABLE in environment
+    if raw_job_id(environment) is None and SUPERVISOR_VARIABLE not in environment:
+        return dict(environment)
     return {
         name: value
-        for name, value in environment.items()
-        if name in _SLURM_SETTINGS
-        or not (nested and (name.startswith(_JOB_PREFIXES) or name in (*_JOB_NAMES, *_SUPERVISOR_NAMES)))
+        for name, value in without_job(environment).items()
+        if not name.startswith(_JOB_PREFIXES) and name not in (*_JOB_NAMES, *_SUPERVISOR_NAMES)
     }
 
 
