@@ -10,7 +10,6 @@ import math
 import re
 import shutil
 import sys
-import unicodedata
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, TextIO
 
@@ -95,11 +94,11 @@ def write_json(value: Any) -> None:
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(map(_columns, text))
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # Here, so that most commands start without rich.
 
-
-def _columns(char: str) -> int:
-    return 0 if unicodedata.combining(char) else 2 if unicodedata.east_asian_width(char) in "WF" else 1
+    return cell_len(text)
 
 
 def table(
