@@ -37,8 +37,6 @@ SAVED = {
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "UTF-32": CLEAN.encode("utf-32"),
-    "Windows-1252": CLEAN.encode("cp1252"),
-    "no-break spaces": CLEAN.replace("  ", "\xa0 ").replace(": ", ":\xa0").encode(),
     "exponents": CLEAN.replace("0.001", "1e-3").replace("0.00001", "1E-5").replace("500.0", ".5e3").encode(),
     "a count as an exponent": CLEAN.replace("1000", "1e3").encode(),
     "yes and no": CLEAN.replace("true", "yes").replace("false", "No").encode(),
@@ -57,6 +55,17 @@ def test_files_as_people_save_them_equal_the_clean_one(tmp_path, form):
     (tmp_path / "saved.yaml").write_bytes(SAVED[form])
     saved, clean = load_experiment(tmp_path / "saved.yaml"), load_text(tmp_path, CLEAN)
     assert repr(saved.config.model_dump()) == repr(clean.config.model_dump())
+
+
+def test_another_encoding_is_refused_and_not_guessed(tmp_path):
+    (tmp_path / "saved.yaml").write_bytes(CLEAN.encode("cp1252"))
+    with pytest.raises(BadExperiment, match="Save it as UTF-8"):
+        load_experiment(tmp_path / "saved.yaml")
+
+
+def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later(tmp_path):
+    data = "data: {a: &a {x: 1, y: 1}, b: &b {<<: *a, y: 2, z: 2}, c: {x: 3, <<: [*a, *b]}}"
+    assert load_text(tmp_path, SINGLE + data).config.data["c"] == {"x": 3, "y": 1, "z": 2}
 
 
 def test_defaults_are_determineds(tmp_path):
@@ -154,7 +163,13 @@ def test_cluster_keys_are_listed(tmp_path):
         ("1000", "0", "line 7: .* greater than or equal to 1"),
         ("1000", "1,000", "line 7: .* not '1,000'"),
         ("false", "maybe", "line 6: .* true or false"),
-        ("  augment: true", "  lr: 2", "line 10: 'lr' is already set on line 9"),
+        ("  augment: true", "  lr: 2", "line 10: 'lr' is set twice"),
+        ("  augment: true", "  <<: {a: 1}\n  lr: 2", "line 11: 'lr' is set twice"),
+        ("  augment: true", "  <<: 3", "line 10: .* for merging"),
+        ("  max_trials: 1000", "  <<:\n    max_trials: 0", "line 8: .* greater than or equal to 1"),
+        ("    minval", "  \xa0\xa0minval", "line 13: replace the no-break spaces"),
+        ("lr: ", "lr: \xa0", "line 9: replace the no-break spaces"),
+        ("0.001", "!!set {a}", "line 9: the tag"),
         ("  metric", "\tmetric", "line 5: .* not tabs"),
         ("0.001", "{{ lr }}", "line 9: .* template"),
         ("0.001", "!!python/object/apply:os.getcwd []", "line 9: the tag"),
@@ -190,6 +205,7 @@ def test_mistakes_are_named_with_their_line(tmp_path, old, new, message):
         "environment: {environment_variables: [{KEY: hunter2}]}",
         "checkpoint_storage: {type: s3, bucket: b, secret_key: [hunter2]}",
         "checkpoint_storage: {type: s3, secret_key: hunter2 bucket: b",
+        "checkpoint_storage: {type: s3, bucket: b, secret_key: hunter2, secret_key: hunter2}",
     ],
 )
 def test_errors_quote_no_secret(tmp_path, line):

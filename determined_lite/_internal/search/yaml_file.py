@@ -1,7 +1,6 @@
-"""YAML as people save it, read into plain data that remembers its lines."""
+"""Reading an experiment file into plain data, with the line of each value for error messages."""
 
-import codecs
-import logging
+import json
 import os
 import re
 import warnings
@@ -9,32 +8,42 @@ from collections.abc import Callable
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from determined_lite._internal.search.errors import BadExperiment
 
-logger = logging.getLogger(__name__)
-
 Path = tuple[str | int, ...]
 
-LARGEST_FILE = 256 * 1024
-MOST_VALUES = 100_000
-MOST_CHARACTERS = 4 * 1024 * 1024
-DEEPEST = 40
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 4 * 1024 * 1024
+MAX_DEPTH = 40
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # YAML's own rule leaves out forms such as .5e3.
 _EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", re.ASCII)
-# Text from a web page has no-break spaces where YAML needs plain ones: up to the start of a line's value.
-_LINE_STRUCTURE = re.compile(r"^[ \xa0-]*([\w.-]+\xa0*:[ \xa0]*)?", re.MULTILINE)
+# Text pasted from a web page may have these before a value. YAML would read them as part of a key or value.
+_NO_BREAK_SPACE = re.compile(r"[ -]*(\xa0|\w[\w.-]*(\xa0+:|: *\xa0))")
 _TAG = "tag:yaml.org,2002:"
+
+
+class _Scalar(str):
+    """A key or value as typed. Its type is decided later, because that depends on where it is used."""
+
+    node: ScalarNode
+
+
+class _Constructor(RoundTripConstructor):
+    """Resolves merges, rejects duplicate keys and records the lines of list items."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if not isinstance(node, ScalarNode):
+            return super().construct_object(node, deep=True)
+        scalar = _Scalar(node.value)
+        scalar.node = node
+        return scalar
 
 
 class Document:
@@ -75,41 +84,54 @@ class Document:
         parent[path[-1]] = self._parse(text, path)
 
     def place_of(self, path: Path) -> str:
-        """Where `path` was written, or else the nearest thing around it."""
+        """Where `path` was written, or else where its nearest parent was."""
         return self._places.get(path) or self.place_of(path[:-1])
 
     def _parse(self, text: str, path: Path) -> Any:
+        for number, line in enumerate(text.splitlines()):
+            if _NO_BREAK_SPACE.match(line):
+                raise BadExperiment(f"{self._place(number)}: replace the no-break spaces with plain ones.")
         self._yaml = YAML(typ="safe", pure=True)
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about reused anchors, which YAML allows
+                warnings.simplefilter("ignore")  # ruamel warns of reused anchors, which YAML allows.
                 self._refuse_deep_nesting(text)
                 nodes = [node for node in self._yaml.compose_all(text) if node.tag != f"{_TAG}null"]
+            if not nodes:
+                return None
+            root, *others = nodes
+            if others:
+                raise self._error(others[0], "a second document begins. Keep one experiment in a file")
+            self._check(root, len(path))
+            if not path and isinstance(root, MappingNode):
+                self.anchored = {key.value for key, value in root.value if value.anchor}
+            loaded = _Constructor(loader=self._yaml).construct_document(root)
         except (YAMLError, AssertionError) as error:
             raise self._syntax_error(error, text) from None
-        if len(nodes) > 1:
-            raise self._error(nodes[1], "a second document begins. Keep one experiment in a file")
-        return self._build(nodes[0], path) if nodes else None
+        return self._to_plain(loaded, path)
 
     def _refuse_deep_nesting(self, text: str) -> None:
         # The scanner takes quadratic time in the number of open brackets.
-        if re.search(rf"([\[{{]\s*){{{DEEPEST}}}", text):
-            raise BadExperiment(f"{self._file} is nested more than {DEEPEST} levels deep.")
+        if re.search(rf"([\[{{]\s*){{{MAX_DEPTH}}}", text):
+            raise BadExperiment(f"{self._file} is nested more than {MAX_DEPTH} levels deep.")
         depth = 0
         for event in YAML(typ="safe", pure=True).parse(text):
             kind = type(event).__name__
             depth += kind.endswith("StartEvent") - kind.endswith("EndEvent")
-            if depth > DEEPEST:
-                raise self._error(event, f"this is nested more than {DEEPEST} levels deep")
+            if depth > MAX_DEPTH:
+                raise self._error(event, f"this is nested more than {MAX_DEPTH} levels deep")
 
     def _syntax_error(self, error: Exception, text: str) -> BadExperiment:
-        """The library's own message quotes the line, which may hold a secret."""
+        """ruamel's own message is not shown, because it quotes the line, which may hold a secret."""
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
         problem = getattr(error, "problem", None) or getattr(error, "reason", "it cannot be read")
+        if isinstance(error, DuplicateKeyError):
+            key = problem.split('"')[1]  # The rest of the message holds the values.
+            return BadExperiment(f"{self._place(line)}: {key!r} is set twice. Remove one.")
         if begun := getattr(error, "context_mark", None):
             problem += f" ({getattr(error, 'context', '')} from line {begun.line + 1})"
-        source = "".join(text.split("\n")[line : line + 1]).lstrip(" ")
+        source = "".join(text.splitlines()[line : line + 1]).lstrip(" ")
         if source.startswith("\t"):
             problem = "indent with plain spaces, not tabs"
         elif source.startswith("```"):
@@ -119,62 +141,47 @@ class Document:
     def _error(self, node: Any, problem: str) -> BadExperiment:
         return BadExperiment(f"{self._place(node.start_mark.line)}: {problem}.")
 
-    def _count(self, node: Node, depth: int) -> None:
+    def _check(self, node: Node, depth: int) -> None:
+        """Enforce the limits before ruamel resolves merges, which can take quadratic time."""
         self._values += 1
         self._characters += len(node.value)
-        if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
-            limits = f"{MOST_VALUES:,} values or {MOST_CHARACTERS >> 20} MiB"
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            limits = f"{MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB"
             raise self._error(node, f"with its aliases written out, the file has over {limits}")
-        if depth > DEEPEST:
-            raise self._error(node, f"an alias contains itself, or nests more than {DEEPEST} levels deep")
+        if depth > MAX_DEPTH:
+            raise self._error(node, f"an alias contains itself, or nests more than {MAX_DEPTH} levels deep")
+        tag, is_scalar = str(node.tag), isinstance(node, ScalarNode)
+        known = _TAG if is_scalar else (f"{_TAG}map", f"{_TAG}seq")
+        if not tag.startswith(known) or "python" in tag:
+            raise self._error(node, f"the tag {tag} means nothing here. Remove it, or quote the value")
+        if isinstance(node, MappingNode):
+            for key, value in node.value:
+                if not isinstance(key, ScalarNode):
+                    raise self._error(key, "a key must be a word. If this is a template, fill it in first")
+                self._check(key, depth)
+                self._check(value, depth + 1)
+        elif not is_scalar:
+            for item in node.value:
+                self._check(item, depth + 1)
 
-    def _build(self, node: Node, path: Path) -> Any:
-        self._count(node, len(path))
-        if not str(node.tag).startswith(_TAG) or "python" in str(node.tag):
-            raise self._error(node, f"the tag {node.tag} means nothing here. Remove it, or quote the value")
-        if isinstance(node, ScalarNode):
-            return self._scalar(node, path)
-        if isinstance(node, SequenceNode):
-            return self._sequence(node, path)
-        mapping = {}
-        for name, (key, value) in self._pairs(node, len(path)).items():
-            self._places[(*path, name)] = self._place(key.start_mark.line)
-            mapping[name] = self._build(value, (*path, name))
-            if not path and value.anchor:
-                self.anchored.add(name)
-        return mapping
-
-    def _sequence(self, node: SequenceNode, path: Path) -> list[Any]:
+    def _to_plain(self, loaded: Any, path: Path) -> Any:
+        """Copy each use of an alias, so that an override changes only one of them."""
+        if isinstance(loaded, _Scalar):
+            return self._scalar(loaded.node, path)
+        if isinstance(loaded, dict):
+            for key in loaded:
+                self._places[(*path, str(key))] = self._place(key.node.start_mark.line)
+            return {str(key): self._to_plain(value, (*path, str(key))) for key, value in loaded.items()}
         items = []
-        for index, item in enumerate(node.value):
-            self._places[(*path, index)] = self._place(item.start_mark.line)
-            items.append(self._build(item, (*path, index)))
+        for index, item in enumerate(loaded):
+            self._places[(*path, index)] = self._place(loaded.lc.item(index)[0])
+            items.append(self._to_plain(item, (*path, index)))
         if any(isinstance(item, str) for item in items):
-            # Among other words, as in [no, fp16, bf16], these are words too.
-            for index, item in enumerate(node.value):
-                if isinstance(items[index], bool) and item.tag != f"{_TAG}bool":
-                    items[index] = item.value
+            # In a list with other words, such as [no, fp16, bf16], `no` is a word and not a boolean.
+            for index, item in enumerate(loaded):
+                if isinstance(items[index], bool) and item.node.tag != f"{_TAG}bool":
+                    items[index] = str(item)
         return items
-
-    def _pairs(self, node: Node, depth: int) -> dict[str, tuple[Node, Node]]:
-        if not isinstance(node, MappingNode):
-            raise self._error(node, "`<<` takes an alias of a mapping, or a list of those")
-        merged: dict[str, tuple[Node, Node]] = {}
-        own: dict[str, tuple[Node, Node]] = {}
-        for key, value in node.value:
-            self._count(key, depth)
-            if key.tag == f"{_TAG}merge":
-                for source in value.value if isinstance(value, SequenceNode) else [value]:
-                    self._count(source, depth)
-                    merged = {**self._pairs(source, depth + 1), **merged}
-            elif not isinstance(key, ScalarNode):
-                raise self._error(key, "a key must be a word. If this is a template, fill it in first")
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                raise self._error(key, f"{key.value!r} is already set on line {first}. Remove one")
-            else:
-                own[key.value] = (key, value)
-        return {**merged, **own}
 
     def _scalar(self, node: ScalarNode, path: Path) -> Any:
         kind, text = str(node.tag).removeprefix(_TAG), node.value
@@ -197,23 +204,15 @@ class Document:
 def _read_text(file: str) -> str:
     try:
         with open(file, "rb") as source:
-            data = source.read(LARGEST_FILE + 1)
+            data = source.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadExperiment(f"Cannot read the experiment file {file}: {error.strerror}.") from None
-    if len(data) > LARGEST_FILE:
+    if len(data) > MAX_BYTES:
         raise BadExperiment(
-            f"{file} is larger than {LARGEST_FILE >> 10} KiB. Keep bulky data in a file of its own, "
+            f"{file} is larger than {MAX_BYTES >> 10} KiB. Keep bulky data in a file of its own, "
             "and name that under `data`."
         )
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
-        text = data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        if encoding != "utf-8-sig":
-            raise BadExperiment(f"{file} is not a text file. Save it as UTF-8.") from None
-        logger.warning("%s is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 to be sure.", file)
-        text = data.decode("cp1252", errors="replace")
-    text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    return _LINE_STRUCTURE.sub(lambda found: found[0].replace("\xa0", " "), text)
+        raise BadExperiment(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
