@@ -143,7 +143,7 @@ def test_reports_outlast_an_absence_that_is_longer_than_our_patience(fake_master
 
 @pytest.mark.parametrize("status", [400, 403, 500])
 def test_a_refused_report_is_raised_once_and_blocks_no_other(fake_master, monkeypatch, status):
-    monkeypatch.setattr(outbox, "_HOPELESS_SECONDS", 0)
+    monkeypatch.setattr(outbox, "_STATUS_500_SECONDS", 0)
     fake_master.fail("/metrics", status)
     with fake_master.task(), core.init() as ctx:
         with fake_master._changed:  # the master answers once both are on their way
@@ -159,7 +159,7 @@ def test_a_refused_report_is_raised_once_and_blocks_no_other(fake_master, monkey
 
 
 def test_a_master_that_fails_every_report_does_not_hold_the_exit(fake_master, impatient, monkeypatch):
-    monkeypatch.setattr(outbox, "_HOPELESS_SECONDS", 0.01)
+    monkeypatch.setattr(outbox, "_STATUS_500_SECONDS", 0.01)
     fake_master.fail("/metrics", 500, times=math.inf)
     with (
         pytest.raises(api.errors.MasterNotFoundException, match="have not reached the master"),
@@ -173,7 +173,7 @@ def test_a_master_that_fails_every_report_does_not_hold_the_exit(fake_master, im
 
 
 def test_optional_reports_that_always_fail_delay_the_others_only_once(fake_master, monkeypatch):
-    monkeypatch.setattr(outbox, "_HOPELESS_SECONDS", 0.01)
+    monkeypatch.setattr(outbox, "_STATUS_500_SECONDS", 0.01)
     fake_master.fail("/webhooks/custom", 500, times=math.inf)
     with fake_master.task(), core.init() as ctx:
         for number in range(3):

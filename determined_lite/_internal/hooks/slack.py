@@ -11,6 +11,7 @@ from typing import Any
 from determined_lite._internal.hooks import settings, slack_text
 from determined_lite._internal.hooks.base import Alert, Checkpoint, End, Hook, Position, Start
 from determined_lite._internal.util import secrets
+from determined_lite._internal.util.retry import Backoff
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ _LEVELS = ("all", "end_only", "failure_only", "none")
 _GATHERING = 1.0  # lets a burst, and other hooks' links, arrive before a message is sent
 _BETWEEN_ROUTINE_MESSAGES = 10.0
 _REQUEST_TIMEOUT = 3.0
-_LONGEST_PAUSE = 60.0
+_BACKOFF = Backoff(first=0.5, longest=60.0)
 
 _MOST_PENDING = 10_000
 
@@ -123,8 +124,8 @@ class Slack(Hook):
         if status is None or status >= 500:
             if not self._failures:
                 logger.warning("Slack did not take a message, which will be tried again: %s", problem)
-            self._paused_until = time.monotonic() + min(0.5 * 2 ** min(self._failures, 10), _LONGEST_PAUSE)
             self._failures += 1
+            self._paused_until = time.monotonic() + _BACKOFF.delay(self._failures)
             return
         if not 200 <= status < 300:
             logger.warning("Slack refused a message: %s. Check the webhook's URL and its channel.", problem)

@@ -6,9 +6,10 @@ which is when a last background save may still be running.
 
 import collections
 import threading
-import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+from determined_lite._internal.util import retry
 
 MEMORY_BUDGET = 128 << 20
 
@@ -23,10 +24,7 @@ class Task(NamedTuple):
 def pause(seconds: float) -> bool:
     """Sleep before a retry. False if the transfer that this thread works for has been given up."""
     given_up: threading.Event | None = getattr(_worker, "given_up", None)
-    if given_up is None:
-        time.sleep(seconds)
-        return True
-    return not given_up.wait(seconds)
+    return retry.sleep(seconds) if given_up is None else not given_up.wait(seconds)
 
 
 def run_all(tasks: Iterable[Task], workers: int, tick: Callable[[], None] | None = None) -> None:

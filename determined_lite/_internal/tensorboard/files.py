@@ -4,13 +4,13 @@ import contextlib
 import os
 import pathlib
 import stat
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from determined_lite._internal.storage import staging
 from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.storage.stores import filesystem
+from determined_lite._internal.util.retry import Backoff, retry
 
 Selector = Callable[[pathlib.Path], bool]
 Mangler = Callable[[pathlib.Path, int], pathlib.Path]
@@ -69,16 +69,14 @@ def unless_removed(file: LocalFile) -> Iterator[None]:
             raise
 
 
-def insist(task: Callable[[], None]) -> None:
-    """Try a few times what may get no later chance. S3's plain upload call does not retry by itself."""
-    for pause in (0.1, 0.4, 1.5):
-        try:
-            return task()
-        except (OSError, ValueError):  # The store has already retried, or retrying is no use.
-            raise
-        except Exception:
-            time.sleep(pause)
-    task()
+def retry_upload(upload: Callable[[], None]) -> None:
+    """Make up to four tries, because `put_file` on S3 does not retry and there may be no later sync."""
+
+    def should_retry(error: Exception, failures: int) -> bool:
+        # The store has retried an OSError already, and a ValueError would happen again.
+        return failures < 4 and not isinstance(error, OSError | ValueError)
+
+    retry(upload, Backoff(first=0.1, longest=1.5, factor=4), should_retry=should_retry)
 
 
 def part_key(key: str, offset: int) -> str:

@@ -6,7 +6,7 @@ import threading
 from typing import TypeVar
 
 from determined_lite._internal.storage.store import ObjectStore, check_key
-from determined_lite._internal.tensorboard import events, files as tensorboard_files, summary_writers
+from determined_lite._internal.tensorboard import events, files, summary_writers
 from determined_lite._internal.tensorboard.files import LocalFile, Mangler, Selector
 from determined_lite._internal.tensorboard.mirror import Mirror
 from determined_lite._internal.util import background
@@ -45,8 +45,8 @@ class TensorboardManager:
 
     def list_tb_files(self, since: float = 0.0, selector: Selector | None = None) -> list[pathlib.Path]:
         """The selected files under `base_path`, at any depth, that changed after the Unix time `since`."""
-        files = tensorboard_files.scan(self.base_path, selector)
-        return sorted(file.path for file in files if not since or file.modified > since)
+        found = files.scan(self.base_path, selector)
+        return sorted(file.path for file in found if not since or file.modified > since)
 
     def list_tfevents(self) -> list[pathlib.Path]:
         """The event files under `base_path`."""
@@ -56,9 +56,7 @@ class TensorboardManager:
         """The selected files that are not stored as they now are."""
         with self._waiting_lock:
             stored = {mirror.stored for mirror in self._mirrors.values()}
-        return sorted(
-            file.path for file in tensorboard_files.scan(self.base_path, selector) if file not in stored
-        )
+        return sorted(file.path for file in files.scan(self.base_path, selector) if file not in stored)
 
     def sync(self, selector: Selector | None = None, mangler: Mangler | None = None, rank: int = 0) -> None:
         """Store what is new. `selector` gets full paths; `mangler` renames relative ones, given `rank`.
@@ -99,7 +97,7 @@ class TensorboardManager:
             self._thread = self._started_in = None
         if self.sync_on_close:
             self._queue(None, None, 0)
-        tensorboard_files.insist(self._upload)
+        files.retry_upload(self._upload)
 
     def __enter__(self: _Self) -> _Self:
         self.start()
@@ -114,8 +112,8 @@ class TensorboardManager:
     def _queue(self, selector: Selector | None, mangler: Mangler | None, rank: int) -> None:
         summary_writers.wait_for_queued_events(self.base_path)
         targets = {
-            file: tensorboard_files.mangle(file.path.relative_to(self.base_path), mangler, rank).as_posix()
-            for file in tensorboard_files.scan(self.base_path, selector)
+            file: files.mangle(file.path.relative_to(self.base_path), mangler, rank).as_posix()
+            for file in files.scan(self.base_path, selector)
         }
         with self._waiting_lock:
             # A sync without a mangler, such as the last one, keeps the names that an earlier one gave.
@@ -131,7 +129,7 @@ class TensorboardManager:
             with self._waiting_lock:
                 waiting = list(self._waiting.items())
             for mirror, file in waiting:
-                with tensorboard_files.unless_removed(file):
+                with files.unless_removed(file):
                     mirror.update(file)
                 with self._waiting_lock:
                     if self._waiting[mirror] == file:

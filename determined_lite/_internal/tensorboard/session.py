@@ -170,7 +170,7 @@ class EventSession:
 
     def _store_now(self, plan: list[tuple[LocalFile, pathlib.Path]]) -> None:
         try:
-            files.insist(lambda: self._store_all(plan))
+            files.retry_upload(lambda: self._store_all(plan))
         except Exception as error:
             cause = secrets.mask_text(str(error))
             raise errors.StorageError(

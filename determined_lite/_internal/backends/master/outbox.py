@@ -1,4 +1,4 @@
-"""Reports on their way to the master: in order, behind the loop, and kept while the master is away."""
+"""A queue of reports that a background thread sends to the master in order, retrying through outages."""
 
 import collections
 import functools
@@ -11,36 +11,36 @@ from typing import Any, NamedTuple
 
 from determined_lite._internal.backends.master import errors
 from determined_lite._internal.backends.master.session import (
-    LONGEST_PAUSE,
+    BACKOFF,
     Session,
     is_duplicate,
-    may_pass,
+    is_transient,
     status_of,
 )
 from determined_lite._internal.stopping.interruptions import Interruptions
 
 logger = logging.getLogger(__name__)
 
-# A master that is up and answers one report with 500 for this long will never take it, and the
-# reports and checkpoints behind it must not wait for ever.
-_HOPELESS_SECONDS = 120.0
-# With more reports than this waiting, a progress report yields to a newer one.
+# A report that gets status 500 for this long is dropped, so that it does not block later reports and
+# checkpoints for ever.
+_STATUS_500_SECONDS = 120.0
+# With more reports than this waiting, a progress report is skipped if a newer one is queued.
 _LONG_BACKLOG = 100
 
 
 class PendingRequest(NamedTuple):
     path: str
     body: dict[str, Any] | None = None
-    optional: bool = False  # a refusal is worth a warning, not the run
-    replaceable: bool = False  # a newer letter to the same path says all that this one does
+    optional: bool = False  # If it is rejected, warn and go on.
+    replaceable: bool = False  # A newer request to the same path makes it redundant.
 
 
 class Outbox:
     def __init__(self, session: Session, interruptions: Interruptions) -> None:
-        self.position = 0  # how many letters have been posted
+        self.position = 0  # how many requests have been posted
         self._session = session
         self._interruptions = interruptions
-        self.refused: list[PendingRequest] = []  # those whose loss matters
+        self.refused: list[PendingRequest] = []  # without the optional ones
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -51,27 +51,27 @@ class Outbox:
         self._failing_since = self._status_500_since = math.inf
         self._given_up = self._closing = False
         self._warned: set[tuple[str, bool]] = set()
-        self._hopeless: set[str] = set()  # paths whose optional letters get 500 after 500
+        self._failing_paths: set[str] = set()  # paths whose optional requests always get status 500
         self._thread = threading.Thread(target=self._deliver_all, name="det-lite: Reporting", daemon=True)
         self._thread.start()
         interruptions.checks.append(self.raise_pending)
 
-    def post(self, letter: PendingRequest) -> None:
+    def post(self, request: PendingRequest) -> None:
         if self._closing or os.getpid() != self._pid:
             logger.warning(
                 "A report to %s is not sent: make it inside the `with core.init()` block, and not in a "
                 "forked child.",
-                letter.path,
+                request.path,
             )
             return
-        # A signal handler may raise after any step. The bare lock is then released, unlike a Condition's,
-        # and in this order no letter is left with a sleeping thread.
+        # A signal handler may raise after any line. `with` then releases a plain lock, but may not release
+        # a Condition. Notifying first means that the thread never sleeps while a request is queued.
         with self._lock:
             if not self._waiting:
                 self._changed.notify_all()
-            if letter.replaceable:
-                self._newest[letter.path] = letter
-            self._waiting.append(letter)
+            if request.replaceable:
+                self._newest[request.path] = request
+            self._waiting.append(request)
             self.position += 1
 
     def raise_pending(self) -> None:
@@ -80,18 +80,18 @@ class Outbox:
             raise refusal
 
     def wait(self, position: int | None = None) -> None:
-        """Wait until the master has answered the first `position` letters, or all so far."""
+        """Wait until the master has answered the first `position` requests, or all so far."""
         if os.getpid() != self._pid:  # the fork may have copied the lock while it was held
             return
-        patience = self._session.patience
-        # Even after a long absence, the next try gets its chance.
-        earliest = time.monotonic() + min(patience, 2 * LONGEST_PAUSE)
+        retry_seconds = self._session.retry_seconds
+        # Wait for at least one more try, even if the outage is already longer than the limit.
+        earliest = time.monotonic() + min(retry_seconds, 2 * BACKOFF.longest)
         with self._lock:
             target = self.position if position is None else position
             while self.position - len(self._waiting) < target and self._thread.is_alive():
-                if self._failure and time.monotonic() >= max(self._failing_since + patience, earliest):
+                if self._failure and time.monotonic() >= max(self._failing_since + retry_seconds, earliest):
                     raise errors.MasterNotFoundException(
-                        f"{len(self._waiting)} report(s) have not reached the master in {patience:g} s "
+                        f"{len(self._waiting)} report(s) have not reached the master in {retry_seconds:g} s "
                         f"(DET_LITE_MASTER_RETRY_SECONDS). {self._failure}"
                     )
                 self._changed.wait(0.1)
@@ -101,7 +101,7 @@ class Outbox:
         self.raise_pending()
 
     def drain(self) -> None:
-        """`flush` for the way out: once it has timed out or been interrupted, it does not wait again."""
+        """Like `flush`, for closing: after one timeout or interruption, it does not wait again."""
         if not self._given_up:
             self._given_up = True
             self.wait()
@@ -122,8 +122,8 @@ class Outbox:
                 self._changed.wait_for(lambda: self._waiting or self._closing)
                 if self._closing:
                     return
-                letter = self._waiting[0]
-            if not self._is_outdated(letter) and not self._deliver(letter):
+                request = self._waiting[0]
+            if not self._is_outdated(request) and not self._deliver(request):
                 return
             with self._changed:
                 self._waiting.popleft()
@@ -132,15 +132,15 @@ class Outbox:
                     self._note_answer()
                 self._changed.notify_all()
 
-    def _is_outdated(self, letter: PendingRequest) -> bool:
-        outdated = letter.replaceable and self._newest[letter.path] is not letter
+    def _is_outdated(self, request: PendingRequest) -> bool:
+        outdated = request.replaceable and self._newest[request.path] is not request
         return outdated and len(self._waiting) > _LONG_BACKLOG
 
-    def _deliver(self, letter: PendingRequest) -> bool:
-        """False if no letter can be delivered any more."""
+    def _deliver(self, request: PendingRequest) -> bool:
+        """False if no request can be delivered any more."""
         try:
-            persist = functools.partial(self._note_failure, letter)
-            self._session.call("POST", letter.path, letter.body, arrived=is_duplicate, persist=persist)
+            persist = functools.partial(self._note_failure, request)
+            self._session.call("POST", request.path, request.body, arrived=is_duplicate, persist=persist)
         except Exception as error:
             if self._session.cancelled:
                 return False
@@ -149,20 +149,20 @@ class Outbox:
                 self._interruptions.fail(error)
                 return False
             if isinstance(error, errors.APIException) and is_duplicate(error):
-                self._warn_once(letter, f"{error}. A master keeps the first value reported for a step.")
-            elif letter.optional:
-                self._warn_once(letter, str(error))
+                self._warn_once(request, f"{error}. A master keeps the first value reported for a step.")
+            elif request.optional:
+                self._warn_once(request, str(error))
             else:
-                self.refused.append(letter)
+                self.refused.append(request)
                 self._refusal = self._refusal or error
-            if isinstance(error, errors.APIException) and may_pass(error):
-                # Giving up is no answer: wait() must not grant each letter in line its own patience.
-                if letter.optional:
-                    self._hopeless.add(letter.path)
+            if isinstance(error, errors.APIException) and is_transient(error):
+                # The outage goes on, so wait() keeps its deadline instead of starting one for each request.
+                if request.optional:
+                    self._failing_paths.add(request.path)
                 return True
         else:
-            if letter.optional:
-                self._hopeless.discard(letter.path)
+            if request.optional:
+                self._failing_paths.discard(request.path)
         self._note_answer()
         return True
 
@@ -170,19 +170,19 @@ class Outbox:
         with self._lock:
             self._failure, self._failing_since = None, math.inf
 
-    def _note_failure(self, letter: PendingRequest, error: errors.BadRequestException) -> bool:
+    def _note_failure(self, request: PendingRequest, error: errors.BadRequestException) -> bool:
         """Whether to try again."""
         now = time.monotonic()
         self._failure, self._failing_since = error, min(self._failing_since, now)
         if status_of(error) != 500:
             self._status_500_since = math.inf
             return True
-        if letter.optional and letter.path in self._hopeless:
+        if request.optional and request.path in self._failing_paths:
             return False
         self._status_500_since = min(self._status_500_since, now)
-        return now - self._status_500_since < _HOPELESS_SECONDS
+        return now - self._status_500_since < _STATUS_500_SECONDS
 
-    def _warn_once(self, letter: PendingRequest, message: str) -> None:
-        if (letter.path, letter.optional) not in self._warned:
-            self._warned.add((letter.path, letter.optional))
+    def _warn_once(self, request: PendingRequest, message: str) -> None:
+        if (request.path, request.optional) not in self._warned:
+            self._warned.add((request.path, request.optional))
             logger.warning("%s", message)

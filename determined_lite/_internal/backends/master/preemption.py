@@ -33,7 +33,7 @@ class Preemption:
             if self._ask(0):
                 return True
         except errors.BadRequestException as error:
-            if not isinstance(error, errors.APIException) and not session.may_pass(error):
+            if not isinstance(error, errors.APIException) and not session.is_transient(error):
                 raise
         self._thread.start()
         return False

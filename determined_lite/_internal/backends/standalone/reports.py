@@ -18,6 +18,7 @@ from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import UNKNOWN_STEP, EventSession
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
+from determined_lite._internal.util.retry import NO_DELAY, retry
 from determined_lite._internal.util.values import is_number
 from determined_lite.constants import TRAINING, VALIDATION
 
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 5.0
 _FLUSH_ROWS = 2000
+_FLUSH_TRIES = 3
 
 # The validation metric that ranks a run, if one is configured, and whether smaller is better.
 Objective = tuple[str | None, bool]
@@ -161,13 +163,10 @@ class RunReports(FollowerReports, RunMetrics):
         self._saved_step = -1 if step is None else step
         problems = []
         for what, flush in (("Metrics", self.history.flush), ("TensorBoard files", self._events.sync)):
-            for last_try in (False, False, True):
-                try:
-                    flush()
-                    break
-                except Exception as error:
-                    if last_try:
-                        problems.append(f"{what} could not be stored ahead of a checkpoint: {error}")
+            try:
+                retry(flush, NO_DELAY, should_retry=lambda error, failures: failures < _FLUSH_TRIES)
+            except Exception as error:
+                problems.append(f"{what} could not be stored ahead of a checkpoint: {error}")
         return problems
 
     def set_progress(self, progress: float) -> None:

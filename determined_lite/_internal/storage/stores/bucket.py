@@ -6,7 +6,6 @@ import functools
 import math
 import os
 import pathlib
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +24,7 @@ from determined_lite._internal.storage.store import (
 )
 from determined_lite._internal.storage.transfer import uploads
 from determined_lite._internal.util import secrets
+from determined_lite._internal.util.retry import Backoff, retry
 from determined_lite._internal.util.variables import read_seconds
 
 Connection = TypeVar("Connection")
@@ -33,9 +33,9 @@ Result = TypeVar("Result")
 CONNECT_TIMEOUT = 10
 READ_TIMEOUT = 60
 
-_LEAST_ATTEMPTS = 3
-_MOST_PARTS = 10_000
-_jitter = random.SystemRandom()
+_MIN_TRIES = 3
+_BACKOFF = Backoff(first=0.2, longest=10.0, jitter=0.75)
+_MAX_PARTS = 10_000
 _connecting = threading.RLock()
 
 
@@ -84,7 +84,7 @@ class BucketStore(ObjectStore, Generic[Connection]):
         self.bucket = bucket
         self.prefix = normalize_prefix(prefix)
         self.temp_dir = temp_dir
-        self._patience = read_seconds(os.environ, "DET_LITE_STORAGE_RETRY_SECONDS", 60)
+        self._retry_seconds = read_seconds(os.environ, "DET_LITE_STORAGE_RETRY_SECONDS", 60)
         self._connected: tuple[int, Connection] | None = None
         self._has_answered = False
 
@@ -144,38 +144,48 @@ class BucketStore(ObjectStore, Generic[Connection]):
         return f"{self.prefix}/{key}" if self.prefix else key
 
     def call(self, action: str, name: str, request: Callable[[Connection], Result]) -> Result:
-        """Make a request that is safe to repeat, until it succeeds or patience runs out."""
-        deadline = time.monotonic() + self._patience
-        attempts, renewed = 0, False
-        refused: Connection | None = None
-        while True:
+        """Make a request that is safe to repeat. Transient failures are retried until the deadline."""
+        deadline = time.monotonic() + self._retry_seconds
+        tries, renewed = 0, False
+
+        def send() -> Result:
+            nonlocal tries, renewed
+            tries += 1
             connection = None
             try:
-                if refused is not None:
-                    stale, refused = refused, None
-                    self.renew(stale)
                 connection = self.connection
-                result = request(connection)
-            except errors.Error:
-                raise
+                return request(connection)
             except Exception as error:
-                failure = self._classify(error)
-                self._has_answered |= failure is Failure.NO_OBJECT
-                if failure is Failure.DENIED and not renewed:
-                    refused, renewed = connection, True
-                    continue
-                attempts += 1
-                # An address that has never answered is more likely wrong than busy.
-                patient = attempts < _LEAST_ATTEMPTS or (self._has_answered and time.monotonic() < deadline)
-                delay = min(0.1 * 2 ** min(attempts, 7), 10) * _jitter.uniform(0.25, 1)
-                if failure is not Failure.TRANSIENT or not patient or not parallel.pause(delay):
-                    raise self._explain(failure, action, name, error, attempts) from None
-            else:
-                self._has_answered = True
-                return result
+                if renewed or self._failure_of(error) is not Failure.DENIED:
+                    raise
+            # The credentials may have expired, so they are read again, once.
+            renewed = True
+            if connection is not None:
+                self.renew(connection)
+            return request(self.connection)
+
+        def should_retry(error: Exception, failures: int) -> bool:
+            # An address that has never answered is more likely wrong than busy.
+            in_time = failures < _MIN_TRIES or (self._has_answered and time.monotonic() < deadline)
+            return in_time and self._failure_of(error) is Failure.TRANSIENT
+
+        try:
+            result = retry(send, _BACKOFF, should_retry=should_retry, wait=parallel.pause)
+        except errors.Error:
+            raise
+        except Exception as error:
+            failure = self._classify(error)
+            self._has_answered |= failure is Failure.NO_OBJECT
+            raise self._explain(failure, action, name, error, tries) from None
+        self._has_answered = True
+        return result
+
+    def _failure_of(self, error: Exception) -> Failure:
+        """Our own errors come from a nested call, which has been retried already."""
+        return Failure.OTHER if isinstance(error, errors.Error) else self._classify(error)
 
     def _explain(
-        self, failure: Failure, action: str, name: str, error: Exception, attempts: int
+        self, failure: Failure, action: str, name: str, error: Exception, tries: int
     ) -> errors.StorageError:
         # The cause is given as masked text and not chained: its URL may carry a signature.
         url = f"{self.scheme}://{self.bucket}/{name}"
@@ -192,13 +202,13 @@ class BucketStore(ObjectStore, Generic[Connection]):
                 f"Cannot {action} {url}: {cause}. Check your credentials and their permissions."
             )
         if failure is Failure.TRANSIENT:
-            cause += f" (tried {attempts} times). Check the endpoint and the network"
+            cause += f" (tried {tries} times). Check the endpoint and the network"
         return errors.StorageError(f"Cannot {action} {url}: {cause}.")
 
     def part_size(self, size: int) -> int:
         if size <= 2 * self.smallest_part:
             return size
-        return max(self.smallest_part, math.ceil(size / _MOST_PARTS))
+        return max(self.smallest_part, math.ceil(size / _MAX_PARTS))
 
     def put(self, key: str, data: bytes) -> None:
         self.put_pieces(key, [data])
