@@ -44,12 +44,15 @@ class Bucket:
     def local_path(self, key):
         return None
 
-    def put_file(self, path, key):
+    def put(self, key, data):
         if self.failure != "refused":
-            self._store.put_file(path, key)
-            self.uploads.append((key, path.stat().st_size))
+            self._store.put(key, data)
+            self.uploads.append((key, len(data)))
         if self.failure:
             raise errors.StorageError(self.failure)
+
+    def put_file(self, path, key):
+        self.put(key, path.read_bytes())
 
     @property
     def uploaded_bytes(self):

@@ -184,9 +184,9 @@ def test_the_last_sync_outlasts_a_failure_that_the_store_does_not_retry(bucket, 
 
     bucket.put_file = flaky_put_file
     session = begin(bucket)
-    session.report(row(1, {"a": 1}))
+    (session.path / "notes.txt").write_text("kept")
     session.close()
-    assert curves(root / "trial") == {"Determined/a": [(1, 1)]}
+    assert not failures and (root / "trial/notes.txt").read_text() == "kept"
 
 
 def test_a_discarded_session_stores_nothing_more(bucket):

@@ -7,7 +7,6 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from determined_lite._internal.storage import staging
 from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.storage.stores import filesystem
 from determined_lite._internal.util.retry import Backoff, retry
@@ -100,24 +99,11 @@ class GrowingFile:
         """Add whole records. After a failure, call it again with data that begins the same."""
         path = self._store.local_path(part_key(self._key, self._part_start))
         if path is None:
-            self._put_part(data)
+            self._store.put(part_key(self._key, self.size), data)
         else:
             with filesystem.explained("write", path):
                 self._write_in_place(path, data)
         self.size += len(data)
-
-    def _put_part(self, data: bytes) -> None:
-        key = part_key(self._key, self.size)
-        with contextlib.ExitStack() as stack:
-            try:
-                folder = staging.make_folder(self._store.temp_dir)
-                stack.callback(staging.discard, folder)
-                (folder / "part").write_bytes(data)
-            except OSError:
-                # Saves commit with a full local disk, so the curves up to them must get through too.
-                self._store.put(key, data)
-            else:
-                self._store.put_file(folder / "part", key)
 
     def _write_in_place(self, path: pathlib.Path, data: bytes) -> None:
         if self.size > self._part_start and not path.exists():
