@@ -16,7 +16,8 @@ from hypothesis import given, settings, strategies as st
 from determined_lite import errors
 from determined_lite._internal.storage import parallel, transfer
 from determined_lite._internal.storage.locate import open_store
-from determined_lite._internal.storage.transfer import FileEntry, content as transfer_content
+from determined_lite._internal.storage.stores.parts import MemoryContent, split
+from determined_lite._internal.storage.transfer import FileEntry
 from tests.storage.trees import TREE, read_tree, write_tree
 from tests.support.processes import run_script, write_script
 
@@ -54,8 +55,8 @@ def test_buffers_of_any_shape_make_one_file(store, small_parts):
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.lists(st.binary(max_size=6), max_size=6), st.integers(1, 9))
 def test_parts_of_buffers_are_views_that_cover_them(pieces, part_size):
-    content, whole = transfer_content.MemoryContent(pieces), b"".join(pieces)
-    for start, end in transfer_content.split(content.size, part_size):
+    content, whole = MemoryContent(pieces), b"".join(pieces)
+    for start, end in split(content.size, part_size):
         views = content.read(start, end)
         assert b"".join(views) == whole[start:end]
         assert all(any(view.obj is piece for piece in pieces) for view in views)

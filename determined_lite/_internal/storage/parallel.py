@@ -12,6 +12,8 @@ from typing import NamedTuple
 from determined_lite._internal.util import retry
 
 MEMORY_BUDGET = 128 << 20
+DISK_WORKERS = 16
+NETWORK_WORKERS = 64
 
 _worker = threading.local()
 

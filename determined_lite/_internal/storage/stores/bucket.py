@@ -22,7 +22,7 @@ from determined_lite._internal.storage.store import (
     UnfinishedWrite,
     check_key,
 )
-from determined_lite._internal.storage.transfer import uploads
+from determined_lite._internal.storage.stores.parts import upload_file
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.retry import Backoff, retry
 from determined_lite._internal.util.variables import read_seconds
@@ -222,7 +222,7 @@ class BucketStore(ObjectStore, Generic[Connection]):
     def put_file(self, path: pathlib.Path, key: str) -> None:
         # A missing file is a FileNotFoundError here, as on the other stores.
         path.stat()
-        uploads.upload_file(self, key, path)
+        upload_file(self, key, path)
 
     def create(self, key: str, data: bytes) -> bool:
         name = self.name_of(key)

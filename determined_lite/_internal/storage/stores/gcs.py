@@ -33,7 +33,7 @@ from determined_lite._internal.storage.stores.bucket import (
     Page,
     failure_for_status,
 )
-from determined_lite._internal.storage.transfer import content
+from determined_lite._internal.storage.stores.parts import MemoryContent, split
 
 MOST_COMPONENTS = 32
 
@@ -66,7 +66,7 @@ class _Body:
 
 def _crc32c(pieces: Pieces) -> str:
     value = google_crc32c.Checksum()
-    for chunk in content.MemoryContent(pieces).chunks():
+    for chunk in MemoryContent(pieces).chunks():
         value.update(bytes(chunk))
     return base64.b64encode(value.digest()).decode()
 
@@ -250,7 +250,7 @@ class _Composite(PartedUpload):
     def complete(self, count: int) -> None:
         names = [f"{self._stem}-{index}" for index in range(count)]
         while len(names) > MOST_COMPONENTS:
-            groups = {f"{names[a]}-joined": names[a:b] for a, b in content.split(len(names), MOST_COMPONENTS)}
+            groups = {f"{names[a]}-joined": names[a:b] for a, b in split(len(names), MOST_COMPONENTS)}
             names = [*groups]
             self._temporaries += names
             joins = [functools.partial(self._store.compose, *group) for group in groups.items()]

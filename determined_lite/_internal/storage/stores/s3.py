@@ -17,8 +17,8 @@ from determined_lite import errors
 from determined_lite._internal.storage import parallel
 from determined_lite._internal.storage.store import PartedUpload, Pieces, StoredObject, UnfinishedWrite
 from determined_lite._internal.storage.stores.bucket import BucketStore, Failure, Page, failure_for_status
+from determined_lite._internal.storage.stores.parts import split
 from determined_lite._internal.storage.stores.s3_connection import S3Connection, checksum, code_of, status_of
-from determined_lite._internal.storage.transfer import content
 from determined_lite._internal.util import secrets
 
 Result = TypeVar("Result")
@@ -216,7 +216,7 @@ class S3Store(BucketStore[S3Connection]):
         upload = _Multipart(
             self, name, self.ask("write", name, "create_multipart_upload", Key=name)["UploadId"]
         )
-        parts = content.split(size, max(COPY_PART_SIZE, math.ceil(size / 10_000)))
+        parts = split(size, max(COPY_PART_SIZE, math.ceil(size / 10_000)))
         copies = [functools.partial(upload.copy_part, i, origin, *part) for i, part in enumerate(parts)]
         try:
             parallel.run_all(map(parallel.Task, copies), 16)

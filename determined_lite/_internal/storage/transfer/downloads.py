@@ -11,16 +11,15 @@ from typing import BinaryIO
 import xxhash
 
 from determined_lite import errors
-from determined_lite._internal.storage.parallel import Task
+from determined_lite._internal.storage.parallel import DISK_WORKERS, NETWORK_WORKERS, Task
 from determined_lite._internal.storage.paths import parents_of
 from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.storage.stores import filesystem
 from determined_lite._internal.storage.stores.filesystem import explained
-from determined_lite._internal.storage.transfer import content
-from determined_lite._internal.storage.transfer.content import FileEntry
+from determined_lite._internal.storage.stores.parts import PartsDigest, read_chunks, split
+from determined_lite._internal.storage.transfer.content import FileEntry, entry_for
 from determined_lite._internal.storage.transfer.local_files import scan
 from determined_lite._internal.storage.transfer.progress import Progress
-from determined_lite._internal.storage.transfer.uploads import DISK_WORKERS, NETWORK_WORKERS
 
 RANGE_SIZE = 8 << 20
 
@@ -160,7 +159,7 @@ def _read_local(
     root: pathlib.Path, prefix: str, folder: pathlib.Path | None, progress: Progress, entry: FileEntry
 ) -> None:
     def chunks(source: BinaryIO, copy: BinaryIO | None) -> Iterator[bytes]:
-        for chunk in content.read_chunks(source, path):
+        for chunk in read_chunks(source, path):
             if copy is not None:
                 copy.write(chunk)
             progress.advance(len(chunk))
@@ -177,7 +176,7 @@ def _read_local(
         if folder is not None:
             stack.enter_context(explained("write", folder / entry.path))
             copy = stack.enter_context(filesystem.swapping(folder / entry.path, sync=False))
-        found = content.entry_for(entry.path, chunks(source, copy))
+        found = entry_for(entry.path, chunks(source, copy))
         _check_size(prefix, entry, found.size)
         _check_digest(prefix, entry, found.digest)
 
@@ -195,8 +194,8 @@ class _FileDownload:
         self._prefix = prefix
         self._entry = entry
         self._progress = progress
-        self._parts = content.split(entry.size, RANGE_SIZE)
-        self._digest = content.PartsDigest()
+        self._parts = split(entry.size, RANGE_SIZE)
+        self._digest = PartsDigest()
         self._target = folder and folder / entry.path
         self._temporary = self._target and filesystem.temporary_beside(self._target)
 

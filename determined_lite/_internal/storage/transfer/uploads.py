@@ -4,22 +4,17 @@ import contextlib
 import functools
 import os
 import pathlib
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import BinaryIO
 
-from determined_lite import errors
-from determined_lite._internal.storage.parallel import Task, run_all
+from determined_lite._internal.storage.parallel import DISK_WORKERS, NETWORK_WORKERS, Task, run_all
 from determined_lite._internal.storage.paths import parents_of
-from determined_lite._internal.storage.store import ObjectStore, PartedUpload, check_key
+from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.storage.stores import filesystem
 from determined_lite._internal.storage.stores.filesystem import explained
-from determined_lite._internal.storage.transfer import content as transfer_content
-from determined_lite._internal.storage.transfer.content import Content, FileEntry, Source
+from determined_lite._internal.storage.stores.parts import Content, FileUpload, aborting
+from determined_lite._internal.storage.transfer.content import FileEntry, Source, content_of, entry_for
 from determined_lite._internal.storage.transfer.progress import Progress
-
-DISK_WORKERS = 16
-NETWORK_WORKERS = 64
 
 _WRITEBACK_BYTES = 32 << 20
 
@@ -28,17 +23,13 @@ def describe(path: str, source: Source) -> FileEntry:
     """The entry that `source` would get, without storing it."""
     if path.endswith("/"):
         return FileEntry(path, 0, None)
-    return transfer_content.entry_for(path, transfer_content.content_of(source).chunks())
+    return entry_for(path, content_of(source).chunks())
 
 
 def upload(store: ObjectStore, prefix: str, sources: Mapping[str, Source]) -> list[FileEntry]:
     """Store each source at `<prefix>/<path>`, durably."""
     entries = {check_key(path): FileEntry(path, 0, None) for path in sources}
-    files = {
-        path: transfer_content.content_of(source)
-        for path, source in sources.items()
-        if not path.endswith("/")
-    }
+    files = {path: content_of(source) for path, source in sources.items() if not path.endswith("/")}
     progress = Progress(f"Uploading {prefix}", sum(content.size for content in files.values()))
     folder = store.local_path(prefix)
     if folder is None:
@@ -84,7 +75,7 @@ def _to_folder(
 ) -> None:
     def write(path: str) -> None:
         with explained("write", root / path), filesystem.swapping(root / path, sync=True) as file:
-            entries[path] = transfer_content.entry_for(path, _written(file, files[path].chunks(), progress))
+            entries[path] = entry_for(path, _written(file, files[path].chunks(), progress))
 
     folders = _folders(root, entries)
     with explained("write", root):
@@ -117,74 +108,12 @@ def _to_bucket(
     entries: dict[str, FileEntry],
     progress: Progress,
 ) -> None:
-    uploads = {path: _FileUpload(store, f"{prefix}/{path}", files[path], progress) for path in files}
+    uploads = {path: FileUpload(store, f"{prefix}/{path}", files[path], progress.advance) for path in files}
     # The largest go first, so that no long request is left running alone at the end.
     tasks = [task for path in sorted(files, key=lambda p: -files[p].size) for task in uploads[path].tasks()]
     for empty_folder in entries.keys() - files.keys() - parents_of(entries):
         tasks.append(Task(functools.partial(store.put, f"{prefix}/{empty_folder}", b"")))
-    with _aborting(uploads.values()):
+    with aborting(uploads.values()):
         progress.run(tasks, NETWORK_WORKERS)
     for path, finished in uploads.items():
         entries[path] = FileEntry(path, files[path].size, finished.digest.hexdigest())
-
-
-def upload_file(store: ObjectStore, key: str, path: pathlib.Path) -> None:
-    """Send one file to a bucket, with no progress bar."""
-    sending = _FileUpload(store, key, transfer_content.FileContent(path), Progress(key, 0))
-    with _aborting([sending]):
-        run_all(sending.tasks(), NETWORK_WORKERS)
-
-
-@contextlib.contextmanager
-def _aborting(uploads: Iterable["_FileUpload"]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        # What cannot be aborted now goes when the prefix is deleted.
-        with contextlib.suppress(errors.StorageError):
-            for unfinished in uploads:
-                unfinished.abort()
-        raise
-
-
-class _FileUpload:
-    """Each byte is read once, so the digest is that of what was sent."""
-
-    def __init__(self, store: ObjectStore, key: str, content: Content, progress: Progress) -> None:
-        self._store = store
-        self._key = key
-        self._content = content
-        self._progress = progress
-        self._parts = transfer_content.split(content.size, store.part_size(content.size))
-        self._sent = 0
-        self._parted: PartedUpload | None = None
-        self._lock = threading.Lock()
-        self.digest = transfer_content.PartsDigest()
-
-    def tasks(self) -> Iterator[Task]:
-        for index, (start, end) in enumerate(self._parts):
-            yield Task(functools.partial(self._send, index), end - start)
-
-    def abort(self) -> None:
-        if self._parted is not None:
-            self._parted.abort()
-
-    def _send(self, index: int) -> None:
-        start, end = self._parts[index]
-        with self.digest.guarded():
-            pieces = self._content.read(start, end)
-            if index == 0 and len(self._parts) > 1:
-                self._parted = self._store.begin_upload(self._key)
-            if not self.digest.add(index, pieces):
-                return
-        if self._parted is None:
-            self._store.put_pieces(self._key, pieces)
-        else:
-            self._parted.put_part(index, pieces)
-            with self._lock:
-                self._sent += 1
-                last = self._sent == len(self._parts)
-            if last:
-                self._parted.complete(len(self._parts))
-                self._parted = None
-        self._progress.advance(end - start)
