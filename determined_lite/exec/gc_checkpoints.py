@@ -131,9 +131,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(format=LOG_FORMAT)
     logger.setLevel(arguments.log_level)
     logger.info("Storage: %s", secrets.mask(arguments.storage_config))
-    root = manager._store.local_root
-    if root is not None and not root.is_dir():
-        parser.error(f"{root} is not a folder. Check the storage config, and that it is mounted.")
+    if (store := manager._store).root_is_missing():
+        parser.error(f"{store.url} is not a folder. Check the storage config, and that it is mounted.")
 
     succeeded = True
     try:

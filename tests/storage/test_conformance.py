@@ -138,6 +138,18 @@ def test_no_call_draws_from_the_global_random_generator(store, tmp_path):
     assert random.getstate() == state
 
 
+def test_an_object_grows_in_place_where_the_store_says_so(store):
+    if not store.supports_append:
+        with pytest.raises(NotImplementedError):
+            store.write_at("r/events", 0, b"one")
+        return
+    with pytest.raises(errors.ObjectNotFound):
+        store.write_at("r/events", 3, b"two")
+    store.write_at("r/events", 0, b"one, and more")
+    store.write_at("r/events", 3, b"two")
+    assert store.get("r/events") == b"onetwo"
+
+
 def test_it_can_be_opened_again_elsewhere(store, any_storage):
     store.put("k", b"v")
     assert store.url == location_text(store) == any_storage

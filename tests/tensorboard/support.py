@@ -28,25 +28,19 @@ def points(steps, value):
     return [(step, value) for step in steps]
 
 
-class Bucket:
+class Bucket(FilesystemStore):
     """A store that, like a bucket, takes only whole objects. They land in a folder that loaders can read."""
 
-    local_root = None
+    supports_append = False
 
     def __init__(self, root):
-        self._store = FilesystemStore(root)
+        super().__init__(root)
         self.uploads = []
         self.failure = None  # "refused", or "reply lost" for a put that lands and still raises
 
-    def __getattr__(self, name):
-        return getattr(self._store, name)
-
-    def local_path(self, key):
-        return None
-
     def put(self, key, data):
         if self.failure != "refused":
-            self._store.put(key, data)
+            super().put(key, data)
             self.uploads.append((key, len(data)))
         if self.failure:
             raise errors.StorageError(self.failure)

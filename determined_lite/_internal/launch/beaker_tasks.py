@@ -175,8 +175,7 @@ def _run_name(task: str, command: Sequence[str], settings: Settings, storage: st
         return f"{prefix}1"
     try:
         store, serial = open_store(storage), 1
-        local = store.local_root
-        if local is not None and not local.exists() and settings.pure_docker_mode:
+        if settings.pure_docker_mode and store.root_is_missing():
             raise errors.StorageError(f"{storage} is not on this machine")
         while True:
             state = RunLog(store, name := f"{prefix}{serial}").state

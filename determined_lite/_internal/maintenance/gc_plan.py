@@ -176,7 +176,7 @@ def _removal_size(plan: Plan, name: str, state: RunState, garbage: Garbage) -> i
 def _sizes(store: ObjectStore, prefix: str) -> Iterator[int]:
     yield from (stored.size for stored in store.list(prefix))
     yield from (write.size for write in store.list_unfinished(prefix))
-    if (folder := store.local_path(prefix)) and folder.is_dir():
+    if store.has_folder(prefix):
         yield 0
 
 

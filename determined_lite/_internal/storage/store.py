@@ -2,8 +2,9 @@
 
 import abc
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple
 
 # Unfinished writes carry this name, and listings leave them out.
 TEMPORARY_PREFIX = ".det-lite-tmp-"
@@ -78,6 +79,8 @@ class ObjectStore(abc.ABC):
     temp_dir: str | None = None
     # Where the root is on this machine, if the store is a folder.
     local_root: pathlib.Path | None = None
+    # Whether an object can grow in place, through `write_at`.
+    supports_append = False
     # Whether `copy` costs less than writing the object again.
     server_side_copy = True
     # For how many seconds one machine may not see what another has written.
@@ -158,6 +161,34 @@ class ObjectStore(abc.ABC):
 
     def begin_upload(self, key: str) -> PartedUpload:
         raise NotImplementedError(f"{type(self).__name__} takes no uploads in parts")
+
+    def write_at(self, key: str, offset: int, data: bytes) -> None:
+        """Replace an object's bytes from `offset` on. It is durable, but not atomic.
+
+        Only an offset of 0 creates the object. With any other, a missing one is `ObjectNotFound`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot change an object in place")
+
+    def open_write(self, key: str) -> AbstractContextManager[BinaryIO]:
+        """A file that replaces `key` when the block ends. Only a store that is a folder has this.
+
+        The caller makes the parent folder and syncs it, so that many files share one sync.
+        """
+        raise NotImplementedError(f"{type(self).__name__} takes only whole objects")
+
+    def root_is_missing(self) -> bool:
+        """Whether the root is known to be absent. It makes no request, so a bucket says False."""
+        return False
+
+    def has_folder(self, prefix: str) -> bool:
+        """Whether `prefix` exists apart from the objects under it. In a bucket it never does."""
+        return False
+
+    def make_public_root(self) -> None:  # noqa: B027
+        """Create a missing root that all users can write in. A bucket has its own access rules."""
+
+    def share_folders(self, prefixes: Iterable[str]) -> None:  # noqa: B027
+        """Let all who can write in the root write under these prefixes. A bucket needs nothing for that."""
 
     def local_path(self, key: str) -> pathlib.Path | None:
         """Where `key` is on this machine, if the store is a folder."""

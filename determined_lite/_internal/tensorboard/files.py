@@ -7,8 +7,8 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from determined_lite import errors
 from determined_lite._internal.storage.store import ObjectStore, check_key
-from determined_lite._internal.storage.stores import filesystem
 from determined_lite._internal.util.retry import Backoff, retry
 
 Selector = Callable[[pathlib.Path], bool]
@@ -97,25 +97,16 @@ class GrowingFile:
 
     def append(self, data: bytes) -> None:
         """Add whole records. After a failure, call it again with data that begins the same."""
-        path = self._store.local_path(part_key(self._key, self._part_start))
-        if path is None:
-            self._store.put(part_key(self._key, self.size), data)
+        if self._store.supports_append:
+            self._append_in_place(data)
         else:
-            with filesystem.explained("write", path):
-                self._write_in_place(path, data)
+            self._store.put(part_key(self._key, self.size), data)
         self.size += len(data)
 
-    def _write_in_place(self, path: pathlib.Path, data: bytes) -> None:
-        if self.size > self._part_start and not path.exists():
-            # It was deleted, and writing at the old offset would leave a gap that no loader crosses.
+    def _append_in_place(self, data: bytes) -> None:
+        try:
+            self._store.write_at(part_key(self._key, self._part_start), self.size - self._part_start, data)
+        except errors.ObjectNotFound:
+            # The file was deleted. TensorBoard cannot read past a gap, so a new part begins here.
             self._part_start = self.size
-            path = path.with_name(part_key(self._key, self.size).rpartition("/")[2])
-        offset = self.size - self._part_start
-        filesystem.make_folder(path.parent)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(offset)
-            file.write(data)
-            file.truncate()  # An earlier file of this name may have been longer.
-            os.fsync(file.fileno())
-        if offset == 0:
-            filesystem.sync_folder(path.parent)
+            self._store.write_at(part_key(self._key, self.size), 0, data)

@@ -47,7 +47,7 @@ class Mirror:
                     data = source.read(min(stop - start, events.CHUNK_SIZE))
             if not data:
                 return
-            if start and self._store.local_root is None:
+            if start and not self._store.supports_append:
                 self._note_cut(file, start)
             # A put that seems to fail may have reached a reader, so its retry must end at the same place.
             self._cuts.add(start + len(data))

@@ -158,7 +158,7 @@ class EventSession:
                     raise
 
     def _is_due(self) -> bool:
-        if self._store.local_root is not None:
+        if self._store.supports_append:
             return True
         now = time.monotonic()
         pause = bucket_pause(now - self._began) / (5 if self._hurried else 1)

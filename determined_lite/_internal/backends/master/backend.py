@@ -153,8 +153,8 @@ class _TrialBackend(Backend):
         def begin() -> _Decision:
             _say_what_cannot_apply(options, trial._config)
             if configured is not None:
-                storage.open_root_to_all(events_store)
-            preparation.share_folders(events_store, [sync_path.parents[2].as_posix()])
+                events_store.make_public_root()  # All the cluster's users write there.
+            events_store.share_folders([sync_path.parents[2].as_posix()])
             preparation.share_folders(self.store)
             self.registry.storage_id = _register(
                 session, trial.trial_id, storage.config_for_master(location, self.store)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from determined_lite import constants, errors
-from determined_lite._internal.record import preparation
 from determined_lite._internal.schedulers.determined import Task
 from determined_lite._internal.storage import locate
 from determined_lite._internal.storage.store import ObjectStore
@@ -40,12 +39,6 @@ def open_in_task(location: Any, task: Task) -> ObjectStore:
     if isinstance(location, Mapping):
         return locate.open_config(location, mount_of(location, task))
     return locate.open_store(location)
-
-
-def open_root_to_all(store: ObjectStore) -> None:
-    """Make a missing root as Determined does: the containers of all the cluster's users write there."""
-    if store.local_root is not None:
-        preparation.make_with_mode(store.local_root, 0o777)
 
 
 def config_for_master(location: Any, store: ObjectStore) -> dict[str, Any]:

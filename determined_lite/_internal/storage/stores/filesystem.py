@@ -6,7 +6,8 @@ import functools
 import os
 import pathlib
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import xxhash
@@ -116,6 +117,7 @@ class FilesystemStore(ObjectStore):
     local_root: pathlib.Path
     # A copy costs as much as a write, and a link would share the original's damage.
     server_side_copy = False
+    supports_append = True
     visibility_lag = 60.0
     parallel_requests = 1
 
@@ -134,6 +136,23 @@ class FilesystemStore(ObjectStore):
 
     def local_path(self, key: str) -> pathlib.Path:
         return self.local_root / check_key(key)
+
+    def root_is_missing(self) -> bool:
+        return not self.local_root.is_dir()
+
+    def has_folder(self, prefix: str) -> bool:
+        return self.local_path(prefix).is_dir()
+
+    def make_public_root(self) -> None:
+        _make_with_mode(self.local_root, 0o777)
+
+    def share_folders(self, prefixes: Iterable[str]) -> None:
+        # Left to the umask, the folders that the first user makes would shut out the others.
+        with contextlib.suppress(OSError):  # If there is no root yet, there is no mode to pass on.
+            mode = stat.S_IMODE(self.local_root.stat().st_mode)
+            if mode & (stat.S_IWGRP | stat.S_IWOTH):
+                for prefix in prefixes:
+                    _make_with_mode(self.local_root / prefix, mode)
 
     def put(self, key: str, data: bytes) -> None:
         path = self.local_path(key)
@@ -164,6 +183,26 @@ class FilesystemStore(ObjectStore):
         target = self.local_path(key)
         with path.open("rb") as source, explained("write", target), replacing(target) as file:
             shutil.copyfileobj(source, file, 1 << 20)
+
+    @contextlib.contextmanager
+    def open_write(self, key: str) -> Iterator[BinaryIO]:
+        path = self.local_path(key)
+        with explained("write", path), swapping(path, sync=True) as file:
+            yield file
+
+    def write_at(self, key: str, offset: int, data: bytes) -> None:
+        path = self.local_path(key)
+        with explained("write", path):
+            if offset and not path.exists():
+                raise errors.ObjectNotFound(f"{path} does not exist")
+            make_folder(path.parent)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.seek(offset)
+                file.write(data)
+                file.truncate()
+                os.fsync(file.fileno())
+            if offset == 0:
+                sync_folder(path.parent)
 
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:
         path = f"{self.local_root}/{check_key(key)}"  # Making a Path costs more than reading a log entry.
@@ -230,6 +269,16 @@ class FilesystemStore(ObjectStore):
         path = self.local_path(prefix)
         with explained("delete", path):
             remove_tree(path)
+
+
+def _make_with_mode(folder: pathlib.Path, mode: int) -> None:
+    """Existing folders keep their mode. A failure is ignored, because the first write there reports it."""
+    with contextlib.suppress(OSError):
+        if not folder.is_dir():
+            _make_with_mode(folder.parent, mode)
+            folder.mkdir()
+            sync_folder(folder.parent)
+            folder.chmod(mode)
 
 
 def _publish_once(temporary: pathlib.Path, path: pathlib.Path) -> bool:

@@ -35,7 +35,7 @@ def upload(store: ObjectStore, prefix: str, sources: Mapping[str, Source]) -> li
     if folder is None:
         _to_bucket(store, prefix, files, entries, progress)
     else:
-        _to_folder(folder, files, entries, progress)
+        _to_folder(store, prefix, folder, files, entries, progress)
     return [*entries.values()]
 
 
@@ -71,10 +71,15 @@ def _syncs(folders: Iterable[pathlib.Path]) -> list[Task]:
 
 
 def _to_folder(
-    root: pathlib.Path, files: Mapping[str, Content], entries: dict[str, FileEntry], progress: Progress
+    store: ObjectStore,
+    prefix: str,
+    root: pathlib.Path,
+    files: Mapping[str, Content],
+    entries: dict[str, FileEntry],
+    progress: Progress,
 ) -> None:
     def write(path: str) -> None:
-        with explained("write", root / path), filesystem.swapping(root / path, sync=True) as file:
+        with store.open_write(f"{prefix}/{path}") as file:
             entries[path] = entry_for(path, _written(file, files[path].chunks(), progress))
 
     folders = _folders(root, entries)
