@@ -29,7 +29,7 @@ def save(ctx, step):
 
 
 def grow(storage, keep):
-    """The files are tiny, so that a save's time is the record's."""
+    """Use tiny files, so that a save's time measures only the record."""
     print("checkpoints  save: median   mean    max   report   CPU/checkpoint   memory")
     process, step = psutil.Process(), 0
     with core.init(checkpoint_storage=storage, run="large", keep=keep) as ctx:
@@ -55,7 +55,7 @@ def grow(storage, keep):
 
 
 def add_small_runs(storage):
-    """Real runs of 1 to 24 checkpoints, so logs of every length between two snapshots, and their copies."""
+    """Make real runs of 1 to 24 checkpoints, to cover every log length between snapshots, and copy them."""
     runs = pathlib.Path(storage, ".det-lite", "runs")
     for number in range(RUNS - 1):
         if number >= 24:

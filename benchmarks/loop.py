@@ -18,7 +18,7 @@ def scalars(step):
 
 
 def report_ours(folder, rows):
-    """From init() to the end of the block, so all storing is in it: the record and the event files."""
+    """Time the whole `with` block, so that storing the record and the event files is included."""
     with core.init(checkpoint_storage=folder) as ctx:
         for step, metrics in enumerate(rows):
             ctx.train.report_training_metrics(step, metrics)

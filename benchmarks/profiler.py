@@ -20,7 +20,7 @@ SETTINGS = {"off": None, "every 1 s (default)": (1, 10), "every 0.1 s": (0.1, 10
 
 
 def determined_profiler(stack):
-    """Its profiler and its sender, as its init() wires them in a trial."""
+    """Build Determined's profiler and metrics sender as its init() does in a trial."""
     from determined import core as theirs
     from determined.common.api import authentication
 

@@ -179,7 +179,7 @@ class Training:
 
     def measure(self, contender):
         def with_a_save():
-            # Durability is awaited beside the loop, as the kernel's own writeback would be.
+            # Wait for durability on a thread, as the kernel's own writeback would run during training.
             waiting = threading.Thread(target=contender.save())
             waiting.start()
             self.run(self.steps)
@@ -196,7 +196,8 @@ def measure_memory(contender):
 
     @contextlib.contextmanager
     def peak(name):
-        ctypes.CDLL(None).malloc_trim(0)  # Otherwise what an earlier contender freed would come free.
+        # Release freed memory, or this contender could reuse it without being counted.
+        ctypes.CDLL(None).malloc_trim(0)
         before, samples, done = own_memory(), [], threading.Event()
 
         def sample():

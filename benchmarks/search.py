@@ -107,7 +107,7 @@ def enter_without_running(experiment, until):
 
 
 def overhead(folder, arguments):
-    """From one trial's end to the next one's, less a bare start right after it, so that drift cancels."""
+    """Time each trial and subtract a bare start made right after it, so that machine drift cancels."""
     file = load_experiment(write_experiment(folder, arguments.trials))
     experiment = Experiment(file, open_store(folder / "store"))
     spans = [range(71, 131), range(arguments.trials - 59, arguments.trials + 1)]

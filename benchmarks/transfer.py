@@ -104,7 +104,7 @@ def compare_on_bucket(work, options, scratch, cleaner):
     results = {tool: {"up": [], "down": []} for tool in options.tools}
     for round_ in range(options.rounds):
         for tool in options.tools:
-            # It takes over a minute here, nearly all of it waiting, so once is enough.
+            # Determined takes over a minute here, nearly all of it waiting, so one round is enough.
             if tool == "determined" and work == "small" and round_:
                 continue
             for direction, folder in (("up", source), ("down", target)):
@@ -174,7 +174,7 @@ def main():
         proxy = [sys.executable, "-m", "benchmarks.delay_proxy"]
         with servers.serving(lambda port, _: [*proxy, port, minio.rpartition(":")[2], 20]) as distant:
             os.environ.update(stores.s3_environment(distant), AWS_REGION="us-east-1")
-            # Last, because a child's peak memory starts at its parent's.
+            # The folder case runs last, because a child's peak memory starts at its parent's.
             for work in sorted(options.work, key="folder".__eq__):
                 if work == "folder":
                     compare_on_folder(options, pathlib.Path(scratch))

@@ -55,7 +55,7 @@ def gc(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
     as_json: _options.Json = False,
 ) -> None:
-    """Free storage: crash debris always, checkpoints by the --keep rules, and whole runs with --remove.
+    """Free storage: what crashes left, checkpoints by the --keep rules, and whole runs with --remove.
 
     It covers the named runs, or else all. It prints its plan and asks before it deletes, and is safe beside
     live runs.
@@ -84,7 +84,7 @@ def gc(
     refused = bool(items) and not dry_run and not (yes or (not as_json and _is_confirmed()))
     if items and not dry_run and not refused:
         if doomed:
-            doomed.remove()  # First, so that no worker starts a removed trial over.
+            doomed.remove()  # Remove the experiment first, so that no worker restarts a removed trial.
         deleted, failures = carry_out(plan)
         deleted, problems = of_experiment + deleted, [*problems, *failures]
 
@@ -113,7 +113,7 @@ def gc(
 
 
 def _removable_experiment(store: ObjectStore, name: str) -> management.Managed | None:
-    """None if only trials of it are left."""
+    """Return the experiment, or None if only its trials are left. Raise if it is running or unknown."""
     experiment = management.Managed(store, name)
     if workers := experiment.live_workers():
         raise errors.RunInUse(
@@ -128,7 +128,7 @@ def _removable_experiment(store: ObjectStore, name: str) -> management.Managed |
 def _scope(
     store: ObjectStore, typed: Sequence[str] | None, experiment: str | None, *, remove: bool, exact: bool
 ) -> list[str] | None:
-    """None for the whole storage. With `exact`, the start of a name is not enough."""
+    """Return the run names, or None for the whole storage. With `exact`, prefixes are refused."""
     if not typed and experiment is None:
         return None
     names = []

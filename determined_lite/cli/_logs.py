@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20
 _LINE_END = re.compile(r"\r*\n|\r+(?=[^\r\n])")
-# Colours and cursor movements, which would only clutter the text if they were written out.
+# Colours and cursor movements are removed, because they would clutter the text when escaped.
 _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -59,7 +59,7 @@ def logs(
 
 
 def _await_restart(log: RunLog, number: int) -> None:
-    """After a crash the supervisor's next attempt is given one lease to begin."""
+    """After a crash, wait up to one lease for the supervisor to begin the next attempt."""
     log.refresh()
     if len(log.state.attempts) != number:
         return

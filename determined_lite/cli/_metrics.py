@@ -61,7 +61,8 @@ def metrics(
     """Show runs' metrics, each step once: as a table, CSV, JSON or charts."""
     if as_csv + as_json + plot > 1:
         raise ValueError("Give only one of --csv, --json and --plot.")
-    gc.disable()  # Rows make no cycles, and looking for some among a million takes longer than reading them.
+    # Rows form no cycles, and collecting among a million of them takes longer than reading them.
+    gc.disable()
     logs = _naming.find_runs(open_store(storage), runs, experiment)
     selection = _Selection(group or [TRAINING, VALIDATION], metric, all_attempts, last)
     reports = [*itertools.chain.from_iterable(selection.read(name, log) for name, log in logs.items())]
@@ -92,7 +93,7 @@ class _Selection:
         self._names_seen: set[str] = set()
 
     def read(self, run: str, log: RunLog) -> Iterator[Report]:
-        # By step, or with all attempts by order of arrival.
+        # Reports are keyed by step, or by order of arrival when all attempts are shown.
         found: dict[str, dict[int, Report]] = {group: {} for group in self._groups}
         history = read_history(log.store, run, log.state.attempts, abandoned=self._all_attempts)
         for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(history):
@@ -111,7 +112,7 @@ class _Selection:
             yield from map(reports.__getitem__, sorted(reports)[-(self._last or 0) :])
 
     def check(self, named_groups: Sequence[str]) -> None:
-        """A misspelt name must not look like an empty history."""
+        """Raise for an unknown name, so that a typo does not look like an empty history."""
         for what, wanted, seen in (
             ("group", named_groups, self._groups_seen),
             ("metric", self._names or (), self._names_seen),
@@ -142,7 +143,7 @@ def _grid(
 
 
 def _json_lines(reports: Sequence[Report]) -> Iterator[str]:
-    """One array, written a row at a time."""
+    """Yield a JSON array one row at a time."""
     yield "["
     for number, report in enumerate(reports, 1):
         row = {**report._asdict(), "time": _text.iso_time(report.time)}

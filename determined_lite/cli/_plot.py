@@ -18,7 +18,7 @@ _LABEL_WIDTH = 10
 def chart(
     title: str, series: Mapping[str, Points], *, columns: int, rows: int, unicode: bool, colour: bool
 ) -> list[str]:
-    """Series are told apart by colour, or else by their marks. What is not finite is counted and left out."""
+    """Draw each series in its own colour or mark. Values that are not finite are counted and left out."""
     finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items()}
     left_out = sum(map(len, series.values())) - sum(map(len, finite.values()))
     lines = [_text.plain(title) + (f" ({left_out} not finite)" if left_out else "")]

@@ -65,7 +65,7 @@ def percent(progress: float | None) -> str:
 
 
 def latest_metrics(run: Overview, most: int | None = None) -> str:
-    """The numbers, with validation metrics named as in TensorBoard."""
+    """Format the numeric metrics. Validation metrics are named as in TensorBoard."""
     words = []
     for group, metrics in run.metrics.items():
         numbers = [(name, value) for name, value in metrics.items() if values.is_number(value)]

@@ -34,7 +34,7 @@ def tensorboard(
         ),
     ] = None,
     interval: Annotated[
-        float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="The pause between looks for news.")
+        float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="The pause between checks for data.")
     ] = 5,
 ) -> None:
     """Serve TensorBoard for runs on this machine's loopback address, with new points as they are stored."""
@@ -60,7 +60,10 @@ def tensorboard(
 
 
 def _serve(folder: pathlib.Path, port: int | None, interval: float) -> str:
-    """On a thread, so that no server outlives this process. Its data server ends when our pipe closes."""
+    """Serve on a thread, so that no server outlives this process.
+
+    TensorBoard's data server exits when our pipe closes.
+    """
     from tensorboard import program
 
     for noisy in ("werkzeug", "tensorboard"):

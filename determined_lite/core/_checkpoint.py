@@ -130,7 +130,7 @@ class CheckpointContext:
             world=self._groups.world,
             changed_hparams=self._backend.changed_hparams,
         )
-        if self._groups.world.rank != 0:  # The chief's registry has rolled its own events back.
+        if self._groups.world.rank != 0:  # On the chief, the registry has already done this.
             self._backend.events.resume_after(step)
         return step or 0
 
@@ -254,7 +254,7 @@ class CheckpointContext:
             CheckpointNotFound: There never was a checkpoint with this id.
         """
         self._check()
-        self.wait()  # The checkpoint that replaces it may not be committed yet.
+        self.wait()  # Do not delete a checkpoint before the save that replaces it is committed.
         self._registry.delete(storage_id)
 
     def is_due(self, seconds: float) -> bool:

@@ -74,7 +74,7 @@ class Context:
         atexit.register(self._close_at_exit)
 
     def _begin_as_chief(self, options: Options) -> None:
-        """Start on provenance and hooks."""
+        """Start the provenance writer and the hooks."""
         backend, info = self._backend, self.info
         try:
             self._provenance = ProvenanceWriter(backend.store, info.run_name, info.attempt, backend.hparams)
@@ -157,7 +157,7 @@ class Context:
         error = exc_val or (exc_type() if exc_type else None)
         failures = self._run_exit_steps(error)
 
-        # An exception of the script's own says more than ours; a plain exit would hide ours.
+        # Raise our first failure only if the script did not fail, so that its own exception is not hidden.
         ours = failures.pop(0) if failures and not _is_failure(error) else None
         for failure in failures:
             if type(failure) is not type(ours or error):
@@ -211,7 +211,7 @@ class Context:
         return error is None
 
     def _meet_other_ranks(self) -> None:
-        """The run is complete only if it is so on every rank."""
+        """Wait for all ranks, and share any acknowledged stop. One stopped rank leaves the run unfinished."""
         acknowledged = self._groups.world.maximum("leaving core.init()", self.preempt._acknowledged)
         self.preempt._acknowledged = StopReason(acknowledged)
 
@@ -227,7 +227,10 @@ class Context:
         return Ending.failed(error)
 
     def _close_at_exit(self) -> None:
-        """For a script that never closes. Its exit code is unknown here, so its run stays unfinished."""
+        """Close a context that the script left open.
+
+        The exit code is unknown, so the run stays unfinished.
+        """
         self.close(exc_val=getattr(sys, "last_value", None) or self._unclosed())
 
     def _unclosed(self) -> BaseException | None:

@@ -65,7 +65,7 @@ class _LoggedReports:
 
 
 def _nothing(*_: object) -> None:
-    """There is no run to tell."""
+    """Do nothing, because there is no run."""
 
 
 class _NoRun(Backend):
@@ -85,10 +85,10 @@ class _NoRun(Backend):
         self.events = EventSession(self.store, "tensorboard", attempt=1, rank=0, automatic=False)
 
     def flush(self) -> None:
-        """Its reports are logged at once."""
+        """Do nothing, because reports are logged at once."""
 
     def _close(self, ending: Ending) -> None:
-        """It has no outcome to record."""
+        """Do nothing, because there is no outcome to record."""
 
 
 class DummyCheckpointContext(CheckpointContext):

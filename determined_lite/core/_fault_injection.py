@@ -1,4 +1,4 @@
-"""The script's side of `det-lite check-resume`: interruptions that land on a chosen call, not at a time."""
+"""Runs in the script under `det-lite check-resume`, and interrupts it at a chosen call."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ def context_types() -> tuple[type[PreemptContext], type[CheckpointContext]]:
 
 
 def confined(options: Options) -> Options:
-    """The chief's options. Under check-resume the run must begin in empty storage, and write to no other."""
+    """Under check-resume, change the chief's options so that the run uses only the check's storage."""
     if not os.environ.get(VARIABLE):
         return options
     warm_start = options.warm_start and _private_copy(options.warm_start, options.storage)
@@ -36,7 +36,7 @@ def confined(options: Options) -> Options:
 
 
 def _private_copy(warm_start: str, storage: Any) -> str:
-    """Using the original would pin it, in the user's own storage."""
+    """Copy the warm start, because using the original would pin it in the user's own storage."""
     copy = pathlib.Path(FaultInjection.received().folder, "warm-start")
     if copy.exists():
         return str(copy)

@@ -152,7 +152,10 @@ class PreemptContext:
             self._groups.announce_stop(StopReason.NONE)
 
     def _hear_stop(self, reason: int) -> None:
-        """Notices pass only once some rank asks, and from then on a signal must not end this one unsaved."""
+        """Handle another rank's notice.
+
+        A notice means that some rank calls `should_preempt()`, so a signal must now let this rank save.
+        """
         self._signals.graceful = True
         self._relayed = max(self._relayed, reason)
         self._interruptions.request_stop(reason)
@@ -171,7 +174,7 @@ class PreemptContext:
             self._deadline.note_save(seconds)
 
     def _shield(self) -> None:
-        """From now on a signal does not interrupt, except a second Ctrl-C."""
-        if self._signals.passed_on and not self._may_ask:  # the script leaves by its own handler's doing
+        """Stop signals from interrupting the script from now on, except for a second Ctrl-C."""
+        if self._signals.passed_on and not self._may_ask:  # The script's own signal handler is ending it.
             self.acknowledge_preemption_signal()
         self._signals.graceful = True

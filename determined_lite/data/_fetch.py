@@ -47,7 +47,7 @@ def start(batches: SeededBatches, order: Order, position: Position, options: dic
         sampler=_Sampler(order, position),
         collate_fn=_unchanged,
         worker_init_fn=_start_worker,
-        generator=torch.Generator(),  # Otherwise it draws from the global one.
+        generator=torch.Generator(),  # Without this, the DataLoader draws from the global generator.
         **options,
     )
     if not loader.num_workers:

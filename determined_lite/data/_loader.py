@@ -109,7 +109,7 @@ class ResumableLoader:
             with self._around_fetch():
                 batch = next(self._batches)
         except BaseException as error:
-            # The DataLoader has moved on. Starting it again offers the same batch once more.
+            # The DataLoader has skipped the failed batch. Close it, so that the next call retries that batch.
             self.close()
             if isinstance(error, StopIteration):
                 raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error

@@ -1,4 +1,4 @@
-"""DataLoader workers that outlive a stop signal, and never their parent."""
+"""Keeps DataLoader workers alive after a stop signal, and ends them when their parent ends."""
 
 import contextlib
 import multiprocessing
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
-# How a parent ends a worker that no longer heeds SIGTERM. Other processes ignore it by default.
+# The parent ends a worker with this signal, since workers ignore SIGTERM. By default it has no effect.
 _DISMISS = signal.SIGURG
 
 
@@ -33,7 +33,7 @@ def worker_init_fn(worker_id: int) -> None:
     signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
     signal.signal(_DISMISS, lambda *_: os._exit(0))
     for signum in _STOP_SIGNALS:
-        # Programs that the dataset starts would inherit SIG_IGN.
+        # Use an empty handler, because programs that the dataset starts would inherit SIG_IGN.
         signal.signal(signum, lambda *_: None)
         signal.siginterrupt(signum, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
@@ -46,7 +46,7 @@ def worker_init_fn(worker_id: int) -> None:
 
 
 def _end_with_parent(arrived: int, sentinel: int, parent_pid: int) -> None:
-    """A thread of its own, because the worker's main thread may be stuck in the dataset."""
+    """Exit when the parent ends. This runs on a thread because the main one may be stuck in the dataset."""
     # The sentinel alone is not enough: the parent's later forks hold it open.
     while os.getppid() == parent_pid:
         ready = multiprocessing.connection.wait([arrived, sentinel], timeout=1)
@@ -65,7 +65,7 @@ def starting_shielded(start_method: str) -> Iterator[None]:
     if start_method == "spawn":
         from multiprocessing import resource_tracker
 
-        resource_tracker.ensure_running()  # Its start unblocks the signals.
+        resource_tracker.ensure_running()  # Start it now, because starting it unblocks the signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         yield
@@ -74,7 +74,7 @@ def starting_shielded(start_method: str) -> Iterator[None]:
 
 
 def _dismiss_workers() -> None:
-    """Take multiprocessing's next step, terminating and joining daemons, which a shield would hang."""
+    """End the daemon children. At exit multiprocessing would hang joining workers that ignore SIGTERM."""
     daemons = [
         child
         for child in multiprocessing.active_children()

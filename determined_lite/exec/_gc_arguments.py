@@ -106,7 +106,7 @@ def _read_ids(argument: str | None) -> list[str]:
 
 
 def _read_json(flag: str, path: str) -> Any:
-    if path.lstrip().startswith(("{", "[")):  # not repeated in the message: it may hold secrets
+    if path.lstrip().startswith(("{", "[")):  # The message omits the text, which may hold secrets.
         raise ValueError(f"{flag} takes the path of a JSON file, not JSON itself")
     try:
         with pathlib.Path(path).open("rb") as file:

@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (ValueError, TypeError, errors.Error) as error:
         parser.error(str(error))
 
-    # Only ours: at DEBUG, the cloud clients would log their requests' credentials.
+    # Set only our logger's level, because at DEBUG the cloud clients would log credentials.
     logging.basicConfig(format=LOG_FORMAT)
     logger.setLevel(arguments.log_level)
     logger.info("Storage: %s", secrets.mask(arguments.storage_config))

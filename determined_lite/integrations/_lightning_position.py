@@ -1,7 +1,7 @@
-"""What a Lightning checkpoint leaves out: each rank's random generators, and its place in the epoch's data.
+"""Saves what a Lightning checkpoint leaves out: each rank's generators and its position in the epoch.
 
-Lightning's own resume reads an unfinished epoch from its beginning, in a new order, and guesses from its
-counters which of its steps were still to come. We save only between whole iterations, so nothing is.
+Lightning's own resume restarts an unfinished epoch in a new order, and guesses from its counters which parts
+of the last iteration are still to run. We save only between whole iterations, so none are.
 """
 
 import contextlib
@@ -75,7 +75,7 @@ class Position:
         if state["loaders"] is not None:
             self._fit_loop._combined_loader._load_state_dicts(state["loaders"])
             for loader in self._loaders():
-                iter(loader)  # The finished epoch's iterator, which the next epoch replaces.
+                iter(loader)  # Recreate the finished epoch's iterator, which the next epoch replaces.
         self._restore(state["generators"])
 
     def _note_new_loaders(self, original: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""What every trainer's callback does with a run: open it, find where to resume, and time its saves."""
+"""Code that the trainers' callbacks share. It opens the run, finds the resume point and times saves."""
 
 import contextlib
 import inspect
@@ -17,7 +17,7 @@ class Start(NamedTuple):
 
 
 class TrainerRun:
-    """A context that the script gave us, or one of our own for as long as the trainer trains."""
+    """Wraps the script's context, or opens its own for as long as the trainer trains."""
 
     def __init__(
         self, context: core.Context | None, options: Mapping[str, Any], save_seconds: float | None
@@ -59,7 +59,7 @@ class TrainerRun:
                 self._context = stack.enter_context(
                     core.init(**{**self._options, "distributed": distributed})
                 )
-                # To train again is to extend this run.
+                # A second call of the trainer continues the same run.
                 self._options.update(run=self._context.info.run_name, resume="auto")
                 self._has_trained = False
             if self.context.distributed.size != size:
@@ -70,7 +70,10 @@ class TrainerRun:
             yield
 
     def find_start(self, marks: FileTest, expected: str) -> Start | None:
-        """The newest whole checkpoint with a file that passes `marks`, else the warm start. Collective."""
+        """Find the newest intact checkpoint with a file that `marks` accepts, or else the warm start.
+
+        All ranks call this together.
+        """
         has_trained, self._has_trained = self._has_trained, True
         if has_trained:
             return None  # The trainer's own state is newer than what the context began with.
@@ -99,7 +102,7 @@ class TrainerRun:
         )
 
     def checkpoint_at(self, step: int, marks: FileTest) -> str | None:
-        """The newest checkpoint of that step with a file that passes `marks`. Collective."""
+        """Find that step's newest checkpoint with a file that `marks` accepts. All ranks call this."""
         points = self.context._backend.registry.resume_points
 
         def find() -> str | None:
@@ -112,7 +115,7 @@ class TrainerRun:
         return self.context._groups.world.run_on_chief("DetCallback", find)
 
     def save_is_due(self) -> bool:
-        """Collective."""
+        """All ranks call this together."""
         return self._save_seconds is not None and self.context.checkpoint.is_due(self._save_seconds)
 
     def report(self, group: str, step: int, metrics: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Standing in for one object's method, where a trainer offers callbacks no hook."""
+"""Temporarily replaces a method of one object, where a trainer has no suitable callback."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from determined_lite import errors
 
 @contextlib.contextmanager
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile `owner.name(...)` calls `wrapper(original, ...)`. Its class is unchanged."""
+    """Inside the block, `owner.name(...)` calls `wrapper(original, ...)`. The class is unchanged."""
     if not hasattr(owner, name):
         package = type(owner).__module__.partition(".")[0]
         raise errors.Error(

@@ -72,7 +72,7 @@ class DetCallback(Callback):
         return self._run.context
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # A tuner's fit() and a dry run are not the training.
+        # A tuner's fit() and a fast_dev_run are not recorded as training.
         if trainer.fast_dev_run or any(getattr(each, "_early_exit", False) for each in trainer.callbacks):
             return
         self._stage = stack = contextlib.ExitStack()
@@ -85,7 +85,7 @@ class DetCallback(Callback):
         def log_metrics(
             original: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None
         ) -> None:
-            # A step of its own marks an evaluation's single batch.
+            # Lightning passes a step only for a single evaluation batch, which is not reported.
             if step is None and not trainer.sanity_checking and not _is_tuning(trainer):
                 group = VALIDATION if trainer.validating else "test" if trainer.testing else TRAINING
                 self._run.report(group, trainer.global_step, metrics)
@@ -165,7 +165,7 @@ class _Fit:
             self._saved_position = torch.load(file, weights_only=weights_only)
 
     def _undo_tuning(self, original: Callable[..., None], *arguments: Any, **named: Any) -> None:
-        """A finder goes back to a checkpoint of its own, and would drop ours when that is half restored."""
+        """Preserve our half-restored checkpoint while a tuner restores its own."""
         connector = self._trainer._checkpoint_connector
         ours = connector._loaded_checkpoint, connector._ckpt_path
         original(*arguments, **named)
@@ -188,7 +188,8 @@ class _Fit:
         if _is_tuning(trainer):
             return
         previous, self._step = self._step, trainer.global_step
-        # Accumulated gradients are in no checkpoint, and an epoch's last step waits for the epoch's end.
+        # Save only after an optimizer step, because checkpoints hold no gradients. The epoch's last step is
+        # handled in _after_epoch().
         if self._step != previous and not trainer.fit_loop.epoch_loop.done:
             self._pause(mid_epoch=True, due=False)
 
@@ -217,7 +218,7 @@ class _Fit:
         if stop or due or self._run.save_is_due():
             self._save(mid_epoch=mid_epoch)
         if stop:
-            sys.exit()  # What follows fit() in the script expects a trained model.
+            sys.exit()  # Exit, because the code after fit() expects a trained model.
 
     def _report_progress(self, mid_epoch: bool) -> None:
         trainer = self._trainer
@@ -240,12 +241,12 @@ class _Fit:
 
 
 def _is_tuning(trainer: Any) -> bool:
-    """A finder of the learning rate or the batch size runs the loops too, with the callbacks taken away."""
+    """Detect a learning-rate or batch-size finder, which runs the loops without the callbacks."""
     return not any(isinstance(each, DetCallback) for each in trainer.callbacks)
 
 
 def _await_background_writes(writer: Any) -> None:
-    """`AsyncCheckpointIO` returns before its file is there. Its one thread takes tasks in order."""
+    """Wait for `AsyncCheckpointIO` to write its file, by queueing an empty task on its only thread."""
     if executor := getattr(writer, "_executor", None):
         executor.submit(lambda: None).result()
         if writer._error is not None:

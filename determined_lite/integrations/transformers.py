@@ -67,7 +67,7 @@ class DetCallback(TrainerCallback):
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         self._is_attached = True
-        # By the first event of train(), it has already chosen where to begin.
+        # Wrap train(), because it chooses where to resume before it sends any event.
         trainer.train = functools.partial(self._train, trainer, trainer.train)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -90,7 +90,7 @@ class DetCallback(TrainerCallback):
             return original(resume_from_checkpoint, *arguments, **named)  # hyperparameter_search()
 
         def run_epoch(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
-            # Resumed at its last step, the trainer would take one more before it looked.
+            # If it resumes at its last step, the trainer would take one step too many.
             if trainer.state.global_step < trainer.state.max_steps:
                 original(*arguments, **named)
 
@@ -102,7 +102,8 @@ class DetCallback(TrainerCallback):
             return bool(best or control.should_save)
 
         def save(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
-            # Its rotation waits for on_save: among another run's leftovers, it may take the new checkpoint.
+            # Delay rotation until on_save, or another run's leftover folders could make it delete the new
+            # checkpoint.
             limit, trainer.args.save_total_limit = trainer.args.save_total_limit, None
             try:
                 original(*arguments, **named)
@@ -172,7 +173,7 @@ class DetCallback(TrainerCallback):
         tokens = int(state.num_input_tokens_seen) or None
         progress = min(state.global_step / state.max_steps, 1.0)
         self.context.train.report_progress(progress, epoch=state.epoch, tokens=tokens)
-        # An epoch's last step waits for the epoch's evaluation, which a resume would pass over.
+        # At an epoch's last step, save only after the evaluation, which a resume would skip.
         self._awaits_epoch_end = float(state.epoch).is_integer()
         if state.global_step >= state.max_steps:
             return
@@ -204,7 +205,7 @@ class DetCallback(TrainerCallback):
                 args.output_dir, args.save_total_limit, state.best_model_checkpoint, use_mtime=True
             )
         if self._stopping and not self._awaits_epoch_end:
-            sys.exit()  # What follows train() in the script expects a trained model.
+            sys.exit()  # Exit, because the code after train() expects a trained model.
 
     def _store(self, folder: pathlib.Path, metadata: dict[str, Any]) -> None:
         """Machines may or may not share `folder`, so each file is stored by the first that has it."""
@@ -224,12 +225,12 @@ class DetCallback(TrainerCallback):
         )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        # Only an evaluation and the closing summary have a runtime without a loss of the step's own.
+        # Skip evaluations and the final summary. Only they have a runtime and no "loss".
         if self._is_training and ("loss" in logs or not any(name.endswith("_runtime") for name in logs)):
             self._run.report(TRAINING, state.global_step, logs)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
-        # Each of several datasets would repeat these, and a master refuses a report that repeats a name.
+        # Drop the position keys. Each dataset would repeat them, and a master refuses repeated names.
         own = {name: value for name, value in (metrics or {}).items() if name not in _POSITIONS}
         self._run.report(VALIDATION, state.global_step, own)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from determined_lite._internal.schedulers.job import VARIABLE_PREFIXES
 
-# Whatever would tell core.init() about the developer's own cluster, scheduler or launcher.
+# These variables would tell core.init() about the developer's own cluster, scheduler or launcher.
 _AMBIENT_PREFIXES = ("DET_", "TORCHELASTIC_", *VARIABLE_PREFIXES)
 _AMBIENT_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 

@@ -57,7 +57,7 @@ class MasterState:
         self._groups_of_run: set[str] = set()
         self._changed = threading.Condition()
         self._away = False
-        self._epoch = 0  # held answers are let go when it changes
+        self._epoch = 0  # Pending long polls return when this changes.
 
     def preempt(self) -> None:
         """Ask the current allocation to stop."""
@@ -147,7 +147,7 @@ class MasterState:
             return
         if report["metrics"].get("batchMetrics") is not None:
             values["batch_metrics"] = report["metrics"]["batchMetrics"]
-        if group not in self._groups_of_run:  # a new allocation replaces what lay ahead of it
+        if group not in self._groups_of_run:  # A new allocation replaces the rows from this step on.
             self._groups_of_run.add(group)
             self._rows = {key: row for key, row in self._rows.items() if key[0] != group or key[1] < step}
         stored = self._rows.setdefault((group, step), {})

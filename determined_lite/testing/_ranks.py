@@ -40,7 +40,7 @@ class Outcome:
 
 
 def free_port() -> int:
-    """It is left in TIME_WAIT: a server can still take it by number, but is not given it by chance."""
+    """Return a port that is left in TIME_WAIT, so a server can bind it but the kernel will not assign it."""
     with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
         probe.accept()[0].close()
         return int(probe.getsockname()[1])

@@ -71,7 +71,7 @@ class ScratchRun:
     @property
     def run(self) -> Run:
         """The record of the latest attempt's run, with all that has been reported and saved so far."""
-        if not self._contexts:  # other processes may have made it
+        if not self._contexts:  # Another process may have made the run.
             return open_run(_RUN_NAME, self.storage)
         context = self._latest()
         if not context._closed:

@@ -1,1 +1,1 @@
-"""What a Context talks to."""
+"""A backend stores what a `Context` reports, in the run's record or on a Determined master."""

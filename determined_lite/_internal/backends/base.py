@@ -1,4 +1,4 @@
-"""What the sub-contexts need from a backend, so that each is written once."""
+"""The interface that the sub-contexts use. The standalone and master backends both implement it."""
 
 import abc
 import contextlib
@@ -18,7 +18,7 @@ from determined_lite._internal.util.cluster_info import ClusterInfo
 
 
 class Options(NamedTuple):
-    """The arguments of `core.init()` that a backend acts on, checked."""
+    """The arguments of `core.init()` that a backend uses, after validation."""
 
     storage: Any
     run: str | None
@@ -33,16 +33,16 @@ class Options(NamedTuple):
 
 
 class Reports(Protocol):
-    """Where reports go."""
+    """Receives the script's metrics, progress, status and alerts."""
 
     def report(self, row: MetricRow) -> None:
-        """Never waits."""
+        """Queue a row of metrics without waiting for storage."""
 
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
-        """The profiler's figures for this machine, from its own thread. Never waits."""
+        """Queue the profiler's metrics for this machine. The profiler's thread calls this."""
 
     def note_source(self, uuid: str, model_version: tuple[int, int] | None) -> None:
-        """This run's metrics are about that checkpoint, and maybe a registered model's id and version."""
+        """Link this run to the checkpoint that it evaluates, and to a registered model if there is one."""
 
     def set_progress(self, progress: float) -> None: ...
 
@@ -60,25 +60,25 @@ class Reports(Protocol):
 
 
 class SearcherBackend(Protocol):
-    """Where search decisions come from. Only the chief asks for and reports on operations."""
+    """Tells a trial how long to train. Only the chief asks for operations and reports on them."""
 
     def unit(self) -> str | None:
         """One of "epochs", "records" and "batches", if a length is configured."""
 
     def operations(self) -> Iterator[int]:
-        """The cumulative length of each operation, asked for once the one before is complete."""
+        """Yield each operation's cumulative length. The caller completes one before it takes the next."""
 
     def report_operation_progress(self, done: float, length: int) -> None: ...
 
     def complete_operation(self, length: int, metric: float) -> None: ...
 
 
-# Given the ending, and the error that kept it from being recorded, if there was one.
+# A listener receives the ending, and any error that prevented the backend from recording it.
 EndListener = Callable[[Ending, BaseException | None], None]
 
 
 class Backend(abc.ABC):
-    """One rank's connection to whoever keeps the run: the record in storage, or a Determined master."""
+    """Connects one rank to the run's record in storage, or to a Determined master."""
 
     info: ClusterInfo
     registry: CheckpointRegistry
@@ -94,7 +94,7 @@ class Backend(abc.ABC):
         self._end_listeners: list[EndListener] = []
 
     def on_commit(self, listener: CommitListener) -> None:
-        """On the chief: call `listener(uuid, metadata)` after each commit, from the thread that commits."""
+        """Call `listener(uuid, metadata)` after each commit, on the chief's committing thread."""
         self.registry.commit_listeners.append(listener)
 
     def on_acknowledge(self, listener: Callable[[], None]) -> None:
@@ -104,26 +104,26 @@ class Backend(abc.ABC):
         self._end_listeners.append(listener)
 
     def acknowledge_stop(self) -> None:
-        """The script leaves because it was asked to."""
+        """Record that the script is exiting because it was asked to stop."""
         for listener in self._acknowledge_listeners:
             listener()
 
     def end(self, ending: Ending) -> None:
-        """Record the outcome and end the backend's threads. Each listener runs, whatever fails before it."""
+        """Record the outcome and stop the backend's threads. Every listener runs, even after an error."""
         with contextlib.ExitStack() as stack:
             for listener in reversed(self._end_listeners):
                 stack.push(functools.partial(_tell, listener, ending))
             self._close(ending)
 
     def open_log(self) -> RunLog:
-        """Under a master, the run's log holds only what hooks must remember between attempts."""
+        """Open the run's log. Under a master it holds only what hooks need between attempts."""
         return RunLog(self.store, self.info.run_name)
 
     def note_save_wait(self, seconds: float) -> None:  # noqa: B027
-        """The training loop has waited this long for a save."""
+        """Record that the training loop waited this long for a save."""
 
     def note_hparams_read(self) -> None:  # noqa: B027
-        """A search warns if the script never reads its hparams."""
+        """Record that the script read its hparams. A search warns if it never does."""
 
     @abc.abstractmethod
     def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""Search decisions where there is no search: one operation of the configured length."""
+"""The searcher of a run outside a search. It yields one operation of the configured length."""
 
 import logging
 from collections.abc import Callable, Iterator

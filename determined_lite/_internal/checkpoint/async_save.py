@@ -31,10 +31,11 @@ class AsyncSave:
     def __init__(self, work: Callable[[], None]) -> None:
         self.error: BaseException | None = None
         self.reported = False
-        self._work = [work]  # taken by whoever does it, so that a handle does not keep the snapshot
+        # _run() pops the work, so it runs once and a handle does not keep the snapshot in memory.
+        self._work = [work]
         self._started = False
         self._ended = threading.Event()
-        # A daemon, so that an interrupted wait can still end the process.
+        # The thread is a daemon, so that the process can exit if a wait is interrupted.
         self._thread = threading.Thread(target=self._run, name="det-lite: save", daemon=True)
 
     def start(self) -> None:
@@ -45,9 +46,9 @@ class AsyncSave:
         self._started = True
 
     def finish(self) -> None:
-        if not self._started:  # A signal's exception left start(), before or after the thread began.
+        if not self._started:  # A signal handler raised inside start(), so the thread may never have begun.
             self._run()
-        # An interrupted Thread.join() takes the thread for ended, so the long wait is on the event.
+        # Wait on the event, because an interrupted Thread.join() wrongly marks the thread as ended.
         self._ended.wait()
         if self._thread.is_alive():
             self._thread.join()
@@ -63,5 +64,5 @@ class AsyncSave:
             traceback.clear_frames(error.__traceback__)
             self.error = error
         finally:
-            del work  # An error's traceback keeps this frame.
+            del work  # Free the snapshot, which an error's traceback would keep alive through this frame.
             self._ended.set()

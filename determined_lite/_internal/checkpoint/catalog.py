@@ -17,7 +17,7 @@ _LIST_HINT = "open_run(name).checkpoints() lists a run's checkpoints."
 
 
 class Deleted(errors.CheckpointNotFound):
-    """It was there, and was deleted on purpose."""
+    """The checkpoint existed, and was deleted on purpose."""
 
 
 class Located(NamedTuple):
@@ -29,7 +29,7 @@ class Located(NamedTuple):
 
 class Catalog:
     def __init__(self, store: ObjectStore, logs: dict[str, RunLog] | None = None) -> None:
-        """`logs` are those that the caller has open already, by run name."""
+        """`logs` maps run names to logs that the caller has already opened."""
         self.store = store
         self._logs = dict(logs or {})
 
@@ -72,12 +72,15 @@ class Catalog:
         return self._logs[run]
 
     def pin(self, uuid: str, reason: str) -> None:
-        """Keep retention away from a checkpoint. One without a run is under no retention."""
+        """Protect a checkpoint from retention. One that belongs to no run needs no pin."""
         if (run := self.manifest(uuid).run) is not None:
             self.log(run).change_pins(uuid, lambda pins: pins if reason in pins else [*pins, reason])
 
     def stored_manifest(self, uuid: str) -> Manifest | None:
-        """The manifest at any stage. If it is lost, an open log may still know the checkpoint's run."""
+        """Return the manifest at any stage.
+
+        If it is lost, make a substitute from an open log that lists it.
+        """
         run = next((run for run, log in self._logs.items() if uuid in log.state.checkpoints), None)
         substitute = None if run is None else Manifest(uuid, run, "files", {}, [])
         try:

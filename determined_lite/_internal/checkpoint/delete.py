@@ -1,7 +1,7 @@
 """Deleting checkpoints, and removing what unfinished saves left.
 
 A deletion is logged first, so a half-deleted checkpoint is never offered and any later process can finish
-the job. Policies only propose checkpoints: this module spares those that are pinned or being read.
+the job. Policies only propose checkpoints. This module skips those that are pinned or being read.
 """
 
 import contextlib
@@ -42,12 +42,12 @@ def log_deletion(
     is_pinned: PinTest = has_pins,
     by: AttemptLog | None = None,
 ) -> None:
-    """The first step: the checkpoints no longer exist, though their files do."""
+    """Log the deletion, which is the first step. The files stay until `purge`."""
     log.delete(lambda state: deletable(state, policy(state), holds, is_pinned), by)
 
 
 def purge(log: RunLog, uuids: Sequence[str], holds: Container[str] = ()) -> None:
-    """The second step: remove the files. A reader that came just before the first step keeps them for now."""
+    """Remove the files of logged deletions. Checkpoints that a reader still holds are left for later."""
 
     def remove(uuid: str) -> None:
         log.store.delete_tree(uuid)
@@ -57,12 +57,15 @@ def purge(log: RunLog, uuids: Sequence[str], holds: Container[str] = ()) -> None
 
 
 def sweep(log: RunLog, uuids: Sequence[str]) -> None:
-    """Remove what unfinished saves left. Their writers must be unable to commit them."""
+    """Remove the files of unfinished saves. Pass only saves that can no longer be committed."""
     _remove_then_log(log, uuids, lambda uuid: remove_unfinished(log.store, uuid, log.name), log.abandon)
 
 
 def remove_unfinished(store: ObjectStore, uuid: str, run: str | None) -> None:
-    """A manifest stays, or a slow rank's late files would pass as a checkpoint of Determined's."""
+    """Remove the files and leave a tombstone.
+
+    Without it, files that a slow rank writes later would look like a Determined checkpoint.
+    """
     store.delete_tree(uuid)
     with contextlib.suppress(errors.RecordCorrupt, errors.NewerFormat):
         if read_manifest(store, uuid) is None:
@@ -71,7 +74,7 @@ def remove_unfinished(store: ObjectStore, uuid: str, run: str | None) -> None:
 
 
 def is_own(log: RunLog, uuid: str) -> bool:
-    """A log that was copied from another run's, or edited, can name any folder."""
+    """Check that the folder belongs to this run, since a copied or edited log can name any folder."""
     try:
         manifest = read_manifest(log.store, uuid)
     except (errors.RecordCorrupt, errors.NewerFormat):
@@ -82,7 +85,7 @@ def is_own(log: RunLog, uuid: str) -> bool:
 def _remove_then_log(
     log: RunLog, uuids: Sequence[str], remove: Callable[[str], None], note: Callable[[set[str]], None]
 ) -> None:
-    """A folder that cannot be removed does not hold up the others."""
+    """Remove each folder and log those that are gone. Raise the first failure after trying them all."""
     removed, failures = set(), []
     for uuid in uuids:
         try:
@@ -118,7 +121,7 @@ def delete_by_id(catalog: Catalog, uuid: str, *, any_folder: bool = False) -> No
 
 
 def trim(catalog: Catalog, uuid: str, globs: Sequence[str]) -> dict[str, int]:
-    """Delete the files that `globs` match, and return what is left. No run resumes from the rest."""
+    """Delete the files that `globs` match, and return the rest. A trimmed checkpoint is never resumed."""
     from determined_lite._internal.storage import managers
 
     store, manifest = catalog.store, catalog.stored_manifest(uuid)
@@ -139,7 +142,7 @@ def trim(catalog: Catalog, uuid: str, globs: Sequence[str]) -> dict[str, int]:
 
 
 def check_deletable(catalog: Catalog, uuid: str) -> None:
-    """Raise what `delete_by_id(any_folder=True)` would. A checkpoint that is gone is no error."""
+    """Raise the error that `delete_by_id(any_folder=True)` would, unless the checkpoint is just gone."""
     manifest = catalog.stored_manifest(uuid)
     if manifest is None:
         with contextlib.suppress(errors.CheckpointNotFound):
@@ -156,7 +159,7 @@ def _log_without_live_save(catalog: Catalog, run: str, uuid: str) -> RunLog:
 
 
 def _check_unrecorded(catalog: Catalog, uuid: str, any_folder: bool) -> None:
-    # Not list_files(), which follows links and so fails on a dangling one.
+    # Avoid list_files(), which follows links and fails on a dangling one.
     found = [item.key.partition("/")[2] for item in catalog.store.list(uuid)]
     if not found:
         raise catalog.not_found(uuid)

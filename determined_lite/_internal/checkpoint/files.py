@@ -30,7 +30,7 @@ WriteStep = Callable[[], list[FileEntry]]
 
 
 class FileWriter:
-    """One call of `upload` or `store_path`. An unsharded call is a sharded one by a group of one."""
+    """Performs one `upload` or `store_path` call. An unsharded call uses a group of one rank."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class FileWriter:
             with self._being_written(folder, transaction):
                 yield folder, uuid
             if in_storage:
-                transaction.keep_files()  # They are the only copy.
+                transaction.keep_files()  # These files are the only copy, so a failure must not remove them.
             with self._interruptions.committing():
                 with staging.keeping_on_failure(folder, until="the run's next start" if in_storage else ""):
                     # The block may have added to the metadata, and reported metrics.
@@ -100,7 +100,7 @@ class FileWriter:
                     staging.discard(folder)
 
     def _staging_folder(self) -> pathlib.Path:
-        """One for each machine, as its ranks would share a folder in a filesystem store."""
+        """Make one folder per machine. Its ranks share it, as they would in a filesystem store."""
         return self._local.run_on_chief(self._call, lambda: staging.make_folder(self._store.temp_dir))
 
     @contextlib.contextmanager
@@ -117,7 +117,7 @@ class FileWriter:
                 raise
             earlier = self._groups.failure
             if self._group.size > 1:
-                # The other ranks may be anywhere in their blocks, so they can still add files.
+                # Keep the intent, because other ranks may still be writing files.
                 transaction.keep_files()
                 self._groups.abort(error)
             staging.discard(folder)
@@ -157,7 +157,7 @@ class FileWriter:
         return self._group.run_on_chief(self._call, lambda: self._registry.new("files", merged))
 
     def _my_share(self, sources: Mapping[str, pathlib.Path], origin: int) -> dict[str, pathlib.Path]:
-        """The sources that this rank stores. Ranks of one `origin` see the same file under one path."""
+        """Return the files that this rank stores. Ranks with the same `origin` share one folder."""
         if self._group.size == 1:
             return dict(sources)
         offers = self._group.allgather(self._call, shards.Offer(origin, list(sources)))

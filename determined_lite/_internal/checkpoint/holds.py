@@ -22,7 +22,7 @@ class Holds:
 
     @contextlib.contextmanager
     def holding(self, uuid: str) -> Iterator[None]:
-        """Look the checkpoint up inside the block. If it exists then, its files outlast the block."""
+        """Protect a checkpoint's files during the block. Look it up inside the block, to avoid a race."""
         self._send({"hold": uuid, "change": 1})
         try:
             yield

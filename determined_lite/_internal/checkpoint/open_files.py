@@ -13,14 +13,15 @@ logger = logging.getLogger(__name__)
 
 
 def flush_open_files(paths: Iterable[pathlib.Path]) -> None:
-    """Otherwise their last bytes would arrive after the checksum, and the checkpoint would seem damaged."""
+    """Flush files that are still open, or their last bytes would be written after the checksum is taken."""
     writable = _writable_files()
     still_open = {writable[key]: path for path in paths if (key := _identity(os.stat(path))) in writable}
     if not still_open:
         return
     for candidate in gc.get_objects():
         if type(candidate) in (io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper):
-            with contextlib.suppress(ValueError, io.UnsupportedOperation):  # closed, or not on a file
+            # The object is closed or has no file.
+            with contextlib.suppress(ValueError, io.UnsupportedOperation):
                 if candidate.fileno() in still_open:
                     candidate.flush()
     logger.warning(
@@ -35,7 +36,7 @@ def _identity(stat: os.stat_result) -> tuple[int, int]:
 
 
 def _writable_files() -> dict[tuple[int, int], int]:
-    """The descriptor of each."""
+    """Map the device and inode of each file that is open for writing to its descriptor."""
     import psutil
 
     found = {}

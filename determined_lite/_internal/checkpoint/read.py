@@ -37,9 +37,9 @@ class CheckpointReader:
         self.catalog = catalog
         self.holds = holds or Holds()
         self.warm_start: str | None = None  # an id or a local path
-        # The chief's machine has committed every checkpoint, so only the others can see one late.
+        # The chief's machine makes every commit, so only other machines wait for one to become visible.
         self._lag = catalog.store.visibility_lag if machine else 0
-        # What `verify` saw last, so that restoring that checkpoint does not read it a second time.
+        # Remember the last verified checkpoint, so that restoring it does not read it again.
         self._verified: str | None = None
         self._stats: object = None
         self._download: pathlib.Path | None = None
@@ -88,7 +88,7 @@ class CheckpointReader:
 
     @contextlib.contextmanager
     def restore(self, group: Group, storage_id: str, selector: Selector | None) -> Iterator[pathlib.Path]:
-        """A local folder with the files. The ranks of `group` call together, and share it."""
+        """Yield a local folder with the files. The ranks of `group` call together, and share the folder."""
         call = "checkpoint.restore_path()"
         with (
             self._selected(group, call, storage_id, selector) as (checkpoint, entries),
@@ -99,7 +99,7 @@ class CheckpointReader:
                 return stack.enter_context(self._opened(checkpoint, entries))
 
             yield group.run_on_chief(call, lambda: self._when_visible(open_folder))
-            group.allgather(call, None)  # No rank may still read the folder when it is removed.
+            group.allgather(call, None)  # Wait until every rank has finished before removing the folder.
 
     def state_files(self, storage_id: str) -> "StateFiles":
         if path := self._path_of(storage_id):
@@ -118,7 +118,7 @@ class CheckpointReader:
     def _selected(
         self, group: Group, call: str, storage_id: str, selector: Selector | None
     ) -> Iterator[tuple[Located, list[FileEntry]]]:
-        """The checkpoint, held, and the files that any rank of `group` selects."""
+        """Hold the checkpoint, and yield it with the files that any rank of `group` selects."""
         with self.holds.holding(storage_id):
             checkpoint = self.locate(storage_id)
             files = checkpoint.manifest.files
@@ -154,7 +154,7 @@ class CheckpointReader:
 
     @contextlib.contextmanager
     def _opened(self, checkpoint: Located, entries: Sequence[FileEntry]) -> Iterator[pathlib.Path]:
-        """A local folder with at least these entries: the stored folder itself, where there is one."""
+        """Yield a local folder that has these entries. On a filesystem it is the stored folder itself."""
         store, manifest = checkpoint
         if (folder := store.local_path(manifest.uuid)) is not None:
             if self._verified != manifest.uuid or self._stats != _stats(folder, manifest.files):
@@ -167,7 +167,7 @@ class CheckpointReader:
             _remove_unselected(downloaded, manifest.files, entries)
             yield downloaded
         finally:
-            if os.getpid() == owner:  # A forked child leaves the block too.
+            if os.getpid() == owner:  # A forked child must not remove its parent's download.
                 staging.discard(downloaded)
 
     def _take_download(self, checkpoint: Located) -> pathlib.Path | None:
@@ -178,17 +178,20 @@ class CheckpointReader:
 
 
 class StateFiles:
-    """The files of a `save()`. A rank reads only those that it needs, and each of them once."""
+    """Reads the files of a `save()`. A rank reads only those that it needs, and each of them once."""
 
     def __init__(self, store: ObjectStore, prefix: str) -> None:
         self.name = prefix
-        self.versions: dict[str, str] = {}  # of the objects in a bucket that were found whole
+        self.versions: dict[str, str] = {}  # the version of each verified object in a bucket
         self._store = store
         self._folder = store.local_path(prefix)
         self._download: pathlib.Path | None = None
 
     def check_present(self, paths: Iterable[str]) -> None:
-        """The chief calls this first, so that a file which another rank cannot find is late and not lost."""
+        """Raise if a file is missing.
+
+        The chief checks first, so other ranks can wait for a file that they do not see yet.
+        """
         for path in paths:
             if not self._is_visible(path):
                 raise errors.CheckpointCorrupt(f"{path} of checkpoint {self.name} is missing")
@@ -257,10 +260,10 @@ def _stage(store: ObjectStore, prefix: str, entries: Sequence[FileEntry]) -> pat
 
 
 def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
-    """A private mapping, so that the checksum and the load share one read and need no memory of their own."""
+    """Map the file privately, so that the checksum and the load share one read and need no copy."""
     with path.open("rb") as file:
         if mapped:
-            # Empty files cannot be mapped, nor any on some FUSE filesystems.
+            # Mapping fails for empty files and on some FUSE filesystems.
             with contextlib.suppress(OSError, ValueError):
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         content = memoryview(bytearray(os.fstat(file.fileno()).st_size))
@@ -268,7 +271,7 @@ def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
 
 
 def _fits_in_staging(checkpoint: Located) -> bool:
-    """The script may want only a part of it, so a download in advance must leave room to spare."""
+    """Allow an early download only if it takes little of the free space, since it may go unused."""
     folder = staging.make_folder(checkpoint.store.temp_dir)
     free = shutil.disk_usage(folder).free
     staging.discard(folder)
@@ -286,7 +289,7 @@ def _stats(folder: pathlib.Path, entries: Sequence[FileEntry]) -> object:
 def _remove_unselected(
     folder: pathlib.Path, entries: Sequence[FileEntry], selected: Sequence[FileEntry]
 ) -> None:
-    # In reverse order a folder comes after all that it holds; one that holds a selected file stays.
+    # Reverse order visits a folder after its contents. rmdir fails on one that holds a selected file.
     for entry in sorted(set(entries) - set(selected), reverse=True):
         with contextlib.suppress(OSError):
             (pathlib.Path.rmdir if entry.path.endswith("/") else pathlib.Path.unlink)(folder / entry.path)

@@ -61,7 +61,7 @@ class CheckpointRegistry:
         return PendingCheckpoint(str(uuids.uuid4()), kind, checked_metadata(metadata), self._position())
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
-        """Record that files are about to be written, so that a crash leaves none that nobody knows of."""
+        """Record that files are about to be written, so that they can be found and removed after a crash."""
 
     def register(self, pending: PendingCheckpoint, manifest: Manifest) -> None:
         """Add a checkpoint whose files and manifest are durable."""
@@ -83,7 +83,7 @@ class CheckpointRegistry:
 
 
 class RunMetrics:
-    """What checkpoints need of an attempt's metrics, which roll back with them. This base class has none."""
+    """The operations on an attempt's metrics that commits and resumes need. This base class does nothing."""
 
     last_step: int | None = None
 
@@ -93,7 +93,7 @@ class RunMetrics:
         return 0
 
     def flush_for_commit(self, step: int | None) -> list[str]:
-        """Store the rows up to a checkpoint, and return what went wrong."""
+        """Store the rows up to a checkpoint, and return a message for each failure."""
         return []
 
     def continue_from(self, base: Point | None) -> list[MetricRow]:
@@ -102,7 +102,7 @@ class RunMetrics:
 
 
 class RunRegistry(CheckpointRegistry):
-    """The chief's registry."""
+    """Registers checkpoints in the run's log. Only the chief has one."""
 
     resume_points: RunResumePoints
 
@@ -142,7 +142,7 @@ class RunRegistry(CheckpointRegistry):
             size=sum(entry.size for entry in manifest.files),
             validation=self.retention.scores.at(step),
         )
-        if problems:  # Storage has just taken the commit, so it may take the metrics now.
+        if problems:  # The commit succeeded, so storage may be working again.
             for problem in self._metrics.flush_for_commit(step):
                 logger.warning("%s", problem)
         self.retention.apply()

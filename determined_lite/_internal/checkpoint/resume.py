@@ -53,7 +53,7 @@ def resume(
     world: Group,
     changed_hparams: Changes,
 ) -> int | None:
-    """Returns the step that the run continues from, or None if it begins."""
+    """Return the step that the run continues from, or None if it starts from the beginning."""
 
     def check_arguments() -> Request:
         saver.check_ready()
@@ -92,7 +92,7 @@ def _prepared(
 ) -> Iterator["Loading"]:
     """`checkpoint` is an id or, for a warm start, a local folder. Every rank raises if any does."""
     with contextlib.ExitStack() as stack:
-        if group.rank == 0:  # Its hold covers all ranks, since they load together.
+        if group.rank == 0:  # The chief's hold covers all ranks, since they load together.
             stack.enter_context(reader.holds.holding(checkpoint))
         files = run_on_all(group, _CALL, lambda: reader.state_files(checkpoint))
         stack.callback(files.close)
@@ -124,7 +124,7 @@ class Loading:
         self._files, self._reader = files, Reader(files, index)
         self._group, self._request, self._own = group, request, own
         self._same_world = index.world_size == group.size
-        # Where the ranks no longer correspond, everyone gets the chief's values, as DDP does at its start.
+        # If the number of ranks has changed, every rank loads rank 0's values, as DDP does at its start.
         self._rank = group.rank if self._same_world else 0
         self._restores: list[Restore] = []
         self._generators: dict[str, Any] | None = None
@@ -157,12 +157,12 @@ class Loading:
         if self._own and self._same_world:
             optimizers = (restore for restore in self._restores if kinds.is_optimizer(restore.target))
             gradients.watch((each.saved.name, each.target, each.saved.content) for each in optimizers)
-        # Last, because loading an entry may draw random numbers.
+        # Restore the generators last, because loading an entry may draw random numbers.
         if self._generators is not None:
             generators.restore(self._generators)
 
     def as_previous(self) -> Previous | None:
-        """What the next save may copy files from."""
+        """Describe this checkpoint so that the next save can copy its unchanged files."""
         if self._generators is None:
             return None
         reader = self._reader
@@ -213,7 +213,7 @@ class Loading:
 
 
 def _warn_of_detached_states(state: Mapping[str, Any]) -> None:
-    """No error, because the script may load the refilled dict itself."""
+    """Warn instead of raising, because the script may load the refilled dict itself."""
     for name, value in state.items():
         if kinds.is_detached_state(value):
             logger.warning(
@@ -224,7 +224,7 @@ def _warn_of_detached_states(state: Mapping[str, Any]) -> None:
 
 
 def _names(argument: str, names: Iterable[str] | None, targets: Mapping[str, Any]) -> list[str] | None:
-    """Checked at every start, so that a slip does not wait for the day when the argument matters."""
+    """Check the names at every start, so that a typo is found before the argument is first needed."""
     if names is None:
         return None
     if isinstance(names, str) or not isinstance(names, Iterable):

@@ -2,8 +2,8 @@
 
 A script continues in one of two ways. `resume()` loads the newest checkpoint that `save()` made, and
 `latest_checkpoint` names the newest of any kind. Both skip damaged checkpoints, and fall back to the warm
-start only if the run has none to offer. An attempt begins by expecting the first way, and corrects the
-log when the script shows its choice, because the metric history rolls back to that checkpoint.
+start only if the run has no checkpoint. The metric history rolls back to the chosen checkpoint, so the
+log must name it. An attempt first logs the choice of `resume()`, and corrects that if the script differs.
 """
 
 import contextlib
@@ -26,13 +26,13 @@ T = TypeVar("T")
 
 
 def candidates(state: RunState, kind: Kind | None = None) -> list[Commit]:
-    """Newest first. Damaged ones are tried again, because somebody may have repaired them."""
+    """Return the checkpoints, newest first. Damaged ones are included in case somebody repaired them."""
     commits = reversed(state.checkpoints.values())
     return [commit for commit in commits if not commit.partial and kind in (None, commit.kind)]
 
 
 def expected(state: RunState) -> Commit | None:
-    """What the next attempt will continue from, as far as the log can tell."""
+    """Return the checkpoint that the next attempt will probably continue from, without verifying it."""
     usable = [commit for commit in candidates(state) if commit.usable]
     return next((commit for commit in usable if commit.kind == "state"), usable[0] if usable else None)
 
@@ -47,25 +47,25 @@ class Start(NamedTuple):
 
 
 class ResumePoints:
-    """The choice among a fixed list. Subclasses take the list from a run's log or from a master."""
+    """Chooses a resume point from a fixed list. Subclasses take the list from a run's log or a master."""
 
     def __init__(self, reader: CheckpointReader, newest_first: Sequence[str] = ()) -> None:
         self.reader = reader
         self._fixed = list(newest_first)
 
     def own(self, kind: Kind | None = None) -> list[str]:
-        """The run's checkpoints, the best to continue from first."""
+        """Return the run's checkpoints in the order in which a resume should try them."""
         return self._fixed
 
     def start(self) -> Start:
-        """What this attempt is expected to continue from. Nothing is verified yet."""
+        """Return the checkpoint that this attempt is expected to continue from, without verifying it."""
         for uuid in (*self.own("state"), *self.own("files")):
             with contextlib.suppress(errors.Error):
                 return Start(uuid, self.reader.metadata(uuid).get("steps_completed"))
         return Start()
 
     def for_resume(self) -> tuple[list[str], str | None]:
-        """The checkpoints that `resume()` should try, and else the warm start that it should load."""
+        """Return the checkpoints that `resume()` should try or, if there are none, the warm start."""
         own = self.own("state")
         return own, None if own else self.reader.warm_start
 
@@ -79,7 +79,7 @@ class ResumePoints:
     def first_good(
         self, uuids: Sequence[str], read: Callable[[str], T], group: Group | None = None
     ) -> tuple[str, T]:
-        """The first checkpoint that `read` accepts. It must fail alike on all ranks of `group`."""
+        """Return the first checkpoint that `read` accepts. `read` must fail on all ranks or on none."""
         problems = []
         for uuid in uuids:
             try:
@@ -96,17 +96,17 @@ class ResumePoints:
         )
 
     def note_resumed(self, uuid: str | None) -> None:
-        """`resume()` has loaded this checkpoint of the run, or none."""
+        """Record which of the run's checkpoints `resume()` loaded, if any."""
 
     def note_read(self, uuid: str) -> None:
-        """The script has restored or downloaded this checkpoint, perhaps to continue from it."""
+        """Record that the script restored or downloaded this checkpoint, perhaps to continue from it."""
 
     def _skip(self, uuid: str, error: Exception) -> None:
         logger.warning("CHECKPOINT %s IS DAMAGED, and the one before it is tried instead: %s", uuid, error)
 
 
 class RunResumePoints(ResumePoints):
-    """The chief's choice among the checkpoints in a run's log. It is logged as the attempt's base."""
+    """Chooses a resume point from the run's log on the chief, and logs it as the attempt's base."""
 
     def __init__(
         self, reader: CheckpointReader, attempt: AttemptLog, on_change: Callable[[], None], *, required: bool
@@ -117,7 +117,7 @@ class RunResumePoints(ResumePoints):
         self._log = attempt.log
         self._on_change = on_change
         self._required = required
-        self._latest = self.own()  # as the attempt began
+        self._latest = self.own()  # the checkpoints that existed when the attempt began
         self._read: set[str] = set()
         self._resume_was_called = self._is_settled = False
 
@@ -129,7 +129,7 @@ class RunResumePoints(ResumePoints):
         return Start(base.uuid, base.step) if (base := self._attempt.entry.base) else Start()
 
     def latest_unverified(self) -> Start:
-        """What `latest_checkpoint` will name, unless that turns out to be damaged."""
+        """Return the checkpoint that `latest_checkpoint` will name unless it turns out to be damaged."""
         with self._log.lock:
             usable = (commit for commit in candidates(self._log.state) if commit.usable)
             return next((Start(commit.uuid, commit.step) for commit in usable), Start())
@@ -147,7 +147,7 @@ class RunResumePoints(ResumePoints):
         )
 
     def use_warm_start(self, source: str | None, *, is_pinned: bool) -> None:
-        """A checkpoint of files does not replace the warm start, since `resume()` cannot load it."""
+        """Pin and use the warm start, unless the run has a checkpoint that `resume()` can load."""
         if self._log.state.checkpoints and not self.own():
             logger.warning(
                 "RUN %r STARTS OVER: each of its checkpoints has been partly deleted.", self._log.name
@@ -175,7 +175,7 @@ class RunResumePoints(ResumePoints):
     def latest(self) -> str | None:
         newest = self.newest_whole(self._latest)
         if newest is not None and not (self._is_settled or self._resume_was_called):
-            self._set_base(newest)  # A script that asks will probably continue from the answer.
+            self._set_base(newest)  # A script that reads latest_checkpoint will probably restore it.
         return newest or self.reader.warm_start
 
     def note_resumed(self, uuid: str | None) -> None:
@@ -200,7 +200,7 @@ class RunResumePoints(ResumePoints):
                 self._set_base(uuid)
 
     def settle(self) -> None:
-        """By its first save, a script has shown which checkpoint it continues from, if any."""
+        """Fix the attempt's base at its first save, by which time the script has restored any checkpoint."""
         if self._is_settled:
             return
         base = self._attempt.entry.base

@@ -1,4 +1,4 @@
-"""Retention: which checkpoints a `Keep` policy lets go, and applying that after each commit."""
+"""Decides which checkpoints a `Keep` policy deletes, and applies the policy after each commit."""
 
 import dataclasses
 import itertools
@@ -60,12 +60,12 @@ class Keep:
 
 
 def awaits_scores(keep: Keep, commits: Sequence[Commit]) -> bool:
-    """True while no checkpoint has the metric, which may be a misspelling. Nothing is deleted then."""
+    """Return True if no checkpoint has the metric. It may be misspelt, so nothing is deleted then."""
     return keep.best > 0 and not any(keep.metric in commit.validation for commit in commits)
 
 
 def rank_by_score(commits: Sequence[Commit], metric: str, smaller_is_better: bool) -> list[Commit]:
-    """Best first. The earlier one wins a tie; those with a missing or NaN score come last, newest first."""
+    """Sort best first. The earlier one wins a tie. Missing and NaN scores come last, newest first."""
     sign = 1 if smaller_is_better else -1
     scores = {commit.uuid: sign * commit.validation.get(metric, math.nan) for commit in commits}
     scored = [commit for commit in commits if not math.isnan(scores[commit.uuid])]
@@ -74,13 +74,13 @@ def rank_by_score(commits: Sequence[Commit], metric: str, smaller_is_better: boo
 
 
 def expendable(keep: Keep, commits: Sequence[Commit]) -> list[str]:
-    """The ids that `keep` does not want, of one run's checkpoints in commit order. Pins play no part."""
+    """Return the ids that `keep` would delete, ignoring pins. `commits` are one run's, in commit order."""
     if keep.latest is None or awaits_scores(keep, commits):
         return []
     kept: set[str] = set()
     for kind in {commit.kind for commit in commits}:
         wanted = max(keep.latest, 1)
-        # A damaged one does not count, and stays until enough good ones are newer than it.
+        # A damaged checkpoint does not count, and stays until enough good ones are newer than it.
         for commit in reversed(commits):
             if commit.kind == kind and wanted:
                 kept.add(commit.uuid)
@@ -95,7 +95,7 @@ def expendable(keep: Keep, commits: Sequence[Commit]) -> list[str]:
 
 
 def leaders(ranked: Sequence[Commit], count: int) -> list[str]:
-    """The first `count` places. A model exported at the step of a saved state shares its place."""
+    """Return the ids in the top `count` places. A save and an export of the same step share a place."""
     places: dict[object, dict[str, str]] = {}
     for commit in ranked:
         place = commit.uuid if commit.steps_completed is None else (commit.attempt, commit.steps_completed)
@@ -105,7 +105,7 @@ def leaders(ranked: Sequence[Commit], count: int) -> list[str]:
 
 
 class RetentionTracker:
-    """`expendable` for a growing list, at a cost that does not grow with what `Keep.every` has kept.
+    """Computes `expendable` incrementally, so its cost does not grow with what `Keep.every` keeps.
 
     Checkpoints kept by `every` are left out of later rankings. This may keep extra checkpoints, but never
     deletes one that the full rule keeps.
@@ -160,7 +160,7 @@ class Retention:
         self._thread.wake()
 
     def apply(self) -> None:
-        """A failure is only logged, because the commit before this call stands in any case."""
+        """Apply the policy. A failure is only logged, because the commit has already succeeded."""
         try:
             self.scores.log_late_ones()
             if self._keep is not None:
@@ -182,7 +182,7 @@ class Retention:
             logger.warning("Some files are left for the run's next start to remove: %s", error)
 
     def _unwanted(self, state: RunState) -> list[str]:
-        # The validation for a checkpoint may follow it, so one unscored checkpoint says nothing.
+        # Wait for a second checkpoint before warning, because validation may come after the save.
         self._warn_if_unscored(state, least=2)
         return self._tracker.expendable(state.checkpoints) if self._tracker else []
 
@@ -197,7 +197,8 @@ class Retention:
         log = self._log
         with log.lock:
             deleting = list(log.state.deleting)
-            # What this attempt failed to commit may be the only copy, and its error says where it is.
+            # Leave this attempt's failed saves. They may be the only copy, and the error message points to
+            # them.
             debris = [uuid for uuid in log.state.debris() if log.state.intents[uuid] < self._attempt.number]
         try:
             delete.purge(log, deleting, self._holds)

@@ -26,7 +26,7 @@ _CALL = "checkpoint.save()"
 
 
 class Saver:
-    """One rank's saves, one at a time. Its methods are for the training thread."""
+    """Runs one rank's saves, one at a time. Only the training thread may call its methods."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Saver:
         interruptions: Interruptions,
         on_committed: Callable[[float], None],
     ) -> None:
-        """`on_committed` is given the seconds that each save took in all."""
+        """`on_committed` receives the total seconds that each save took."""
         self.previous: Previous | None = None  # the checkpoint whose unchanged files the next save may copy
         self.is_partly_loaded = False  # resume() failed while it changed the state
         self._registry = registry
@@ -69,7 +69,10 @@ class Saver:
             self._raise_failure()
 
     def check_ready(self) -> None:
-        """Call this inside a collective step, so that all ranks raise when the chief does."""
+        """Wait for the last save and check for `Superseded`.
+
+        Call this inside a collective step, so that all ranks raise when the chief does.
+        """
         self.wait()
         self._interruptions.raise_if_superseded()
 
@@ -85,7 +88,7 @@ class Saver:
     def _snapshot(
         self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
     ) -> tuple[PendingCheckpoint, Snapshot]:
-        """The part that the loop waits for. All ranks use the chief's id."""
+        """Copy the state while the training loop waits. All ranks use the chief's checkpoint id."""
         taken: list[tuple[PendingCheckpoint, Snapshot]] = []
 
         def take() -> tuple[str, int]:
@@ -111,7 +114,7 @@ class Saver:
         return pending._replace(uuid=uuids[0]), snapshot
 
     def _store_snapshot(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
-        """The part behind the loop. The chief's plan stores tensors that several ranks have only once."""
+        """Store the copy in the background. A tensor that several ranks have is stored only once."""
         group, copies = self._groups.background, self._store.server_side_copy
         writer = Writer(self._store, snapshot, group.rank, self.previous if copies else None)
         offer = run_on_all(group, _CALL, lambda: writer.offer(compare=copies or group.size > 1))

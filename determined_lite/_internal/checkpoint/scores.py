@@ -18,7 +18,7 @@ class Scores:
         self._unlogged: collections.deque[int] = collections.deque(maxlen=_PAIRING_WINDOW)
 
     def add(self, row: MetricRow) -> None:
-        """This does not wait for storage."""
+        """Remember a validation without waiting for storage."""
         step = row.steps_completed
         numbers = {name: value for name, value in row.metrics.items() if values.is_number(value)}
         self._validations[step] = {**self._validations.get(step, {}), **numbers}

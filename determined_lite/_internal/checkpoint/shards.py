@@ -1,4 +1,4 @@
-"""The rules for combining what several ranks offer for one checkpoint. Pure functions."""
+"""Pure functions that merge several ranks' files and metadata into one checkpoint."""
 
 import collections
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def _merge(dicts: list[tuple[int, dict[str, Any]]], where: str) -> dict[str, Any
             continue
         first_rank, merged[key] = values[0]
         for rank, value in values:
-            if value != merged[key] and repr(value) != repr(merged[key]):  # NaN agrees with NaN
+            if value != merged[key] and repr(value) != repr(merged[key]):  # repr() makes NaN equal to NaN.
                 raise RuntimeError(
                     f"{where}[{key!r}] is {merged[key]!r} on rank {first_rank} but {value!r} on rank {rank}. "
                     "Give the same value on every rank, or a key of its own to each."
@@ -38,7 +38,7 @@ def _merge(dicts: list[tuple[int, dict[str, Any]]], where: str) -> dict[str, Any
 
 
 def contested_paths(offers: Sequence[Offer]) -> list[str]:
-    """The files of which there are several copies, which may differ."""
+    """Return the paths that exist in several copies, whose contents may differ."""
     origins = collections.defaultdict(set)
     for offer in offers:
         for path in offer.paths:

@@ -67,7 +67,10 @@ class Transaction:
         self._group.run_on_chief(self._call, self._commit)
 
     def keep_files(self) -> None:
-        """From now on a failure removes nothing. The next attempt does, by the intent."""
+        """Leave the files in place after a failure.
+
+        The next attempt finds them by the intent and removes them.
+        """
         self._keeps_files = True
 
     def _begin(self) -> None:
@@ -80,15 +83,16 @@ class Transaction:
         self.keep_files()
         try:
             self._registry.register(self.pending, self._write_manifest())
-        except (errors.Superseded, errors.CheckpointCorrupt):  # These two mean that it certainly was not.
+        # After these errors the commit was certainly not stored.
+        except (errors.Superseded, errors.CheckpointCorrupt):
             self._registry.abandon(self.pending)
-            self._registry.check_live()  # A newer attempt removes our files, which then seem damaged.
+            self._registry.check_live()  # If a newer attempt removed our files, raise Superseded instead.
             raise
         for listener in self._registry.commit_listeners:
             listener(self.pending.uuid, self.pending.metadata)
 
     def _abort(self, error: BaseException) -> None:
-        # After these errors the ranks have not met, so some may still be writing.
+        # After these errors the ranks are not synchronised, so some may still be writing.
         is_sudden = isinstance(error, errors.RankFailed | errors.CollectiveMismatch) or not isinstance(
             error, Exception
         )
@@ -110,7 +114,7 @@ class Transaction:
         return manifest
 
     def _check_present(self) -> None:
-        """A path that all machines have may still be a different folder on each."""
+        """Check that the chief sees every rank's files, in case the machines do not share the folder."""
         uuid = self.pending.uuid
         sizes = {entry.path: entry.size for entry in transfer.list_files(self._store, uuid)}
         for entry in self.files:

@@ -31,7 +31,7 @@ def as_path(catalog: Catalog, source: str) -> pathlib.Path | None:
 
 
 def locate_path(path: pathlib.Path) -> Located:
-    """A checkpoint given as a local folder or file. A folder that lies in a store of ours is verified."""
+    """Describe a local folder or file as a checkpoint. A folder in one of our stores keeps its checksums."""
     path = pathlib.Path(os.path.realpath(path))
     folder = path if path.is_dir() else path.parent
     store = FilesystemStore(folder.parent)

@@ -1,4 +1,4 @@
-"""Finding the checkpoint to adopt among files that another tool wrote, and their W&B id."""
+"""Finds the checkpoint to import among the files that another tool wrote, and its W&B id."""
 
 import json
 import logging
@@ -58,7 +58,8 @@ def find_checkpoint(path: pathlib.Path) -> Found:
 
 def _lightning_files(root: pathlib.Path) -> Iterator[pathlib.Path]:
     for parent, folders, files in os.walk(root):
-        if RECORD_ROOT in folders:  # Its checkpoints belong to other runs.
+        # This folder is one of our stores, whose checkpoints belong to other runs.
+        if RECORD_ROOT in folders:
             folders.clear()
             continue
         yield from (pathlib.Path(parent, name) for name in (*files, *folders) if name.endswith(".ckpt"))
@@ -142,13 +143,13 @@ def _step_in(path: pathlib.Path, field: str) -> int | None:
 
 
 def find_wandb_id(given: pathlib.Path, found: Found) -> str | None:
-    """From the nearest folder around the checkpoint that has an id file or a `wandb` folder."""
+    """Read the id from the nearest enclosing folder that has an id file or a `wandb` folder."""
     top = given if given.is_dir() else given.parent
     if top.name == "checkpoints":
         top = top.parent
     for folder in (found.path, *found.path.parents):
         if folder.is_dir() and (ids := _wandb_ids(folder)):
-            # Lightning's logger files checkpoints under <project>/<id>/checkpoints.
+            # Lightning's logger stores checkpoints under <project>/<id>/checkpoints.
             ids = (ids & set(found.path.parts)) or ids
             if len(ids) > 1:
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""Telling whether another library's checkpoint file is whole, and what its step is, without loading it."""
+"""Checks that another library's checkpoint file is complete, and reads its step, without loading it."""
 
 import pathlib
 import pickletools
@@ -17,7 +17,7 @@ _MARK = object()
 
 
 class Incomplete(ValueError):
-    """Its message continues a sentence that begins with the file's name."""
+    """The file is incomplete. The message continues a sentence that begins with the file's name."""
 
 
 class Outline(NamedTuple):
@@ -27,7 +27,7 @@ class Outline(NamedTuple):
 
 
 def outline(path: pathlib.Path) -> Outline:
-    """What the outermost dict of a `torch.save` archive says. This reads none of its tensors."""
+    """Read the top-level dict of a `torch.save` archive, without reading any tensor."""
     try:
         if not path.stat().st_size:
             raise Incomplete("is empty")
@@ -49,7 +49,7 @@ def outline(path: pathlib.Path) -> Outline:
 
 
 def check_whole(path: pathlib.Path) -> None:
-    """Raise `Incomplete` if the file's own format shows damage. Of an unknown format, nothing is said."""
+    """Raise `Incomplete` if the file's own format shows damage. A file of unknown format passes."""
     with path.open("rb") as file:
         start = file.read(8)
     if not start and path.suffix in (*_TORCH_SUFFIXES, ".safetensors", ".bin"):
@@ -68,7 +68,7 @@ def _check_archive(path: pathlib.Path) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
-                if member.CRC:  # torch can be told to write none
+                if member.CRC:  # torch can be configured to write no checksums.
                     with archive.open(member) as content:
                         while content.read(1 << 22):
                             pass

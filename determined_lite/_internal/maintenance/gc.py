@@ -1,4 +1,4 @@
-"""Carrying out a garbage collection plan. It deletes nothing else, and decides each item again."""
+"""Carries out a garbage collection plan. It deletes only planned items, and checks each one again."""
 
 import functools
 import logging
@@ -19,7 +19,7 @@ from determined_lite._internal.storage.store import UnfinishedWrite
 
 logger = logging.getLogger(__name__)
 
-# A supervisor, a search worker or a new start also writes to the record, and each write takes a moment.
+# A temporary file must be this old to be deleted, because another process may still be writing it.
 _SETTLING_SECONDS = 5.0
 _PURGED_AT_ONCE = 16
 
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
 
 def carry_out(plan: Plan) -> Outcome:
-    """One run's trouble does not hold up the others."""
+    """Delete the planned items. An error in one run does not stop the others."""
     outcome = Outcome([], [])
     failed: set[str] = set()
 
@@ -46,7 +46,7 @@ def carry_out(plan: Plan) -> Outcome:
         lookup.for_each(plan.store, guarded, collectors)
 
     collectors = [_Collector(plan, run, outcome.deleted) for run in plan.runs if run.items]
-    # All removals are logged first, because a removed run's pins on the others' checkpoints lapse.
+    # Log all removals first, because a removed run's pins on other runs' checkpoints no longer count.
     for_each_run(_Collector.fence)
     for_each_run(_Collector.collect)
     try:
@@ -60,7 +60,7 @@ def carry_out(plan: Plan) -> Outcome:
 
 
 def _let_settle(plan: Plan, writes: Sequence[UnfinishedWrite]) -> None:
-    """Until a write that was in progress during the survey has had time to finish."""
+    """Wait until any write that was in progress when the plan was made has had time to finish."""
     if writes:
         age = max(time.time() - max(write.modified for write in writes), time.monotonic() - plan.made)
         time.sleep(max(_SETTLING_SECONDS - age, 0))
@@ -87,7 +87,7 @@ class _Collector:
             self._log.abandon(set(run.garbage.doubtful))
 
     def _stays_silent(self) -> bool:
-        """The plan trusted the clocks. Here only an unchanged heartbeat counts."""
+        """Confirm that the run is dead by watching its heartbeat. The plan only compared clocks."""
         if gc_plan.is_quiet(self._run.state):
             return True
         last = self._run.state.attempts[-1]

@@ -1,4 +1,4 @@
-"""Surveying storage for what garbage collection would delete. It writes nothing."""
+"""Lists what garbage collection would delete. It writes nothing."""
 
 import dataclasses
 import time
@@ -29,7 +29,7 @@ WHOLE_RUN = "run"
 class Item(NamedTuple):
     run: str | None
     kind: str
-    id: str  # a checkpoint's, a key, or the run's name
+    id: str  # a checkpoint id, an object key or a run name
     size: int
     step: int | None = None
 
@@ -37,7 +37,7 @@ class Item(NamedTuple):
 @dataclasses.dataclass
 class RunPlan:
     name: str
-    state: RunState  # as the survey found it
+    state: RunState  # as it was when the plan was made
     heartbeat: dict[str, Any]  # of the last attempt, if that has not ended
     garbage: Garbage
     items: list[Item]
@@ -52,10 +52,12 @@ class Plan:
     store: ObjectStore
     options: GcOptions
     runs: list[RunPlan] = dataclasses.field(default_factory=list)
-    shared: list[UnfinishedWrite] = dataclasses.field(default_factory=list)  # of no run in particular
+    # temporary files that belong to no run
+    shared: list[UnfinishedWrite] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
-    unreadable: list[str] = dataclasses.field(default_factory=list)  # the errors
-    made: float = 0.0  # when the survey ended, on the monotonic clock
+    # an error message for each run that could not be read
+    unreadable: list[str] = dataclasses.field(default_factory=list)
+    made: float = 0.0  # when the plan was made, on the monotonic clock
 
     @property
     def items(self) -> list[Item]:
@@ -64,7 +66,7 @@ class Plan:
 
 
 def make_plan(store: ObjectStore, names: Sequence[str] | None, options: GcOptions) -> Plan:
-    """For the runs called `names`, or for the whole storage."""
+    """Make a plan for the runs called `names`, or for the whole storage if that is None."""
     plan = Plan(store, options)
     is_gone = gone_test(store, also=names if names and options.remove else ())
 
@@ -83,7 +85,10 @@ def make_plan(store: ObjectStore, names: Sequence[str] | None, options: GcOption
 
 
 def gone_test(store: ObjectStore, also: Container[str] = ()) -> Callable[[str], bool]:
-    """A run that this storage has never known may live in another, so it does not count as gone."""
+    """Return a test for whether a run was removed.
+
+    An unknown run does not count as removed, because it may exist in another storage.
+    """
 
     def is_gone(name: str) -> bool:
         try:
@@ -96,7 +101,7 @@ def gone_test(store: ObjectStore, also: Container[str] = ()) -> Callable[[str], 
 
 
 def run_folders(name: str, state: RunState) -> list[str]:
-    """What a removal deletes besides the checkpoints."""
+    """Return the folders that a removal deletes besides the checkpoints."""
     about = state.about if state.removing is None else state.removing
     return [f"{layout.run(name)}/attempts", lookup.tensorboard_folder(name, about)]
 
@@ -161,12 +166,12 @@ def _checkpoint_items(plan: Plan, name: str, log: RunLog, garbage: Garbage) -> l
 
 
 def _removal_size(plan: Plan, name: str, state: RunState, garbage: Garbage) -> int | None:
-    """None unless a removal is to be begun or finished."""
+    """Return the bytes that removing the run frees, or None if there is no removal to do."""
     store, folders = plan.store, run_folders(name, state)
     if state.attempts:
         wanted = plan.options.remove
     else:
-        # A frozen attempt may have woken, and written to its removed run.
+        # A suspended attempt may have continued and written to its run after the removal.
         has_files = bool(state.removals) and any(store.list_names(folders[0]))
         unfinished = state.removing is not None
         wanted = has_files or (unfinished and (not garbage.spared or any(store.list_names(folders[1]))))
@@ -181,7 +186,7 @@ def _sizes(store: ObjectStore, prefix: str) -> Iterator[int]:
 
 
 def _stage(store: ObjectStore, uuid: str) -> str | None:
-    """Of its manifest, if there is one."""
+    """Return the stage of the checkpoint's manifest, or None if it has no manifest."""
     try:
         manifest = read_manifest(store, uuid)
     except lookup.UNREADABLE:
@@ -190,7 +195,7 @@ def _stage(store: ObjectStore, uuid: str) -> str | None:
 
 
 def _add_temporaries(plan: Plan, *, whole_storage: bool) -> None:
-    """Those inside a checkpoint's folder go with it. These are the record's and TensorBoard's."""
+    """Add the record's and TensorBoard's temporary files. A checkpoint's are deleted with its folder."""
     homes = {
         folder: run
         for run in plan.runs

@@ -18,7 +18,7 @@ from determined_lite._internal.util.background import Periodic
 
 
 def finish_removal(log: RunLog, name: str) -> None:
-    """It does nothing if another collector has finished."""
+    """Delete the run's folders and free its name, unless another collector has already done so."""
     lease = _Lease(log)
     if not lease.take():
         return
@@ -33,7 +33,7 @@ def finish_removal(log: RunLog, name: str) -> None:
         log.finish_removal(lambda state: lease.is_mine(state) and not (state.checkpoints or state.deleting))
     finally:
         renewing.stop()
-        with contextlib.suppress(errors.StorageError):  # It runs out by itself.
+        with contextlib.suppress(errors.StorageError):  # If this fails, the lease expires anyway.
             log.set_clearing(None, lease.is_mine)
 
 
@@ -45,7 +45,7 @@ class _Lease:
         self._hold = Hold(holder=self._me._asdict(), lease=self.seconds)
 
     def take(self) -> bool:
-        """False if no removal is left to finish."""
+        """Wait for the lease and take it. Return False if the removal has been finished meanwhile."""
         log = self._log
         log.refresh()
         while log.state.removing is not None:
@@ -55,7 +55,7 @@ class _Lease:
         return False
 
     def _is_free(self) -> bool:
-        """Watches the log for up to a lease. False once that has grown."""
+        """Watch the log for up to one lease. Return False if it grows, since the holder may be alive."""
         log, other, length = self._log, self._log.state.clearing, self._log.length
         if other is None or (holder := Holder.stored(other["holder"])) == self._me:
             return True

@@ -1,4 +1,4 @@
-"""What garbage collection may take from a run. Pure rules, used for the plan and again at the fence."""
+"""Pure rules for what garbage collection may delete. They are applied to plan, and again to delete."""
 
 import re
 from collections.abc import Callable
@@ -14,24 +14,24 @@ _WARM_START_PIN = re.compile(r"warm start of run (.+)")
 
 class GcOptions(NamedTuple):
     keep: retention.Keep | None = None
-    remove: bool = False  # the whole of each run
-    ignore_pins: bool = False  # in a removal
+    remove: bool = False  # whether to remove each run entirely
+    ignore_pins: bool = False  # whether a removal also deletes pinned checkpoints
 
 
 class Garbage(NamedTuple):
-    """Checkpoint ids."""
+    """The ids of a run's checkpoints, grouped by what garbage collection does with them."""
 
     unwanted: list[str]  # committed; their deletion has yet to be logged
     deleting: list[str]  # their deletion is logged
     drafts: list[str]  # saves that can never be committed
-    doubtful: list[str]  # saves of an attempt that seems lost, to be fenced first
-    spared: dict[str, list[str]]  # those that a removal must leave, with the pins that say so
+    doubtful: list[str]  # saves of an attempt that seems lost, which must be abandoned first
+    spared: dict[str, list[str]]  # checkpoints that a removal must keep, each with its pins
 
 
 def garbage(
     state: RunState, options: GcOptions, *, seems_lost: bool, is_gone: Callable[[str], bool]
 ) -> Garbage:
-    """`is_gone` tells whether a run of that name was removed, and so needs no warm start any more."""
+    """`is_gone(name)` says whether that run was removed, so that its warm-start pin no longer counts."""
     is_removal = options.remove or state.removing is not None
     proposed = list(state.checkpoints) if is_removal else expired(state, options.keep)
     unwanted = deletable(state, proposed, is_pinned=pin_test(options, is_removal, is_gone))
@@ -60,7 +60,7 @@ def pin_test(options: GcOptions, is_removal: bool, is_gone: Callable[[str], bool
 
 
 def binding_pins(commit: Commit, is_gone: Callable[[str], bool]) -> list[str]:
-    """The pins that outlast the checkpoint's own run."""
+    """Return the pins that protect a checkpoint even when its own run is removed."""
 
     def binds(pin: str) -> bool:
         warm_start = _WARM_START_PIN.fullmatch(pin)

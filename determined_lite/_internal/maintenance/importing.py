@@ -1,4 +1,4 @@
-"""Making another tool's checkpoint the first of a run."""
+"""Imports another tool's checkpoint as the first checkpoint of a run."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ from determined_lite._internal.storage.transfer import FileEntry
 
 
 def check_import(store: ObjectStore, run: str, wandb_id: str | None) -> None:
-    """Raise if importing would put aside work of the run's own. This writes nothing."""
+    """Raise if the run already has checkpoints or another W&B id. This writes nothing."""
     log = RunLog(store, run)
     if log.state.checkpoints:
         raise errors.RunExists(
@@ -42,7 +42,7 @@ def import_checkpoint(store: ObjectStore, run: str, found: Found, wandb_id: str 
     attempt.start()
     ending = Ending("preempted", f"imported from {found.path}")
     try:
-        check_import(store, run, wandb_id)  # It may have been live until now.
+        check_import(store, run, wandb_id)  # Check again, because the run may have saved before the claim.
         trackers.remember(attempt.log, "imported", {"attempt": attempt.number, "path": str(found.path)})
         if wandb_id is not None:
             trackers.adopt(attempt.log, run, "wandb", wandb_id)
@@ -69,7 +69,7 @@ def _commit(registry: RunRegistry, found: Found) -> str:
 
 
 def _files_of_saved_state(found: Found) -> Sequence[FileEntry] | None:
-    """None unless `checkpoint.save()` wrote the folder, in which case `resume()` should find it."""
+    """Return the files listed in the state's index, or None if `checkpoint.save()` did not write them."""
     if not {file_format.INDEX_FILE, file_format.rank_file(0)} <= found.sources.keys():
         return None
     index = file_format.parse_index(found.sources[file_format.INDEX_FILE].read_bytes(), str(found.path))

@@ -15,7 +15,7 @@ _SHOWN_MATCHES = 5
 
 
 def find_run(store: ObjectStore, typed: str, *, half_removed: bool = False) -> tuple[str, RunLog]:
-    """By its name, its W&B id, or the start of its name. `half_removed` admits what a removal has left."""
+    """Find a run by name, W&B id or name prefix. `half_removed` also finds a partly removed run."""
     name = trackers.resolve_run(store, check_name(typed, "run name"))
     log = RunLog(store, name)
     if log.state.attempts or (half_removed and log.state.removing is not None):
@@ -38,7 +38,7 @@ def find_run(store: ObjectStore, typed: str, *, half_removed: bool = False) -> t
 
 
 def find_checkpoint(store: ObjectStore, typed: str) -> str:
-    """The id for an id, the start of one, `RUN@STEP` or `RUN@latest`."""
+    """Return the checkpoint id for a full id, an id prefix, `RUN@STEP` or `RUN@latest`."""
     run, at, step = typed.rpartition("@")
     if at:
         name, log = find_run(store, run, half_removed=True)
@@ -54,7 +54,7 @@ def find_checkpoint(store: ObjectStore, typed: str) -> str:
                 break
     if len(matches) > 1:
         raise _ambiguous(typed, "checkpoint", matches)
-    if not matches and not any(store.list_names(typed)):  # Determined's have no manifest
+    if not matches and not any(store.list_names(typed)):  # Determined's checkpoints have no manifest.
         raise errors.CheckpointNotFound(
             f"There is no checkpoint {typed!r} in {store.url}. Give an id, RUN@STEP or RUN@latest; "
             "`det-lite checkpoints RUN` lists a run's."
@@ -81,7 +81,7 @@ def _is_committed(catalog: Catalog, uuid: str) -> bool:
     except errors.CheckpointNotFound:
         return False
     except errors.CheckpointCorrupt:
-        pass  # Whoever uses it is told.
+        pass  # The command that reads it reports the damage.
     return True
 
 

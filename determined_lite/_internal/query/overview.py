@@ -1,4 +1,4 @@
-"""Where a run stands, and what each of its attempts did, as plain data."""
+"""Summarises a run and each of its attempts as plain data."""
 
 import logging
 from typing import Any, NamedTuple
@@ -38,11 +38,11 @@ class AttemptSummary(NamedTuple):
     host: str
     job: str | None
     started: float
-    seconds: float  # until its end, or else its last sign of life
+    seconds: float  # until its end, or else its last heartbeat, save or report
     resumed_from: str | None
     first_step: int
     last_step: int
-    steps_redone: int  # those beyond the checkpoint that the next attempt began at
+    steps_redone: int  # the steps after the checkpoint that the next attempt resumed from
     save_seconds: float | None
 
 
@@ -54,7 +54,7 @@ def overview(name: str, log: RunLog) -> Overview:
     metrics = {group: summary[group] for group in (TRAINING, VALIDATION) if group in summary}
     progress = summary.get("progress")
     for earlier in (entry.end for entry in reversed(state.attempts[:-1]) if entry.end):
-        if earlier.get("steps_completed", 0) <= (step or 0):  # else its values were rolled back
+        if earlier.get("steps_completed", 0) <= (step or 0):  # Later steps were rolled back.
             metrics = {
                 group: earlier[group] for group in (TRAINING, VALIDATION) if group in earlier
             } | metrics
@@ -75,7 +75,7 @@ def overview(name: str, log: RunLog) -> Overview:
 
 
 def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overview]:
-    """Oldest first. A run that cannot be read gets a warning."""
+    """Summarise each run, oldest first. A run that cannot be read is skipped with a warning."""
 
     def read(name: str) -> Overview | None:
         try:
@@ -85,7 +85,7 @@ def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overvie
         except lookup.UNREADABLE as error:
             logger.warning("Leaving out run %r: %s", name, error)
         except errors.RunNotFound:
-            pass  # removed this moment
+            pass  # The run has just been removed.
         return None
 
     found = lookup.for_each(store, read, lookup.run_names(store))

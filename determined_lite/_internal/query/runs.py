@@ -172,7 +172,7 @@ def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> 
     runs = []
     for name in store.list_names(layout.RUNS):
         if name.startswith("."):
-            continue  # left by a file browser
+            continue  # File browsers leave hidden files here.
         try:
             log = RunLog(store, name)
         except (errors.RecordCorrupt, errors.NewerFormat, ValueError) as error:

@@ -12,10 +12,10 @@ from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import AttemptEntry, Point
 from determined_lite._internal.storage.store import ObjectStore
 
-# The open chunk is rewritten until it is this large, so the number of objects follows the amount
-# of data and not the run's length.
+# The last chunk is rewritten until it is this large, so that the number of objects depends on the amount of
+# data and not on the run's duration.
 _CHUNK_BYTES = 128 * 1024
-# Rows encoded in one call, during which the training thread cannot run.
+# Encoding holds the GIL and blocks the training thread, so one call encodes only this many rows.
 _ROWS_AT_ONCE = 128
 
 
@@ -55,7 +55,7 @@ class HistoryWriter:
         return len(self._queue)
 
     def flush(self) -> None:
-        """Store every row added so far. After a failure they all stay, for the next call."""
+        """Store every row added so far. After a failure the next call tries the same rows again."""
         with self._flushing:
             target = self.position
             while self._stored < target:
@@ -66,7 +66,8 @@ class HistoryWriter:
                 try:
                     self._store.put(f"{self._folder}/{self._chunk_start:012d}.json", codec.wrap(body))
                 except errors.StorageError:
-                    # A nearly full disk may have room for the new rows, though not for all of them again.
+                    # Start a new chunk, since a nearly full disk may have room for the new rows but not a
+                    # rewrite.
                     self._close_chunk()
                     raise
                 self._stored, self._stored_pieces = self._encoded, len(self._chunk)
@@ -98,10 +99,10 @@ def survives(position: int, row: MetricRow, point: Point) -> bool:
 
 
 def lineage(attempts: Sequence[AttemptEntry]) -> dict[int, Point | None]:
-    """The attempts that lead to the last one, each with the point at which its successor left it."""
+    """Map the last attempt and each of its ancestors to the point that its successor resumed from."""
     last = len(attempts)
     line: dict[int, Point | None] = {last: None}
-    # Reopening a completed run without training, say to add a test score, takes nothing back.
+    # If a completed run is reopened and reports no training metrics, its earlier metrics stay.
     while last > 1 and attempts[last - 2].outcome == "completed" and _never_trained(attempts[last - 1]):
         last -= 1
         line[last] = None
@@ -119,7 +120,7 @@ def _never_trained(attempt: AttemptEntry) -> bool:
 def read_history(
     store: ObjectStore, run: str, attempts: Sequence[AttemptEntry], *, abandoned: bool = False
 ) -> Iterator[HistoryRow]:
-    """The rows that count, in the order reported; with `abandoned`, the others as well."""
+    """Yield the rows that were not rolled back, in order. With `abandoned`, yield the others too."""
     line = lineage(attempts)
     for number in range(1, len(attempts) + 1):
         if number not in line and not abandoned:
@@ -170,7 +171,7 @@ def _chunks(store: ObjectStore, run: str, attempt: int) -> list[_Chunk]:
 
 
 def _read_chunk(store: ObjectStore, chunk: _Chunk) -> list[MetricRow]:
-    """A write that seemed to fail may have landed, so a chunk can reach into the next."""
+    """Read a chunk and drop rows that the next one repeats, as after a write whose reply was lost."""
     document = codec.read(store, chunk.key)
     with codec.interpreting(store, chunk.key):
         rows = [] if document is None else document["rows"][: chunk.length]

@@ -1,4 +1,4 @@
-"""Who holds an attempt: a process, and the scheduler's job around it."""
+"""Identifies the process that runs an attempt, and its scheduler job."""
 
 import contextlib
 import os
@@ -10,11 +10,11 @@ from determined_lite._internal.schedulers.job import current_job
 
 class Holder(NamedTuple):
     host: str
-    pid_space: str  # equal only where process ids mean the same
+    pid_space: str  # equal for processes that share a process id namespace
     pid: int
-    process_start: str  # tells the process from a later one with its id
+    process_start: str  # distinguishes the process from a later one with the same id
     job: str | None  # stays the same when the scheduler restarts the job
-    job_start: str  # changes when it does
+    job_start: str  # changes when the scheduler restarts the job
 
     @classmethod
     def current(cls) -> "Holder":
@@ -27,7 +27,7 @@ class Holder(NamedTuple):
         return cls(*(fields[name] for name in cls._fields))
 
     def is_running_here(self) -> bool | None:
-        """Whether its process still exists, or None if it ran somewhere that we cannot see."""
+        """Return whether the process still exists, or None if it ran on another machine or container."""
         if self.pid_space != _pid_space():
             return None
         try:
@@ -54,7 +54,7 @@ def _pid_space() -> str:
 
 
 def _process_start(pid: int) -> str | None:
-    """None where the system does not say."""
+    """Return the process's start time from /proc, or None if that cannot be read."""
     try:
         state, *fields = pathlib.Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (OSError, ValueError):

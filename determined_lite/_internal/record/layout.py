@@ -1,4 +1,4 @@
-"""Where each part of the record lies under the storage root."""
+"""The keys of each part of the record under the storage root."""
 
 import os
 
@@ -7,12 +7,13 @@ from determined_lite.constants import RECORD_ROOT
 
 RUNS = f"{RECORD_ROOT}/runs"
 EXPERIMENTS = f"{RECORD_ROOT}/experiments"
-MANIFESTS = f"{RECORD_ROOT}/manifests"  # outside the runs' folders, so that an id alone leads to its run
+# Manifests are outside the runs' folders, so that a checkpoint's run can be found from its id.
+MANIFESTS = f"{RECORD_ROOT}/manifests"
 UNSENT = f"{RECORD_ROOT}/unsent"  # reports that a master did not take
-# One for each user, who could not replace another's in a folder with the sticky bit.
+# Each user has their own probe, because the sticky bit forbids replacing another user's file.
 PROBE = f"{RECORD_ROOT}/probe-{os.getuid()}.json"
 
-# Stands where Determined puts its cluster's id.
+# This takes the place of the cluster id in Determined's paths.
 CLUSTER_ID = "local"
 TENSORBOARDS = f"{CLUSTER_ID}/tensorboard/experiment"
 

@@ -1,4 +1,4 @@
-"""Judging whether the holder of a lease is alive. Runs, search workers and collectors all hold leases."""
+"""Decides whether the holder of a lease is alive. Runs, search workers and collectors hold leases."""
 
 import os
 import time
@@ -25,7 +25,7 @@ class LeaseWatcher:
         read: Callable[[], object],
         earlier: tuple[object, float] | None = None,
     ) -> None:
-        """`earlier` is what `read` has returned before, and when on the monotonic clock."""
+        """`earlier` is a previous result of `read`, with its time on the monotonic clock."""
         self._holder = holder
         self._seconds = seconds
         self._read = read
@@ -48,7 +48,7 @@ class LeaseWatcher:
         return self._is_renewed or None
 
     def wait(self) -> bool:
-        """Whether the lease is held. It can take one lease to tell."""
+        """Return whether the lease is held. This can block for the length of one lease."""
         while (is_held := self.poll(interval=0)) is None:
             time.sleep(min(self._seconds / RENEWALS_PER_LEASE, _LONGEST_POLL))
         return is_held

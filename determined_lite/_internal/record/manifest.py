@@ -1,4 +1,4 @@
-"""What a checkpoint holds.
+"""A manifest lists a checkpoint's files and metadata.
 
 A checkpoint's manifest key is written before its first file and again after its deletion, so that
 neither a half-written nor a half-deleted folder can pass for a checkpoint that Determined wrote.
@@ -21,7 +21,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 class Manifest(NamedTuple):
     uuid: str
-    run: str | None  # whose log says whether it is committed
+    run: str | None  # the run whose log says whether it is committed
     kind: Kind
     metadata: dict[str, Any]
     files: list[FileEntry]
@@ -51,5 +51,5 @@ def read_manifest(store: ObjectStore, uuid: str) -> Manifest | None:
             check_name(document["run"], "run name")
         files = [FileEntry(check_key(path), size, digest) for path, size, digest in document["files"]]
         for file in files:
-            os.fsencode(file.path)  # It raises for a name that no file can have.
+            os.fsencode(file.path)  # This raises if the path is not a valid file name.
         return Manifest(**{**document, "uuid": uuid, "files": files})

@@ -14,7 +14,7 @@ from determined_lite._internal.storage.store import ObjectStore
 
 CHUNK = 64 << 10
 
-# Beyond these limits the older unsent bytes are left out, because the end says the most.
+# Beyond these limits the oldest unsent bytes are dropped, because the latest output matters most.
 _MOST_WAITING = 4 << 20
 _FIRST_ALLOWANCE = 64 << 20
 _ALLOWANCE_PER_SECOND = 4 << 10
@@ -53,7 +53,7 @@ class OutputBuffer:
 
 
 class OutputWriter:
-    """Stores one machine's output of one attempt. After a failure, the next call goes on with it."""
+    """Stores one machine's output of one attempt. After a failure, the next call retries the same bytes."""
 
     def __init__(self, store: ObjectStore, run: str, attempt: int, node: int) -> None:
         self._store = store
@@ -104,7 +104,7 @@ class OutputReader:
         self.finished = False
 
     def read(self) -> Iterator[bytes]:
-        """What has been stored since the last call."""
+        """Yield the bytes that have been stored since the last call."""
         closed = self._get("end") is not None
         while True:
             number, start = divmod(self.offset, CHUNK)

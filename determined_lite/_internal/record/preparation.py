@@ -1,4 +1,4 @@
-"""Preparing a store for runs: trying it out, and letting several users share one folder."""
+"""Prepares a store for runs. It tests writing, and lets several users share one folder."""
 
 import posixpath
 
@@ -6,7 +6,7 @@ from determined_lite._internal.record import layout, trackers
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.storage.store import ObjectStore
 
-# Every run adds to these, whoever owns it.
+# All users' runs write into these folders.
 _COMMON_FOLDERS = (
     layout.RUNS,
     layout.EXPERIMENTS,

@@ -19,7 +19,7 @@ from determined_lite.constants import VERSION
 
 logger = logging.getLogger(__name__)
 
-# In seconds. `git status` is slow in a large repository, and must not hold up a short run's exit.
+# These timeouts are in seconds. `git status` is slow in a large repository, and must not delay exit.
 _GIT_PATIENCE = 20.0
 _GIT_PATIENCE_AT_EXIT = 0.25
 _STORAGE_PATIENCE_AT_EXIT = 5.0
@@ -30,12 +30,12 @@ def _key(run: str, attempt: int) -> str:
 
 
 def read_provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | None:
-    """None if the attempt did not live to store it."""
+    """Return None if the attempt ended before storing its provenance."""
     return codec.read(store, _key(run, attempt), shapes.PROVENANCE)
 
 
 def installed_packages() -> dict[str, str]:
-    """Versions by name, from folder names alone: `importlib.metadata` takes a hundred times as long."""
+    """Read package versions from folder names, which is 100 times faster than `importlib.metadata`."""
     packages: dict[str, str] = {}
     for folder in list(sys.path):
         try:
@@ -51,7 +51,7 @@ def installed_packages() -> dict[str, str]:
 
 
 class ProvenanceWriter:
-    """Gathers and stores it on a thread of its own. A failure is logged, and harms nothing else."""
+    """Gathers and stores the provenance on its own thread. A storage failure is only logged."""
 
     def __init__(self, store: ObjectStore, run: str, attempt: int, hparams: dict[str, Any]) -> None:
         self._store = store
@@ -89,7 +89,10 @@ class ProvenanceWriter:
             logger.warning("The attempt's provenance could not be stored: %s", error)
 
     def _describe_repository(self) -> dict[str, Any] | None:
-        """Of the script, else of the working directory. `dirty` is None if git took too long to tell."""
+        """Describe the script's repository, or else the working directory's.
+
+        `dirty` is None if `git status` timed out.
+        """
         script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
         starts = [] if not script or "site-packages" in script else [os.path.dirname(script)]
         places = (pathlib.Path(self._directory, start) for start in (*starts, "."))
@@ -119,7 +122,7 @@ class ProvenanceWriter:
         if (git := shutil.which("git")) is None:
             return None
         try:
-            # No pipes, even subprocess's own: a DataLoader worker forked meanwhile would keep them open.
+            # Avoid all pipes, even subprocess's own, because a forked DataLoader worker would keep them open.
             with (
                 tempfile.TemporaryFile() as output,
                 subprocess.Popen(

@@ -58,7 +58,7 @@ class RunLog(Log[RunState]):
         return self.append(propose)
 
     def end_attempt(self, number: int, end: dict[str, Any]) -> None:
-        """Record the outcome of an attempt whose process died. It changes no outcome that is recorded."""
+        """Record the outcome of an attempt whose process died, unless it already has one."""
         entry = entries.End(type="end", attempt=number, end=end)
         self._append_if(lambda state: len(state.attempts) == number and not state.attempts[-1].end, entry)
 
@@ -105,7 +105,7 @@ class RunLog(Log[RunState]):
         self.append(propose)
 
     def abandon(self, saves: Container[str]) -> None:
-        """From here on these saves cannot be committed, even if their attempt is still alive."""
+        """Make these saves impossible to commit, even if their attempt is still alive."""
 
         def propose(state: RunState) -> entries.Abandon | None:
             uuids = [uuid for uuid in state.intents if uuid in saves]
@@ -207,7 +207,7 @@ class AttemptLog:
                 return None
             before = state.checkpoints[uuid].validation
             after = {**before, **metrics}
-            # Compared as text, because NaN does not equal itself.
+            # Compare the values as text, because NaN does not equal itself.
             return (
                 None if repr(after) == repr(before) else {"type": "score", "uuid": uuid, "validation": after}
             )

@@ -21,7 +21,7 @@ _ID_RULES = {
 
 
 def place(tracker: str, tracker_id: str) -> str:
-    """The folder of a tracker run's local files. Beside it, `.json` names the run that it belongs to."""
+    """Return the folder of a tracker run's local files. `<folder>.json` names the run that owns it."""
     return f"{RECORD_ROOT}/trackers/{tracker}/{check_id(tracker, tracker_id)}"
 
 
@@ -39,7 +39,7 @@ def remember(log: RunLog, section: str, values: dict[str, Any]) -> None:
 
 
 def recorded(log: RunLog, tracker: str) -> dict[str, str]:
-    """The `id`, and any `project` and `owner`, of the run's counterpart. Empty if it has none."""
+    """Return the `id`, `project` and `owner` that are recorded for the run's tracker run, or {}."""
     return dict(log.state.about.get("trackers", {}).get(tracker, {}))
 
 
@@ -72,7 +72,7 @@ def adopt(log: RunLog, run: str, tracker: str, tracker_id: str, **where: str) ->
 
 
 def resolve_run(store: ObjectStore, name: str) -> str:
-    """The run that has `name` as its W&B id, unless a run is called so or none has it."""
+    """Translate a W&B id to its run's name. Return `name` itself if it is a run's name or unknown."""
     try:
         owner = _owner(store, "wandb", check_id("wandb", name))
     except ValueError:
@@ -81,7 +81,7 @@ def resolve_run(store: ObjectStore, name: str) -> str:
 
 
 def _owner(store: ObjectStore, tracker: str, tracker_id: str) -> str | None:
-    """The index only points: the run's log decides, so a removed run owns nothing."""
+    """Look the id up in the index and confirm it in the run's log, so a removed run owns nothing."""
     try:
         pointer = codec.read(store, place(tracker, tracker_id) + ".json")
     except errors.RecordCorrupt:

@@ -17,8 +17,9 @@ from determined_lite._internal.state.tree import Unsupported
 _dtype_name = functools.cache(str)
 
 
-# What a save copies of one array: its data, a key that is equal for tied arrays, its element type, shape and
-# device (None unless torch makes the copy), and details to store with it. A named tuple would slow each save.
+# A Source describes one array to save: its data, a key that is equal for tied arrays, its element type, shape
+# and device (None unless torch makes the copy), and details to store with it. It is a plain tuple because a
+# named tuple would slow each save.
 Source = tuple[Any, object, str, Sequence[int], Any, dict[str, Any]]
 
 
@@ -43,7 +44,7 @@ class ArrayHandler(abc.ABC):
 
     @abc.abstractmethod
     def empty(self, name: str, shape: tuple[int, ...], details: dict[str, Any], like: Any) -> Any:
-        """A new array, placed as `like` is if that is an array too."""
+        """Make a new array. If `like` is an array, use its device and memory format."""
 
     @abc.abstractmethod
     def copy(self, target: Any, source: Any) -> None: ...
@@ -52,7 +53,7 @@ class ArrayHandler(abc.ABC):
     def is_writable(self, value: Any) -> bool: ...
 
     def memory(self, value: Any) -> object:
-        """Equal for arrays that a write to one would change together."""
+        """Return a key that is equal for arrays that share their memory."""
         return id(value)
 
     def has_elements(self, value: Any) -> bool:

@@ -19,7 +19,7 @@ class Snapshot(NamedTuple):
 
 def capture(state: object, staging: Staging, *, find_frozen: bool) -> Snapshot:
     targets = {name: target for name, target in handlers.targets(state).items() if target is not None}
-    # state_dict() may import torch, so the collector comes after it.
+    # Call state_dict() before arrays.types(), because it may import torch.
     values = {name: handlers.for_target(target).value(target) for name, target in targets.items()}
     tensors = _Collector()
     encoder = tree.Encoder(arrays.types(), tensors.add)
@@ -40,7 +40,7 @@ def capture(state: object, staging: Staging, *, find_frozen: bool) -> Snapshot:
 
 
 class _Collector:
-    """Gathers the tensors and arrays of a state, each tied one once."""
+    """Gathers the tensors and arrays of a state. Tied ones are gathered once."""
 
     def __init__(self) -> None:
         self.entry = ""
@@ -61,7 +61,7 @@ class _Collector:
 
 
 def _frozen(targets: list[Any], values: list[Any]) -> set[int]:
-    """The tensors that are parameters with no gradient, or in none of the state's optimizers."""
+    """Return the indices of parameters that need no gradient or belong to none of the optimizers."""
     optimized = {
         id(parameter)
         for optimizer in filter(kinds.is_optimizer, targets)

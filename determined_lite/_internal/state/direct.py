@@ -1,4 +1,4 @@
-"""Writing large files from the staging memory to a folder, past the page cache.
+"""Writing large files from the staging memory to a folder, bypassing the page cache.
 
 Filling the page cache is most of the processor time that a save takes from the training loop.
 """
@@ -26,7 +26,7 @@ _THREADS = 8
 
 
 class Image(NamedTuple):
-    """A file: its header, followed by ranges of the staging memory, which begins on a block."""
+    """A file's contents, as a header followed by ranges of the block-aligned staging memory."""
 
     header: bytes
     memory: memoryview
@@ -74,7 +74,7 @@ def _write_image(descriptor: int, image: Image) -> tuple[int, str]:
 
 
 def _write_blocks(descriptor: int, blocks: memoryview) -> int:
-    """Returns how much was written, which is less than all where direct writes are refused."""
+    """Return the bytes written directly. The count is short if the filesystem refuses direct writes."""
     flags, written = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | _O_DIRECT)

@@ -49,7 +49,7 @@ def rank_file(rank: int) -> str:
 
 @contextlib.contextmanager
 def parsing(file: str, checkpoint: str) -> Iterator[None]:
-    """Report content that is not as we write it as damage."""
+    """Turn errors from parsing malformed content into `CheckpointCorrupt`."""
     try:
         yield
     except errors.Error:
@@ -86,7 +86,7 @@ def dump_rank(state: RankState) -> bytes:
 
 
 def parse_rank(data: bytes, index: Index) -> RankState:
-    """Call it under `parsing`."""
+    """Call this inside `parsing`."""
     content = json.loads(data)
     tensors = [
         TensorRecord(index.files[file].path, str(name), str(dtype), tuple(map(_count, shape)), digest)

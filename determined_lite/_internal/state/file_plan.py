@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
 class Offer(NamedTuple):
     """One rank's tensors."""
 
-    unchanged: list[FileEntry]  # files of the previous checkpoint that are still right as a whole
+    unchanged: list[FileEntry]  # the previous checkpoint's files in which no tensor has changed
     candidates: list[Candidate]
 
 
@@ -99,7 +99,7 @@ def _packed(slots: list[Slot], target: int) -> Iterator[list[Slot]]:
 
 
 def _paths(entries: list[str], taken: set[str]) -> Iterator[str]:
-    # One count for all entries, whose names may differ only in what a file name cannot hold.
+    # Number the files across all entries, because two entries may map to the same file name.
     used = {path.rpartition("-")[2] for path in taken}
     endings = (ending for number in itertools.count() if (ending := f"{number:05}.safetensors") not in used)
     for entry, ending in zip(entries, endings, strict=False):

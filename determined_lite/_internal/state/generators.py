@@ -63,7 +63,7 @@ def restore(states: dict[str, Any]) -> None:
 
 
 class Adapter:
-    """Gives a generator object the two methods of any other stateful object."""
+    """Gives a random generator `state_dict` and `load_state_dict` methods."""
 
     def __init__(self, get: Any, put: Any) -> None:
         self.state_dict, self.load_state_dict = get, put

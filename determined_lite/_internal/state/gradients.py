@@ -1,4 +1,4 @@
-"""Gradients and `requires_grad` are in no `state_dict`. This notices when a resumed run would miss them."""
+"""Warns when a resumed run would miss gradients or `requires_grad`, which no `state_dict` holds."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ _SAMPLED_ROWS = 16
 
 
 def describe(optimizer: Any) -> dict[str, Any]:
-    """The places of the frozen parameters, and of one that has a gradient other than zero, if one is seen."""
+    """Return the indices of the frozen parameters, and of one with a nonzero gradient if it is found."""
     parameters = _parameters(optimizer)
     frozen = [place for place, parameter in enumerate(parameters) if not parameter.requires_grad]
     last = next((i for i in reversed(range(len(parameters))) if _has_plain_gradient(parameters[i])), None)
@@ -23,7 +23,7 @@ def describe(optimizer: Any) -> dict[str, Any]:
 
 
 def watch(optimizers: Iterable[tuple[str, Any, Mapping[str, Any]]]) -> None:
-    """Takes each loaded optimizer's name, the optimizer, and what `describe` said of it."""
+    """Warn about lost state. Each item is a name, a loaded optimizer and its saved `describe` result."""
     optimizers = list(optimizers)
     for name, optimizer, saved in optimizers:
         if "frozen" not in saved:
@@ -42,7 +42,10 @@ def watch(optimizers: Iterable[tuple[str, Any, Mapping[str, Any]]]) -> None:
 
 
 def _warn_if_accumulated_into(parameter: Any, name: str) -> None:
-    """Most saved states have gradients that the next `zero_grad()` clears. A marker shows if one comes."""
+    """Warn if the next backward pass comes before `zero_grad()`, because the saved gradients mattered.
+
+    A zero gradient is set as a marker. It is still unchanged at that pass only if nothing cleared it.
+    """
     if parameter.grad is not None or not parameter.requires_grad or kinds.is_lazy(parameter):
         return
     parameter.grad = kinds.import_torch().zeros_like(parameter)
@@ -62,11 +65,11 @@ def _warn_if_accumulated_into(parameter: Any, name: str) -> None:
 
 
 def _is_used(gradient: Any) -> bool:
-    """By a sample, because the training loop waits."""
+    """Check only a sample of rows for a nonzero value, because the training loop is waiting."""
     try:
         rows = gradient[:: max(len(gradient) // _SAMPLED_ROWS, 1)] if gradient.ndim else gradient
         return bool(rows.any())
-    except RuntimeError:  # An unusual type or layout is no reason to lose a checkpoint.
+    except RuntimeError:  # An unusual type or layout must not make the save fail.
         return False
 
 
@@ -75,6 +78,6 @@ def _parameters(optimizer: Any) -> list[Any]:
 
 
 def _has_plain_gradient(parameter: Any) -> bool:
-    """A DTensor's reduction would be a collective, and not every rank need get this far."""
+    """Exclude DTensors, because reducing one is a collective that other ranks may not join."""
     gradient = parameter.grad
     return gradient is not None and not gradient.is_sparse and not kinds.is_dtensor(gradient)

@@ -42,7 +42,7 @@ def is_scheduler(value: object) -> bool:
 
 
 def is_detached_state(value: object) -> bool:
-    """What an optimizer's or a scheduler's `state_dict()` returns."""
+    """Recognise the result of an optimizer's or scheduler's `state_dict()`."""
     marks = ({"state", "param_groups"}, {"last_epoch", "_last_lr"})
     return isinstance(value, dict) and any(keys <= value.keys() for keys in marks)
 

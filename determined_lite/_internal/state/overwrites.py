@@ -23,7 +23,7 @@ def warnings(restores: list[Restore], changed: Mapping[str, tuple[Any, Any]]) ->
             word = hparam.rpartition(".")[2]
             setting = "lr" if word in _LEARNING_RATE else word
             for path, live, saved in differences:
-                # The name catches an optimizer's setting that was scaled or scheduled.
+                # Match by name too, because an optimizer's setting may have been scaled or scheduled.
                 by_name = is_optimizer and path[:1] == ("param_groups",) and path[2:3] == (setting,)
                 if by_name or (_same(live, new) and _same(saved, old)):
                     yield (

@@ -20,7 +20,7 @@ class Files(Protocol):
 
 
 class Reader:
-    """One checkpoint, from one rank. What `view` returns is valid until `close`."""
+    """Reads one checkpoint on one rank. The arrays from `view` are valid until `close`."""
 
     def __init__(self, files: Files, index: Index) -> None:
         self.index = index

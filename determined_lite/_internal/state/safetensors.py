@@ -1,4 +1,4 @@
-"""The header of a safetensors file. With it, tensors are written and read where they already lie."""
+"""Writes and parses safetensors headers, so that tensor data can be written and read without copies."""
 
 import json
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ _CODES = {
 
 
 def header(slots: Iterable[Slot], block: int = 64, shift: int = 0) -> bytes:
-    """What comes before the data of `slots`, padded so that the data begins `shift` bytes into a block."""
+    """Build the header for `slots`, padded so that the data begins `shift` bytes into a block."""
     described: dict[str, Any] = {_METADATA: {"format": "pt"}}
     end = 0
     for slot in slots:

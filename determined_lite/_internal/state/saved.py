@@ -1,4 +1,4 @@
-"""Saved tensors before they are read: what they are, and how each becomes a live one."""
+"""Describes saved tensors before their data is read, and loads them into live tensors."""
 
 import dataclasses
 import functools
@@ -62,7 +62,7 @@ class SavedEntry:
 
 
 class TensorLoad:
-    """Fills `into`, or else makes a tensor that is placed as `like` is."""
+    """Loads a saved tensor into `into`, or else into a new tensor on the device or mesh of `like`."""
 
     def __init__(self, entry: SavedEntry, saved: SavedTensor, *, into: Any = None, like: Any = None) -> None:
         self._reader, self._saved = entry.reader, saved
@@ -74,7 +74,7 @@ class TensorLoad:
                     saved.shape, saved.record.dtype, like, shard["placements"] if shard else ()
                 )
         self._into = into
-        # None where the record is exactly what this rank wants.
+        # This stays None if the record is exactly the part that this rank needs.
         self._parts: list[tuple[TensorRecord, Box, Box]] | None = None
         wanted = shards.box(into) if kinds.is_dtensor(into) else Box((0,) * len(saved.shape), saved.shape)
         if wanted != saved.box:

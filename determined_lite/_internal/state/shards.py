@@ -39,7 +39,10 @@ def describe(dtensor: Any) -> dict[str, Any]:
 
 
 def empty(shape: tuple[int, ...], dtype: str, like: Any, saved_placements: Sequence[int | None]) -> Any:
-    """A DTensor on the mesh of `like`: placed like it if their shapes agree, else as it was saved."""
+    """Make a DTensor on the mesh of `like`.
+
+    It takes the placements of `like` if their shapes agree, and else the saved ones.
+    """
     torch = kinds.import_torch()
     if shape == tuple(like.shape):
         return torch.empty_like(like, dtype=kinds.torch_dtype(dtype))

@@ -1,4 +1,4 @@
-"""The one copy of the state that a save works from."""
+"""Holds the single in-memory copy of the state that a save writes from."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from determined_lite._internal.state import arrays, kinds
 
 logger = logging.getLogger(__name__)
 
-_MADV_WIPEONFORK = 18  # Linux's; the mmap module has no name for it
+_MADV_WIPEONFORK = 18  # This is Linux's value. The mmap module has no name for it.
 
 
 class Slot(NamedTuple):
@@ -83,7 +83,7 @@ class Staging:
         size = max(sum(slot.size for slot in self.slots), 1)
         if not size <= len(self.memory) <= 2 * size:
             self._unpin()
-            self.memory = memoryview(b"")  # Never two copies at once.
+            self.memory = memoryview(b"")  # Free the old block before allocating the new one.
             self.memory = _allocate(size)
         if self._pinned is None and any(descriptions[index][-1].type == "cuda" for index in self._on_device):
             self._pin()
@@ -102,7 +102,8 @@ class Staging:
             self._pinned = address
             return
         logger.warning("Cannot pin memory for checkpoints (CUDA error %d), so saves will be slower.", status)
-        # CUDA reports the error once more, at the next kernel launch. Let that be ours.
+        # CUDA reports the error again at the next kernel launch. Launch one now, so the script's does not
+        # fail.
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device="cuda")
 
@@ -113,7 +114,7 @@ class Staging:
 
 
 def _place(descriptions: list[Description]) -> list[Slot]:
-    """Slots with no gaps, as safetensors demands. Wide types come first, which keeps all of them aligned."""
+    """Lay out slots without gaps, as safetensors requires. Wide types come first, so all stay aligned."""
     slots: dict[int, Slot] = {}
     taken = {(entry, "__metadata__") for entry in {description[0] for description in descriptions}}
     offset = 0
@@ -134,7 +135,7 @@ def _place(descriptions: list[Description]) -> list[Slot]:
 def _allocate(size: int) -> memoryview:
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
-        # Huge pages speed up the first copy. A block shared with forked workers would be duplicated.
+        # Huge pages speed up the first copy. Wiping on fork keeps forked workers from duplicating the block.
         for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with contextlib.suppress(OSError):
                 block.madvise(advice)

@@ -1,4 +1,4 @@
-"""One rank's share of storing a snapshot."""
+"""Stores one rank's share of a snapshot."""
 
 import collections
 import functools
@@ -29,7 +29,7 @@ class Previous(NamedTuple):
     uuid: str
     tensors: Sequence[TensorRecord]
     files: Mapping[str, FileEntry]
-    versions: Mapping[str, str]  # by key: of the objects when they were written, or before they were verified
+    versions: Mapping[str, str]  # the version of each object, by key, when it was written or verified
 
 
 class Writer:
@@ -43,10 +43,10 @@ class Writer:
         self._digests: list[str | None] = [None] * len(snapshot.slots)
         self._members: dict[str, list[int]] = {}  # the slots in each of this rank's files
         self.records: list[TensorRecord] = []
-        self.versions: dict[str, str] = {}  # of the objects that this rank has stored
+        self.versions: dict[str, str] = {}  # the version of each object that this rank has stored
 
     def offer(self, *, compare: bool) -> Offer:
-        """With `compare`, digests are taken, by which equal tensors are recognised."""
+        """List this rank's tensors. With `compare`, hash them so that equal tensors can be recognised."""
         slots, memory = self._snapshot.slots, self._snapshot.memory
         if compare:
             self._digests = [xxhash.xxh3_128_hexdigest(memory[s.offset : s.offset + s.size]) for s in slots]
@@ -126,8 +126,8 @@ class Writer:
                 logger.debug("Uploading %s, which cannot be copied: %s", path, error)
 
         run_all([Task(functools.partial(copy, path)) for path in paths], _COPY_THREADS)
-        # A source that has its good version after the copy had it during the copy. Unlike a condition on
-        # the request, this holds on servers that ignore conditions too.
+        # If a source still has its known version after the copy, the copy is good. This check also works on
+        # servers that ignore conditional requests.
         intact = dict(versions_if_known(self._store, previous.uuid).items() & previous.versions.items())
         sizes = dict(self._store.list(uuid))
         copied = {
@@ -146,7 +146,7 @@ class Writer:
             start = runs.pop().start if runs and runs[-1].stop == slot.offset else slot.offset
             runs.append(range(start, slot.offset + slot.size))
         longest = max(runs, key=len)
-        # Direct writes need the longest run to lie as far into a block of the file as it does in memory.
+        # Direct writes need the longest run to have the same offset within a block in the file as in memory.
         shift = longest.start - sum(map(len, runs[: runs.index(longest)]))
         if len(longest) >= direct.WORTHWHILE and shift % arrays.alignment(slots[0].dtype) == 0:
             header = safetensors.header(slots, direct.BLOCK, shift)

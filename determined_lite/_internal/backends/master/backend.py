@@ -35,14 +35,14 @@ _CALL = "core.init()"
 
 
 class _Decision(NamedTuple):
-    """What the chief has found out."""
+    """The chief sends this to the other ranks at start-up."""
 
     warm_start: str | None
     verified: str | None  # the latest checkpoint, if the chief has checked it for everyone
 
 
 class _Link:
-    """One rank's connection to the master, and the threads that keep it."""
+    """Holds one rank's session with the master, its outbox and its preemption poll."""
 
     def __init__(self, info: ClusterInfo, groups: ProcessGroups, interruptions: Interruptions) -> None:
         self.session = Session(info)
@@ -53,7 +53,7 @@ class _Link:
         self.outbox = Outbox(Session(info), interruptions)
 
     def listen(self) -> None:
-        """Begin to hear the master's request to stop. All ranks call this."""
+        """Start polling the master for a stop request. All ranks call this."""
 
         def start() -> bool:
             self._preemption = Preemption(self._info, self.outbox, self._interruptions)
@@ -75,7 +75,7 @@ class _Link:
             unsent = self.close()
             if unsent or self.outbox.refused:
                 self._set_aside([*self.outbox.refused, *unsent], store)
-        if unsent:  # exit code 0 would tell the master that nothing is missing
+        if unsent:  # Exit code 0 would tell the master that no report is missing.
             raise MasterNotFoundException(f"{len(unsent)} report(s) never reached the master.")
 
     def close(self) -> list[PendingRequest]:
@@ -108,7 +108,10 @@ def open_master(task: Task, options: Options, groups: ProcessGroups, interruptio
 def _open_other_task(
     task: Task, link: _Link, options: Options, groups: ProcessGroups, interruptions: Interruptions
 ) -> Backend:
-    """A master keeps nothing for a notebook, a shell or a command, but it does preempt them."""
+    """Use the standalone backend for a notebook, shell or command.
+
+    The master stores no run for these tasks, but it can still preempt them.
+    """
     link.listen()
     backend = open_standalone(options, groups, interruptions)
 
@@ -162,7 +165,8 @@ class _TrialBackend(Backend):
             warm_start = points.choose_warm_start(options.warm_start)
             points.use_warm_start(warm_start)
             latest = info.latest_checkpoint
-            # Every rank would read all of it to check it. resume() checks what save() wrote as it loads.
+            # Verify on the chief, or every rank would read the whole checkpoint to verify it. A checkpoint
+            # from save() is skipped, because resume() verifies it while loading.
             checks_now = latest is not None and groups.world.size > 1 and points.kind_of(latest) != "state"
             return _Decision(warm_start, points.latest() if checks_now else None)
 

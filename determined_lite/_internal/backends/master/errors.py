@@ -1,4 +1,4 @@
-"""What a request to the master can raise, under Determined's names."""
+"""The errors that a request to the master can raise. They have Determined's names."""
 
 from determined_lite import errors
 
@@ -12,7 +12,7 @@ class BadRequestException(errors.Error):
 
 
 class BadResponseException(BadRequestException):
-    """Something answered at the master's address, but not as a master does."""
+    """A server answered at the master's address, but its reply is not a master's."""
 
 
 class MasterNotFoundException(BadRequestException):

@@ -1,4 +1,4 @@
-"""Hearing the master's request to stop, and saying that it was obeyed."""
+"""Polls the master for a stop request, and acknowledges the request."""
 
 import logging
 import threading
@@ -17,7 +17,7 @@ _POLL_SECONDS = 60
 
 
 class Preemption:
-    """The chief's long poll. The other ranks hear of a request from the chief."""
+    """Runs the long poll on the chief, which passes a stop request on to the other ranks."""
 
     def __init__(self, info: ClusterInfo, outbox: Outbox, interruptions: Interruptions) -> None:
         self._signals = f"/allocations/{urllib.parse.quote(info.allocation_id, safe='')}/signals"
@@ -28,7 +28,10 @@ class Preemption:
         self._thread = threading.Thread(target=self._watch, name="det-lite: Asking the master", daemon=True)
 
     def start(self) -> bool:
-        """True if the master has asked already, which the first `should_preempt()` must know."""
+        """Start polling, or return True if the master has already asked for a stop.
+
+        The first request is synchronous, so that the first `should_preempt()` sees an earlier stop.
+        """
         try:
             if self._ask(0):
                 return True
@@ -39,13 +42,13 @@ class Preemption:
         return False
 
     def acknowledge(self) -> None:
-        """Without this, the master takes exit code 0 for a finished trial and never resumes it."""
+        """Tell the master that the trial was preempted, or it treats exit code 0 as a finished trial."""
         if not self._acknowledged:
             self._acknowledged = True
             self._outbox.post(PendingRequest(f"{self._signals}/ack_preemption"))
 
     def note_ending(self, ending: Ending) -> None:
-        """Another rank may have been the one that acknowledged."""
+        """Acknowledge a stop at the end, in case the script acknowledged it only on another rank."""
         if ending.outcome in ("preempted", "cancelled"):
             self.acknowledge()
 
@@ -72,5 +75,6 @@ class Preemption:
                 failures += 1
                 if failures == 4 and not self._session.cancelled:
                     logger.warning("Cannot ask whether to stop, and will keep trying. %s", error)
-            if time.monotonic() - began < _POLL_SECONDS / 2:  # the answer was not held back
+            # The master answered early, so pause before asking again.
+            if time.monotonic() - began < _POLL_SECONDS / 2:
                 self._session.pause(failures or 3)

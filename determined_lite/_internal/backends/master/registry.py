@@ -1,4 +1,4 @@
-"""The list of checkpoints, kept by the master. Their manifests lie beside them in storage."""
+"""Registers checkpoints with the master. Their manifests are still kept in storage."""
 
 import contextlib
 import functools
@@ -34,18 +34,18 @@ logger = logging.getLogger(__name__)
 
 
 def report_survivors(session: Session, survivors: Mapping[str, Mapping[str, int]]) -> None:
-    """Tell the master what is left of each checkpoint. One that it never knew is no error."""
+    """Tell the master which files of each checkpoint remain. Ids that it does not know are ignored."""
     patches = [{"uuid": uuid, "resources": {"resources": dict(left)}} for uuid, left in survivors.items()]
     try:
         session.call("PATCH", "/checkpoints", {"checkpoints": patches})
     except NotFoundException:
-        if len(survivors) > 1:  # it refused them all for the sake of one
+        if len(survivors) > 1:  # The master rejects the whole batch if it does not know one id.
             for uuid, left in survivors.items():
                 report_survivors(session, {uuid: left})
 
 
 class MasterCatalog(Catalog):
-    """It also asks the master, whose garbage collection removes files and leaves our manifests."""
+    """Asks the master about missing files, because its garbage collection leaves our manifests behind."""
 
     def __init__(self, store: ObjectStore, session: Session) -> None:
         super().__init__(store)
@@ -72,7 +72,7 @@ class MasterCatalog(Catalog):
         try:
             return self._session.call("GET", _path_of(uuid)).get("checkpoint") or {}
         except APIException as error:
-            if error.status_code not in (400, 404):  # 400 is for an id that is no UUID
+            if error.status_code not in (400, 404):  # The master answers 400 if the id is not a UUID.
                 raise
             return {}
 
@@ -109,7 +109,7 @@ class MasterRegistry(CheckpointRegistry):
             "storageId": self.storage_id,
             "state": "STATE_COMPLETED",
             "training": {},
-            # The master cannot keep a checkpoint that has no step.
+            # The master rejects a checkpoint that has no step.
             "metadata": {
                 **pending.metadata,
                 "steps_completed": self._reports.last_step if step is None else step,
@@ -166,7 +166,7 @@ def _path_of(uuid: str) -> str:
 
 
 def _resources(files: Sequence[FileEntry]) -> Iterator[tuple[str, str]]:
-    """Each file and each folder above it, with its size as text."""
+    """Yield each file and each of its parent folders, with the size as a string."""
     for entry in files:
         yield entry.path, str(entry.size)
         folder = entry.path.rstrip("/")

@@ -1,4 +1,4 @@
-"""Reports, sent to the master."""
+"""Sends the script's reports to the master."""
 
 import datetime
 from typing import Any
@@ -19,7 +19,7 @@ def timestamp() -> str:
 
 
 class MasterReports:
-    """One rank's reports. Where scripts make the same call on every rank, the chief's stands for all."""
+    """Sends one rank's reports. Calls that scripts make on every rank are sent only by the chief."""
 
     def __init__(self, info: ClusterInfo, session: Session, outbox: Outbox, *, is_chief: bool) -> None:
         self.last_step = info.trial._steps_completed

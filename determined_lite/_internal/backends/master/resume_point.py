@@ -1,4 +1,4 @@
-"""The checkpoints of a trial that a master knows, in the order in which to try them."""
+"""Chooses the resume point among the checkpoints that the master lists for a trial."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from determined_lite._internal.record.manifest import read_manifest
 from determined_lite._internal.state import file_format
 from determined_lite._internal.util.cluster_info import ClusterInfo
 
-# Telling a checkpoint's kind costs a request to storage, so resume() looks no further back than this.
+# resume() considers at most this many checkpoints, because reading each one's kind costs a request.
 _MOST_FALLBACKS = 20
 
 
@@ -26,9 +26,9 @@ class MasterResumePoints(ResumePoints):
     def __init__(
         self, reader: CheckpointReader, info: ClusterInfo, session: Session, on_change: Callable[[int], None]
     ) -> None:
-        """`on_change` is given the step if `resume()` loads another checkpoint than the master chose."""
+        """`on_change(step)` is called if `resume()` loads a checkpoint other than the master's choice."""
         super().__init__(reader)
-        # What this attempt has done, oldest first. The master's list may be behind.
+        # This attempt tracks its own commits (oldest first) and deletions, because the master's list may lag.
         self.committed: list[str] = []
         self.deleted: set[str] = set()
         self._info = info
@@ -37,7 +37,7 @@ class MasterResumePoints(ResumePoints):
         self._on_change = on_change
 
     def choose_warm_start(self, argument: str | None) -> str | None:
-        """The experiment's source checkpoint or else ours, while the trial has none of its own."""
+        """Return the experiment's source checkpoint, or else `argument`, if the trial has no checkpoint."""
         if self._latest is None:
             return argument and pin(self.reader.catalog, argument, self._info.run_name)
         searcher = self._info.trial._config.get("searcher") or {}
@@ -57,7 +57,7 @@ class MasterResumePoints(ResumePoints):
         return list(itertools.islice(of_kind, _MOST_FALLBACKS))
 
     def latest(self) -> str | None:
-        """The master's choice, unless that is damaged and an older checkpoint is not."""
+        """Return the master's choice, or an older intact checkpoint if that one is damaged."""
         if self._latest is None:
             return self.reader.warm_start
         if not self._was_deleted_earlier(self._latest):
@@ -69,24 +69,24 @@ class MasterResumePoints(ResumePoints):
                 self.newest_whole([uuid for uuid in older if not self._was_deleted_earlier(uuid)])
                 or self._latest
             )
-        return self._latest  # Restoring it will fail, where None would start the trial over.
+        return self._latest  # Restoring this fails loudly, whereas None would silently restart the trial.
 
     def note_resumed(self, uuid: str | None) -> None:
         if uuid is not None and uuid != self._latest:
             self._on_change(self.reader.locate(uuid).manifest.metadata.get("steps_completed") or 0)
 
     def kind_of(self, uuid: str) -> Kind | None:
-        """None if it is too damaged to tell."""
+        """Return the checkpoint's kind, or None if it is missing or its manifest is damaged."""
         try:
             manifest = self.reader.catalog.manifest(uuid)
         except (errors.CheckpointCorrupt, errors.CheckpointNotFound):
             return None
-        # A checkpoint that was copied here has left its manifest behind.
+        # A checkpoint copied from another store has no manifest, so its file names decide its kind.
         unlisted = {entry.path for entry in manifest.files if entry.digest is None}
         return "state" if {file_format.INDEX_FILE, file_format.rank_file(0)} <= unlisted else manifest.kind
 
     def _history(self) -> list[str]:
-        """The trial's checkpoints, the best to resume from first."""
+        """Return the trial's checkpoints in the order in which a resume should try them."""
         whole = [each for each in self._listed() or [] if each.get("state") == "STATE_COMPLETED"]
         # The master chose before the container started, and a process may have restarted inside it since.
         since = [each["uuid"] for each in whole if each.get("allocationId") == self._info.allocation_id]

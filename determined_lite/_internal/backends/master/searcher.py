@@ -1,4 +1,4 @@
-"""Searcher operations: handed out by masters up to 0.37, and read from the config since."""
+"""Provides searcher operations. Masters up to 0.37 hand them out; with later ones the config does."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -55,7 +55,7 @@ class MasterSearcher:
         while reply.get("op") and not reply.get("completed"):
             yield int(reply["op"]["validateAfter"]["length"])
             reply = self._session.call("GET", f"{self._path}/operation")
-        self._acknowledge()  # the searcher may have more for this trial later
+        self._acknowledge()  # The searcher may give this trial more operations later.
 
     def report_operation_progress(self, done: float, length: int) -> None:
         if self._master_decides:

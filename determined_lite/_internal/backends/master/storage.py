@@ -1,4 +1,4 @@
-"""Where a task's storage is, seen from inside its container and as the master is told."""
+"""Finds a task's storage inside its container, and describes that storage to the master."""
 
 import os
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from determined_lite._internal.storage import locate
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import values
 
-_OUR_KEYS = ("temp_dir", "base_path")  # which a master would refuse
+_OUR_KEYS = ("temp_dir", "base_path")  # The master rejects a config with these keys.
 
 
 def experiment_config(task: Task) -> dict[str, Any] | None:
@@ -18,7 +18,7 @@ def experiment_config(task: Task) -> dict[str, Any] | None:
 
 
 def mount_of(config: Mapping[str, Any], task: Task) -> str | None:
-    """Where the cluster has mounted this config's `host_path`, if it has."""
+    """Return the container path at which this config's `host_path` is mounted, or None."""
     if config.get("type") != "shared_fs":
         return None
     host_path = os.fspath(config.get("host_path") or "")
@@ -42,7 +42,7 @@ def open_in_task(location: Any, task: Task) -> ObjectStore:
 
 
 def config_for_master(location: Any, store: ObjectStore) -> dict[str, Any]:
-    """The master later hands this to its garbage collection and its downloads."""
+    """Return the storage config that the master later uses for garbage collection and downloads."""
     if isinstance(location, Mapping):
         config = values.plain_dict(location, "checkpoint_storage")
     elif store.local_root is not None:

@@ -1,1 +1,1 @@
-"""The backend that needs no master: the record in storage keeps the run."""
+"""The backend that needs no master. It records the run in storage."""

@@ -1,4 +1,4 @@
-"""The backend that needs no master. The chief claims a run, and tells the other ranks."""
+"""The backend that needs no master. The chief claims a run and sends its details to the other ranks."""
 
 import contextlib
 import functools
@@ -46,17 +46,17 @@ _CALL = "core.init()"
 
 
 class _Decision(NamedTuple):
-    """What the chief tells the other ranks."""
+    """The chief sends this to the other ranks at start-up."""
 
     run: str
     attempt: int
     seed: int
     changed_hparams: hparams.Changes
     tensorboard: str
-    step: int | None  # that the attempt expects to continue from
-    latest_step: int | None  # of `latest_checkpoint`
-    candidates: list[str]  # for `latest_checkpoint`, newest first
-    verified: bool  # whether the first of them is known to be whole
+    step: int | None  # the step that the attempt expects to continue from
+    latest_step: int | None  # the step of `latest_checkpoint`
+    candidates: list[str]  # the candidates for `latest_checkpoint`, newest first
+    verified: bool  # whether the first candidate has been verified
     warm_start: str | None
 
 
@@ -89,7 +89,7 @@ class _StandaloneBackend(Backend):
             search_trial.note_hparams_read()
 
     def _adopt(self, decision: _Decision) -> None:
-        """All ranks call this."""
+        """Build `info` from the chief's decision. This is a collective, so all ranks call it."""
         self.changed_hparams = decision.changed_hparams
         self.info = _info(decision, self._options, self._groups, self.registry.resume_points)
         if trial := self._trial:
@@ -116,7 +116,7 @@ class _FollowerBackend(_StandaloneBackend):
         self._adopt(decision)
 
     def flush(self) -> None:
-        """Its reports are not kept."""
+        """Do nothing, because only the chief stores reports."""
 
     def _close(self, ending: Ending) -> None:
         """The chief records the outcome."""
@@ -162,7 +162,8 @@ class _ChiefBackend(_StandaloneBackend):
         options, trial = self._options, self._trial
         _warn_if_storage_may_vanish(options, self.store)
         hydra.warn_if_inside_output(self.store.local_root)
-        # Before the claim, so that a trial that has passed to another worker evicts nobody.
+        # Open the search's log first. If another worker now owns the trial, this raises before the claim can
+        # evict that worker.
         search = TrialLog(self.store, trial.spec) if trial else None
         claim = self._claim(config)
         self._attempt = attempt = Attempt(claim, interruptions)
@@ -234,7 +235,7 @@ class _ChiefBackend(_StandaloneBackend):
         )
 
     def _close(self, ending: Ending) -> None:
-        with contextlib.ExitStack() as steps:  # They run from the last to the first, whichever fail.
+        with contextlib.ExitStack() as steps:  # The steps run in reverse order, even if some fail.
             steps.callback(self.registry.retention.stop)
             steps.callback(self._attempt.end, ending)
             steps.callback(self.reports.stop)
@@ -294,7 +295,7 @@ def _warn_if_storage_may_vanish(options: Options, store: ObjectStore) -> None:
 
 
 def _announce(line: str) -> None:
-    """Python drops INFO records unless logging is configured, and this line should still be seen."""
+    """Log the line, or print it if logging is not configured and would drop it."""
     is_chosen = logger.isEnabledFor(logging.INFO) or logging.getLogger("determined_lite").level
     if logger.hasHandlers() and is_chosen:
         logger.info("%s", line)

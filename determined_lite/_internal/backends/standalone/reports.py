@@ -1,4 +1,4 @@
-"""Reports, kept in the record."""
+"""Stores the script's reports in the run's record."""
 
 import copy
 import logging
@@ -60,13 +60,14 @@ class BestValues:
 
 
 class FollowerReports:
-    """The ranks other than the chief can read the run, but their reports are not kept."""
+    """Serves the ranks other than the chief. They can read the run, but their reports are dropped."""
 
     def __init__(self, store: ObjectStore, run: str, objective: Objective) -> None:
         self._store = store
         self._run = run
         self._objective = objective
-        self._groups_dropped = {TRAINING, VALIDATION}  # scripts report these on every rank, and expect it
+        # These groups get no warning, because scripts commonly report them on every rank.
+        self._groups_dropped = {TRAINING, VALIDATION}
 
     def report(self, row: MetricRow) -> None:
         if row.group not in self._groups_dropped:
@@ -80,13 +81,13 @@ class FollowerReports:
         logger.info("Run %s uses checkpoint %s", self._run, uuid)
 
     def set_progress(self, progress: float) -> None:
-        """The chief's progress stands for the run."""
+        """Only the chief's progress is stored."""
 
     def set_status(self, status: str) -> None:
-        """The chief's status stands for the run."""
+        """Only the chief's status is stored."""
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
-        """The chief's metadata stands for the run."""
+        """Only the chief's metadata is stored."""
 
     def report_early_exit(self, reason: str) -> None:
         """The chief records how the run ends."""
@@ -112,14 +113,13 @@ class FollowerReports:
 
 
 class RunReports(FollowerReports, RunMetrics):
-    """The chief's reports."""
+    """Stores the chief's reports."""
 
     def __init__(self, attempt: Attempt, events: EventSession, objective: Objective) -> None:
         super().__init__(attempt.store, attempt.run, objective)
         self.history = history.HistoryWriter(attempt.store, attempt.run, attempt.number)
-        self._saved_step = (
-            -1
-        )  # A resume will not report rows up to this step again, so they are stored at once.
+        # Rows up to this step are stored at once, because a resume will not report them again.
+        self._saved_step = -1
         self.on_validation: Callable[[MetricRow], None] = lambda row: None
         self._attempt = attempt
         self._events = events
@@ -159,7 +159,7 @@ class RunReports(FollowerReports, RunMetrics):
         self.history.add(MetricRow(group, step, now, {**metrics, "time": now}, None))
 
     def flush_for_commit(self, step: int | None) -> list[str]:
-        """Missing metrics are no reason to give up the weights, so nothing is raised."""
+        """Return failures instead of raising them, so that the checkpoint is committed anyway."""
         self._saved_step = -1 if step is None else step
         problems = []
         for what, flush in (("Metrics", self.history.flush), ("TensorBoard files", self._events.sync)):
@@ -198,9 +198,10 @@ class RunReports(FollowerReports, RunMetrics):
     def continue_from(self, base: Point | None) -> list[MetricRow]:
         self._best = None
         if self.last_step is not None:
-            return []  # TensorBoard has followed the first training step, and a marker now would hide it.
+            # Training has already reported a step, and a TensorBoard restart marker now would hide it.
+            return []
         rows = self._rows_near(base) if base else []
-        # A checkpoint may count epochs, or nothing, where the curves count batches.
+        # Prefer the last training step, because the checkpoint's step may be missing or count epochs.
         steps = [row.steps_completed for row in rows if row.group == TRAINING][-1:]
         if base and base.step is not None:
             steps.append(base.step)

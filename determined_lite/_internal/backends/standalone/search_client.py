@@ -1,4 +1,4 @@
-"""The chief of a search trial: taking its results to the search, and the search's decisions to it."""
+"""Sends a trial's results to the search and applies the search's decisions. It runs on the chief."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ from determined_lite._internal.util.background import Periodic
 logger = logging.getLogger(__name__)
 
 _PUBLISH_SECONDS = 5.0
-# A time_metric by one of these names need not be reported.
+# If time_metric has one of these names and is not reported, steps_completed is used.
 _STEP_NAMES = ("batches", "steps", "steps_completed")
 
 
@@ -30,7 +30,7 @@ class _Validation(NamedTuple):
 
 
 class TrialSearchClient:
-    """It is the trial's `SearcherBackend`. Only a report that reaches a rung waits for storage."""
+    """Implements `SearcherBackend` for a trial. Only a report that reaches a rung waits for storage."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class TrialSearchClient:
         max_length: tuple[str | None, int] | None,
         on_completed: Callable[[], None],
     ) -> None:
-        """`max_length` is that of the last operation, and `on_completed` is called after each."""
+        """`max_length` is the last operation's length. `on_completed` is called after each operation."""
         self._on_completed = on_completed
         self._log = log
         self._plan = plan = log.plan
@@ -57,7 +57,10 @@ class TrialSearchClient:
         self._publishing = Periodic("Reporting to the search", self._publish, _PUBLISH_SECONDS)
 
     def start(self, step: int | None, best: float | None) -> None:
-        """Decisions stand after a restart from `step`, but a finalist makes up what it had not saved."""
+        """Start publishing, and repeat any stop that the search decided before a restart.
+
+        A trial that reached the last rung first retrains from `step` up to where it stopped.
+        """
         trial = self._log.trial
         self._note_value(best)
         if trial.stopped_at is not None and (self._has_lost() or trial.stopped_at <= (step or 0)):
@@ -74,7 +77,7 @@ class TrialSearchClient:
             self._publish()
 
     def warn(self, kind: str, text: str) -> None:
-        """Warn in the trial's output, and through the log in the workers'."""
+        """Warn once in the trial's output. The experiment's log carries the warning to the workers."""
         if kind not in self._warnings:
             self._warnings[kind] = text
             logger.warning("%s", text)
@@ -106,7 +109,7 @@ class TrialSearchClient:
             self._interruptions.request_stop(StopReason.SEARCH)
 
     def _settle(self, validation: _Validation) -> None:
-        """No more will be reported for this step, so what it lacks is missing."""
+        """Handle a step that will get no more reports, and warn about the metrics that it lacks."""
         if validation.step < 0 or not self._log.rungs or self._loops_over_rungs:
             return
         if validation.time is None:

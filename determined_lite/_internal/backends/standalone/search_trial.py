@@ -1,4 +1,4 @@
-"""What makes a run a search's trial: the options that the search overrides, its info, and its reports."""
+"""Adapts a run's options, info and reports when the run is a trial of a search."""
 
 import dataclasses
 from typing import Any
@@ -26,7 +26,7 @@ _UNREAD_HPARAMS = (
 
 
 class _Hparams:
-    """Scripts can read them before `core.init()`, so this belongs to the process."""
+    """Tracks reads for the whole process, because a script can read its hparams before `core.init()`."""
 
     were_read = False
 
@@ -36,7 +36,7 @@ def note_hparams_read() -> None:
 
 
 class _WatchedTrialInfo(TrialInfo):
-    """The hparams themselves stay a plain dict, which any library can take and save."""
+    """Notices reads of `hparams`. The hparams stay a plain dict, so that any library can save them."""
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("hparams", "__dict__"):
@@ -47,7 +47,8 @@ class _WatchedTrialInfo(TrialInfo):
 class SearchTrial:
     def __init__(self, described: dict[str, Any]) -> None:
         self.spec = spec = TrialSpec(**described)
-        # The experiment records the entrypoint, whose shell text the launcher would store unmasked.
+        # "launch" is None because the launcher would store the entrypoint's shell text with secrets unmasked.
+        # The experiment records the entrypoint instead.
         self.about = {"experiment": spec.experiment, "trial": spec.number, "seed": spec.seed, "launch": None}
         self.tensorboard = layout.tensorboard(names.folder_name(spec.experiment), str(spec.number))
         self.objective = (spec.config["searcher"]["metric"], spec.config["searcher"]["smaller_is_better"])
@@ -56,9 +57,9 @@ class SearchTrial:
         spec = self.spec
         return options._replace(
             hparams=runs_hparams.merge(options.hparams, spec.hparams),
-            # An edit to the script's defaults must not cost an interrupted trial its work.
+            # An interrupted trial must resume even if the script's defaults were edited.
             allow_changed_hparams=True,
-            # The experiment's log has already found its last worker dead.
+            # A second claim means that the search already found the previous worker dead.
             resume="take_over" if spec.claims > 1 else "auto",
             warm_start=spec.warm_start or options.warm_start,
             max_length=spec.max_length or options.max_length,
@@ -84,7 +85,7 @@ class SearchTrial:
 
 
 class TrialReports(RunReports):
-    """The chief's reports, which the search hears too."""
+    """Stores the chief's reports, and passes validation metrics on to the search."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The child's side of supervision: claiming the launcher's run, and `get_cluster_info()` before that."""
+"""Runs in a supervised script. It claims the launcher's run and answers `get_cluster_info()`."""
 
 import dataclasses
 import logging
@@ -36,7 +36,7 @@ _REFUSALS = (
 
 
 class _Answer(NamedTuple):
-    """What `latest_checkpoint` said before `core.init()`, and of which run."""
+    """The value that `latest_checkpoint` returned before `core.init()`, and the run that it was for."""
 
     url: str
     run: str
@@ -44,7 +44,7 @@ class _Answer(NamedTuple):
 
 
 class _Known:
-    """What this process has been told of its run."""
+    """Holds the `ClusterInfo` that this process has given to the script."""
 
     info: ClusterInfo | None = None
     forecast: ClusterInfo | None = None
@@ -52,7 +52,7 @@ class _Known:
 
 
 def run_number(run: str) -> int:
-    """Stands for the trial's and the experiment's id, where no search gives them."""
+    """Derive a number from the run's name, to serve as trial id and experiment id outside a search."""
     return xxhash.xxh3_64_intdigest(run.encode()) % (2**31 - 1) + 1
 
 
@@ -68,11 +68,10 @@ def search_trial(launch_config: LaunchConfig) -> SearchTrial | None:
 
 
 def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
-    """Begin an attempt of the run that this launch stands for."""
+    """Begin an attempt of the run that the launcher started this script for."""
     try:
-        if (
-            launch_config.read_reports().held
-        ):  # The launch has its run; the script's further ones are its own.
+        # Only the script's first core.init() gets the launcher's run.
+        if launch_config.read_reports().held:
             return claim_run(store, request)
         if request.name is None and launch_config.known_run is None:
             return _claim_for_command(store, request, launch_config)
@@ -86,7 +85,7 @@ def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> 
 
 
 def _continuing(request: Request) -> Request:
-    """A restart goes on with its run, whatever a first start would have been refused for."""
+    """Relax the request, so that a restart continues its run even where a first start would be refused."""
     allowed = request.allow_changed_hparams or request.name is None
     return dataclasses.replace(request, resume="auto", allow_changed_hparams=allowed)
 
@@ -103,7 +102,8 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
                 message = "The scheduler restarted this job, so run %r continues although %s changed."
                 logger.warning(message, choice.name, ", ".join(changed))
         elif choice.is_new and request.resume != "must":
-            chosen = dataclasses.replace(request, resume="never")  # Another launch may want this name too.
+            # Fail if another launch has just taken this name.
+            chosen = dataclasses.replace(request, resume="never")
         try:
             claimed = _claim_named(store, dataclasses.replace(chosen, name=choice.name), launch_config)
         except (errors.RunInUse, errors.RunExists):
@@ -139,7 +139,8 @@ def report_held(launch_config: LaunchConfig, store: ObjectStore, run: str, attem
 def attach(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> None:
     """Let `get_cluster_info()` describe `backend`, and tell the supervisor how it ends."""
     if _Known.forecast is not None:
-        vars(_Known.forecast).update(vars(backend.info))  # The script may have kept it.
+        # Update the predicted info in place, because the script may still refer to it.
+        vars(_Known.forecast).update(vars(backend.info))
     _Known.info, _Known.forecast, _Known.early_answer = backend.info, None, None
 
     def report_end(ending: Ending, error: BaseException | None) -> None:
@@ -156,14 +157,14 @@ def attach(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> 
 
 
 def cluster_info() -> ClusterInfo | None:
-    """`ctx.info` once there is one, and until then a forecast of it."""
+    """Return `ctx.info`, or a prediction of it before `core.init()`. Return None if unsupervised."""
     if _Known.info is None and (launch_config := LaunchConfig.received()):
         _Known.info = _Known.forecast = _forecast(launch_config)
     return _Known.info
 
 
 def _forecast(launch_config: LaunchConfig) -> ClusterInfo:
-    held = next(iter(launch_config.read_reports().held), None)  # The chief may be ahead of this rank.
+    held = next(iter(launch_config.read_reports().held), None)  # The chief may already have claimed the run.
     store = open_store(held.storage if held else launch_config.storage or launch_config.known_storage)
     name = (
         held.run if held else launch_config.run or launch_config.known_run or os.environ.get("DET_LITE_RUN")

@@ -18,7 +18,7 @@ Entry = dict[str, Any]
 # Opening a log costs about this many requests at most.
 SNAPSHOT_EVERY = 32
 
-# How long an entry that we collided with may stay invisible, as it can on NFS.
+# Another writer's entry may take this long to become visible, as it can on NFS.
 _VISIBILITY_SECONDS = 70
 
 
@@ -46,7 +46,7 @@ class Log(Generic[State]):
         check: Callable[[State, Entry], None] = lambda state, entry: None,
         formats: Mapping[str, int] | None = None,
     ) -> None:
-        """Without `exclusive` writes, looking before each append is the best fence there is.
+        """Without `exclusive` (create-only) writes, each append first reads the log, to make races rare.
 
         `check` raises `ValueError` for an entry that cannot follow the state. `formats` gives the format that
         introduced each type of entry, where that is not the first.
@@ -72,7 +72,7 @@ class Log(Generic[State]):
             self._refuse_gap(self.length + 1)
 
     def check_complete(self) -> None:
-        """Look for lost entries thoroughly, as a new writer must. It costs one listing of the log."""
+        """List the log once and raise if an entry is missing. A new writer must call this first."""
         if self._is_complete:
             return
         stems = (name.removesuffix(".json") for name in self.store.list_names(f"{self.prefix}/log"))
@@ -88,8 +88,8 @@ class Log(Generic[State]):
     def append(self, propose: Callable[[State], Mapping[str, Any] | None]) -> bool:
         """Append the entry that `propose` makes of the current state, if it makes one.
 
-        It is asked again whenever another writer got there first, so an entry always follows
-        exactly the state that it was decided on.
+        If another writer appends first, `propose` is called again with the new state. So an entry
+        always follows the state that it was based on.
         """
         with self.lock:
             if not self._exclusive:
@@ -137,7 +137,7 @@ class Log(Generic[State]):
         return data, decoded
 
     def _write(self, data: bytes, entry: Entry) -> Entry:
-        """Try for the next number, and return the entry that holds it."""
+        """Try to store the entry under the next number. Return the entry that ends up there."""
         try:
             if self.store.create(self._key(self.length), data):
                 return entry
@@ -156,7 +156,7 @@ class Log(Generic[State]):
         return stored
 
     def _refuse_gap(self, last: int) -> None:
-        """A lost entry would look like the log's end, and the run would silently go back in time."""
+        """Raise if an entry up to `last` is missing, or the replay would silently end early."""
         if self.length <= last:
             self.refresh()
         if self.length <= last:
@@ -164,7 +164,7 @@ class Log(Generic[State]):
             raise codec.damaged(self.store, self._key(self.length), cause)
 
     def _load_snapshot(self) -> bool:
-        """Whether there is one, and it is a snapshot of this log."""
+        """Load the snapshot, and return whether it exists and matches this log."""
         try:
             snapshot = codec.read(self.store, self._snapshot_key, {"length": checks.is_count})
             if snapshot is None or not snapshot["length"]:
@@ -177,7 +177,7 @@ class Log(Generic[State]):
         except (errors.RecordCorrupt, errors.NewerFormat):
             return False
         if last is None:
-            # A replay would end early, and the run would silently go back in time.
+            # Replaying without the snapshot would end early and silently lose the later entries.
             cause = "it is missing, though snapshot.json was made from it"
             raise codec.damaged(self.store, self._key(self.length - 1), cause)
         return bool(last.get("nonce") == nonce)

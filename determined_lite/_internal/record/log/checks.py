@@ -1,7 +1,7 @@
-"""Building tests of what a stored field may hold.
+"""Helpers that validate the fields of stored documents.
 
-A checksum shows only that a document is as somebody wrote it. These tests run where it is read, so that
-a wrong value is reported as damage to that file, and not met later as some other error.
+A checksum shows only that a document is unchanged since it was written. Readers also run these tests, so that
+a wrong value is reported as damage to its file and does not cause a confusing error later.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ def check(document: Any, shape: Shape) -> None:
 
 
 def row(kind: type[Row], fields: Any, shape: Shape) -> Row:
-    """The named tuple that a JSON list stands for."""
+    """Validate a JSON list and convert it to a named tuple."""
     check(dict(zip(kind._fields, fields, strict=True)), shape)
     return kind._make(fields)
 
@@ -81,7 +81,7 @@ def is_count(value: Any) -> bool:
 
 
 def is_time(value: Any) -> bool:
-    """A moment, or a duration, in seconds."""
+    """Accept a timestamp or a duration, in seconds."""
     return type(value) in (float, int) and 0 <= value < YEAR_9999
 
 

@@ -26,7 +26,7 @@ _strict_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_ci
 
 
 def to_json(value: Any) -> bytes:
-    """Raises `ValueError` for a value that would be read back as another."""
+    """Encode a value. Raise `ValueError` if decoding would return a different value."""
     with contextlib.suppress(ValueError):  # It holds NaN or an infinity.
         if _TAG not in (data := _strict_json(value).encode()):
             return data

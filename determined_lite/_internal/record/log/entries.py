@@ -12,7 +12,7 @@ class Hold(TypedDict):
 
 
 class Attempt(Hold):
-    """A start. `base` is the checkpoint that it continues from."""
+    """An attempt begins. `base` is the checkpoint that it continues from."""
 
     type: Literal["attempt"]
     base: str | None
@@ -116,7 +116,10 @@ class Remove(TypedDict):
 
 
 class Clearing(TypedDict):
-    """Who may delete a removed run's folders. Repeating it renews the lease, and None gives it up."""
+    """Names the process that may delete a removed run's folders.
+
+    Repeating the entry renews its lease, and None releases it.
+    """
 
     type: Literal["clearing"]
     by: Hold | None

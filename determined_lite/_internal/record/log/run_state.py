@@ -1,4 +1,4 @@
-"""What a run's log means: the replay of its entries."""
+"""The state of a run, built by replaying the entries of its log."""
 
 from typing import Any, NamedTuple, cast
 
@@ -27,8 +27,8 @@ class Commit(NamedTuple):
     size: int
     time: float
     validation: dict[str, float]  # the numbers reported for its step
-    pins: tuple[str, ...] = ()  # each says who needs it
-    damaged: bool = False  # found so by a resume
+    pins: tuple[str, ...] = ()  # the reasons for which retention must keep it
+    damaged: bool = False  # a resume found it damaged
     partial: bool = False  # some of its files were deleted on purpose
 
     @property
@@ -67,12 +67,10 @@ class RunState:
         self.attempts: list[AttemptEntry] = []
         self.checkpoints: dict[str, Commit] = {}  # in commit order, deleted ones left out
         self.intents: dict[str, int] = {}  # unfinished saves, each with its attempt
-        self.abandoned: list[
-            str
-        ] = []  # saves that were given up, whose writers may be suspended and not dead
+        self.abandoned: list[str] = []  # given-up saves, to which a suspended writer may still add files
         self.deleting: list[str] = []  # logged as deleted, with files perhaps still there
         self.removals = 0  # how often a run of this name was removed; attempts then count from 1 again
-        self.removing: dict[str, Any] | None = None  # of an unfinished removal: the run's trial number
+        self.removing: dict[str, Any] | None = None  # holds the run's trial number during a removal
         self.clearing: Hold | None = None  # the holder and lease of whoever deletes its folders
 
     @property

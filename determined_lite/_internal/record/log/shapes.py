@@ -177,12 +177,12 @@ def check_entry(entry: dict[str, Any]) -> None:
 
 
 def check_begun_run(about: dict[str, Any]) -> None:
-    """What the first attempt must have said."""
+    """Check the fields that a run's first attempt must record."""
     check(about, _ABOUT_A_RUN)
 
 
 def is_metric_row(row: Any) -> bool:
-    """Spelt out, because a history can have millions."""
+    """Check a row inline for speed, because a history can have millions of rows."""
     group, step, time, metrics, batches = row
     return (
         type(group) is str

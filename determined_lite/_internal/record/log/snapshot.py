@@ -1,4 +1,4 @@
-"""Encoding a log's snapshots, at a cost that follows what has changed since the last one."""
+"""Encodes a log's snapshots, reusing the parts that have not changed since the last one."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The chief's hold on a run: its heartbeat, and its outcome."""
+"""Writes the live attempt's heartbeat and records its outcome. It runs on the chief."""
 
 import contextlib
 from typing import Any
@@ -48,7 +48,8 @@ class Attempt(AttemptLog):
         self.record_end(lambda: self._describe(ending))
 
     def _describe(self, ending: Ending) -> dict[str, Any]:
-        # A script that never asks is stopped by its supervisor's signal, which looks like a preemption.
+        # After `det-lite stop`, the supervisor signals a script that never calls should_preempt(). Record
+        # that as cancelled, not preempted.
         if self.entry.stop_requested and ending.outcome == "preempted":
             ending = StopReason.COMMAND.ending
         early_exit = self.summary.get("early_exit")
@@ -67,9 +68,8 @@ class Attempt(AttemptLog):
         # A slow append on another thread must not delay the next beat.
         if self.log.lock.acquire(blocking=False):
             try:
-                with contextlib.suppress(
-                    errors.Superseded
-                ):  # The training thread raises it at its next call.
+                # The training thread raises Superseded at its next call.
+                with contextlib.suppress(errors.Superseded):
                     self.check_live()
                     if self.entry.stop_requested:
                         self._interruptions.request_stop(StopReason.COMMAND)

@@ -37,12 +37,12 @@ _begun_in_this_process: collections.Counter[tuple[str, str]] = collections.Count
 class Request:
     name: str | None
     identity: Identity | None
-    hparams: dict[str, Any]  # as stored
+    hparams: dict[str, Any]  # in the form that the record stores
     choose_base: Callable[[RunState], str | None]  # the checkpoint that the attempt expects to continue from
     resume: str = "auto"
     allow_changed_hparams: bool = False
     about: dict[str, Any] = dataclasses.field(default_factory=dict)  # further facts for RunState.about
-    check: Callable[[str, RunLog], None] = lambda name, log: None  # may refuse the run that was chosen
+    check: Callable[[str, RunLog], None] = lambda name, log: None  # raises to refuse the chosen run
 
 
 class Claim(NamedTuple):
@@ -139,7 +139,7 @@ class _Claimant:
         return self._begin_new(exact, names)
 
     def _continue_restarted(self, identity: Identity, names: list[str]) -> Claim | None:
-        """A restarted job goes on with its own run, whatever was edited while it waited."""
+        """Continue the run of a job that the scheduler restarted, even if its files were edited meanwhile."""
         if self._holder.job is None or self._holder.job_start == "0":
             return None
         own = [
@@ -172,7 +172,7 @@ class _Claimant:
         return None
 
     def _reopen_in_sweep(self, identity: Identity, alike: list[str], sweep: list[str]) -> Claim | None:
-        """A completed job is not trained again while another job of its process is unfinished."""
+        """Reopen a completed job of an unfinished Hydra sweep, so that it is not trained again."""
         for name, log in self._open_each(alike):
             state = log.state
             if not state.completed or not state.can_resume or self._differences(identity, state):
@@ -203,7 +203,7 @@ class _Claimant:
             try:
                 state = self._open(name).state
             except (errors.RecordCorrupt, errors.NewerFormat):
-                continue  # only a hint is at stake
+                continue  # This only looks for a hint, so an unreadable run is skipped.
             stored = _stored_identity(state)
             if state.completed or not state.checkpoints or not stored:
                 continue
@@ -234,7 +234,8 @@ class _Claimant:
         """Append the next attempt, unless somebody else does so first."""
         request = self._request
         earlier = len(log.state.attempts)
-        if len(log.state.checkpoints) > MOST_CHECKPOINTS:  # refused here, because a refused save loses work
+        # Enforce the limit at start-up, because refusing a save would lose work.
+        if len(log.state.checkpoints) > MOST_CHECKPOINTS:
             raise errors.Error(
                 f"Run {name!r} keeps {len(log.state.checkpoints):,} checkpoints, and may start with at most "
                 f"{MOST_CHECKPOINTS:,}. Thin them with `det-lite gc`, and pass keep= to core.init()."
@@ -274,7 +275,7 @@ class _Claimant:
 
     def _changed_hparams(self, state: RunState) -> Changes:
         if state.about.get("imported", {}).get("attempt") == len(state.attempts):
-            return {}  # nobody knows what an imported checkpoint was trained with
+            return {}  # An imported checkpoint's hparams are unknown.
         return differences(state.about["hparams"], self._request.hparams)
 
 

@@ -1,4 +1,4 @@
-"""An attempt's heartbeat, and judging by it whether a process still holds the run."""
+"""Reads and writes an attempt's heartbeat, which shows whether a process still holds the run."""
 
 import logging
 import time
@@ -25,7 +25,7 @@ def write_heartbeat(store: ObjectStore, run: str, attempt: int, summary: dict[st
 
 
 def read_heartbeat(store: ObjectStore, run: str, attempt: int) -> dict[str, Any]:
-    """Empty if there is none that can be read. A newer release's attempt is refused by its log."""
+    """Return the heartbeat, or {} if it is missing, damaged or in a newer format."""
     try:
         return codec.read(store, _key(run, attempt), shapes.HEARTBEAT) or {}
     except (errors.RecordCorrupt, errors.NewerFormat):
@@ -33,14 +33,14 @@ def read_heartbeat(store: ObjectStore, run: str, attempt: int) -> dict[str, Any]
 
 
 def seems_lost(attempt: AttemptEntry, heartbeat: dict[str, Any]) -> bool:
-    """A reader's quick guess, which trusts the clocks and so allows two leases."""
+    """Guess without waiting whether an attempt is dead. Two leases are allowed, since clocks may differ."""
     if Holder.stored(attempt.holder).is_running_here() is False:
         return True
     return bool(time.time() - heartbeat.get("time", attempt.started) > 2 * attempt.lease)
 
 
 def attempt_state(log: RunLog, attempt: AttemptEntry) -> str:
-    """Its outcome, or else "running" or "lost"."""
+    """Return the attempt's outcome, or else "running" or "lost"."""
     if attempt.outcome:
         return attempt.outcome
     if attempt.number < len(log.state.attempts):
@@ -53,7 +53,7 @@ def attempt_state(log: RunLog, attempt: AttemptEntry) -> str:
 
 
 def is_held(log: RunLog, newcomer: Holder) -> bool:
-    """Whether a live process holds the run's last attempt. It can take one lease to tell."""
+    """Return whether a live process holds the run's last attempt. This can block for one lease."""
     attempt = log.state.attempts[-1]
     holder = Holder.stored(attempt.holder)
     running = holder.is_running_here()

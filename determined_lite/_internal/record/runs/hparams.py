@@ -35,7 +35,7 @@ def to_dict(hparams: object) -> dict[str, Any]:
 
 
 def _nested(value: Any) -> Any:
-    # Whoever passes one of these has imported its package, and we need not.
+    # A caller who passes one of these types has imported its package, so we need not import it.
     omegaconf, argparse = sys.modules.get("omegaconf"), sys.modules.get("argparse")
     if omegaconf and omegaconf.OmegaConf.is_config(value):
         return hydra.resolve(value)
@@ -57,7 +57,7 @@ def merge(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
 
 def for_record(hparams: dict[str, Any]) -> dict[str, Any]:
-    """Plain data without secrets, which comes out the same in every process."""
+    """Convert hparams to plain data without secrets. The result is the same in every process."""
     return dict(secrets.mask(_stable(hparams)))
 
 
@@ -82,13 +82,13 @@ def _stable(value: Any) -> Any:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Changes:
-    """Old and new value by dotted name."""
+    """Map the dotted name of each changed hparam to its old and new values."""
     changes: Changes = {}
     for key in {**old, **new}:
         before, after = old.get(key, ABSENT), new.get(key, ABSENT)
         if isinstance(before, Mapping) and isinstance(after, Mapping):
             changes.update(differences(before, after, f"{prefix}{key}."))
-        elif before != after and repr(before) != repr(after):  # NaN has not changed
+        elif before != after and repr(before) != repr(after):  # repr() makes NaN equal to NaN.
             changes[f"{prefix}{key}"] = (before, after)
     return changes
 

@@ -11,12 +11,13 @@ logger = logging.getLogger(__name__)
 
 _TIMESTAMP = re.compile(r"\$\{(now:[^${}]*|hydra:(?:runtime\.output_dir|run\.dir|sweep\.dir))\}")
 
-# By the time that hparams are stored they are plain data, perhaps merged with a search's.
+# This maps each timestamped string to its stable form. It is global because hparams are plain data, with no
+# link to their config, by the time they are stored.
 _stable_forms: dict[str, str] = {}
 
 
 def resolve(config: Any) -> Any:
-    """An OmegaConf config as plain data. Its timestamped strings become known to `stable_form`."""
+    """Convert an OmegaConf config to plain data, and register its timestamped strings for `stable_form`."""
     from omegaconf import OmegaConf
 
     values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True, enum_to_str=True)
@@ -62,7 +63,7 @@ def in_multirun() -> bool:
 
 
 def warn_if_inside_output(storage: pathlib.Path | None) -> None:
-    """The next start has another output folder, and would find no checkpoint."""
+    """Warn if storage is in Hydra's timestamped folder, where the next start would not find it."""
     if storage is None or (job := _running_job()) is None:
         return
     from omegaconf import OmegaConf

@@ -68,9 +68,9 @@ class Identity(NamedTuple):
         return [path for path, digest in self.files.items() if _digest(path) not in (digest, None)]
 
     def name_prefixes(self, hparams: dict[str, Any]) -> tuple[str, str, str]:
-        """How runs' names begin that share this script; its arguments too; and `hparams` too.
+        """Return the name prefixes for this script, for its arguments too, and for `hparams` too.
 
-        So one listing finds the few logs that are worth opening.
+        With them, one listing finds the few logs that need to be opened.
         """
         path = pathlib.PurePath(self.script)
         stem = path.parent.name if path.stem == "__main__" else path.stem
@@ -88,7 +88,7 @@ def _user() -> str:
 
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # a container's user id need not have a name
+    except (KeyError, OSError):  # A container's user id may have no name.
         return str(os.getuid())
 
 
@@ -104,7 +104,7 @@ def _digest(path: str) -> str | None:
 def _project_modules() -> list[str]:
     """The imported source files that belong neither to Python, nor to an installed package, nor to us."""
     foreign = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(constants.__file__) + os.sep)
-    # Not getattr: lazy modules import things when asked for an attribute.
+    # Avoid getattr, because lazy modules import things when an attribute is read.
     namespaces = (_namespace(module) for module in list(sys.modules.values()))
     paths = (namespace.get("__file__") for namespace in namespaces)
     return [

@@ -22,7 +22,7 @@ _PYTHON_OPTIONS_WITH_VALUES = ("-W", "-X")
 class Choice(NamedTuple):
     name: str
     is_new: bool = False
-    requeued: bool = False  # this very job held it before the scheduler restarted it
+    requeued: bool = False  # this job held the run before the scheduler restarted it
 
 
 def is_python(word: str) -> bool:
@@ -30,7 +30,11 @@ def is_python(word: str) -> bool:
 
 
 def launch_identity(command: Sequence[str], folder: str) -> Identity:
-    """For `python script.py` it is the script's own identity, so a launcher continues a run begun by hand."""
+    """Identify a command.
+
+    `python script.py` gets the script's own identity, so that a launcher can continue a run that was started
+    by hand.
+    """
     program, *arguments = command
     if is_python(program):
         rest = list(arguments)
@@ -51,9 +55,9 @@ def choose_run(
     fresh: bool = False,
     taken: Container[str] = (),
 ) -> Choice:
-    """This job's own run, else the command's latest unfinished one, else a new one. It writes nothing.
+    """Choose this job's own run, else the command's latest unfinished run, else a new one.
 
-    Until `hparams` are known, as they are only inside the script, the answer is a forecast.
+    This writes nothing. Without `hparams`, which only the script knows, the result is a prediction.
     """
     _, prefix, new_prefix = launch.name_prefixes({})
     names = [name for name in store.list_names(layout.RUNS) if name.startswith(prefix)]
@@ -83,7 +87,7 @@ def changed_files(state: RunState) -> list[str]:
 
 
 def near_match(store: ObjectStore, launch: Identity, besides: str) -> str | None:
-    """The command's latest run with work to lose, which an edit or other hparams keep it from continuing."""
+    """Return the command's latest run if it is unfinished and has checkpoints, so the caller can warn."""
     _, prefix, _ = launch.name_prefixes({})
     names = [name for name in store.list_names(layout.RUNS) if name.startswith(prefix) and name != besides]
     if not names:

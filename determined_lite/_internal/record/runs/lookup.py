@@ -19,7 +19,7 @@ _THREAD_NAME = "det-lite: side by side"
 
 
 def for_each(store: ObjectStore, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Side by side on a bucket, where the time goes on waiting. Nested calls share one set of threads."""
+    """Call `work` on each item, in parallel on a bucket. Nested calls start no further threads."""
     is_nested = threading.current_thread().name.startswith(_THREAD_NAME)
     if store.parallel_requests == 1 or len(items) < 2 or is_nested:
         return [work(item) for item in items]
@@ -31,7 +31,7 @@ def for_each(store: ObjectStore, work: Callable[[Item], Result], items: Sequence
 
 
 def run_names(store: ObjectStore) -> list[str]:
-    """Removed runs are among them, since their logs stay."""
+    """List the run names. Removed runs are included, since their logs stay."""
     return sorted(name for name in store.list_names(layout.RUNS) if is_name(name))
 
 
@@ -43,7 +43,7 @@ def is_name(name: str) -> bool:
 
 
 def open_for_writing(store: ObjectStore, name: str) -> RunLog:
-    """Looking before each append is right on every store, and needs no probe to be written."""
+    """Open a log that reads before each append. This works on every store without probing it first."""
     log = RunLog(store, name, exclusive=False)
     log.check_complete()
     return log

@@ -6,7 +6,7 @@ from determined_lite._internal.storage.locate import open_store
 
 
 class StopLookout:
-    """Finds requests that the script cannot obey: it has crashed, hangs, or never asks about preemption."""
+    """Finds stop requests that the script misses because it crashed, hangs or never checks for them."""
 
     def __init__(self) -> None:
         self._run: tuple[str, str] | None = None
@@ -14,7 +14,7 @@ class StopLookout:
         self._first_attempt = 0
 
     def is_asked(self, storage: str, run: str, attempt: int) -> bool:
-        """Whether the launch that has begun this attempt should end. One thread at a time may ask."""
+        """Return whether the launch that began this attempt should end. This is not thread-safe."""
         if self._log is None or self._run != (storage, run):
             self._log = RunLog(open_store(storage), run)
             self._run, self._first_attempt = (storage, run), attempt
@@ -22,7 +22,7 @@ class StopLookout:
         attempts = self._log.state.attempts
         if any(entry.stop_requested for entry in attempts[self._first_attempt - 1 : attempt]):
             return True
-        # Asked while the job waited in the scheduler's queue. A start by hand overrules such a request.
+        # Honour a request made while the job was queued for a restart. A start by hand ignores it.
         return any(
             entry.stop_requested
             and entry.may_go_on

@@ -18,7 +18,7 @@ class Handler(NamedTuple):
     describe: Callable[[Any], dict[str, Any]] = lambda target: {}
 
 
-# The first that accepts an object handles it.
+# The first handler that accepts an object handles it.
 HANDLERS = (
     Handler(kinds.is_optimizer, optimizers.OptimizerRestore, describe=optimizers.describe),
     Handler(kinds.is_module, modules.restore),
@@ -46,9 +46,9 @@ def describe(target: Any) -> dict[str, Any]:
 
 
 def prepare(entries: Sequence[tuple[Any, SavedEntry]], *, exact: bool) -> list[Restore]:
-    """Raises `StateMismatch` and changes nothing. Unless `exact`, element types may be converted."""
+    """Check the entries without changing them. Unless `exact` is set, element types may be converted."""
     aliases, restores = Aliases(), {}
-    # Containers come last, because a tensor inside one can be replaced if its memory is taken.
+    # Containers come last, because a tensor inside one can be replaced if another entry uses its memory.
     for target, saved in sorted(entries, key=lambda entry: isinstance(entry[0], CONTAINERS)):
         restores[saved.name] = for_target(target).restore(target, saved, exact, aliases)
     return [restores[saved.name] for _, saved in entries]

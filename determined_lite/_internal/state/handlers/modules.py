@@ -1,4 +1,4 @@
-"""Modules of torch."""
+"""Restores torch modules."""
 
 import sys
 from typing import Any
@@ -50,7 +50,7 @@ class ModuleRestore(Restore):
                     self._check_tensor(like, tensor, dtype=self._exact)
                 self._check_has_data(like, tensor)
                 self._claim(like, tensor, required=self._exact)
-                # torch copies parameters and buffers, so the file's own memory will do.
+                # torch copies parameters and buffers, so it can read straight from the file's memory.
                 if copies:
                     self._borrowing.add(loads[-1])
         return loads
@@ -71,7 +71,7 @@ def _loads_as_usual(module: Any) -> bool:
 
 
 def _resizes_on_load(module: Any, key: str) -> bool:
-    """Quantization's observers learn the number of channels from the first batch, or from a saved state."""
+    """Recognise quantization observers, which take their shape from the first batch or a saved state."""
     owner = dict(module.named_modules(remove_duplicate=False)).get(key.rpartition(".")[0])
     return any(kind.__module__.startswith(("torch.ao.quantization", "torchao")) for kind in type(owner).mro())
 

@@ -1,4 +1,4 @@
-"""Optimizers of torch."""
+"""Restores torch optimizers."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from determined_lite._internal.state.tree import Path
 
 
 def describe(optimizer: Any) -> dict[str, Any]:
-    """What `load_state_dict` takes on trust, recorded so that `resume` can check it."""
+    """Record the parameter shapes so that `resume` can check them, which `load_state_dict` does not."""
     shapes = [
         [None if kinds.is_lazy(parameter) else parameter.shape for parameter in group["params"]]
         for group in optimizer.param_groups
@@ -24,7 +24,7 @@ class OptimizerRestore(Restore):
         if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
             if "class" not in self.saved.content:
                 raise self._mismatch((), "is an optimizer", "holds something else")
-            return self._copies(None for _ in self.saved.tensors)  # a layout of the optimizer's own
+            return self._copies(None for _ in self.saved.tensors)  # This optimizer has a custom layout.
         try:
             saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
             self._parameters = {key: None for group in saved["param_groups"] for key in group["params"]}
@@ -44,7 +44,7 @@ class OptimizerRestore(Restore):
     def _check_shapes(self, likes: list[Any]) -> None:
         recorded = self.saved.content.get("parameters")
         if recorded is None:
-            # Saved as a plain dict, so only the state itself tells of its parameters.
+            # The optimizer was saved as a plain dict, so only its state shows the parameter shapes.
             for tensor, like in zip(self.saved.tensors, likes, strict=True):
                 if tensor.shape and arrays.has_elements(like):
                     self._check_tensor(like, tensor, dtype=False)

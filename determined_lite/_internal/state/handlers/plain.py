@@ -20,7 +20,7 @@ def accepts(value: object) -> bool:
 
 
 def value(target: Any) -> Any:
-    """resume() refills the user's own container, so its exact class does not matter."""
+    """Convert a container to its base type, since resume() refills the user's own object anyway."""
     if isinstance(target, collections.deque):
         return collections.deque(target, target.maxlen)
     if type(target) is not collections.OrderedDict:
@@ -31,7 +31,7 @@ def value(target: Any) -> Any:
 
 
 class PlainRestore(Restore):
-    """A tensor, or a container whose tensors and inner containers keep their identity."""
+    """Restores a tensor or a container in place, keeping its inner tensors and containers."""
 
     def _plan(self) -> list[TensorLoad]:
         self._check_kind((), self.target, self.saved.preview)
@@ -57,7 +57,7 @@ class PlainRestore(Restore):
 
 
 def _refill(live: Any, value: Any, filled: set[int]) -> Any:
-    """`value`, held in `live`'s own containers wherever they match."""
+    """Return `value`, reusing the containers of `live` wherever their types match."""
     if not isinstance(live, (*CONTAINERS, tuple)) or kind_of(live) != kind_of(value) or id(live) in filled:
         return value
     filled.add(id(live))
@@ -82,6 +82,6 @@ def _refill(live: Any, value: Any, filled: set[int]) -> Any:
 
 
 def _is_placeholder(live: Any, saved: SavedTensor) -> bool:
-    """A start value such as `tensor(0)`, which arithmetic has since replaced with another type."""
+    """Recognise an initial scalar such as `tensor(0)` that training replaced with another shape or type."""
     differs = (live.shape, dtype_of(live)) != (saved.shape, saved.record.dtype)
     return differs and not live.shape and not getattr(live, "requires_grad", False)

@@ -1,4 +1,4 @@
-"""What all handlers share. A restore has two phases: check everything, then change."""
+"""The base of all handlers. A restore first checks everything, and only then changes anything."""
 
 import abc
 import collections
@@ -25,11 +25,14 @@ class Aliases:
     """
 
     def __init__(self) -> None:
-        # Each tensor is kept, so that no other gets its address.
+        # Keep a reference to each tensor, so that its address is not reused.
         self._claims: dict[object, tuple[Any, TensorRecord, Path]] = {}
 
     def claim(self, live: Any, record: TensorRecord, path: Path) -> Path | None:
-        """None if `record` may be loaded into `live`, and else the place that has taken its memory."""
+        """Reserve the memory of `live` for `record`.
+
+        If it is taken, return the path of the value that has it.
+        """
         memory = arrays.for_dtype(record.dtype).memory(live)
         _, holder, place = self._claims.setdefault(memory, (live, record, path))
         return None if holder == record else place
@@ -64,7 +67,7 @@ class Restore(abc.ABC):
         return load.run()
 
     def _copies(self, likes: Iterable[Any]) -> list[TensorLoad]:
-        """New tensors, tied where the saved ones were."""
+        """Plan loads into new tensors. Tensors that were tied when saved stay tied."""
         loads: dict[TensorRecord, TensorLoad] = {}
         for tensor, like in zip(self.saved.tensors, likes, strict=True):
             if tensor.record not in loads:
@@ -108,7 +111,7 @@ def listed(names: Iterable[Any]) -> str:
 
 
 def class_name(target: Any) -> str | None:
-    """The name of an optimizer's or scheduler's class. Both accept the state of another kind."""
+    """Name an optimizer's or scheduler's class, because both silently load another class's state."""
     if kinds.is_optimizer(target) and kinds.is_optimizer(inner := vars(target).get("optimizer")):
         return class_name(inner)  # A wrapper, such as Accelerate's.
     return type(target).__name__ if kinds.is_optimizer(target) or kinds.is_scheduler(target) else None
