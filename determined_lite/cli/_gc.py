@@ -71,20 +71,20 @@ def gc(
         raise ValueError("--ignore-pins goes with --remove. For retention, unpin the checkpoint.")
 
     store = open_store(storage)
-    doomed = _removable_experiment(store, experiment) if remove and experiment is not None else None
+    to_remove = _removable_experiment(store, experiment) if remove and experiment is not None else None
     names = _scope(store, runs, experiment, remove=remove, exact=remove or bool(keep and yes))
     plan = gc_plan.make_plan(store, names, GcOptions(keep, remove, ignore_pins))
     if metric:
         end, reversal = ("largest", "") if larger_is_better else ("smallest", " (see --larger-is-better)")
         plan.notes.append(f"The best checkpoints are taken to be those with the {end} {metric}{reversal}.")
-    of_experiment = [Item(None, "experiment", doomed.name, 0)] if doomed else []
+    of_experiment = [Item(None, "experiment", to_remove.name, 0)] if to_remove else []
     items, deleted, problems = of_experiment + plan.items, None, plan.unreadable
     if not as_json:
         _text.write([*_listed(items), *map(_text.plain, plan.notes), _total(store, items)])
     refused = bool(items) and not dry_run and not (yes or (not as_json and _is_confirmed()))
     if items and not dry_run and not refused:
-        if doomed:
-            doomed.remove()  # Remove the experiment first, so that no worker restarts a removed trial.
+        if to_remove:
+            to_remove.remove()  # Remove the experiment first, so that no worker restarts a removed trial.
         deleted, failures = carry_out(plan)
         deleted, problems = of_experiment + deleted, [*problems, *failures]
 

@@ -132,16 +132,16 @@ class _Output:
         while follow:
             try:
                 over_for = self._over_for()
-                self._copy_news()
+                self._copy_new_output()
                 closed = self._streams and all(stream.reader.finished for stream in self._streams.values())
                 # A supervisor closes its stream just after the attempt's end, unless it was killed too.
-                if over_for is not None and (closed or over_for > self._patience):
+                if over_for is not None and (closed or over_for > self._timeout):
                     break
             except errors.StorageError as error:
                 logger.warning("The storage cannot be read, and will be tried again: %s", error)
-                time.sleep(self._patience)
+                time.sleep(self._timeout)
             time.sleep(_POLL_SECONDS)
-        self._copy_news()
+        self._copy_new_output()
         for node, stream in self._streams.items():
             self._print(node, stream.last_line())
 
@@ -161,10 +161,10 @@ class _Output:
         return self._log.state.attempts[self._attempt - 1]
 
     @property
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         return min(self._entry.lease, 10)
 
-    def _copy_news(self) -> None:
+    def _copy_new_output(self) -> None:
         store = self._log.store
         for node in output_nodes(store, self._run, self._attempt):
             if node not in self._streams and self._node in (None, node):

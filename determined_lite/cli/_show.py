@@ -27,12 +27,12 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     """Describe a run: hparams, provenance, links, and its attempts with what each one cost."""
     store = open_store(storage)
     name, log = find_run(store, run)
-    summary, stints, state = overview(name, log), timeline(name, log), log.state
-    provenances = lookup.for_each(store, lambda stint: _provenance(store, name, stint.number), stints)
+    summary, attempts, state = overview(name, log), timeline(name, log), log.state
+    provenances = lookup.for_each(store, lambda attempt: _provenance(store, name, attempt.number), attempts)
     if as_json:
-        attempts = [
-            {**stint._asdict(), "started": _text.iso_time(stint.started), "provenance": provenance}
-            for stint, provenance in zip(stints, provenances, strict=True)
+        described = [
+            {**attempt._asdict(), "started": _text.iso_time(attempt.started), "provenance": provenance}
+            for attempt, provenance in zip(attempts, provenances, strict=True)
         ]
         _text.write_json(
             {
@@ -41,20 +41,22 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
                 "hparams": state.about["hparams"],
                 "metadata": secrets.mask(state.metadata),
                 "links": state.about.get("links", {}),
-                "steps_redone": sum(stint.steps_redone for stint in stints),
-                "save_seconds": sum(stint.save_seconds or 0 for stint in stints),
-                "attempts": attempts,
+                "steps_redone": sum(attempt.steps_redone for attempt in attempts),
+                "save_seconds": sum(attempt.save_seconds or 0 for attempt in attempts),
+                "attempts": described,
             }
         )
         return
     links = state.about.get("links", {})
-    lines = _text.table((), _present(_headline(store, summary, state, stints)))
+    lines = _text.table((), _present(_headline(store, summary, state, attempts)))
     lines += _section("Hparams", list(_flattened(state.about["hparams"])))
     lines += _section("Metadata", list(_flattened(secrets.mask(state.metadata))))
     lines += _section("Links", [(title, link["url"] or link["id"]) for title, link in links.items()])
-    if known := [(stint.number, found) for stint, found in zip(stints, provenances, strict=True) if found]:
+    if known := [
+        (attempt.number, found) for attempt, found in zip(attempts, provenances, strict=True) if found
+    ]:
         lines += _section(f"Provenance of attempt {known[-1][0]}", _present(_origin(known[-1][1])))
-    _text.write([*lines, "", "Attempts", *(f"  {line}" for line in _attempts(stints))])
+    _text.write([*lines, "", "Attempts", *(f"  {line}" for line in _attempts(attempts))])
 
 
 def _provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | None:
@@ -65,10 +67,12 @@ def _provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | 
         return None
 
 
-def _headline(store: ObjectStore, run: Overview, state: RunState, stints: Sequence[AttemptSummary]) -> Pairs:
+def _headline(
+    store: ObjectStore, run: Overview, state: RunState, attempts: Sequence[AttemptSummary]
+) -> Pairs:
     stored = sum(commit.size for commit in state.checkpoints.values())
-    total = sum(stint.seconds for stint in stints)
-    saving = sum(stint.save_seconds or 0 for stint in stints)
+    total = sum(attempt.seconds for attempt in attempts)
+    saving = sum(attempt.save_seconds or 0 for attempt in attempts)
     share = f" ({min(saving / total, 1):.1%} of the time)" if total else ""
     stopping = run.state == "running" and state.attempts[-1].stop_requested
     return [
@@ -81,9 +85,9 @@ def _headline(store: ObjectStore, run: Overview, state: RunState, stints: Sequen
         ("Progress", _runs.percent(run.progress)),
         ("Metrics", _runs.latest_metrics(run)),
         ("Checkpoints", f"{run.checkpoints} ({_text.size(stored)})"),
-        ("Time", f"{_text.duration(total)} in {_text.counted(len(stints), 'attempt')}"),
+        ("Time", f"{_text.duration(total)} in {_text.counted(len(attempts), 'attempt')}"),
         ("Lost to saves", _text.duration(saving) + share),
-        ("Steps redone", sum(stint.steps_redone for stint in stints)),
+        ("Steps redone", sum(attempt.steps_redone for attempt in attempts)),
     ]
 
 
@@ -103,19 +107,21 @@ def _origin(provenance: dict[str, Any]) -> Pairs:
     ]
 
 
-def _attempts(stints: Sequence[AttemptSummary]) -> list[str]:
+def _attempts(attempts: Sequence[AttemptSummary]) -> list[str]:
     rows = [
         (
-            stint.number,
-            _text.local_time(stint.started),
-            _text.duration(stint.seconds),
-            stint.host,
-            f"{stint.first_step}-{stint.last_step}",
-            stint.steps_redone,
-            None if stint.save_seconds is None else _text.duration(stint.save_seconds),
-            ": ".join(filter(None, (stint.state, stint.reason or _NO_OUTCOME * (stint.state == "lost")))),
+            attempt.number,
+            _text.local_time(attempt.started),
+            _text.duration(attempt.seconds),
+            attempt.host,
+            f"{attempt.first_step}-{attempt.last_step}",
+            attempt.steps_redone,
+            None if attempt.save_seconds is None else _text.duration(attempt.save_seconds),
+            ": ".join(
+                filter(None, (attempt.state, attempt.reason or _NO_OUTCOME * (attempt.state == "lost")))
+            ),
         )
-        for stint in stints
+        for attempt in attempts
     ]
     headings = ("#", "STARTED", "TOOK", "HOST", "STEPS", "REDONE", "SAVING", "OUTCOME")
     return _text.table(headings, rows, right=(0, 2, 5, 6))

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite._internal.hooks.trackers import sync as trackers_sync
+from determined_lite._internal.hooks.trackers.sync import Result, Upload, sync as sync_trackers
 from determined_lite._internal.record import trackers
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
@@ -47,12 +47,12 @@ def sync(
         raise typer.Exit(1)
 
 
-def _one_pass(store: ObjectStore, run: str | None) -> Iterator[trackers_sync.Result]:
-    return trackers_sync.sync(store, run and trackers.resolve_run(store, run))
+def _one_pass(store: ObjectStore, run: str | None) -> Iterator[Result]:
+    return sync_trackers(store, run and trackers.resolve_run(store, run))
 
 
-def _changes(store: ObjectStore, run: str | None, interval: float) -> Iterator[trackers_sync.Result]:
-    states: dict[trackers_sync.Upload, str] = {}
+def _changes(store: ObjectStore, run: str | None, interval: float) -> Iterator[Result]:
+    states: dict[Upload, str] = {}
     while True:
         try:
             for result in _one_pass(store, run):
@@ -64,7 +64,7 @@ def _changes(store: ObjectStore, run: str | None, interval: float) -> Iterator[t
         time.sleep(interval)
 
 
-def _show(result: trackers_sync.Result, as_json: bool) -> None:
+def _show(result: Result, as_json: bool) -> None:
     upload = result.upload
     if as_json:
         line = json.dumps({**upload._asdict(), "state": result.state, "detail": result.detail})

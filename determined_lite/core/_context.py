@@ -151,7 +151,7 @@ class Context:
         """Finish saves, store the metrics and record the outcome. Pass any exception that ends the run."""
         if self._closed or os.getpid() != self._pid:
             return
-        self.preempt._shield()
+        self.preempt._defer_signals()
         self._closed = True
         atexit.unregister(self._close_at_exit)
         error = exc_val or (exc_type() if exc_type else None)
@@ -176,11 +176,11 @@ class Context:
             self._hooks.expect_end()
         attempt(self.profiler.off)
         attempt(self.checkpoint._finish_saves)
-        if failures or not self._leaves_in_good_order(error):
+        if failures or not self._is_clean_exit(error):
             attempt(lambda: self._groups.abort(failures[0] if failures else error or SystemExit()))
         attempt(backend.flush)
-        if not failures and self._leaves_in_good_order(error):
-            attempt(self._meet_other_ranks)
+        if not failures and self._is_clean_exit(error):
+            attempt(self._wait_for_other_ranks)
         if isinstance(error, errors.InvalidHP):
             attempt(lambda: self.train.report_early_exit(EarlyExitReason.INVALID_HP))
         ending = self._ending(failures[0] if failures and not _is_failure(error) else error)
@@ -205,18 +205,18 @@ class Context:
             attempt(hooks.wait)
         attempt(self.preempt.close)
 
-    def _leaves_in_good_order(self, error: BaseException | None) -> bool:
+    def _is_clean_exit(self, error: BaseException | None) -> bool:
         if isinstance(error, SystemExit) and not isinstance(error, SignalExit):
             return not error.code or bool(self.preempt._acknowledged)
         return error is None
 
-    def _meet_other_ranks(self) -> None:
+    def _wait_for_other_ranks(self) -> None:
         """Wait for all ranks, and share any acknowledged stop. One stopped rank leaves the run unfinished."""
         acknowledged = self._groups.world.maximum("leaving core.init()", self.preempt._acknowledged)
         self.preempt._acknowledged = StopReason(acknowledged)
 
     def _ending(self, error: BaseException | None) -> Ending:
-        if error is None or self._leaves_in_good_order(error):
+        if error is None or self._is_clean_exit(error):
             return self.preempt._acknowledged.ending
         if isinstance(error, errors.InvalidHP):
             return Ending("completed", f"InvalidHP: {error}")

@@ -80,7 +80,7 @@ class PreemptContext:
         if not self._started:
             self._started = True
             self._signals.install()
-            self._groups.on_stop(self._hear_stop)
+            self._groups.on_stop(self._on_stop_notice)
             for watcher in self._watchers:
                 watcher.wake()
                 watcher.start()
@@ -151,7 +151,7 @@ class PreemptContext:
         if self._relays:
             self._groups.announce_stop(StopReason.NONE)
 
-    def _hear_stop(self, reason: int) -> None:
+    def _on_stop_notice(self, reason: int) -> None:
         """Handle another rank's notice.
 
         A notice means that some rank calls `should_preempt()`, so a signal must now let this rank save.
@@ -173,7 +173,7 @@ class PreemptContext:
         if self._deadline:
             self._deadline.note_save(seconds)
 
-    def _shield(self) -> None:
+    def _defer_signals(self) -> None:
         """Stop signals from interrupting the script from now on, except for a second Ctrl-C."""
         if self._signals.passed_on and not self._may_ask:  # The script's own signal handler is ending it.
             self.acknowledge_preemption_signal()

@@ -53,7 +53,7 @@ def start(batches: SeededBatches, order: Order, position: Position, options: dic
     if not loader.num_workers:
         return iter(loader)
     context = loader.multiprocessing_context or torch.multiprocessing
-    with _workers.starting_shielded(context.get_start_method()):
+    with _workers.stop_signals_blocked(context.get_start_method()):
         return iter(loader)
 
 

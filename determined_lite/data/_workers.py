@@ -12,7 +12,7 @@ from collections.abc import Iterator
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 # The parent ends a worker with this signal, since workers ignore SIGTERM. By default it has no effect.
-_DISMISS = signal.SIGURG
+_EXIT_SIGNAL = signal.SIGURG
 
 
 def worker_init_fn(worker_id: int) -> None:
@@ -31,7 +31,7 @@ def worker_init_fn(worker_id: int) -> None:
     arrived, notify = os.pipe()
     os.set_blocking(notify, False)
     signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
-    signal.signal(_DISMISS, lambda *_: os._exit(0))
+    signal.signal(_EXIT_SIGNAL, lambda *_: os._exit(0))
     for signum in _STOP_SIGNALS:
         # Use an empty handler, because programs that the dataset starts would inherit SIG_IGN.
         signal.signal(signum, lambda *_: None)
@@ -50,13 +50,13 @@ def _end_with_parent(arrived: int, sentinel: int, parent_pid: int) -> None:
     # The sentinel alone is not enough: the parent's later forks hold it open.
     while os.getppid() == parent_pid:
         ready = multiprocessing.connection.wait([arrived, sentinel], timeout=1)
-        if sentinel in ready or (ready and _DISMISS in os.read(arrived, 256)):
+        if sentinel in ready or (ready and _EXIT_SIGNAL in os.read(arrived, 256)):
             break
     os._exit(0)
 
 
 @contextlib.contextmanager
-def starting_shielded(start_method: str) -> Iterator[None]:
+def stop_signals_blocked(start_method: str) -> Iterator[None]:
     """Workers started in this block hold stop signals back until they run `worker_init_fn`."""
     if start_method == "forkserver":
         # The server would pass the blocked signals on to every later process.
@@ -73,7 +73,7 @@ def starting_shielded(start_method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _dismiss_workers() -> None:
+def _end_workers() -> None:
     """End the daemon children. At exit multiprocessing would hang joining workers that ignore SIGTERM."""
     daemons = [
         child
@@ -86,15 +86,15 @@ def _dismiss_workers() -> None:
     for child in daemons:
         while child.is_alive() and child.pid is not None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(child.pid, _DISMISS)
+                os.kill(child.pid, _EXIT_SIGNAL)
             child.join(0.05)
 
 
-def _dismiss_at_exit(_: object = None) -> None:
+def _end_workers_at_exit(_: object = None) -> None:
     # Unlike atexit, this also runs in a training process that multiprocessing started.
-    multiprocessing.util.Finalize(None, _dismiss_workers, exitpriority=0)
+    multiprocessing.util.Finalize(None, _end_workers, exitpriority=0)
 
 
-_dismiss_at_exit()
-os.register_at_fork(after_in_child=_dismiss_at_exit)
-multiprocessing.util.register_after_fork(_dismiss_workers, _dismiss_at_exit)
+_end_workers_at_exit()
+os.register_at_fork(after_in_child=_end_workers_at_exit)
+multiprocessing.util.register_after_fork(_end_workers, _end_workers_at_exit)

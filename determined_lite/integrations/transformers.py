@@ -112,7 +112,7 @@ class DetCallback(TrainerCallback):
 
         with (
             self._run.training(trainer.args.world_size),
-            _occupying(trainer.args.output_dir)
+            _output_dir_lock(trainer.args.output_dir)
             if trainer.is_world_process_zero()
             else contextlib.nullcontext(),
             self._restored_files,
@@ -143,11 +143,11 @@ class DetCallback(TrainerCallback):
         if isinstance(asked_for, str | os.PathLike) and self.context.distributed.rank == 0:
             logger.warning("The run has a checkpoint of its own, so %s is not loaded.", asked_for)
         if trainer.args.load_best_model_at_end:
-            self._bring_back_best(json.loads((folder / _STATE_FILE).read_bytes()), trainer.args)
+            self._download_best(json.loads((folder / _STATE_FILE).read_bytes()), trainer.args)
         return str(folder)
 
-    def _bring_back_best(self, state: dict[str, Any], args: Any) -> None:
-        """The trainer looks for its best checkpoint in `output_dir`, which may not have outlived the job."""
+    def _download_best(self, state: dict[str, Any], args: Any) -> None:
+        """Download the best checkpoint, which the trainer expects in `output_dir` even after a restart."""
         step = state.get("best_global_step")
         if step and (uuid := self._run.checkpoint_at(step, _is_state_file)):
             try:
@@ -239,7 +239,7 @@ class DetCallback(TrainerCallback):
 
 
 @contextlib.contextmanager
-def _occupying(output_dir: str) -> Iterator[None]:
+def _output_dir_lock(output_dir: str) -> Iterator[None]:
     """Warn if another live run writes there too, as the trials of a search easily do."""
     with contextlib.ExitStack() as stack:
         try:

@@ -40,6 +40,6 @@ def test_a_request_reaches_a_requeued_job_but_not_a_start_by_hand(storage, monke
     assert RunLog(open_store(), "job").state.attempts[0].stop_requested
     fail()
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert stops.StopLookout().is_asked(storage, "job", 2)
+    assert stops.StopRequestWatcher().is_asked(storage, "job", 2)
     monkeypatch.setenv("SLURM_JOB_ID", "8")
-    assert not stops.StopLookout().is_asked(storage, "job", 2)
+    assert not stops.StopRequestWatcher().is_asked(storage, "job", 2)

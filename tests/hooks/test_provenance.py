@@ -62,7 +62,7 @@ def test_a_slow_git_does_not_hold_the_exit(init, project, storage, tmp_path, mon
     slow.write_text('#!/bin/sh\ncase "$*" in *status*) exec sleep 600;; *) echo abc123;; esac\n')
     slow.chmod(0o755)
     monkeypatch.setenv("PATH", f"{slow.parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(provenance, "_GIT_PATIENCE", 600)
+    monkeypatch.setattr(provenance, "_GIT_TIMEOUT", 600)
     monkeypatch.chdir(project)
     with init():
         pass

@@ -112,7 +112,7 @@ class Backend(abc.ABC):
         """Record the outcome and stop the backend's threads. Every listener runs, even after an error."""
         with contextlib.ExitStack() as stack:
             for listener in reversed(self._end_listeners):
-                stack.push(functools.partial(_tell, listener, ending))
+                stack.push(functools.partial(_call_end_listener, listener, ending))
             self._close(ending)
 
     def open_log(self) -> RunLog:
@@ -133,7 +133,7 @@ class Backend(abc.ABC):
     def _close(self, ending: Ending) -> None: ...
 
 
-def _tell(
+def _call_end_listener(
     listener: EndListener, ending: Ending, _kind: object, error: BaseException | None, _: object
 ) -> None:
     listener(ending, error)

@@ -153,7 +153,7 @@ def check_deletable(catalog: Catalog, uuid: str) -> None:
 
 def _log_without_live_save(catalog: Catalog, run: str, uuid: str) -> RunLog:
     log = catalog.log(run)
-    if uuid in log.state.intents and uuid not in log.state.debris():
+    if uuid in log.state.intents and uuid not in log.state.orphaned_saves():
         raise errors.Error(f"Checkpoint {uuid} is not committed: run {run!r} may still be writing it.")
     return log
 

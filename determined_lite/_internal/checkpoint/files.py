@@ -94,7 +94,9 @@ class FileWriter:
                 with staging.keeping_on_failure(folder, until="the run's next start" if in_storage else ""):
                     # The block may have added to the metadata, and reported metrics.
                     transaction.pending = self._pending(metadata)._replace(uuid=uuid)
-                    transaction.write(self._seal(folder) if in_storage else self._upload_staged(uuid, folder))
+                    transaction.write(
+                        self._finish_in_place(folder) if in_storage else self._upload_staged(uuid, folder)
+                    )
                     transaction.commit()
                 if not in_storage and self._local.rank == 0:
                     staging.discard(folder)
@@ -130,7 +132,7 @@ class FileWriter:
                     raise
             raise
 
-    def _seal(self, folder: pathlib.Path) -> WriteStep:
+    def _finish_in_place(self, folder: pathlib.Path) -> WriteStep:
         self._group.run_on_chief(self._call, lambda: transfer.replace_links(folder))
         mine = self._my_share(self._scan_written(folder), origin=0)
         return lambda: transfer.seal(folder, mine)

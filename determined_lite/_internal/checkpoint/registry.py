@@ -6,9 +6,9 @@ master.
 
 import contextlib
 import logging
-import uuid as uuids
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import delete
@@ -58,7 +58,7 @@ class CheckpointRegistry:
 
     def new(self, kind: Kind, metadata: object) -> PendingCheckpoint:
         """Check and copy the metadata, and choose an id. This does not touch storage."""
-        return PendingCheckpoint(str(uuids.uuid4()), kind, checked_metadata(metadata), self._position())
+        return PendingCheckpoint(str(uuid4()), kind, checked_metadata(metadata), self._position())
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
         """Record that files are about to be written, so that they can be found and removed after a crash."""

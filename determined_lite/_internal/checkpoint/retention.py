@@ -149,9 +149,9 @@ class Retention:
 
     def start(self) -> None:
         with self._log.lock:
-            debris = self._log.state.debris()
-        if debris:
-            logger.warning("Removing what an interrupted save left behind: %s", ", ".join(debris))
+            orphaned = self._log.state.orphaned_saves()
+        if orphaned:
+            logger.warning("Removing what an interrupted save left behind: %s", ", ".join(orphaned))
         self._thread.start()
         self._thread.wake()
 
@@ -199,11 +199,13 @@ class Retention:
             deleting = list(log.state.deleting)
             # Leave this attempt's failed saves. They may be the only copy, and the error message points to
             # them.
-            debris = [uuid for uuid in log.state.debris() if log.state.intents[uuid] < self._attempt.number]
+            orphaned = [
+                uuid for uuid in log.state.orphaned_saves() if log.state.intents[uuid] < self._attempt.number
+            ]
         try:
             delete.purge(log, deleting, self._holds)
         finally:
-            delete.sweep(log, debris)
+            delete.sweep(log, orphaned)
 
     def _warn_if_unscored(self, state: RunState, *, least: int) -> None:
         if self._keep is None or self._warned_of_metric or len(state.checkpoints) < least:

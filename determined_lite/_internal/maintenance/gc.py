@@ -20,7 +20,7 @@ from determined_lite._internal.storage.store import UnfinishedWrite
 logger = logging.getLogger(__name__)
 
 # A temporary file must be this old to be deleted, because another process may still be writing it.
-_SETTLING_SECONDS = 5.0
+_WRITE_SECONDS = 5.0
 _PURGED_AT_ONCE = 16
 
 
@@ -50,7 +50,7 @@ def carry_out(plan: Plan) -> Outcome:
     for_each_run(_Collector.fence)
     for_each_run(_Collector.collect)
     try:
-        _let_settle(plan, plan.shared)
+        _wait_for_writes(plan, plan.shared)
         for write in plan.shared:
             write.discard()
             outcome.deleted.append(Item(None, gc_plan.TEMPORARY, write.key, write.size))
@@ -59,11 +59,11 @@ def carry_out(plan: Plan) -> Outcome:
     return outcome
 
 
-def _let_settle(plan: Plan, writes: Sequence[UnfinishedWrite]) -> None:
+def _wait_for_writes(plan: Plan, writes: Sequence[UnfinishedWrite]) -> None:
     """Wait until any write that was in progress when the plan was made has had time to finish."""
     if writes:
         age = max(time.time() - max(write.modified for write in writes), time.monotonic() - plan.made)
-        time.sleep(max(_SETTLING_SECONDS - age, 0))
+        time.sleep(max(_WRITE_SECONDS - age, 0))
 
 
 class _Collector:
@@ -78,15 +78,15 @@ class _Collector:
     def fence(self) -> None:
         run = self._run
         removes = bool(run.ids(gc_plan.WHOLE_RUN)) and run.state.removing is None
-        is_silent = (removes or run.garbage.doubtful) and self._stays_silent()
+        is_dead = (removes or run.garbage.doubtful) and self._confirm_dead()
         self._log = lookup.open_for_writing(self._plan.store, self.name)
         if removes:
-            if not (is_silent and self._log.begin_removal(self._is_as_planned)):
+            if not (is_dead and self._log.begin_removal(self._is_as_planned)):
                 raise errors.RunInUse("It has changed since the plan was made, so it is not removed.")
-        elif is_silent:
+        elif is_dead:
             self._log.abandon(set(run.garbage.doubtful))
 
-    def _stays_silent(self) -> bool:
+    def _confirm_dead(self) -> bool:
         """Confirm that the run is dead by watching its heartbeat. The plan only compared clocks."""
         if gc_plan.is_quiet(self._run.state):
             return True
@@ -119,10 +119,10 @@ class _Collector:
             gone = planned.difference(log.state.checkpoints, log.state.deleting)
             self._report(gone, gc_plan.CHECKPOINT, gc_plan.HALF_DELETED)
 
-        dead = set(self._garbage(log.state).drafts)
-        drafts = [uuid for uuid in run.ids(gc_plan.UNFINISHED_SAVE) if uuid in dead]
-        delete.sweep(log, drafts)
-        self._report(set(drafts), gc_plan.UNFINISHED_SAVE)
+        dead = set(self._garbage(log.state).orphaned)
+        orphaned = [uuid for uuid in run.ids(gc_plan.UNFINISHED_SAVE) if uuid in dead]
+        delete.sweep(log, orphaned)
+        self._report(set(orphaned), gc_plan.UNFINISHED_SAVE)
 
         if run.ids(gc_plan.WHOLE_RUN):
             gc_removal.finish_removal(log, self.name)
@@ -144,7 +144,7 @@ class _Collector:
 
     def _discard_temporaries(self) -> None:
         writes = self._run.temporaries
-        _let_settle(self._plan, writes)
+        _wait_for_writes(self._plan, writes)
         self._log.refresh()
         if self._has_same_attempts(self._log.state) or not self._log.state.attempts:
             for write in writes:

@@ -146,7 +146,7 @@ def _checkpoint_items(plan: Plan, name: str, log: RunLog, garbage: Garbage) -> l
     commits = [state.checkpoints[uuid] for uuid in garbage.unwanted]
     items = [Item(name, CHECKPOINT, commit.uuid, commit.size, commit.step) for commit in commits]
     items += [Item(name, HALF_DELETED, uuid, sum(_sizes(store, uuid))) for uuid in garbage.deleting]
-    for uuid in garbage.drafts + garbage.doubtful:
+    for uuid in garbage.orphaned + garbage.doubtful:
         sizes, stage = [*_sizes(store, uuid)], _stage(store, uuid)
         if uuid in state.intents or ((sizes or stage not in (None, "deleted")) and delete.is_own(log, uuid)):
             items.append(Item(name, UNFINISHED_SAVE, uuid, sum(sizes)))

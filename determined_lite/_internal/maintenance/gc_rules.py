@@ -23,7 +23,7 @@ class Garbage(NamedTuple):
 
     unwanted: list[str]  # committed; their deletion has yet to be logged
     deleting: list[str]  # their deletion is logged
-    drafts: list[str]  # saves that can never be committed
+    orphaned: list[str]  # saves that can never be committed
     doubtful: list[str]  # saves of an attempt that seems lost, which must be abandoned first
     spared: dict[str, list[str]]  # checkpoints that a removal must keep, each with its pins
 
@@ -37,10 +37,10 @@ def garbage(
     unwanted = deletable(state, proposed, is_pinned=pin_test(options, is_removal, is_gone))
     pinned = state.checkpoints.keys() - unwanted if is_removal else set()
     spared = {uuid: binding_pins(state.checkpoints[uuid], is_gone) for uuid in proposed if uuid in pinned}
-    debris = state.debris()
+    orphaned = state.orphaned_saves()
     abandoned = [uuid for uuid in state.abandoned if uuid not in state.checkpoints]
-    doubtful = [uuid for uuid in state.intents if uuid not in debris] if seems_lost else []
-    return Garbage(unwanted, list(state.deleting), debris + abandoned, doubtful, spared)
+    doubtful = [uuid for uuid in state.intents if uuid not in orphaned] if seems_lost else []
+    return Garbage(unwanted, list(state.deleting), orphaned + abandoned, doubtful, spared)
 
 
 def expired(state: RunState, keep: retention.Keep | None) -> list[str]:

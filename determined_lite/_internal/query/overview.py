@@ -96,7 +96,7 @@ def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
     attempts, state = Run(name, log).attempts, log.state
     starts = [(entry.base and entry.base.step) or 0 for entry in state.attempts]
 
-    def stint(index: int) -> AttemptSummary:
+    def summarize(index: int) -> AttemptSummary:
         entry = state.attempts[index]
         summary = _summary(log, name, entry)
         # A killed attempt's heartbeat can be some seconds older than its last stored metrics.
@@ -123,7 +123,7 @@ def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
             save_seconds=summary.get("save_seconds"),
         )
 
-    return lookup.for_each(log.store, stint, range(len(attempts)))
+    return lookup.for_each(log.store, summarize, range(len(attempts)))
 
 
 def _summary(log: RunLog, name: str, entry: AttemptEntry) -> dict[str, Any]:

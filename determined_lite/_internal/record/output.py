@@ -18,7 +18,7 @@ CHUNK = 64 << 10
 _MOST_WAITING = 4 << 20
 _FIRST_ALLOWANCE = 64 << 20
 _ALLOWANCE_PER_SECOND = 4 << 10
-_LAST_WORDS = 256 << 10
+_FINAL_ALLOWANCE = 256 << 10
 
 
 def _folder(run: str, attempt: int) -> str:
@@ -72,7 +72,7 @@ class OutputWriter:
             self._store_rest()
 
     def close(self, buffer: OutputBuffer) -> None:
-        self.flush(buffer, _LAST_WORDS)
+        self.flush(buffer, _FINAL_ALLOWANCE)
         self._store.put(f"{self._prefix}/end", b"")
 
     def _store_rest(self) -> None:

@@ -20,9 +20,9 @@ from determined_lite.constants import VERSION
 logger = logging.getLogger(__name__)
 
 # These timeouts are in seconds. `git status` is slow in a large repository, and must not delay exit.
-_GIT_PATIENCE = 20.0
-_GIT_PATIENCE_AT_EXIT = 0.25
-_STORAGE_PATIENCE_AT_EXIT = 5.0
+_GIT_TIMEOUT = 20.0
+_GIT_TIMEOUT_AT_EXIT = 0.25
+_STORAGE_TIMEOUT_AT_EXIT = 5.0
 
 
 def _key(run: str, attempt: int) -> str:
@@ -56,7 +56,7 @@ class ProvenanceWriter:
     def __init__(self, store: ObjectStore, run: str, attempt: int, hparams: dict[str, Any]) -> None:
         self._store = store
         self._key = _key(run, attempt)
-        self._git_deadline = time.monotonic() + _GIT_PATIENCE
+        self._git_deadline = time.monotonic() + _GIT_TIMEOUT
         # These three are read at once, because the script may change them.
         self._hparams = for_record(hparams)
         self._directory = _working_directory()
@@ -65,8 +65,8 @@ class ProvenanceWriter:
         self._thread.start()
 
     def finish(self) -> None:
-        self._git_deadline = min(self._git_deadline, time.monotonic() + _GIT_PATIENCE_AT_EXIT)
-        self._thread.join(_STORAGE_PATIENCE_AT_EXIT)
+        self._git_deadline = min(self._git_deadline, time.monotonic() + _GIT_TIMEOUT_AT_EXIT)
+        self._thread.join(_STORAGE_TIMEOUT_AT_EXIT)
 
     def _write(self) -> None:
         system = os.uname()

@@ -74,7 +74,7 @@ class _Link:
         finally:
             unsent = self.close()
             if unsent or self.outbox.refused:
-                self._set_aside([*self.outbox.refused, *unsent], store)
+                self._store_unsent([*self.outbox.refused, *unsent], store)
         if unsent:  # Exit code 0 would tell the master that no report is missing.
             raise MasterNotFoundException(f"{len(unsent)} report(s) never reached the master.")
 
@@ -84,12 +84,12 @@ class _Link:
         self.session.close()
         return self.outbox.close()
 
-    def _set_aside(self, letters: list[PendingRequest], store: ObjectStore) -> None:
+    def _store_unsent(self, requests: list[PendingRequest], store: ObjectStore) -> None:
         key = f"{layout.UNSENT}/{self._info.run_name}.{self._info.attempt}.{os.urandom(4).hex()}.jsonl"
-        lines = (encode({"path": f"/api/v1{letter.path}", "body": letter.body}) for letter in letters)
+        lines = (encode({"path": f"/api/v1{request.path}", "body": request.body}) for request in requests)
         store.put(key, b"\n".join(lines) + b"\n")
         logger.error(
-            "%d report(s) did not reach the master, and are kept in %s/%s", len(letters), store.url, key
+            "%d report(s) did not reach the master, and are kept in %s/%s", len(requests), store.url, key
         )
 
 
@@ -154,7 +154,7 @@ class _TrialBackend(Backend):
         points = self.registry.resume_points
 
         def begin() -> _Decision:
-            _say_what_cannot_apply(options, trial._config)
+            _warn_of_ignored_options(options, trial._config)
             if configured is not None:
                 events_store.make_public_root()  # All the cluster's users write there.
             events_store.share_folders([sync_path.parents[2].as_posix()])
@@ -204,7 +204,7 @@ def _register(session: Session, trial_id: int, storage: dict[str, Any]) -> int |
     return reply.get("storageId")
 
 
-def _say_what_cannot_apply(options: Options, config: dict[str, Any]) -> None:
+def _warn_of_ignored_options(options: Options, config: dict[str, Any]) -> None:
     given = {
         "run": options.run is not None,
         "resume": options.resume != "auto",

@@ -104,7 +104,7 @@ class MasterResumePoints(ResumePoints):
         return reply.get("checkpoints")
 
     def _was_deleted_earlier(self, uuid: str) -> bool:
-        """The process that deleted it may have died before it told the master."""
+        """Check storage, because the process that deleted it may have died before telling the master."""
         with contextlib.suppress(errors.RecordCorrupt):
             manifest = read_manifest(self.reader.catalog.store, uuid)
             return uuid not in self.deleted and manifest is not None and manifest.stage == "deleted"

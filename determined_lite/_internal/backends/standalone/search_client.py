@@ -63,14 +63,14 @@ class TrialSearchClient:
         """
         trial = self._log.trial
         self._note_value(best)
-        if trial.stopped_at is not None and (self._has_lost() or trial.stopped_at <= (step or 0)):
+        if trial.stopped_at is not None and (self._was_pruned() or trial.stopped_at <= (step or 0)):
             self._interruptions.request_stop(StopReason.SEARCH)
         self._publishing.start()
 
     def stop(self, *, completed: bool) -> None:
         self._publishing.stop()
         if completed:
-            self._settle(self._last)
+            self._finish_step(self._last)
             if self._names and not self._has_value:
                 self._warn_of_missing("metric", self._plan.metric, "Such trials rank last.")
         with contextlib.suppress(errors.Superseded):
@@ -102,13 +102,13 @@ class TrialSearchClient:
         if not self._log.rungs or self._loops_over_rungs:
             return
         if earlier.step != step and (earlier.time is None or value is None):
-            self._settle(earlier)
+            self._finish_step(earlier)
         if now.time is not None and value is not None:
-            self._judge(now.time, step, value)
-        if self._has_lost() or (now.time or 0) >= self._log.rungs[-1]:
+            self._enter_rungs(now.time, step, value)
+        if self._was_pruned() or (now.time or 0) >= self._log.rungs[-1]:
             self._interruptions.request_stop(StopReason.SEARCH)
 
-    def _settle(self, validation: _Validation) -> None:
+    def _finish_step(self, validation: _Validation) -> None:
         """Handle a step that will get no more reports, and warn about the metrics that it lacks."""
         if validation.step < 0 or not self._log.rungs or self._loops_over_rungs:
             return
@@ -117,7 +117,7 @@ class TrialSearchClient:
         elif self._log.is_due(validation.time):
             if validation.value is None:
                 self._warn_of_missing("metric", self._plan.metric, "Such trials rank last.")
-            self._judge(validation.time, validation.step, validation.value)
+            self._enter_rungs(validation.time, validation.step, validation.value)
 
     def _warn_of_missing(self, key: str, name: str | None, consequence: str) -> None:
         reported = ", ".join(map(repr, sorted(self._names)[:20])) or "nothing"
@@ -133,11 +133,11 @@ class TrialSearchClient:
             if self._plan.score(value) < self._plan.score(self._best):
                 self._best = value
 
-    def _has_lost(self) -> bool:
+    def _was_pruned(self) -> bool:
         trial = self._log.trial
         return trial.stopped_at is not None and len(trial.scores) < len(self._log.rungs)
 
-    def _judge(self, time: float, step: int, value: float | None) -> None:
+    def _enter_rungs(self, time: float, step: int, value: float | None) -> None:
         try:
             self._log.enter_rungs(time, step, value, self._best)
         except errors.StorageError as error:
@@ -162,7 +162,7 @@ class TrialSearchClient:
         for length in sorted(set(lower) - {top}):
             if self._log.is_due(length):
                 yield length
-        if not self._has_lost():
+        if not self._was_pruned():
             yield top
 
     def report_operation_progress(self, done: float, length: int) -> None:
@@ -178,4 +178,4 @@ class TrialSearchClient:
             return
         self._note_value(metric)
         self.report_operation_progress(length, length)
-        self._judge(length, max(self._reports.last_step or 0, self._last.step), metric)
+        self._enter_rungs(length, max(self._reports.last_step or 0, self._last.step), metric)

@@ -9,8 +9,8 @@ from determined_lite._internal.backends.standalone.reports import FollowerReport
 from determined_lite._internal.backends.standalone.search_client import TrialSearchClient
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import MetricRow
-from determined_lite._internal.record.runs import hparams as runs_hparams
 from determined_lite._internal.record.runs.attempt import Attempt
+from determined_lite._internal.record.runs.hparams import merge
 from determined_lite._internal.search import names
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from determined_lite._internal.stopping.interruptions import Interruptions
@@ -56,7 +56,7 @@ class SearchTrial:
     def overridden(self, options: Options) -> Options:
         spec = self.spec
         return options._replace(
-            hparams=runs_hparams.merge(options.hparams, spec.hparams),
+            hparams=merge(options.hparams, spec.hparams),
             # An interrupted trial must resume even if the script's defaults were edited.
             allow_changed_hparams=True,
             # A second claim means that the search already found the previous worker dead.

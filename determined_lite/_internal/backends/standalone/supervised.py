@@ -43,11 +43,11 @@ class _Answer(NamedTuple):
     checkpoint: str | None
 
 
-class _Known:
+class _InfoCache:
     """Holds the `ClusterInfo` that this process has given to the script."""
 
     info: ClusterInfo | None = None
-    forecast: ClusterInfo | None = None
+    predicted: ClusterInfo | None = None
     early_answer: _Answer | None = None
 
 
@@ -118,7 +118,7 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
 def _claim_named(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
     assert request.name is not None
     state = RunLog(store, request.name).state
-    answer = _Known.early_answer
+    answer = _InfoCache.early_answer
     if answer and answer[:2] != (store.url, request.name) and (answer.checkpoint or state.checkpoints):
         launch_config.report("correction", run=request.name, storage=location_text(store))
         raise SystemExit(
@@ -138,10 +138,10 @@ def report_held(launch_config: LaunchConfig, store: ObjectStore, run: str, attem
 
 def attach(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> None:
     """Let `get_cluster_info()` describe `backend`, and tell the supervisor how it ends."""
-    if _Known.forecast is not None:
+    if _InfoCache.predicted is not None:
         # Update the predicted info in place, because the script may still refer to it.
-        vars(_Known.forecast).update(vars(backend.info))
-    _Known.info, _Known.forecast, _Known.early_answer = backend.info, None, None
+        vars(_InfoCache.predicted).update(vars(backend.info))
+    _InfoCache.info, _InfoCache.predicted, _InfoCache.early_answer = backend.info, None, None
 
     def report_end(ending: Ending, error: BaseException | None) -> None:
         if isinstance(error, errors.Superseded):
@@ -158,12 +158,12 @@ def attach(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> 
 
 def cluster_info() -> ClusterInfo | None:
     """Return `ctx.info`, or a prediction of it before `core.init()`. Return None if unsupervised."""
-    if _Known.info is None and (launch_config := LaunchConfig.received()):
-        _Known.info = _Known.forecast = _forecast(launch_config)
-    return _Known.info
+    if _InfoCache.info is None and (launch_config := LaunchConfig.received()):
+        _InfoCache.info = _InfoCache.predicted = _predict_info(launch_config)
+    return _InfoCache.info
 
 
-def _forecast(launch_config: LaunchConfig) -> ClusterInfo:
+def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
     held = next(iter(launch_config.read_reports().held), None)  # The chief may already have claimed the run.
     store = open_store(held.storage if held else launch_config.storage or launch_config.known_storage)
     name = (
@@ -181,12 +181,12 @@ def _forecast(launch_config: LaunchConfig) -> ClusterInfo:
             found = ResumePoints(reader, [commit.uuid for commit in candidates(log.state)]).latest()
         finally:
             reader.forget()
-        _Known.early_answer = _Answer(store.url, run, found)
+        _InfoCache.early_answer = _Answer(store.url, run, found)
         return found or (trial.spec.warm_start if trial else None)
 
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     machines = int(os.environ.get("GROUP_WORLD_SIZE") or 1)
-    forecast = ClusterInfo(
+    predicted = ClusterInfo(
         cluster_id=layout.CLUSTER_ID,
         task_id=run,
         allocation_id=f"{run}.{attempt}",
@@ -204,5 +204,5 @@ def _forecast(launch_config: LaunchConfig) -> ClusterInfo:
         _find_latest_checkpoint=find_latest_checkpoint,
     )
     if trial:
-        forecast = trial.described(forecast, trial.spec.hparams, run_number(trial.spec.experiment))
-    return forecast
+        predicted = trial.described(predicted, trial.spec.hparams, run_number(trial.spec.experiment))
+    return predicted

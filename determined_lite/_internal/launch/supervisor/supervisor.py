@@ -29,7 +29,7 @@ from determined_lite._internal.launch.supervisor.processes import ProcessTree
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 from determined_lite._internal.record.runs.launches import launch_identity
-from determined_lite._internal.record.runs.stops import StopLookout
+from determined_lite._internal.record.runs.stops import StopRequestWatcher
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none
@@ -60,7 +60,7 @@ class Supervisor:
         self._requests = StopRequests()
         self._interrupts = 0
         self._launch_config = first_orders(job)
-        self._lookout, self._looking = StopLookout(), threading.Lock()
+        self._lookout, self._looking = StopRequestWatcher(), threading.Lock()
         self._last_held: AttemptRef | None = None
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:

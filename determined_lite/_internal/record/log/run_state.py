@@ -81,7 +81,7 @@ class RunState:
     def can_resume(self) -> bool:
         return any(not commit.partial for commit in self.checkpoints.values())
 
-    def debris(self) -> list[str]:
+    def orphaned_saves(self) -> list[str]:
         """Unfinished saves that can never be committed, because their attempt is over."""
         count = len(self.attempts)
         return [uuid for uuid, number in self.intents.items() if number < count or self.attempts[-1].end]

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 UNREADABLE = (errors.RecordCorrupt, errors.NewerFormat)
 
-_THREAD_NAME = "det-lite: side by side"
+_THREAD_NAME = "det-lite: parallel requests"
 
 
 def for_each(store: ObjectStore, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

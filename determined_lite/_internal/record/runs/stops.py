@@ -5,7 +5,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 
 
-class StopLookout:
+class StopRequestWatcher:
     """Finds stop requests that the script misses because it crashed, hangs or never checks for them."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from determined_lite._internal.state import arrays, tree
 from determined_lite._internal.state.file_format import TensorRecord
 from determined_lite._internal.state.handlers.restore import (
     CONTAINERS,
-    WAY_OUT,
+    MISMATCH_ADVICE,
     Restore,
     dtype_of,
     kind_of,
@@ -35,7 +35,7 @@ class PlainRestore(Restore):
 
     def _plan(self) -> list[TensorLoad]:
         self._check_kind((), self.target, self.saved.preview)
-        advice = f"{WAY_OUT} Inside a dict or list, a tensor whose shape varies can start as None."
+        advice = f"{MISMATCH_ADVICE} Inside a dict or list, a tensor whose shape varies can start as None."
         loads: dict[tuple[TensorRecord, int | None], TensorLoad] = {}
         keys = []
         for tensor in self.saved.tensors:

@@ -14,7 +14,7 @@ from determined_lite._internal.state.saved import SavedEntry, SavedTensor, Tenso
 from determined_lite._internal.state.tree import Path
 
 CONTAINERS = (dict, list, set, collections.deque)
-WAY_OUT = "Build it as the saving script did, or start a new run and take what fits with warm_start."
+MISMATCH_ADVICE = "Build it as the saving script did, or start a new run and take what fits with warm_start."
 
 
 class Aliases:
@@ -74,7 +74,9 @@ class Restore(abc.ABC):
                 loads[tensor.record] = TensorLoad(self.saved, tensor, like=like)
         return [loads[tensor.record] for tensor in self.saved.tensors]
 
-    def _mismatch(self, path: Path, here: str, there: str, advice: str = WAY_OUT) -> errors.StateMismatch:
+    def _mismatch(
+        self, path: Path, here: str, there: str, advice: str = MISMATCH_ADVICE
+    ) -> errors.StateMismatch:
         return errors.StateMismatch(
             f"{tree.show((self.saved.name, *path))} {here}, but checkpoint {self.saved.reader.name} "
             f"{there}. {advice}"
@@ -82,11 +84,11 @@ class Restore(abc.ABC):
 
     def _claim(self, live: Any, saved: SavedTensor, *, required: bool) -> bool:
         """Whether `saved` can be loaded into `live` without overwriting another value of the state."""
-        rival = self._aliases.claim(live, saved.record, (self.saved.name, *saved.path))
-        if rival and required:
-            here = f"shares its memory with {tree.show(rival)}"
+        other = self._aliases.claim(live, saved.record, (self.saved.name, *saved.path))
+        if other and required:
+            here = f"shares its memory with {tree.show(other)}"
             raise self._mismatch(saved.path, here, "holds the two apart", "Give each a tensor of its own.")
-        return rival is None
+        return other is None
 
     def _check_class(self) -> None:
         live, saved = class_name(self.target), self.saved.content.get("class")
@@ -97,7 +99,9 @@ class Restore(abc.ABC):
         if kind_of(live) != kind_of(saved):
             raise self._mismatch(path, f"needs {kind_of(live)}", f"holds {kind_of(saved)} there")
 
-    def _check_tensor(self, live: Any, saved: SavedTensor, *, dtype: bool, advice: str = WAY_OUT) -> None:
+    def _check_tensor(
+        self, live: Any, saved: SavedTensor, *, dtype: bool, advice: str = MISMATCH_ADVICE
+    ) -> None:
         self._check_kind(saved.path, live, saved)
         if live.shape != saved.shape:
             raise self._mismatch(saved.path, f"has shape {tuple(live.shape)}", f"has {saved.shape}", advice)
