@@ -201,7 +201,7 @@ class RunReports(FollowerReports, RunMetrics):
             # Training has already reported a step, and a TensorBoard restart marker now would hide it.
             return []
         rows = self._rows_near(base) if base else []
-        # Prefer the last training step, because the checkpoint's step may be missing or count epochs.
+        # Consider the last training step too, because the checkpoint's step may be missing or count epochs.
         steps = [row.steps_completed for row in rows if row.group == TRAINING][-1:]
         if base and base.step is not None:
             steps.append(base.step)

@@ -59,7 +59,7 @@ class TrialSearchClient:
     def start(self, step: int | None, best: float | None) -> None:
         """Start publishing, and repeat any stop that the search decided before a restart.
 
-        A trial that reached the last rung first retrains from `step` up to where it stopped.
+        A trial that has passed every rung is stopped only once it has retrained the steps after `step`.
         """
         trial = self._log.trial
         self._note_value(best)
