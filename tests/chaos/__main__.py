@@ -28,7 +28,7 @@ def parse_arguments():
 
 
 def enter_mount_namespace():
-    """So that nobody else sees our tmpfs, and it goes when we do."""
+    """Restart in a private mount namespace, so that our tmpfs is hidden from others and freed at exit."""
     if _INSIDE not in os.environ:
         clean = {name: value for name, value in os.environ.items() if not name.startswith(_AMBIENT)}
         unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
@@ -36,75 +36,77 @@ def enter_mount_namespace():
         os.execvpe(command[0], command, {**clean, **OFFLINE_ENVIRONMENT, _INSIDE: "1"})
 
 
-def inject(arena, options):
+def inject(harness, options):
     from tests.chaos import faults
 
     plan = random.Random(options.seed)
-    names = faults.deal(options.kinds or list(faults.KINDS), options.faults, plan)
+    names = faults.shuffled_rounds(options.kinds or list(faults.KINDS), options.faults, plan)
     count = min(options.supervised, options.faults)
     first = plan.randint(0, options.faults - count)
     for number, name in enumerate(names):
         draw = random.Random(plan.random())
-        arena.supervise = first <= number < first + count
-        if arena.job and arena.job.is_supervised != arena.supervise:
-            arena.kill_job()
-            arena.see_out(arena.job)
-        # Without this wait, the fault meets a start, a resume, or the aftermath of the last fault.
+        harness.supervise = first <= number < first + count
+        if harness.job and harness.job.is_supervised != harness.supervise:
+            harness.kill_job()
+            harness.wait_for_exit(harness.job)
+        # Without this wait, the fault hits a start, a resume, or the recovery from the last fault.
         if draw.random() < 0.65 or number == first:
-            arena.run_to_next_save()
-        arena.run_for(draw.uniform(0.01, 0.4))
-        arena.tell(f"FAULT {number + 1}: {name}, at step {max((c.step for c in arena.saves()), default=0)}")
-        faults.KINDS[name](arena, draw)
+            harness.run_to_next_save()
+        harness.run_for(draw.uniform(0.01, 0.4))
+        step = max((commit.step for commit in harness.saves()), default=0)
+        harness.note(f"FAULT {number + 1}: {name}, at step {step}")
+        faults.KINDS[name](harness, draw)
         print(".", end="", flush=True)
     print("", ", ".join(f"{n} {name}" for name, n in sorted(collections.Counter(names).items())), flush=True)
 
 
-def finish(arena):
+def finish(harness):
     """Give the job its last step, let it complete, and collect the garbage."""
-    arena.supervise = False
-    arena.run_to_next_save()
-    arena.kill_job()
-    arena.see_out(arena.job)
-    last_step = max(commit.step for commit in arena.state.checkpoints.values()) + 20
-    (arena.folder / "last-step").write_text(str(last_step))
-    arena.start_job()
-    assert arena.see_out(arena.job) == [0, 0] and arena.state.completed, "the last start did not complete"
-    arena.start_gc()
-    assert arena.see_out(arena.collector) == [0], "the last gc failed"
+    harness.supervise = False
+    harness.run_to_next_save()
+    harness.kill_job()
+    harness.wait_for_exit(harness.job)
+    last_step = max(commit.step for commit in harness.state.checkpoints.values()) + 20
+    (harness.folder / "last-step").write_text(str(last_step))
+    harness.start_job()
+    assert harness.wait_for_exit(harness.job) == [0, 0] and harness.state.completed, (
+        "the last start did not complete"
+    )
+    harness.start_gc()
+    assert harness.wait_for_exit(harness.collector) == [0], "the last gc failed"
     return last_step
 
 
 def run(folder, options):
-    """Returns the complaints."""
+    """Run the job through the faults, and return the invariants that it broke."""
     from determined_lite import testing
-    from tests.chaos import job, places, starts, verdict
-    from tests.chaos.arena import Arena
+    from tests.chaos import invariants, job, places, starts
+    from tests.chaos.harness import Harness
 
     starts.preload()
     with contextlib.ExitStack() as stack:
         disk = stack.enter_context(places.Disk(folder / "disk"))
         place = places.PLACES[options.storage](stack, disk)
-        arena = stack.enter_context(Arena(folder, place, disk.path / "staging"))
+        harness = stack.enter_context(Harness(folder, place, disk.path / "staging"))
         try:
-            inject(arena, options)
-            last_step = finish(arena)
+            inject(harness, options)
+            last_step = finish(harness)
             (losses, first), (_, second) = testing.run_ranks(job.undisturbed, 2, last_step, timeout=600)
-            complaints = [
-                *verdict.weights(arena, [first, second]),
-                *verdict.metrics(arena, losses),
-                *verdict.log(arena),
-                *verdict.debris(arena),
+            problems = [
+                *invariants.weights(harness, [first, second]),
+                *invariants.metrics(harness, losses),
+                *invariants.log(harness),
+                *invariants.leftovers(harness),
             ]
-            print(
-                f"{last_step} steps in {len(arena.state.attempts)} attempts, {arena.log.length} log entries"
-            )
+            attempts = len(harness.state.attempts)
+            print(f"{last_step} steps in {attempts} attempts, {harness.log.length} log entries")
         except AssertionError as error:
-            complaints = [str(error)]
-        for key in place.keys() if complaints else ():
+            problems = [str(error)]
+        for key in place.keys() if problems else ():
             with contextlib.suppress(OSError):
                 (folder / "storage" / key).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "storage" / key).write_bytes(place.read(key))
-        return complaints
+        return problems
 
 
 def main():
@@ -112,8 +114,8 @@ def main():
     enter_mount_namespace()
     folder, began = pathlib.Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
     print(f"Seed {options.seed}, on {options.storage}. The story is in {folder}/story.txt", flush=True)
-    if complaints := run(folder, options):
-        sys.exit("\n".join(["FAILED", *complaints, f"The story and a copy of the storage stay in {folder}"]))
+    if problems := run(folder, options):
+        sys.exit("\n".join(["FAILED", *problems, f"The story and a copy of the storage stay in {folder}"]))
     shutil.rmtree(folder)
     print(f"Survived {options.faults} faults in {time.monotonic() - began:.0f} s")
 

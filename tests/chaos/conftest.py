@@ -9,7 +9,7 @@ from tests.support.processes import run_script
 
 @pytest.fixture(scope="session")
 def sample_storage(tmp_path_factory):
-    """Read it, or copy it."""
+    """The sample is shared by all tests, so copy it before changing it."""
     folder = tmp_path_factory.mktemp("sample")
     root = pathlib.Path(__file__).parents[2]
     run_script(folder, "-m", "tests.chaos.sample", folder / "storage", env={"PYTHONPATH": root})

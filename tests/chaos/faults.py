@@ -1,4 +1,4 @@
-"""The faults. Each takes the arena and a random generator of its own."""
+"""The faults. Each takes the harness and a random generator of its own."""
 
 import signal
 import time
@@ -6,83 +6,83 @@ import time
 from tests.chaos import starts
 
 
-def _signal_any(arena, draw, signum):
-    processes = arena.job.processes()
-    collectors = arena.collector.processes() if arena.collector else []
+def _signal_any(harness, draw, signum):
+    processes = harness.job.processes()
+    collectors = harness.collector.processes() if harness.collector else []
     choices = [[process] for process in processes + collectors] + [processes]
     index = int(draw.random() * len(choices))
-    arena.tell(f"{signum.name} to choice {index} of {[[each.pid for each in c] for c in choices]}")
+    harness.note(f"{signum.name} to choice {index} of {[[each.pid for each in c] for c in choices]}")
     starts.send(choices[index], signum)
 
 
-def sigkill(arena, draw):
-    """To a rank, the supervisor, its guardian, torchrun, `gc`, or all of the job's at once."""
-    _signal_any(arena, draw, signal.SIGKILL)
+def sigkill(harness, draw):
+    """Kill a rank, the supervisor, its guardian, torchrun, `gc`, or all of the job's processes."""
+    _signal_any(harness, draw, signal.SIGKILL)
 
 
-def sigterm(arena, draw):
-    _signal_any(arena, draw, signal.SIGTERM)
-    if draw.random() < 0.3:  # The scheduler's patience ends during the last save.
+def sigterm(harness, draw):
+    _signal_any(harness, draw, signal.SIGTERM)
+    if draw.random() < 0.3:  # The scheduler's grace period ends during the last save.
         time.sleep(draw.uniform(0, 0.15))
-        arena.kill_job()
+        harness.kill_job()
 
 
-def freeze(arena, draw):
-    """The job stands still, a successor takes the run, and the old attempt wakes and has to leave."""
-    arena.run_to_next_save()
+def freeze(harness, draw):
+    """Suspend the job and let a new attempt take the run. The old attempt must exit when it continues."""
+    harness.run_to_next_save()
     time.sleep(draw.uniform(0, 0.1))
-    with arena.frozen() as old:
+    with harness.frozen() as old:
         if draw.random() < 0.3:
-            arena.start_gc()
-        attempts = len(arena.state.attempts)
-        arena.start_job()
-        arena.run_until(lambda: len(arena.state.attempts) > attempts, "a successor")
+            harness.start_gc()
+        attempts = len(harness.state.attempts)
+        harness.start_job()
+        harness.run_until(lambda: len(harness.state.attempts) > attempts, "a successor")
         if draw.random() < 0.5:
-            arena.run_to_next_save()
-    arena.see_out(old)
+            harness.run_to_next_save()
+    harness.wait_for_exit(old)
 
 
-def gc(arena, draw):
-    """It goes on beside the job and the next faults."""
-    arena.start_gc()
+def gc(harness, draw):
+    """Start `gc`, and leave it running alongside the job and the next faults."""
+    harness.start_gc()
     time.sleep(draw.uniform(0, 0.3))
 
 
-def _lasting(arena, draw, condition):
+def _lasting(harness, draw, condition):
     with condition:
-        arena.run_for(draw.uniform(0.1, 1.2))
-        if draw.random() < 0.25:  # with no chance to make up for what failed
-            arena.kill_job()
+        harness.run_for(draw.uniform(0.1, 1.2))
+        if draw.random() < 0.25:  # Kill the job before it can retry what failed.
+            harness.kill_job()
 
 
-def storage_errors(arena, draw):
-    _lasting(arena, draw, arena.place.failing(draw))
+def storage_errors(harness, draw):
+    _lasting(harness, draw, harness.place.failing(draw))
 
 
-def dropped_replies(arena, draw):
-    _lasting(arena, draw, arena.place.dropping(draw))
+def dropped_replies(harness, draw):
+    _lasting(harness, draw, harness.place.dropping(draw))
 
 
-def full_disk(arena, draw):
-    _lasting(arena, draw, arena.place.full(draw))
+def full_disk(harness, draw):
+    _lasting(harness, draw, harness.place.full(draw))
 
 
-def flipped_byte(arena, draw):
-    """In the newest checkpoint, while an older good one exists. Mostly the job must then resume."""
+def flipped_byte(harness, draw):
+    """Damage the newest checkpoint while an older good one exists, and usually force a resume."""
     while True:
-        with arena.frozen():
-            saves = [commit.uuid for commit in arena.saves()[:2]]
-            if len(saves) == 2 and arena.flipped.isdisjoint(saves):
-                key = draw.choice(arena.place.keys(saves[0]))
-                content = bytearray(arena.place.read(key))
+        with harness.frozen():
+            saves = [commit.uuid for commit in harness.saves()[:2]]
+            if len(saves) == 2 and harness.flipped.isdisjoint(saves):
+                key = draw.choice(harness.place.keys(saves[0]))
+                content = bytearray(harness.place.read(key))
                 content[int(draw.random() * len(content))] ^= 1 << draw.randrange(8)
-                arena.place.overwrite(key, bytes(content))
-                arena.flipped.add(saves[0])
-                arena.tell(f"flipped a byte of {key}")
+                harness.place.overwrite(key, bytes(content))
+                harness.flipped.add(saves[0])
+                harness.note(f"flipped a byte of {key}")
                 if draw.random() < 0.6:
-                    arena.kill_job()
+                    harness.kill_job()
                 return
-        arena.run_to_next_save()
+        harness.run_to_next_save()
 
 
 KINDS = {
@@ -91,9 +91,9 @@ KINDS = {
 }
 
 
-def deal(names, count, draw):
-    """Shuffled decks, so that a short run meets every kind too."""
-    dealt = []
-    while len(dealt) < count:
-        dealt += draw.sample(names, len(names))
-    return dealt[:count]
+def shuffled_rounds(names, count, draw):
+    """Use every kind once per round, so that even a short run includes them all."""
+    chosen = []
+    while len(chosen) < count:
+        chosen += draw.sample(names, len(names))
+    return chosen[:count]

@@ -25,7 +25,7 @@ def cases(usual):
 
 
 def garbled(content, draw):
-    """With a flipped bit, cut short, grown, zeroed or emptied."""
+    """Return `content` with a flipped bit, or cut short, grown, zeroed or emptied."""
     at = draw.randrange(len(content))
     flipped = content[:at] + bytes([content[at] ^ 1 << draw.randrange(8)]) + content[at + 1 :]
     zeroed = content[:at] + bytes(len(content) - at)
@@ -33,7 +33,7 @@ def garbled(content, draw):
 
 
 def reshaped(document, draw, wrong=()):
-    """A copy with one value replaced, removed or added, and words for that change."""
+    """Return a copy with one value replaced, removed or added, and a description of the change."""
     changed = parent = copy.deepcopy(document)
     path = []
     while True:
@@ -57,8 +57,8 @@ def body_of(path):
     return json.loads(path.read_bytes())["body"]
 
 
-def seal(path, body):
-    """Write a document of the record, with a right checksum."""
+def write_document(path, body):
+    """Write a document of the record with a valid checksum."""
     path.write_bytes(codec.encode(body))
 
 

@@ -1,4 +1,4 @@
-"""The training job that meets the faults: two ranks, with saves, sharded exports and retention.
+"""The training job that the faults hit. It has two ranks, saves, sharded exports and retention.
 
 Every start is the same command. It trains until the step in `CHAOS_FOLDER/last-step`, or for ever.
 """
@@ -36,7 +36,7 @@ def _with_peers():
 
 
 class Training:
-    """Momentum is written out, because torch.optim doubles the time that a start takes."""
+    """Implements momentum by hand, because torch.optim doubles the time that a start takes."""
 
     def __init__(self, rank):
         torch.manual_seed(0)
@@ -114,7 +114,7 @@ def _loop(ctx, rank, folder):
 def _export(path, training):
     try:
         path.write_text(training.fingerprint())
-    except OSError as error:  # The script's own write, so no fault of the library's.
+    except OSError as error:  # The script's own write failed, so this is not a library error.
         raise errors.StorageError(f"The export failed: {error}") from error
 
 

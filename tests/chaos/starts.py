@@ -53,7 +53,7 @@ class Forked:
         for process in self._ranks.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._processes.append(psutil.Process(process.pid))
-        self._bereaved = None
+        self._first_exit = None
 
     def processes(self):
         return [process for process in self._processes if _is_running(process)]
@@ -61,10 +61,10 @@ class Forked:
     def has_ended(self):
         alive = [rank for rank, process in enumerate(self._ranks.processes) if process.is_alive()]
         if 0 < len(alive) < len(self._ranks.processes):
-            # A rank that has not met its peer cannot know of its death. Ending it is a launcher's job.
-            self._bereaved = self._bereaved or time.monotonic()
+            # A rank that has not joined its peer cannot notice its death, so kill it as a launcher would.
+            self._first_exit = self._first_exit or time.monotonic()
             has_met = job.STARTED in self._ranks.output(alive[0])
-            if not has_met and time.monotonic() - self._bereaved > _JOINING_SECONDS:
+            if not has_met and time.monotonic() - self._first_exit > _JOINING_SECONDS:
                 send(self.processes(), signal.SIGKILL)
         return not alive
 

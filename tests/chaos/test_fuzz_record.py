@@ -1,4 +1,4 @@
-"""Damage to one document of the record, met by every reader, a new attempt and `gc`."""
+"""Damages one document of the record, then runs every reader, a new attempt and `gc`."""
 
 import collections
 import contextlib
@@ -75,7 +75,7 @@ class Bench:
         return self._damaged
 
     def use(self, change):
-        """What each use gave. Those that write are left out if the run cannot even be opened."""
+        """Return the result of each use. Stop early if the run cannot even be opened."""
         outcomes = {}
         self._is_changed = False
         for use in (opened, summary, curves, files, shown, resumed, collected, removed):
@@ -85,15 +85,15 @@ class Bench:
                 outcomes[use] = _REFUSED
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
-                self.complain(change, f"{use.__name__}: {error!r} at {place.filename}:{place.lineno}")
+                self.add_problem(change, f"{use.__name__}: {error!r} at {place.filename}:{place.lineno}")
             if outcomes.get(opened) == _REFUSED:
                 return outcomes
         self._is_changed = True
         if harmed := set(self._not_the_runs().items()) ^ set(self._others.items()):
-            self.complain(change, f"it reached {sorted(path for path, _ in harmed)}")
+            self.add_problem(change, f"it reached {sorted(path for path, _ in harmed)}")
         return outcomes
 
-    def complain(self, change, problem):
+    def add_problem(self, change, problem):
         self._problems.append(f"{self._damaged and self._damaged.name} {change}: {problem}")
 
     def check(self):
@@ -166,12 +166,12 @@ def test_garbled_bytes_give_our_error_or_the_right_answer(sample_storage, scratc
         path.write_bytes(fuzzing.garbled(path.read_bytes(), draw))
         for use, outcome in bench.use(f"in case {case}").items():
             allowed = [sound[use]]
-            if kind in ("log", "manifest", "metrics"):  # The others hold nothing that cannot be spared.
+            if kind in ("log", "manifest", "metrics"):  # Damage to the other kinds must cause no error.
                 allowed.append(_REFUSED)
             if kind == "manifest" and use is resumed:
                 allowed.append(LAST_SAVE - 1)
             if outcome not in allowed:
-                bench.complain(f"in case {case}", f"{use.__name__} gave {outcome}")
+                bench.add_problem(f"in case {case}", f"{use.__name__} gave {outcome}")
     bench.check()
 
 
@@ -184,6 +184,6 @@ def test_wrong_content_under_a_right_checksum_gives_our_error_or_a_sound_answer(
         bench.reset()
         path = bench.pick(draw)
         body, change = fuzzing.reshaped(fuzzing.body_of(path), draw, [bench.foreign, "local", NEIGHBOUR])
-        fuzzing.seal(path, body)
+        fuzzing.write_document(path, body)
         bench.use(change)
     bench.check()

@@ -1,4 +1,4 @@
-"""Damage to one document of an experiment's log, met by a worker, its trials, `stop` and `gc`."""
+"""Damages one document of an experiment's log, then runs a worker, its trials, `stop` and `gc`."""
 
 import shutil
 import traceback
@@ -14,7 +14,7 @@ from determined_lite._internal.search.loading import load_experiment
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
 from determined_lite._internal.storage.locate import open_store
-from determined_lite.cli import _experiment as command
+from determined_lite.cli import _experiment
 from tests.chaos import fuzzing
 from tests.search.support import X_RANGE, worker, write_experiment
 
@@ -58,7 +58,7 @@ def managed(file, store):
 
 
 def worked_on(file, store):
-    """As a worker does, until the open trials and one more have ended."""
+    """Act as a worker until the open trials and one more have ended."""
     experiment = Experiment(file, store)
     holders = [trial.worker for trial in experiment.state.open.values() if trial.worker]
     for holder in holders:
@@ -67,8 +67,8 @@ def worked_on(file, store):
         if trial := experiment.take(worker("last"), gone={holder["id"] for holder in holders}):
             trial_log(experiment, trial).enter_rungs(4, 4, 0.5, 0.5)
             experiment.end(trial, "completed")
-    result = command._result(experiment)
-    return command._describe({**result, "storage": ""}, was_stopped=False)
+    result = _experiment._result(experiment)
+    return _experiment._describe({**result, "storage": ""}, was_stopped=False)
 
 
 def outcomes(file, storage, change=""):
@@ -119,7 +119,7 @@ def test_wrong_content_under_a_right_checksum_gives_our_error_or_an_answer(sampl
     for _ in fuzzing.cases(60 if kind == "log" else 20):
         path = fresh_copy(sample, scratch, kind, draw)
         body, change = fuzzing.reshaped(fuzzing.body_of(path), draw)
-        fuzzing.seal(path, body)
+        fuzzing.write_document(path, body)
         refusals += REFUSED in outcomes(sample[0], scratch, f"{path.name} {change}").values()
         assert {path.name for path in scratch.iterdir()} == {".det-lite"}
     assert refusals or kind == "snapshot"  # A wrong snapshot is passed over.

@@ -1,4 +1,4 @@
-"""Damage to one file of a saved state, met by `resume`."""
+"""Damages one file of a saved state, then calls `resume`."""
 
 import collections
 import json
@@ -48,12 +48,12 @@ class Saved:
             path.write_bytes(content)
 
     def replace(self, name, content):
-        """With right checksums all the way up to the manifest."""
+        """Replace a file, and update its checksums in the index and the manifest."""
         (self.folder / name).write_bytes(content)
         size, digest = len(content), xxhash.xxh3_128_hexdigest(content)
         manifest = fuzzing.body_of(self._manifest)
         manifest["files"] = [[name, size, digest] if row[0] == name else row for row in manifest["files"]]
-        fuzzing.seal(self._manifest, manifest)
+        fuzzing.write_document(self._manifest, manifest)
         if name != "state.json":
             index = json.loads((self.folder / "state.json").read_bytes())
             index["files"][name] = {"size": size, "xxh3_128": digest}

@@ -1,4 +1,4 @@
-"""What a job meets only after a while: clocks that drift, leftovers, and staged files that pile up."""
+"""Tests problems that only long jobs have: drifting clocks, leftovers, and staged files that pile up."""
 
 import time
 import types

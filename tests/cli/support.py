@@ -62,7 +62,7 @@ _SCRIPT = """
 
 
 def det_lite(*arguments, expect=0, stdin=None):
-    """In this process, which is a hundred times cheaper. `COMMAND` starts a real one."""
+    """Run `det-lite` in this process, which is 100 times faster. `COMMAND` starts a real process."""
     logger = logging.getLogger("determined_lite")
     level, stdout, stderr = logger.level, io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:

@@ -21,7 +21,7 @@ def trials():
     return [(run["state"], run["attempts"]) for run in as_json("runs", "--experiment", "sweep")]
 
 
-def test_a_search_is_stopped_whole_continued_less_a_trial_and_removed(storage, tmp_path):
+def test_a_search_can_be_stopped_continued_without_one_trial_and_removed(storage, tmp_path):
     quick = {"DET_LITE_LEASE_SECONDS": 8}
     with search(tmp_path, "--hold", 13, env=quick) as job:
         wait_until((tmp_path / "held-1").exists, describe=lambda: job.output)

@@ -26,8 +26,8 @@ LATEST = GcOptions(core.Keep(latest=1))
 REMOVE = GcOptions(remove=True)
 
 
-def plan(wishes, names=("job",)):
-    return gc_plan.make_plan(open_store(), names, wishes)
+def plan(options, names=("job",)):
+    return gc_plan.make_plan(open_store(), names, options)
 
 
 def folders(storage):
@@ -44,11 +44,11 @@ def leave_temporary(storage, folder):
 
 def freeze(job):
     job.send(signal.SIGSTOP)
-    os.waitpid(job.process.pid, os.WUNTRACED)  # until all of its threads stand still
+    os.waitpid(job.process.pid, os.WUNTRACED)  # Wait until all of its threads have stopped.
     wait_until(lambda: open_run("job").state == "lost")
 
 
-def test_nothing_goes_without_consent(storage):
+def test_nothing_is_deleted_without_confirmation(storage):
     ids = make_run(storage, [1, 2, 3, 4, 5])
     det_lite("checkpoints", "pin", ids[0])
     before = files_under(pathlib.Path(storage))
@@ -92,7 +92,7 @@ def test_a_misspelt_metric_deletes_nothing(storage):
     assert not made.items and "'los'" in made.notes[0]
 
 
-def test_a_killed_run_leaves_no_debris(storage, tmp_path):
+def test_a_killed_run_leaves_nothing_after_gc(storage, tmp_path):
     with training(tmp_path, "--hold-save", 20) as job:
         job.wait_for("saving")
     run = ".det-lite/runs/job"
@@ -150,18 +150,18 @@ def test_the_save_of_a_frozen_attempt_is_fenced_before_it_is_swept(storage, tmp_
         assert job.wait() == 1 and "`det-lite gc` removed its files" in job.output
     assert resumed_step(storage) == 10
 
-    # Another rank of it wakes later still.
+    # Another rank of the old attempt writes even later.
     open_store().put(f"{swept.id}/shard", b"late")
     assert [item.id for item in gc.carry_out(plan(GcOptions())).deleted] == [swept.id]
     assert len(folders(storage)) == 1
 
 
-@pytest.mark.parametrize("wishes", [GcOptions(), REMOVE])
-def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, wishes):
+@pytest.mark.parametrize("options", [GcOptions(), REMOVE])
+def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, options):
     with training(tmp_path, "--hold-save", 20, lease=0.4) as job:
         job.wait_for("saving")
         freeze(job)
-        made = plan(wishes)
+        made = plan(options)
         assert made.runs[0].ids(gc_plan.UNFINISHED_SAVE)
         job.send(signal.SIGCONT)
         wait_until(lambda: heartbeat.read_heartbeat(made.store, "job", 1) != made.runs[0].heartbeat)
@@ -177,12 +177,12 @@ def test_an_attempt_that_only_seemed_lost_is_left_alone(storage, tmp_path, wishe
 def test_unfinished_multipart_uploads_are_counted_and_aborted(each_storage):
     make_run(each_storage, [1])
     store = open_store()
-    log, draft = RunLog(store, "job"), "0b0e7d1c-52f4-4c5e-9d55-3f1a2b3c4d5e"
-    log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": draft})
+    log, uuid = RunLog(store, "job"), "0b0e7d1c-52f4-4c5e-9d55-3f1a2b3c4d5e"
+    log.append(lambda state: {"type": "intent", "attempt": 1, "uuid": uuid})
     for _ in ("the crash", "a frozen writer that wakes"):
-        store.begin_upload(f"{draft}/weights").put_part(0, [b"x" * 1000])
-        assert [(item.id, item.size) for item in gc.carry_out(plan(GcOptions())).deleted] == [(draft, 1000)]
-        assert not list(store.list_unfinished(draft))
+        store.begin_upload(f"{uuid}/weights").put_part(0, [b"x" * 1000])
+        assert [(item.id, item.size) for item in gc.carry_out(plan(GcOptions())).deleted] == [(uuid, 1000)]
+        assert not list(store.list_unfinished(uuid))
 
 
 def test_a_removed_run_leaves_only_its_log_and_frees_its_name(each_storage):

@@ -1,4 +1,4 @@
-"""runs, show, metrics, logs and checkpoints."""
+"""Tests the commands runs, show, metrics, logs and checkpoints."""
 
 import csv
 import io

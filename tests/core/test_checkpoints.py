@@ -240,7 +240,7 @@ def test_resume_passes_over_damage_but_a_request_by_id_does_not(any_storage, tmp
     assert open_run("job", any_storage).attempts[-1].resumed_from == good
 
 
-def test_with_every_checkpoint_damaged_the_run_waits_to_be_mended(root):
+def test_with_every_checkpoint_damaged_the_run_fails_until_one_is_repaired(root):
     ids = make_run(root, [1, 2])
     for uuid in ids:
         (root / uuid / "step").write_text("9")

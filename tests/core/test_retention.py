@@ -111,7 +111,7 @@ def test_a_slow_and_then_failing_deletion_holds_nothing_up_and_is_finished_later
 @pytest.mark.parametrize(
     "options", [{"best": 1}, {"latest": -1}, {"every": 0}, {"latest": True}, {"best": 1.5}]
 )
-def test_a_senseless_policy_is_refused(options):
+def test_an_invalid_policy_is_refused(options):
     with pytest.raises(ValueError, match=f"Keep.{next(iter(options))}"):
         core.Keep(**options)
 

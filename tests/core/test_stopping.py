@@ -243,7 +243,7 @@ def test_a_run_leaves_the_process_as_it_found_it(tmp_path):
     assert len(run_script(tmp_path, script).splitlines()) == 2
 
 
-def test_a_signal_before_the_first_question_waits_for_a_commit_in_progress(folder_storage, run):
+def test_a_signal_before_the_first_should_preempt_waits_for_a_commit_in_progress(folder_storage, run):
     class Signalled(FilesystemStore):
         def put(self, key, data):
             if b'"written"' in data:
@@ -284,7 +284,7 @@ def test_a_script_that_never_asks_keeps_its_own_handler(launch, run, folder_stor
     assert run().state == "preempted" and saved_steps(folder_storage) == [1]
 
 
-def test_a_signal_after_the_last_question_stands_for_the_next_context_only(folder_storage):
+def test_a_signal_after_the_last_should_preempt_applies_to_the_next_context_only(folder_storage):
     answers = []
     for number in range(3):
         with core.init(checkpoint_storage=folder_storage) as ctx:

@@ -333,7 +333,7 @@ def test_checkpoints_without_a_step_hide_nothing_of_the_users_own_writer(start, 
     assert [step for step, _ in curves(folder_storage)["own"]] == [1, 2, 3, 4]
 
 
-def test_reopening_a_completed_run_to_add_a_score_takes_nothing_back(start, run):
+def test_reopening_a_completed_run_to_add_a_score_keeps_its_metrics(start, run):
     with start() as ctx:
         ctx.train.report_training_metrics(1, {"loss": 1.0})
     with start() as ctx:

@@ -101,7 +101,7 @@ def test_workers_end_when_their_parent_is_killed():
 
 
 class SignalsOnArrival:
-    """Unpickling it, which a spawned worker does before any worker_init_fn, signals the job."""
+    """Signals the job when it is unpickled, which a spawned worker does before any worker_init_fn."""
 
     def __len__(self):
         return 4

@@ -5,7 +5,7 @@ from tests.frameworks.forking import Server
 
 @pytest.fixture(scope="package")
 def server():
-    """Its tests belong to the xdist group "frameworks", so that the frameworks are imported once."""
+    """Tests that use this share the xdist group "frameworks", so the frameworks are imported once."""
     with Server() as server:
         yield server
 

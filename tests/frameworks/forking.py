@@ -98,7 +98,7 @@ def _serve():
     os.dup2(2, 1)
     for module in _PRELOADED:
         importlib.import_module(module)
-    # Each process that saves a model would compile hundreds of patterns.
+    # Compile these hundreds of patterns once, instead of in each process that saves a model.
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("gpt2")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -116,9 +116,9 @@ def _watch(request):
     if not (pid := os.fork()):
         os._exit(_run(**request))
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    draft = pathlib.Path(request["log"]).with_suffix(".draft")
-    draft.write_text(str(code))
-    draft.rename(draft.with_suffix(".code"))
+    temporary = pathlib.Path(request["log"]).with_suffix(".temporary")
+    temporary.write_text(str(code))
+    temporary.rename(temporary.with_suffix(".code"))
     os._exit(0)
 
 

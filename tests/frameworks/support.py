@@ -28,7 +28,8 @@ def steps(run):
 def check_kill_and_resume(server, folder, command, setting, *, kill_at, stop_at, last):
     """Kill a script, preempt it, and let it finish. Returns its run and that of an undisturbed twin."""
     ranks, plain, rough = setting
-    folders = (folder / str(number) for number in itertools.count())  # as on a new machine each time
+    # Each start gets a new folder, as on a new machine.
+    folders = (folder / str(number) for number in itertools.count())
 
     def start(storage, **options):
         env = {"DET_LITE_STORAGE": storage}

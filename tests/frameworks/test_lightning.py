@@ -61,7 +61,7 @@ def test_ranks_that_lightning_starts_itself_join_the_run(fit, tmp_path):
     assert only_run(tmp_path / "job").state == "completed"
 
 
-def test_a_damaged_checkpoint_gives_way_and_ckpt_path_counts_only_once(fit, tmp_path):
+def test_a_damaged_checkpoint_is_skipped_and_ckpt_path_counts_only_once(fit, tmp_path):
     expected = weights(fit("source"))
     first = only_run(tmp_path / "source").checkpoints()[0].download(tmp_path / "first") / "trainer.ckpt"
     settings = {"fit": {"ckpt_path": str(first)}, "callback": {"save_steps": 2}}
@@ -94,7 +94,7 @@ def test_a_warm_start_takes_only_the_weights(fit, tmp_path):
     assert list(warm) == [1, 2, 3, 4, 5, 6] and warm[1] < cold[1] / 2
 
 
-def test_a_tuner_a_logger_and_background_writes_get_along_with_it(fit, tmp_path):
+def test_a_tuner_a_logger_and_background_writes_work_with_the_callback(fit, tmp_path):
     usual = {"logger": True, "enable_checkpointing": True, "enable_progress_bar": True}
     fit(tune=True, async_writes=True, trainer=usual, stop_at=8)
     assert "at step 18" in fit(tune=True, async_writes=True, trainer=usual)

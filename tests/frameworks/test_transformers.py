@@ -15,7 +15,7 @@ from tests.frameworks.support import check_kill_and_resume, only_run, series, st
 pytestmark = pytest.mark.xdist_group("frameworks")
 
 SCRIPT = pathlib.Path(__file__).with_name("transformers_script.py")
-# Turned upside down, the metric makes the first checkpoint the best.
+# With the direction reversed, the first checkpoint is the best.
 WORST_IS_BEST = {"metric_for_best_model": "loss", "greater_is_better": True}
 
 

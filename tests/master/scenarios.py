@@ -13,7 +13,7 @@ observed = {}
 
 
 def point_determined_at(det, folder):
-    """Do what a container's start-up does. The paths are default arguments, with no setting."""
+    """Write the info files as a container's start-up does. Their paths are only in default arguments."""
     folder.mkdir(exist_ok=True)
     for name in ("Cluster", "Trial", "Rendezvous", "Resources"):
         kind = getattr(det, f"{name}Info")

@@ -173,7 +173,7 @@ def test_deleting_tells_the_master(fake_master):
     assert not (fake_master.storage / second).exists()
 
 
-def test_a_deletion_that_the_master_never_heard_of_is_passed_over(fake_master):
+def test_a_deletion_that_was_never_reported_to_the_master_is_skipped(fake_master):
     first, second = save_steps(fake_master, 1, 2)
     fake_master.fail("/checkpoints", 403)
     with fake_master.task(), core.init() as ctx, pytest.raises(errors.Error, match="403"):
@@ -294,7 +294,7 @@ def test_another_kind_of_task_is_preempted_and_keeps_its_own_record(fake_master)
     assert os.path.isdir(os.path.join(os.environ["XDG_DATA_HOME"], "determined", uuid))
 
 
-def test_hooks_hear_of_a_trial(fake_master):
+def test_hooks_receive_a_trials_events(fake_master):
     heard = []
 
     class Listener(hooks.Hook):

@@ -1,4 +1,4 @@
-"""docs/migration.md says what the installed Determined and we really have."""
+"""Checks the compatibility table against the installed Determined and our own package."""
 
 import contextlib
 import enum
@@ -32,7 +32,7 @@ def rows(heading):
 def public_names(module):
     for name, value in vars(module).items():
         if inspect.ismodule(value):
-            # Below the top level, where importing anything leaves a name behind.
+            # Count submodules only below the top level, where any import would leave a name behind.
             is_own = "." in module.__name__ and value.__name__ == f"{module.__name__}.{name}"
         else:
             is_alias = typing.get_origin(value) is not None and not hasattr(typing, name)
@@ -49,7 +49,7 @@ def parameters(function):
     return [(p.name, p.kind, shown(p.default)) for p in inspect.signature(function).parameters.values()]
 
 
-def verdict(theirs, ours):
+def classify(theirs, ours):
     if ours is MISSING:
         return "absent"
     if isinstance(theirs, enum.EnumMeta):
@@ -89,12 +89,12 @@ def test_the_table_is_true_and_complete(path):
             with contextlib.suppress(ModuleNotFoundError):
                 importlib.import_module(f"{ours.__name__}.{name}")
         counterpart = getattr(ours, name, MISSING)
-        found[name], listed[name] = verdict(value, counterpart), table.get(name)
+        found[name], listed[name] = classify(value, counterpart), table.get(name)
         if counterpart is MISSING or not inspect.isclass(value) or issubclass(value, enum.Enum | Exception):
             continue
         for attribute in (each for each in dir(value) if not each.startswith("_")):
             key, inherited = f"{name}.{attribute}", (f"{base.__name__}.{attribute}" for base in value.__mro__)
-            found[key] = verdict(getattr(value, attribute), member(counterpart, attribute))
+            found[key] = classify(getattr(value, attribute), member(counterpart, attribute))
             listed[key] = next((table[each] for each in inherited if each in table), None)
     assert listed == found
     assert table.keys() <= found.keys()

@@ -1,4 +1,4 @@
-"""The same scenarios, run by Determined's client and by ours, say the same to a master."""
+"""Checks that Determined's client and ours send the same requests in the same scenarios."""
 
 import datetime
 import importlib.metadata
@@ -54,7 +54,7 @@ def play(package, scenario, master):
 
 
 def comparable(requests, master):
-    """Without what differs between any two runs: ids, times, folders, and how threads interleave."""
+    """Remove what differs between any two runs: ids, times, folders, and the order of threads."""
     text = json.dumps([request for request in requests if request.query.get("timeout_seconds") != "60"])
     for number, uuid in enumerate(master.checkpoints):
         text = text.replace(uuid, f"checkpoint {number}")
@@ -115,7 +115,7 @@ def test_both_clients_say_the_same(masters):
 
 
 def assert_each_resumes_the_others_trial(theirs, ours):
-    """We start from the info files that Determined wrote, so those are proved too."""
+    """Our client reads the info files that Determined wrote, so this tests those too."""
     assert (
         play("determined_lite", "resume", theirs)[0]["files"]
         == play("determined", "resume", ours)[0]["files"]

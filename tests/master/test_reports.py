@@ -132,7 +132,7 @@ def test_reports_that_never_arrive_are_kept_and_fail_the_run(fake_master, impati
     assert [body["metrics"]["metrics"]["avgMetrics"]["loss"] for body in bodies] == [0.5, 0.25]
 
 
-def test_reports_outlast_an_absence_that_is_longer_than_our_patience(fake_master, impatient):
+def test_reports_outlast_an_outage_that_is_longer_than_the_retry_limit(fake_master, impatient):
     with fake_master.task(), core.init() as ctx:
         with fake_master.away():
             ctx.train.report_training_metrics(1, {"loss": 0.5})
@@ -146,7 +146,7 @@ def test_a_refused_report_is_raised_once_and_blocks_no_other(fake_master, monkey
     monkeypatch.setattr(outbox, "_STATUS_500_SECONDS", 0)
     fake_master.fail("/metrics", status)
     with fake_master.task(), core.init() as ctx:
-        with fake_master._changed:  # the master answers once both are on their way
+        with fake_master._changed:  # The lock delays the master's answers until both are queued.
             ctx.train.report_training_metrics(1, {"loss": 1})
             ctx.train.report_training_metrics(2, {"loss": 1})
         wait_until(fake_master.metrics)
@@ -165,7 +165,7 @@ def test_a_master_that_fails_every_report_does_not_hold_the_exit(fake_master, im
         pytest.raises(api.errors.MasterNotFoundException, match="have not reached the master"),
         fake_master.task(),
         core.init() as ctx,
-        fake_master._changed,  # the master answers once all are on their way
+        fake_master._changed,  # The lock delays the master's answers until all are queued.
     ):
         for step in range(200):
             ctx.train.report_training_metrics(step, {"loss": 1})

@@ -17,10 +17,10 @@ def home(storage, run="job"):
 
 
 def change_entry(storage, entry_type, **fields):
-    """The last of its type."""
+    """Change fields of the last log entry of this type."""
     paths = sorted((home(storage) / "log").iterdir())
     path = [path for path in paths if fuzzing.body_of(path)["type"] == entry_type][-1]
-    fuzzing.seal(path, {**fuzzing.body_of(path), **fields})
+    fuzzing.write_document(path, {**fuzzing.body_of(path), **fields})
     return path
 
 

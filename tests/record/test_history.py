@@ -1,4 +1,4 @@
-"""Metrics that storage takes late, or only in small pieces."""
+"""Tests metrics that storage accepts late, or only in small pieces."""
 
 import pathlib
 

@@ -1,4 +1,4 @@
-"""A writer, stale writers and a deleter take turns on one run, and a plain list says what must be there."""
+"""A writer, stale writers and a deleter take turns on one run, which is checked against a simple model."""
 
 import os
 import pathlib
@@ -75,7 +75,7 @@ class Interleaving(RuleBasedStateMachine):
     @rule(data=st.data())
     def a_stale_writer_saves(self, data):
         writer = data.draw(st.sampled_from(self.stale))
-        # What it meets first is either the fence, or the sweeping of its folder.
+        # The stale writer finds either that it was replaced or that its folder was removed.
         with pytest.raises(errors.Superseded):
             writer.finish() if writer.block else writer.begin()
 

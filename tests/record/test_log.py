@@ -83,7 +83,7 @@ def test_a_snapshot_gives_the_same_state_as_a_full_replay_and_may_be_damaged(fol
 
 def test_opening_a_run_of_10000_commits_takes_at_most_100_requests(folder_storage):
     class InMemory(FilesystemStore):
-        """Too many entries to sync to a disk in a test."""
+        """Keeps entries in memory, because syncing this many to disk is too slow for a test."""
 
         def __init__(self):
             super().__init__(folder_storage)

@@ -1,4 +1,4 @@
-"""Ranks that cannot count on each other: one sees the storage late, or is stuck."""
+"""Tests a rank that sees the storage late, and one that is stuck."""
 
 import shutil
 import threading

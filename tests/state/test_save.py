@@ -1,4 +1,4 @@
-"""What happens behind the loop."""
+"""Tests the background part of `save()`."""
 
 import contextlib
 import os
@@ -153,7 +153,7 @@ def save_and_leave(rank, storage, how):
 
 
 @pytest.mark.parametrize(("size", "how"), [(1, "exit"), (1, "raise"), (2, "exit"), (2, "raise")])
-def test_a_save_in_flight_commits_however_the_script_leaves(tmp_path, size, how):
+def test_a_save_in_progress_commits_however_the_script_leaves(tmp_path, size, how):
     outcomes = rank_outcomes(save_and_leave, size, tmp_path, how)
     assert outcomes[-1].exit_code == (0 if how == "exit" else 1), outcomes[-1].output
     assert saved_steps(tmp_path) == [7]

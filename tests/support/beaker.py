@@ -28,7 +28,7 @@ TOKEN = "beaker-token-of-the-tests"
 
 @functools.cache
 def _certificate():
-    """One for the process, because gRPC reads its trusted roots only once."""
+    """Make one certificate per process, because gRPC reads its trusted roots only once."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "127.0.0.1")])
     now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
@@ -45,7 +45,7 @@ def _certificate():
 class FakeBeaker(beaker_pb2_grpc.BeakerServicer):
     def __init__(self):
         self.url = ""
-        self.env = {}  # what points a client here
+        self.env = {}  # the variables that point a client at this server
         self.user = "tester"
         self.secrets = []  # the names that every workspace holds
         self.descriptions = {}  # by workload id; any other id is not found

@@ -17,7 +17,7 @@ _one_at_a_time = threading.Lock()
 
 
 def serve(environ, start_response):
-    # A stopped client must not hold up the others, and a killed one's half request must not count.
+    # Read the body first, so that a stopped client blocks nobody and a killed one's request is dropped.
     body = werkzeug.wsgi.get_input_stream(environ).read()
     with _one_at_a_time:
         return _app({**environ, "wsgi.input": io.BytesIO(body)}, start_response)

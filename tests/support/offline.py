@@ -3,7 +3,7 @@
 import atexit
 import socket
 
-# Bound and never listening: a port of our own that refuses every connection.
+# This socket is bound but never listens, so its port refuses every connection.
 _refusing = socket.socket()
 _refusing.bind(("127.0.0.1", 0))
 atexit.register(_refusing.close)

@@ -32,7 +32,7 @@ class Slurm:
         return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", job)))
 
     def end_time_limit(self, job):
-        """scontrol settles what "now" is, and Slurm refuses it as past if a second ticks on the way."""
+        """Retry, because Slurm rejects "now" as past if a second ends between scontrol and the controller."""
 
         def is_accepted():
             command = ["scontrol", "update", f"JobId={job}", "EndTime=now"]
@@ -43,7 +43,7 @@ class Slurm:
         wait_until(is_accepted)
 
     def wait(self, job, describe=lambda: "", timeout=150):
-        """Until the job, or every task of an array, has ended for good. Returns their states."""
+        """Wait until the job, or every task of an array, has ended for good. Return their states."""
 
         def ended():
             time.sleep(1)

@@ -16,7 +16,7 @@ def save(ctx, step, **metadata):
 
 
 def restore(ctx):
-    """The step of the latest checkpoint, having checked that its files belong together."""
+    """Check that the latest checkpoint's files belong together, and return its step."""
     if ctx.info.latest_checkpoint is None:
         return 0
     with ctx.checkpoint.restore_path(ctx.info.latest_checkpoint) as path:

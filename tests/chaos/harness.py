@@ -1,4 +1,4 @@
-"""Keeping the job going, as a scheduler would, and noticing when it hangs or fails for no reason."""
+"""Restarts the job as a scheduler would, and fails if it hangs or keeps failing without a fault."""
 
 import contextlib
 import signal
@@ -10,11 +10,11 @@ from determined_lite._internal.storage.locate import open_store
 from tests.chaos import job, starts
 
 HANG_SECONDS = 120
-# A start may fail for a fault that met it, or find a predecessor's last heartbeat. Later ones may not.
-_FRUITLESS_STARTS = 3
+# A few starts may fail because of a fault or the previous attempt's heartbeat. More than this is a bug.
+_MOST_FAILED_STARTS = 3
 
 
-class Arena:
+class Harness:
     def __init__(self, folder, place, staging):
         self.folder, self.place = folder, place
         self.environment = {
@@ -38,11 +38,11 @@ class Arena:
 
     def __exit__(self, *_):
         for start in self._open:
-            self.tell(f"still running:\n{start.output()}")
+            self.note(f"still running:\n{start.output()}")
             start.close()
         self._story.close()
 
-    def tell(self, text):
+    def note(self, text):
         self._story.write(f"[{time.monotonic() - self._began:7.2f}] {text}\n")
 
     @property
@@ -63,17 +63,17 @@ class Arena:
 
     def start_gc(self):
         if self.collector:
-            self.see_out(self.collector)
+            self.wait_for_exit(self.collector)
         rules = ["--keep-latest", job.KEEP.latest, "--keep-best", job.KEEP.best, "--metric", job.KEEP.metric]
         self.collector = starts.Forked(starts.det_lite, 1, "gc", "--yes", *rules, env=self.environment)
         self._open.append(self.collector)
 
-    def see_out(self, start):
+    def wait_for_exit(self, start):
         """Wait for its processes to end by themselves, and return their exit codes."""
         if start in self._open:
             self.wait(start.has_ended, "the processes to end")
             output = start.output()
-            self.tell(f"ended with {start.exit_codes()}:\n{output}")
+            self.note(f"ended with {start.exit_codes()}:\n{output}")
             self._open.remove(start)
             start.close()
             assert job.UNEXPECTED not in output, f"an error that is not one of ours:\n{output}"
@@ -84,7 +84,7 @@ class Arena:
         if self.job in self._open and not self.job.has_ended():
             return False
         if self.job:
-            self.see_out(self.job)
+            self.wait_for_exit(self.job)
         self.start_job()
         return True
 
@@ -94,7 +94,7 @@ class Arena:
         def is_reached():
             nonlocal restarts
             restarts += self.restart_if_ended()
-            assert restarts <= _FRUITLESS_STARTS, f"the job keeps failing, with no fault, before {what}"
+            assert restarts <= _MOST_FAILED_STARTS, f"the job keeps failing, with no fault, before {what}"
             return condition()
 
         self.wait(is_reached, what)
@@ -104,7 +104,7 @@ class Arena:
         self.run_until(lambda: any(commit.uuid not in known for commit in self.saves()), "a new save")
 
     def run_for(self, seconds):
-        """Under a lasting fault, so its starts may fail as often as they like."""
+        """Keep the job running during a lasting fault. Any number of starts may fail."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             self.restart_if_ended()
@@ -113,9 +113,9 @@ class Arena:
     @contextlib.contextmanager
     def frozen(self):
         start, stopped = self.job, []
-        while newcomers := [process for process in start.processes() if process not in stopped]:
-            starts.send(newcomers, signal.SIGSTOP)
-            stopped += newcomers
+        while unstopped := [process for process in start.processes() if process not in stopped]:
+            starts.send(unstopped, signal.SIGSTOP)
+            stopped += unstopped
         try:
             yield start
         finally:
@@ -130,6 +130,6 @@ class Arena:
             if time.monotonic() > deadline:
                 for start in self._open:
                     starts.send([] if start.is_supervised else start.processes(), signal.SIGUSR1)
-                time.sleep(1)  # for their stacks to reach the story
+                time.sleep(1)  # Give the processes time to print their stacks.
                 raise AssertionError(f"a hang: waited {HANG_SECONDS} s for {what}")
             time.sleep(0.04)

@@ -1,4 +1,4 @@
-"""What must hold once the job has finished. Each check returns its complaints."""
+"""What must hold once the job has finished. Each check returns its problems."""
 
 import collections
 import json
@@ -10,24 +10,24 @@ from tests.chaos import job
 from tests.tensorboard.support import curves
 
 
-def weights(arena, fingerprints):
+def weights(harness, fingerprints):
     for rank, expected in enumerate(fingerprints):
-        if (arena.folder / f"fingerprint-{rank}").read_text() != expected:
+        if (harness.folder / f"fingerprint-{rank}").read_text() != expected:
             yield f"rank {rank}'s weights, momentum or generator differ from the undisturbed run's"
 
 
-def metrics(arena, losses):
-    """Each step once, with the undisturbed run's value, in our reader and in TensorBoard's loaders."""
+def metrics(harness, losses):
+    """Check that our reader and TensorBoard show each step once, with the undisturbed run's value."""
     training = list(enumerate(losses, 1))
     validation = [point for point in training if point[0] % job.VALIDATE_EVERY == 0]
-    run, copy = open_run(job.RUN, arena.place.url), arena.folder / "tensorboard"
+    run, copy = open_run(job.RUN, harness.place.url), harness.folder / "tensorboard"
     copy.mkdir()
-    for key in arena.place.keys("local/tensorboard"):
-        (copy / key.rpartition("/")[2]).write_bytes(arena.place.read(key))
+    for key in harness.place.keys("local/tensorboard"):
+        (copy / key.rpartition("/")[2]).write_bytes(harness.place.read(key))
     logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It warns of each restart marker.
     shown = curves(copy)
     for group, tag, expected in (("training", "loss", training), ("validation", "val_loss", validation)):
-        # Not metrics(group), which merges the rows of a step and so would hide a repeat.
+        # Avoid metrics(group), which merges the rows of a step and so would hide a repeat.
         rows = [row for row in run.metrics(group, all_attempts=True) if not row["abandoned"]]
         yield from _compare(group, [(row["steps_completed"], row["loss"]) for row in rows], expected)
         yield from _compare(f"TensorBoard's {tag}", shown.get(f"Determined/{tag}", []), expected)
@@ -42,38 +42,38 @@ def _compare(name, found, expected):
         yield f"{name}: missing {missing[:20]}, repeated {repeated[:20]}, wrong {wrong[:20]}"
 
 
-def log(arena):
+def log(harness):
     """No replaced attempt committed, and no committed work was done again unless it had been damaged."""
     attempts, safe_step = 0, 0
-    for key in arena.place.keys(f".det-lite/runs/{job.RUN}/log"):
+    for key in harness.place.keys(f".det-lite/runs/{job.RUN}/log"):
         if TEMPORARY_PREFIX in key:
             continue
-        entry = json.loads(arena.place.read(key))["body"]
+        entry = json.loads(harness.place.read(key))["body"]
         attempts += entry["type"] == "attempt"
-        if entry["type"] == "damaged" and entry["uuid"] not in arena.flipped:
+        if entry["type"] == "damaged" and entry["uuid"] not in harness.flipped:
             yield f"{key}: a checkpoint that nobody harmed is damaged"
         if entry["type"] == "commit" and entry["attempt"] != attempts:
             yield f"{key}: attempt {entry['attempt']} committed after attempt {attempts} had begun"
         if entry["type"] == "commit" and entry["kind"] == "state":
             if entry["step"] <= safe_step:
                 yield f"{key}: step {entry['step']} was trained again after step {safe_step} was saved"
-            safe_step = safe_step if entry["uuid"] in arena.flipped else entry["step"]
+            safe_step = safe_step if entry["uuid"] in harness.flipped else entry["step"]
 
 
-def debris(arena):
-    """Only the record, the event files, and the whole checkpoints that retention wants."""
-    kept = open_run(job.RUN, arena.place.url).checkpoints()
+def leftovers(harness):
+    """Check that storage holds only the record, the event files and the checkpoints that retention keeps."""
+    kept = open_run(job.RUN, harness.place.url).checkpoints()
     if len(kept) > 2 * (job.KEEP.latest + job.KEEP.best):
         yield f"retention left {len(kept)} checkpoints"
     expected = set()
     for checkpoint in kept:
         manifest = f".det-lite/manifests/{checkpoint.uuid}.json"
-        files = json.loads(arena.place.read(manifest))["body"]["files"]
+        files = json.loads(harness.place.read(manifest))["body"]["files"]
         expected |= {manifest, *(f"{checkpoint.uuid}/{path}" for path, _, _ in files)}
-        if checkpoint.uuid not in arena.flipped:
-            checkpoint.download(arena.folder / "downloads" / checkpoint.uuid)
-    for key in sorted(set(arena.place.keys()) - expected):
+        if checkpoint.uuid not in harness.flipped:
+            checkpoint.download(harness.folder / "downloads" / checkpoint.uuid)
+    for key in sorted(set(harness.place.keys()) - expected):
         is_stray = TEMPORARY_PREFIX in key or not key.startswith((".det-lite/", "local/tensorboard/"))
-        if is_stray or ("/manifests/" in key and b'"stage":"deleted"' not in arena.place.read(key)):
-            yield f"debris: {key}"
-    yield from (f"debris: an unfinished upload of {key}" for key in arena.place.unfinished_uploads())
+        if is_stray or ("/manifests/" in key and b'"stage":"deleted"' not in harness.place.read(key)):
+            yield f"left over: {key}"
+    yield from (f"left over: an unfinished upload of {key}" for key in harness.place.unfinished_uploads())
