@@ -12,7 +12,7 @@ from determined_lite._internal.schedulers.job import VARIABLE_PREFIXES
 PACKAGE = pathlib.Path(determined_lite.__file__).parent
 VARIABLE = re.compile(rf"\b({'|'.join(VARIABLE_PREFIXES)})")
 # These put variables into a child's environment or a job's description.
-WRITERS = {f"_internal/launch/{name}.py" for name in ("beaker", "slurm_script", "trial_job")}
+WRITERS = {f"_internal/launch/{name}.py" for name in ("beaker_submit", "slurm_script", "trial_job")}
 
 
 def is_lookup(node):

@@ -7,8 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from determined_lite._internal.launch.beaker_settings import load_settings
-from determined_lite._internal.launch.beaker_tasks import Supervision, plan_tasks
 from determined_lite.cli import _options
 
 _LITERAL_DASHES = "\\--"
@@ -97,6 +95,10 @@ def beaker(
 
     Each -- begins another command. To pass -- to a command, write '\\--'.
     """
+    # Imported here because pydantic would slow `det-lite --help`, which loads every command.
+    from determined_lite._internal.launch.beaker_settings import load_settings
+    from determined_lite._internal.launch.beaker_tasks import Supervision, plan_tasks
+
     several = {"cluster": cluster or [], "datasets": datasets or []}
     commands = _split(sys.argv[1:], words or [], several)
     options = {
@@ -126,14 +128,14 @@ def beaker(
     supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace)
     tasks = plan_tasks(commands, settings, supervision, dry_run=dry_run)
 
-    from determined_lite._internal.launch import beaker as launch_beaker
+    from determined_lite._internal.launch import beaker_submit
 
     if dry_run:
-        print(json.dumps(launch_beaker.experiment_spec(settings, tasks, settings.secret), indent=2))
-        if optional := launch_beaker.optional_secrets(settings):
+        print(json.dumps(beaker_submit.experiment_spec(settings, tasks, settings.secret), indent=2))
+        if optional := beaker_submit.optional_secrets(settings):
             print(f"A launch adds these secrets, if they exist: {', '.join(optional)}", file=sys.stderr)
         return
-    print(f"Experiment: {launch_beaker.submit(settings, tasks)}")
+    print(f"Experiment: {beaker_submit.submit(settings, tasks)}")
     for task in tasks:
         print(f"Task {task.name}: run {task.run}")
 

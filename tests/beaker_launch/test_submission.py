@@ -90,7 +90,10 @@ def test_hooks_bring_their_secrets(fake, launch):
         (["--pure_docker_mode", *COMMAND], "would vanish"),
         (["--shared-folder", "/elsewhere", *COMMAND], "on none of its mounts"),
         (["--retries", "11", *COMMAND], "from 0 to 10"),
-        (["--priority", "asap", *COMMAND], "is not one of"),
+        (
+            ["--priority", "asap", *COMMAND],
+            "--priority: give low, normal, high, urgent or immediate, not 'asap'.",
+        ),
         (["--min_runtime", "60", *COMMAND], "such as 8h"),
         (["--task_name", "two words", *COMMAND], "letters, digits"),
         (["--run", "a/b", *COMMAND], "not a valid run name"),
@@ -157,6 +160,11 @@ def test_options_go_over_the_sites_file(dry_run, tmp_path, encoding):
     [
         ("image: a\nbugdet: b", "line 2: there is no setting 'bugdet'. Did you mean 'budget'?"),
         ("gpus: many", "line 1: gpus: give a whole number"),
+        ("gpus: true", "gpus: give a whole number from 0 to 1024, not 'true'."),
+        ("supervise: maybe", "supervise: give true or false, not 'maybe'."),
+        ("shared-memory: lots", "shared-memory: give a size such as 10GiB, not 'lots'."),
+        ("storage: {secret_key: hunter2}", "storage: give one word or line of text.\n"),
+        ("secret: {KEY: 'a b'}", "give KEY the name of a secret in the workspace"),
         ("cluster: org/a, org/b", "without spaces or commas"),
         ("- a list", "holds no `key: value` lines"),
         ("# nothing yet", "Give --cluster"),

@@ -1,12 +1,14 @@
-"""The settings of a Beaker launch: the site's file, with the command line over it."""
+"""The settings of a Beaker launch: the site's file, overridden by the command line."""
 
-import dataclasses
 import os
 import pathlib
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, WrapValidator
 
 from determined_lite._internal.search.errors import suggestion
 from determined_lite._internal.search.yaml_file import Document, Path
@@ -14,21 +16,7 @@ from determined_lite._internal.util import secrets
 
 CONFIG_VARIABLE = "DET_LITE_BEAKER_CONFIG"
 
-_PRIORITIES = ("low", "normal", "high", "urgent", "immediate")
-_VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_BEAKER_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-_RANGES = {"gpus": (0, 1024), "nodes": (1, 10_000), "retries": (0, 10)}
-_SWITCHES = ("preemptible", "pure_docker_mode", "supervise")
-_LISTS = ("cluster", "beaker_datasets", "mount", "hook")
-_TABLES = ("env", "secret")
-_FORMS = {
-    "min_runtime": (r"\d+(\.\d+)?[smh]", "a number with s, m or h, such as 8h"),
-    "shared_memory": (r"(?i)\d+(\.\d+)? ?[kmgt]i?b?", "a size such as 10GiB"),
-    "task_name": (_BEAKER_NAME.pattern, "letters, digits and . _ -"),
-    **dict.fromkeys(
-        ("budget", "cluster", "image", "workspace"), (r"[^\s,;]+", "a name without spaces or commas")
-    ),
-}
+_BEAKER_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 
 
 class Mount(NamedTuple):
@@ -52,32 +40,107 @@ class Mount(NamedTuple):
         raise ValueError(f"{text!r} is not a dataset mount. Write /PATH:DATASET_ID, such as /models:01HQXG")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+def _expecting(advice: str) -> WrapValidator:
+    """Replace pydantic's message with one that says what to write."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except pydantic.ValidationError:
+            # A mapping or a list is not quoted, because it may hold a secret.
+            raise ValueError(advice + (f", not {value!r}" if isinstance(value, str | int) else "")) from None
+
+    return WrapValidator(validate)
+
+
+def _matching(pattern: str) -> StringConstraints:
+    return StringConstraints(strip_whitespace=True, pattern=f"^(?:{pattern})$")
+
+
+def _parsed_by(parse: Callable[[str], object]) -> AfterValidator:
+    def validate(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(validate)
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_variables(given: object, info: pydantic.ValidationInfo) -> dict[str, str]:
+    """Accept a mapping or NAME=VALUE items. A bare NAME means the secret, or our variable, of that name."""
+    variables: dict[str, Any] = {}
+    if isinstance(given, dict):
+        variables = given
+    else:
+        for name, equals, value in (str(item).partition("=") for item in _as_list(given)):
+            default = name if info.field_name == "secret" else os.environ.get(name)
+            variables[name] = value if equals else default
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError("write NAME=VALUE, with letters, digits and _ in the name")
+        if not isinstance(value, str):
+            raise ValueError(f"{name} has no value")
+        if info.field_name == "secret" and not re.fullmatch(_BEAKER_NAME, value):
+            raise ValueError(f"give {name} the name of a secret in the workspace, not the secret itself")
+        if info.field_name == "env" and reveals_secret(value, secrets.mask(value, name)):
+            raise ValueError(
+                f"{name} looks like a secret, and all who see the experiment could read it. "
+                f"Store it with `beaker secret write`, and pass --secret {name}=SECRET_NAME"
+            )
+    return variables
+
+
+_ONE_OR_MORE = BeforeValidator(_as_list)
+_EXPECTING_TEXT = _expecting("give one word or line of text")
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), _EXPECTING_TEXT]
+_Name = Annotated[str, _matching(r"[^\s,;]+"), _expecting("give a name without spaces or commas")]
+_TaskName = Annotated[str, _matching(_BEAKER_NAME), _expecting("give letters, digits and . _ -")]
+_Duration = Annotated[
+    str, _matching(r"[0-9]+(\.[0-9]+)?[smh]"), _expecting("give a number with s, m or h, such as 8h")
+]
+_Size = Annotated[
+    str, _matching(r"(?i)[0-9]+(\.[0-9]+)? ?[kmgt]i?b?"), _expecting("give a size such as 10GiB")
+]
+_Priority = Annotated[
+    Literal["low", "normal", "high", "urgent", "immediate"],
+    BeforeValidator(lambda value: str(value).strip().lower()),
+    _expecting("give low, normal, high, urgent or immediate"),
+]
+_Switch = Annotated[bool, _expecting("give true or false")]
+_Folder = Annotated[_Text, _parsed_by(Mount.of_folder)]
+_Dataset = Annotated[_Text, _parsed_by(Mount.of_dataset)]
+_Variables = Annotated[dict[str, str], BeforeValidator(_as_variables)]
+
+
+class Settings(pydantic.BaseModel, frozen=True, hide_input_in_errors=True):
     """Each field is an option of `det-lite launch beaker`, and a key of the site's file."""
 
-    cluster: tuple[str, ...] = ()
-    budget: str | None = None
-    image: str | None = None
-    workspace: str | None = None
-    description: str | None = None
-    task_name: str = "task"
-    priority: str = "normal"
-    preemptible: bool = False
-    min_runtime: str | None = None
-    gpus: int = 0
-    shared_memory: str | None = None
-    nodes: int = 1
-    retries: int = 0
-    pure_docker_mode: bool = False
-    shared_folder: str | None = None
-    beaker_datasets: tuple[str, ...] = ()
-    mount: tuple[str, ...] = ()
-    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    secret: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    hook: tuple[str, ...] = ()
-    storage: str | None = None
-    supervise: bool = True
+    cluster: Annotated[tuple[_Name, ...], _ONE_OR_MORE] = ()
+    budget: _Name | None = None
+    image: _Name | None = None
+    workspace: _Name | None = None
+    description: Annotated[str, _EXPECTING_TEXT] | None = None
+    task_name: _TaskName = "task"
+    priority: _Priority = "normal"
+    preemptible: _Switch = False
+    min_runtime: _Duration | None = None
+    gpus: Annotated[int, Field(ge=0, le=1024), _expecting("give a whole number from 0 to 1024")] = 0
+    shared_memory: _Size | None = None
+    nodes: Annotated[int, Field(ge=1, le=10_000), _expecting("give a whole number from 1 to 10000")] = 1
+    retries: Annotated[int, Field(ge=0, le=10), _expecting("give a whole number from 0 to 10")] = 0
+    pure_docker_mode: _Switch = False
+    shared_folder: _Folder | None = None
+    beaker_datasets: Annotated[tuple[_Dataset, ...], _ONE_OR_MORE] = ()
+    mount: Annotated[tuple[_Folder, ...], _ONE_OR_MORE] = ()
+    env: _Variables = {}
+    secret: _Variables = {}
+    hook: Annotated[tuple[_Text, ...], _ONE_OR_MORE] = ()
+    storage: _Text | None = None
+    supervise: _Switch = True
 
     def mounts(self) -> list[Mount]:
         shared = [] if self.pure_docker_mode or self.shared_folder is None else [self.shared_folder]
@@ -95,20 +158,17 @@ def load_settings(config: str | None, options: Mapping[str, Any]) -> Settings:
     for key, value in options.items():
         if value is None or value == []:
             continue
-        try:
-            value = _checked(key, value)
-        except ValueError as error:
-            raise ValueError(f"--{key}: {error}.") from None
-        if key in _TABLES:
+        value = _validated(key, value, f"--{key}")
+        if isinstance(value, dict):
             for name in value:
                 values.get("secret" if key == "env" else "env", {}).pop(name, None)
             value = {**values.get(key, {}), **value}
-        elif key in _LISTS and key != "cluster":
+        elif isinstance(value, tuple) and key != "cluster":
             value = (*values.get(key, ()), *value)
         values[key] = value
     if options.get("preemptible") and not options.get("min_runtime"):
         values.pop("min_runtime", None)
-    settings = Settings(**values)
+    settings = Settings.model_construct(**values)
     for key in ("cluster", "image"):
         if not getattr(settings, key):
             raise ValueError(f"Give --{key}, or set `{key}` in {config or default_site_file()}.")
@@ -123,7 +183,7 @@ def default_site_file() -> pathlib.Path:
 
 
 def reveals_secret(value: str, masked: str) -> bool:
-    """A path, a number or a shell's variable under a secret-looking name gives nothing away."""
+    """A path, a number or a shell variable is not a secret, even under a name that suggests one."""
     return value != masked and not re.search(r"(^|=)(/[^=]*|[\d.]+)$|\$", value)
 
 
@@ -141,10 +201,8 @@ def _read_site_file(config: str | None) -> dict[str, Any]:
         if config or os.environ.get(CONFIG_VARIABLE):
             raise ValueError(f"The Beaker settings file {path} does not exist.")
         return {}
-    document = _SiteFile(
-        path, lambda at: not at or str(at[0]).replace("-", "_") not in (*_RANGES, *_SWITCHES)
-    )
-    known = [field.name for field in dataclasses.fields(Settings)]
+    document = _SiteFile(path, is_text=lambda _: True)
+    known = list(Settings.model_fields)
     values = {}
     for written, value in document.data.items():
         key, place = written.replace("-", "_"), document.place_of((written,))
@@ -152,70 +210,17 @@ def _read_site_file(config: str | None) -> dict[str, Any]:
             raise ValueError(f"{place}: there is no setting {written!r}. {suggestion(key, known)}")
         if key in values:
             raise ValueError(f"{place}: {key} is set twice. Remove one.")
-        try:
-            if value is not None:
-                values[key] = _checked(key, value)
-        except ValueError as error:
-            raise ValueError(f"{place}: {written}: {error}.") from None
+        if value is not None:
+            values[key] = _validated(key, value, f"{place}: {written}")
     return values
 
 
-def _checked(key: str, value: Any) -> Any:
-    if key in _RANGES:
-        least, most = _RANGES[key]
-        number = int(value) if re.fullmatch(r"\d+", str(value), re.ASCII) else value
-        if type(number) not in (int, float) or not least <= number <= most or number % 1:
-            raise ValueError(f"give a whole number from {least} to {most}, not {value!r}")
-        return int(number)
-    if key in _SWITCHES:
-        if str(value).lower() not in ("true", "false"):
-            raise ValueError(f"give true or false, not {value!r}")
-        return str(value).lower() == "true"
-    if key in _TABLES:
-        return _variables(key, value)
-    if key in _LISTS:
-        return tuple(_text(key, item) for item in (value if isinstance(value, list) else [value]))
-    return _text(key, value)
-
-
-def _text(key: str, value: object) -> str:
-    if not isinstance(value, str) or (not value.strip() and key != "description"):
-        raise ValueError("give one word or line of text")
-    text = value if key == "description" else value.strip()
-    if key in ("mount", "shared_folder"):
-        Mount.of_folder(text)
-    elif key == "beaker_datasets":
-        Mount.of_dataset(text)
-    elif key == "priority" and (text := text.lower()) not in _PRIORITIES:
-        raise ValueError(f"{value!r} is not one of {', '.join(_PRIORITIES)}")
-    elif key in _FORMS and not re.fullmatch(_FORMS[key][0], text, re.ASCII):
-        raise ValueError(f"give {_FORMS[key][1]}, not {value!r}")
-    return text
-
-
-def _variables(key: str, given: object) -> dict[str, str]:
-    variables = {}
-    for name, value in given.items() if isinstance(given, dict) else _pairs(key, given):
-        if not _VARIABLE_NAME.fullmatch(name):
-            raise ValueError("write NAME=VALUE, with letters, digits and _ in the name")
-        if not isinstance(value, str):
-            raise ValueError(f"{name} has no value")
-        if key == "secret" and not _BEAKER_NAME.fullmatch(value):
-            raise ValueError(f"give {name} the name of a secret in the workspace, not the secret itself")
-        if key == "env" and reveals_secret(value, secrets.mask(value, name)):
-            raise ValueError(
-                f"{name} looks like a secret, and all who see the experiment could read it. "
-                f"Store it with `beaker secret write`, and pass --secret {name}=SECRET_NAME"
-            )
-        variables[name] = value
-    return variables
-
-
-def _pairs(key: str, given: object) -> Iterable[tuple[str, str | None]]:
-    """A bare name stands for the secret of that name, or for the caller's variable."""
-    for item in given if isinstance(given, list) else [given]:
-        name, equals, value = str(item).partition("=")
-        yield name, value if equals else name if key == "secret" else os.environ.get(name)
+def _validated(key: str, value: object, source: str) -> Any:
+    """Validate one setting alone, so that an error can name the option or the line that it came from."""
+    try:
+        return getattr(Settings.model_validate({key: value}), key)
+    except pydantic.ValidationError as error:
+        raise ValueError(f"{source}: {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
 
 
 def _normal(path: str) -> str:

@@ -21,8 +21,7 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     """Run it in this process, and return the exit code."""
     launch_config = LaunchConfig.received()
     if launch_config:
-        for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(signum, _leave_if_alone)
+        _leave_stop_signals_to_ranks()
     gc.disable()  # Collecting while torch is imported, and again at exit, costs a quarter of each start.
     try:
         from torch.distributed import run
@@ -54,18 +53,16 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     return 0
 
 
-def _leave_if_alone(signum: int, _frame: object) -> None:
-    """While it has ranks, they get the signal too, and their end is torchrun's."""
-    if sys.platform == "linux":
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            os._exit(128 + signum)
-    else:
-        import psutil
+def _leave_stop_signals_to_ranks() -> None:
+    """Ranks get the same signal, and torchrun ends when they do. Before it has any, it exits at once."""
+    import psutil
 
+    def handle(signum: int, _frame: object) -> None:
         if not psutil.Process().children():
             os._exit(128 + signum)
+
+    for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, handle)
 
 
 if __name__ == "__main__":
