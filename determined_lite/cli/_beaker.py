@@ -143,25 +143,25 @@ def beaker(
 def _split(arguments: Sequence[str], words: Sequence[str], several: dict[str, list[str]]) -> list[list[str]]:
     """Returns the commands, and adds the further values of `--cluster A B` to `several`.
 
-    The parser has no options with many values: it leaves those values in front of the commands' `words`.
+    Typer has no options with many values, so it leaves those values in front of the commands' `words`.
     """
     end = arguments.index("--") if "--" in arguments else len(arguments)
     after = arguments[end + 1 :]
-    strays = list(words[: len(words) - len(after)])
+    unclaimed = list(words[: len(words) - len(after)])
     collecting, is_first_value = None, False
     for word in arguments[:end]:
         if word.startswith("-"):
             collecting, is_first_value = _TAKE_SEVERAL.get(word.partition("=")[0]), "=" not in word
         elif is_first_value:
             is_first_value = False
-        elif collecting and word in strays:
-            strays.remove(word)
+        elif collecting and word in unclaimed:
+            unclaimed.remove(word)
             several[collecting].append(word)
     typed = [word.partition("=")[2] if word.startswith("-") else word for word in arguments[:end]]
     for values in several.values():
         values.sort(key=lambda value: typed.index(value) if value in typed else len(typed))
-    if strays or not after:
-        found = f"{strays[0]!r} belongs to no option" if strays else "There is no command"
+    if unclaimed or not after:
+        found = f"{unclaimed[0]!r} belongs to no option" if unclaimed else "There is no command"
         raise ValueError(f"{found}. Give each command after --, such as: -- python train.py")
     commands: list[list[str]] = [[]]
     for word in after:

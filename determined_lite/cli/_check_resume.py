@@ -17,7 +17,7 @@ from determined_lite._internal.stopping.launcher import stop_on_signals
 from determined_lite._internal.util import secrets
 from determined_lite.cli import _options
 
-_GRACE = 5.0  # Nothing that a cancelled check would save is worth waiting for.
+_GRACE = 5.0  # Short, because a cancelled check's checkpoints are not used.
 _MOST_KEYS = 8
 
 _EXIT_CODES = {"exact": 0, "inexact": 1, "nondeterministic": 3, "inconclusive": 4}
@@ -129,7 +129,7 @@ def _details(comparison: Comparison) -> Iterator[str]:
     ):
         if keys:
             yield f"  {title}{'' if keys[0].step is None else f' at step {keys[0].step}'}:"
-            # Settings and counters tell more than the many tensors that follow from them.
+            # List settings and counters first, since they usually explain the tensors that differ.
             yield from _listed(sorted(keys, key=lambda key: key.expected is None), with_step=False)
     if comparison.metrics and comparison.compared_checkpoints and not comparison.state_differs:
         yield "  The checkpoints are the same."

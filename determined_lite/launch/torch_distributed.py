@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from determined_lite._internal.backends.supervision import LaunchConfig
+from determined_lite._internal.launch.job import SECRET_VARIABLE
 from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Cluster
 from determined_lite._internal.launch.supervisor.torchrun import ONE_MACHINE, run_torchrun
 from determined_lite.info import ClusterInfo, get_cluster_info
@@ -40,15 +41,17 @@ def main(override_args: Sequence[str], script: Sequence[str]) -> int:
     if info and info.master_url and len(info.container_addrs) > 1:
         os.environ["DET_CHIEF_IP"] = chief = info.container_addrs[0]
         port = int(os.environ.get("C10D_PORT") or DEFAULT_PORT)
-        place = Cluster(len(info.container_addrs), info.container_rank, chief, port).torchrun_options(port)
+        rendezvous = Cluster(len(info.container_addrs), info.container_rank, chief, port).torchrun_options(
+            port
+        )
     elif any(
         word.replace("_", "-").startswith(("--nnodes", "--master-", "--rdzv-")) for word in override_args
     ):
-        place = []
+        rendezvous = []
     else:
-        place = list(ONE_MACHINE)
-        os.environ.setdefault("DET_LITE_JOB_SECRET", os.urandom(24).hex())
-    return run_torchrun([*place, f"--nproc-per-node={_slots(info)}", *override_args], command)
+        rendezvous = list(ONE_MACHINE)
+        os.environ.setdefault(SECRET_VARIABLE, os.urandom(24).hex())
+    return run_torchrun([*rendezvous, f"--nproc-per-node={_slots(info)}", *override_args], command)
 
 
 def _slots(info: ClusterInfo | None) -> int:
@@ -57,7 +60,7 @@ def _slots(info: ClusterInfo | None) -> int:
     try:
         import torch
     except ImportError:
-        return 1  # Starting torchrun names the missing extra.
+        return 1  # run_torchrun() reports the missing extra.
     return torch.cuda.device_count() or 1
 
 

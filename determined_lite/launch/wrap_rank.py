@@ -74,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.exit(127, f"{command[0]!r} cannot be started: {error.strerror}\n")
     for signum in _FORWARDED:
         signal.signal(signum, lambda signum, _frame: process.send_signal(signum))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It reaches the whole group, and a second one interrupts.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The command gets Ctrl-C too, and must get it once.
     _relay(process, [_Prefixer(b"[rank=%d] " % int(rank), target) for target in targets])
     return shell_code(process.wait())
 
@@ -82,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _relay(process: subprocess.Popen[bytes], prefixers: list[_Prefixer]) -> None:
     pipes = [pipe.fileno() for pipe in (process.stdout, process.stderr) if pipe]
     streams = dict(zip(pipes, prefixers, strict=True))
-    # What the command leaves behind can hold the pipes open, so silence after its end is enough.
+    # Leftover processes can keep the pipes open, so stop once the command has ended and they are empty.
     while streams:
         ended = process.poll() is not None
         ready = select.select(list(streams), [], [], 0 if ended else 0.5)[0]

@@ -139,7 +139,7 @@ env: {DEBUG: no, RATE: 1.10, MOVED: value}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_options_go_over_the_sites_file(dry_run, tmp_path, encoding):
+def test_options_override_the_sites_file(dry_run, tmp_path, encoding):
     (tmp_path / "site.yaml").write_bytes(SITE.replace("\n", "\r\n").encode(encoding))
     options = ["--gpus", 0, "--cluster", "org/c", "--mount", "/host:/more", "--secret", "MOVED"]
     spec = dry_run("--config", tmp_path / "site.yaml", *options, *COMMAND)

@@ -46,7 +46,7 @@ with det.core.init({arguments}) as ctx:
 
 
 def quick_import(module="torch"):
-    """A first line for a script with ranks. Python's collector makes importing torch a third dearer."""
+    """A first line for a script with ranks. Python's collector makes importing torch a third slower."""
     return f"import gc; gc.disable(); import {module}; gc.freeze(); gc.enable()"
 
 

@@ -1,4 +1,4 @@
-"""Two machines that share nothing but a cable and a bucket. Needs root."""
+"""Two machines that share only a network link and a bucket. Needs root."""
 
 import contextlib
 import signal

@@ -32,7 +32,7 @@ def test_a_follower_gets_every_byte_once(any_storage):
     assert output_nodes(store, "r", 1) == [2]
 
 
-def test_secrets_are_hidden_wherever_the_stream_is_cut():
+def test_secrets_are_masked_wherever_the_stream_is_cut():
     generator, secrets = random.Random(0), ["hunter2-hunter2-long", "hunter2-hunter2", "2-überall"]
     for _ in range(500):
         text = "".join(generator.choices([*secrets, "hunter", "2-", " ", "h"], k=6))
@@ -69,7 +69,7 @@ def test_a_flood_is_bounded_and_its_end_is_kept(tmp_path):
     assert max(tmp_path.rglob("0*.txt")).read_bytes().endswith(b"the error!")
 
 
-def test_while_storage_is_away_memory_is_bounded_and_the_gap_is_named(tmp_path):
+def test_while_storage_is_down_memory_is_bounded_and_the_gap_is_named(tmp_path):
     store, buffer = Metered(tmp_path), OutputBuffer()
     writer = OutputWriter(store, "r", 1, 0)
     store.refusing = True

@@ -31,7 +31,7 @@ RANKS = """
 """
 
 
-def test_a_killed_rank_restarts_all_and_a_save_may_outlast_torchruns_patience(tmp_path):
+def test_a_killed_rank_restarts_all_and_a_save_may_outlast_torchruns_timeout(tmp_path):
     write_ranks_script(tmp_path / "train.py", RANKS)
     env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 1, "SAVE_SECONDS": 3}
     with start(tmp_path, "run", "--nproc-per-node=2", "--", PYTHON, "train.py", env=env) as job:
@@ -81,7 +81,7 @@ def test_machines_restart_together_and_a_signal_to_any_stops_all(tmp_path):
     assert "rank 1 listening" in stored_output(tmp_path / "storage", "one", 2, node=1)
 
 
-def test_a_machine_with_another_secret_is_turned_away(tmp_path):
+def test_a_machine_with_another_secret_is_rejected(tmp_path):
     with two_machines(tmp_path, "true", secrets=("one secret", "another")) as (first, second):
         assert second.wait() == 1
         assert "DET_LITE_JOB_SECRET" in second.output and "Traceback" not in second.output

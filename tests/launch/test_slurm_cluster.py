@@ -40,7 +40,7 @@ def scenario(function):
 
 
 def wait_for(read, text, count=1):
-    """At an easy pace, since a dozen scenarios wait at once."""
+    """Polls slowly, since a dozen scenarios wait at once."""
     wait_until(lambda: read().count(text) >= count or time.sleep(0.3), 150, read)
 
 

@@ -14,7 +14,6 @@ from determined_lite import list_runs
 from determined_lite._internal.launch.job import Job
 from determined_lite._internal.launch.supervisor.supervisor import Supervisor
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs.stops import request_stop
 from determined_lite._internal.storage.locate import open_store
 from tests.launch.support import (
     DET_LITE,
@@ -150,7 +149,7 @@ def test_it_gives_up_with_the_failures_code(tmp_path, inside, options, attempts)
     assert states(only_run(tmp_path)) == ["failed"] * attempts
 
 
-def test_what_a_restart_cannot_mend_is_not_restarted(tmp_path):
+def test_an_error_that_a_restart_would_repeat_is_not_restarted(tmp_path):
     write_counter(tmp_path, arguments="hparams={'lr': sys.argv[1]}", done="True")
     det_lite(tmp_path, "run", "--run=one", *TRAIN, "1")
     changed = det_lite(tmp_path, "run", "--run=one", *TRAIN, "2", expect=1)
@@ -184,7 +183,7 @@ def test_a_restart_survives_a_cleaner_of_temporary_folders(tmp_path):
     det_lite(tmp_path, "run", "--", "sh", "-c", script, env={"TMPDIR": tmp_path / "temp"})
 
 
-def test_an_evicted_attempt_does_not_fight_back(tmp_path):
+def test_a_superseded_attempt_is_not_restarted(tmp_path):
     write_counter(tmp_path, done="ctx.info.attempt > 1")
     with start(tmp_path, "run", "--run=one", *TRAIN, env={"DET_LITE_LEASE_SECONDS": 1}) as first:
         first.wait_for("listening")
@@ -198,7 +197,7 @@ def test_a_crash_after_a_stop_was_requested_in_the_record_is_not_restarted(tmp_p
     write_counter(tmp_path, inside="print('busy'); time.sleep(600)")
     with start(tmp_path, "run", "--run=one", *TRAIN) as job:
         job.wait_for("busy")
-        request_stop(RunLog(open_store(tmp_path / "storage"), "one"))
+        RunLog(open_store(tmp_path / "storage"), "one").request_stop()
         with contextlib.suppress(ProcessLookupError):  # The supervisor may have seen the request already.
             os.kill(*pids(job.output), signal.SIGKILL)
         assert job.wait() == 130
@@ -260,11 +259,11 @@ def test_a_closed_output_does_not_end_training(tmp_path):
     assert stored_output(tmp_path / "storage", run.name, 1).count("x" * 1000) == 1000
 
 
-def test_the_users_own_stop_file_is_heeded_even_if_it_cannot_be_read(tmp_path):
+def test_the_users_own_stop_file_stops_the_run_even_if_it_cannot_be_read(tmp_path):
     write_counter(tmp_path)
     with start(tmp_path, "run", *TRAIN, env={"DET_LITE_STOP_FILE": "halt"}) as job:
         job.wait_for("listening")
-        (tmp_path / "halt").mkdir()  # Permissions do not bind root.
+        (tmp_path / "halt").mkdir()  # Permissions would not stop root from reading a file.
         assert job.wait() == 75
     assert len(only_run(tmp_path).checkpoints()) == 1
 

@@ -1,7 +1,7 @@
-"""What a supervisor and its child tell each other.
+"""How a supervisor and its child process communicate, without signals or sockets.
 
-Orders go down in one environment variable, so they reach ranks on any machine. Reports come up as lines
-of a file in a private folder, and a stop request is a file too: nothing here needs a signal or a socket.
+The launch config is passed in one environment variable, so it reaches ranks on any machine. The child
+appends its reports to a file in a private folder, and the supervisor writes a stop file there.
 """
 
 import contextlib
@@ -26,15 +26,15 @@ class LaunchConfig(NamedTuple):
     storage: str | None = None
     known_run: str | None = None  # these two are what an earlier child of this launch chose
     known_storage: str | None = None
-    restarted: bool = False  # an earlier child has held `known_run`
+    restarted: bool = False  # an earlier child began an attempt of `known_run`
 
     @classmethod
     def received(cls) -> "LaunchConfig | None":
-        """This process's orders, if it is supervised."""
+        """The config from this process's supervisor, if it has one."""
         text = os.environ.get(SUPERVISOR_VARIABLE)
-        launch_config = cls(**json.loads(text)) if text else None
-        # A job that the script submits inherits its environment, but not its supervisor.
-        return launch_config if launch_config and launch_config.slurm_job == slurm.raw_job_id() else None
+        config = cls(**json.loads(text)) if text else None
+        # A Slurm job that the script submits inherits the variable, but is not supervised.
+        return config if config and config.slurm_job == slurm.raw_job_id() else None
 
     def to_environment(self) -> dict[str, str]:
         return {SUPERVISOR_VARIABLE: json.dumps(self._asdict()), STOP_FILE_VARIABLE: str(self.stop_file)}
@@ -58,17 +58,17 @@ class LaunchConfig(NamedTuple):
             return None
 
     def report(self, kind: str, **fields: Any) -> None:
-        """It never fails: the record says what matters, and ranks on another machine have no folder."""
+        """Errors are ignored: the run log has the outcome, and ranks on other machines lack the folder."""
         line = json.dumps({"kind": kind, **fields}).encode() + b"\n"
         with contextlib.suppress(OSError), open(f"{self.folder}/reports", "ab", 0) as file:
             file.write(line)
 
-    def read_reports(self) -> "Reported":
+    def read_reports(self) -> "ChildReports":
         try:
             *lines, _unfinished = pathlib.Path(self.folder, "reports").read_bytes().split(b"\n")
         except FileNotFoundError:
             lines = []
-        return Reported([json.loads(line) for line in lines])
+        return ChildReports([json.loads(line) for line in lines])
 
 
 class AttemptRef(NamedTuple):
@@ -79,13 +79,13 @@ class AttemptRef(NamedTuple):
     attempt: int
 
 
-class Reported:
+class ChildReports:
     """What one child has reported so far. It may have called `core.init()` any number of times."""
 
     def __init__(self, reports: list[dict[str, Any]]) -> None:
-        self.held: list[AttemptRef] = []
-        self.ending: dict[str, Any] | None = None  # of the last one held: outcome, reason and orderly
-        self.stopped: dict[AttemptRef, dict[str, Any]] = {}  # endings of the runs that it has left unfinished
+        self.attempts: list[AttemptRef] = []
+        self.ending: dict[str, Any] | None = None  # of the last attempt: outcome, reason and orderly
+        self.stopped: dict[AttemptRef, dict[str, Any]] = {}  # endings of the runs that it left unfinished
         self.listeners: set[int] = set()  # the processes that have called should_preempt()
         self.refusal: str | None = None  # an error that another try would only repeat
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
@@ -94,23 +94,24 @@ class Reported:
             self._apply(report)
 
     @property
-    def deciding(self) -> tuple[AttemptRef | None, dict[str, Any] | None]:
-        """The attempt that speaks for the child, and its ending.
+    def decisive_attempt(self) -> tuple[AttemptRef | None, dict[str, Any] | None]:
+        """The attempt that determines the child's outcome, and its ending.
 
         A script whose training was stopped is unfinished, even if it goes on to complete an evaluation.
         """
-        return next(reversed(self.stopped.items()), (self.held[-1] if self.held else None, self.ending))
+        last = self.attempts[-1] if self.attempts else None
+        return next(reversed(self.stopped.items()), (last, self.ending))
 
     def _apply(self, report: dict[str, Any]) -> None:
         match report["kind"]:
-            case "held" if (held := AttemptRef(*report["held"])) not in self.held:
-                self.held.append(held)
+            case "held" if (attempt := AttemptRef(*report["held"])) not in self.attempts:
+                self.attempts.append(attempt)
                 self.ending, self.listeners = None, set()
-                self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != held[:2]}
+                self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != attempt[:2]}
             case "ended":
                 self.ending = report
-                if self.held and report["orderly"] and report["outcome"] != "completed":
-                    self.stopped[self.held[-1]] = report
+                if self.attempts and report["orderly"] and report["outcome"] != "completed":
+                    self.stopped[self.attempts[-1]] = report
             case "listening":
                 self.listeners.add(report["pid"])
             case "refused":
@@ -122,6 +123,6 @@ class Reported:
 
 
 def note_listening() -> None:
-    """From now on the stop file is enough, and the supervisor need not signal."""
+    """Report that the script calls `should_preempt()`, so the supervisor can stop it without a signal."""
     if launch_config := LaunchConfig.received():
         launch_config.report("listening", pid=os.getpid())

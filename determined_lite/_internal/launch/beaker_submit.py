@@ -1,4 +1,4 @@
-"""Beaker's description of an experiment, and submitting it."""
+"""Building a Beaker experiment spec, and submitting it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -88,7 +88,7 @@ def submit(settings: Settings, tasks: Sequence[Task]) -> str:
         workspace = _workspace_id(client, settings.workspace or client.config.default_workspace)
         spec = experiment_spec(settings, tasks, _secrets_to_pass(client, workspace, settings))
         try:
-            # Not experiment.create(), whose look-up afterwards can fail or hang though the work is submitted.
+            # experiment.create() makes a second request, which can fail or hang after a successful submit.
             path = f"workspaces/{workspace}/experiments"
             reply = client.experiment.http_request(path, method="POST", data=spec, timeout=_DEADLINE_SECONDS)
             return f"{client.config.agent_address}/ex/{reply.json()['id']}"
@@ -108,7 +108,7 @@ def _workspace_id(client: beaker.Beaker, workspace: str | None) -> str:
     if not slash:
         return workspace
     request = beaker_pb2.ResolveWorkspaceNameRequest(owner_name=owner, workspace_name=name)
-    return str(_ask(client, "ResolveWorkspaceName", request, f"the workspace {workspace}").workspace_id)
+    return str(_call(client, "ResolveWorkspaceName", request, f"the workspace {workspace}").workspace_id)
 
 
 def _secrets_to_pass(client: beaker.Beaker, workspace: str, settings: Settings) -> dict[str, str]:
@@ -117,19 +117,19 @@ def _secrets_to_pass(client: beaker.Beaker, workspace: str, settings: Settings) 
         options=beaker_pb2.ListSecretsRequest.Opts(workspace_id=workspace)
     )
     while True:
-        page = _ask(client, "ListSecrets", request, "the workspace's secrets")
+        page = _call(client, "ListSecrets", request, "the workspace's secrets")
         existing.update(secret.name for secret in page.secrets)
         if not page.next_page_token:
             break
         request.next_page_token = page.next_page_token
     for variable, secret in settings.secret.items():
-        if secret not in existing:  # It is not repeated, in case it is the secret's value.
+        if secret not in existing:  # The error omits it, in case the user gave the secret's value.
             raise ValueError(
                 f"The workspace lacks the secret that is named for {variable}. Create it with "
                 "`beaker secret write`, and give its name, not its value."
             )
     # In a shared workspace, each person's secrets begin with their name.
-    user = _ask(client, "GetUser", beaker_pb2.GetUserRequest(), "your account").user.name
+    user = _call(client, "GetUser", beaker_pb2.GetUserRequest(), "your account").user.name
     found = {
         variable: secret
         for variable in optional_secrets(settings)
@@ -139,8 +139,8 @@ def _secrets_to_pass(client: beaker.Beaker, workspace: str, settings: Settings) 
     return {**found, **settings.secret}
 
 
-def _ask(client: beaker.Beaker, method: str, request: object, subject: str) -> Any:
-    """The library's own wrappers have no deadline, and retry for ever."""
+def _call(client: beaker.Beaker, method: str, request: object, subject: str) -> Any:
+    """Call gRPC directly, because the library's wrappers have no deadline and retry for ever."""
     credentials = [("authorization", f"bearer {client.config.user_token}")]
     try:
         return getattr(client.service, method)(request, metadata=credentials, timeout=_DEADLINE_SECONDS)

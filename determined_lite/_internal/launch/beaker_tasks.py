@@ -17,7 +17,7 @@ import xxhash
 from determined_lite import errors
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.beaker_settings import Mount, Settings, reveals_secret
-from determined_lite._internal.launch.job import Job
+from determined_lite._internal.launch.job import Job, as_options
 from determined_lite._internal.launch.supervisor.nodes import holds_secret
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches
@@ -50,7 +50,7 @@ class Supervision(NamedTuple):
 class Task(NamedTuple):
     name: str
     run: str
-    script: str  # for sh, which is given `words` as its arguments so that it never reads them
+    script: str  # for sh, which gets `words` as arguments so that it does not expand them
     words: Sequence[str]
     environment: Mapping[str, str]
 
@@ -58,14 +58,14 @@ class Task(NamedTuple):
 def plan_tasks(
     commands: Sequence[Sequence[str]], settings: Settings, supervision: Supervision, *, dry_run: bool
 ) -> list[Task]:
-    """Raises `ValueError` for whatever could not work. A dry run does not look into the storage."""
+    """Raises `ValueError` for a launch that cannot work. A dry run does not read the storage."""
     if supervision.nproc_per_node is None and settings.nodes > 1:
         supervision = supervision._replace(nproc_per_node=str(settings.gpus or 1))
     _check_commands(commands, settings, supervision)
     mounts = settings.mounts()
     folder = None if settings.pure_docker_mode else _working_folder(mounts)
     given = supervision.storage or settings.env.get("DET_LITE_STORAGE") or os.environ.get("DET_LITE_STORAGE")
-    storage = _lasting_storage(given or settings.storage, mounts, folder, required=settings.supervise)
+    storage = _durable_storage(given or settings.storage, mounts, folder, required=settings.supervise)
     supervision = supervision._replace(storage=supervision.storage and storage)
     environment = _environment(settings)
     if storage is not None:
@@ -121,7 +121,7 @@ def _working_folder(mounts: Sequence[Mount]) -> str:
 
 
 def _in_container(path: str, mounts: Sequence[Mount]) -> str | None:
-    """Where a task can write to `path`, which is either the container's own or the host's."""
+    """The writable container path for `path`, which may be a container path or a host path."""
     pure = pathlib.PurePosixPath(path)
     around = [mount for mount in mounts if pure.is_relative_to(mount.target)]
     if around:
@@ -132,7 +132,7 @@ def _in_container(path: str, mounts: Sequence[Mount]) -> str | None:
     return None
 
 
-def _lasting_storage(
+def _durable_storage(
     text: str | None, mounts: Sequence[Mount], folder: str | None, *, required: bool
 ) -> str | None:
     way_out = "Give --storage an s3://, gs:// or az:// URL, or a folder under --mount or the shared folder."
@@ -158,7 +158,7 @@ def _lasting_storage(
 def _environment(settings: Settings) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if re.fullmatch(r"HF_\w+_CACHE", name)}
     if not settings.pure_docker_mode:
-        # The container's user does not own the checkout. Variables say so without editing anyone's config.
+        # Git refuses a checkout that another user owns. Variables allow it without editing any config.
         git = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
         variables |= {"PATH": os.environ.get("PATH", ""), **git}
     variables = {name: value for name, value in variables.items() if value and name not in settings.secret}
@@ -169,7 +169,7 @@ def _run_name(task: str, command: Sequence[str], settings: Settings, storage: st
     """The same launch continues its run until that completes, or a file that the command names changes."""
     launch = launches.launch_identity(command, os.getcwd())
     facts = [launch.user, command, settings.env, settings.image if settings.pure_docker_mode else launch]
-    facts.append(sorted(map(repr, settings.mounts())))  # The same words may read other data.
+    facts.append(sorted(map(repr, settings.mounts())))  # With other mounts, it reads other data.
     prefix = f"{task}-{xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())[:6]}-"
     if storage is None:
         return f"{prefix}1"
@@ -203,8 +203,8 @@ def _script(settings: Settings, supervision: Supervision, mounts: Sequence[Mount
             for name, value in supervision._asdict().items()
             if value is not None
         }
-        ours = folder is not None and _in_container(sys.executable, mounts) == sys.executable
-        program = [*([sys.executable, "-m", "determined_lite"] if ours else ["det-lite"]), "run"]
+        has_our_python = folder is not None and _in_container(sys.executable, mounts) == sys.executable
+        program = [*([sys.executable, "-m", "determined_lite"] if has_our_python else ["det-lite"]), "run"]
         missing = "This image has no det-lite. Install determined-lite in it, or launch with --no-supervise."
         lines.append(
             f"command -v {shlex.quote(program[0])} >/dev/null || {{ echo '{missing}' >&2; exit 127; }}"
@@ -213,5 +213,5 @@ def _script(settings: Settings, supervision: Supervision, mounts: Sequence[Mount
         program = ["torchrun", "--no-python", *([] if peers else ["--standalone"])]
     else:
         return "\n".join([*lines, 'exec "$@"'])
-    words = [*program, *(f"--{name}={value}" for name, value in options.items() if value is not None)]
+    words = [*program, *as_options(options)]
     return "\n".join([*lines, f'exec {shlex.join(words)}{peers}{" --" if settings.supervise else ""} "$@"'])

@@ -1,4 +1,4 @@
-"""`det-lite check-resume`: running a command with and without interruptions, and judging the results."""
+"""`det-lite check-resume`: running a command with and without interruptions, and comparing the results."""
 
 import contextlib
 import dataclasses
@@ -23,22 +23,22 @@ logger = logging.getLogger(__name__)
 
 RUN = "check-resume"
 
-ExitStatus = Literal["exact", "inexact", "nondeterministic", "inconclusive"]
+Verdict = Literal["exact", "inexact", "nondeterministic", "inconclusive"]
 
 
 class Finding(NamedTuple):
-    """What came of one run, beside the uninterrupted one."""
+    """How one run compares with the uninterrupted run."""
 
     name: str  # uninterrupted, repeated, graceful or hard
-    verdict: ExitStatus
+    verdict: Verdict
     problem: str | None = None  # why there is no comparison, or why it does not count
     comparison: Comparison | None = None
     resumed_from: Sequence[int | None] = ()  # the steps
-    output: str = ""  # the last of it, after a failure
+    output: str = ""  # the end of the output, after a failure
 
 
 class Report(NamedTuple):
-    verdict: ExitStatus
+    verdict: Verdict
     findings: list[Finding]
     left_out: list[str]  # metrics that differ between uninterrupted runs whose checkpoints agree
 
@@ -47,12 +47,12 @@ class Cancelled(Exception):
     """The check itself was asked to stop."""
 
 
-class _CutShort(Exception):
+class _Aborted(Exception):
     def __init__(self, finding: Finding) -> None:
         self.finding = finding
 
 
-class _Played(NamedTuple):
+class _FinishedRun(NamedTuple):
     trace: Trace
     calls: Calls  # of the last attempt
 
@@ -98,25 +98,25 @@ class ResumeCheck:
     def run(self) -> Report:
         try:
             findings = self._findings()
-        except _CutShort as cut:
-            findings = [cut.finding]
+        except _Aborted as aborted:
+            findings = [aborted.finding]
         verdicts = {finding.verdict for finding in findings}
-        by_weight: list[ExitStatus] = ["nondeterministic", "inexact", "exact", "inconclusive"]
-        return Report(next(each for each in by_weight if each in verdicts), findings, self._left_out)
+        by_priority: list[Verdict] = ["nondeterministic", "inexact", "exact", "inconclusive"]
+        return Report(next(each for each in by_priority if each in verdicts), findings, self._left_out)
 
     @functools.cached_property
-    def _reference(self) -> _Played:
-        return self._play("uninterrupted", [])
+    def _reference(self) -> _FinishedRun:
+        return self._run_scenario("uninterrupted", [])
 
     @functools.cached_property
     def _repetition(self) -> Finding | None:
-        """A finding if a second uninterrupted run differs too. It is made only once something differs."""
-        comparison = self._compare(self._play("repeated", []).trace)
+        """A finding if a second uninterrupted run also differs. It runs only after a difference is seen."""
+        comparison = self._compare(self._run_scenario("repeated", []).trace)
         self._discard("repeated")
         names = [difference.key for difference in comparison.metrics]
         if not comparison.differs:
             return None
-        # Where training ends the same, a metric that varies is a timing or the like.
+        # If the checkpoints agree, a metric that varies is probably a timing.
         ends_alike = comparison.compared_checkpoints and not comparison.state_differs
         if ends_alike and not any(name.lower().endswith("loss") for name in names):
             self._left_out = names
@@ -133,26 +133,28 @@ class ResumeCheck:
         stops = self._stop_at or stop_points(calls.should_preempt)
         graceful = [Calls(should_preempt=now - then) for then, now in zip([0, *stops], stops, strict=False)]
         findings = []
-        for name, cues, obstacle in (
+        for name, targets, why_not in (
             ("graceful", graceful, "the script calls should_preempt() less than twice"),
-            ("hard", _kill_cues(calls, stops), "the script never makes a second checkpoint"),
+            ("hard", _kill_targets(calls, stops), "the script never makes a second checkpoint"),
         ):
-            findings.append(self._try(name, cues) if cues else Finding(name, "inconclusive", obstacle))
+            findings.append(
+                self._check_scenario(name, targets) if targets else Finding(name, "inconclusive", why_not)
+            )
         return findings
 
-    def _try(self, name: str, cues: list[Calls]) -> Finding:
+    def _check_scenario(self, name: str, targets: list[Calls]) -> Finding:
         try:
-            trace = self._play(name, cues).trace
-        except _CutShort as cut:
-            return cut.finding
+            trace = self._run_scenario(name, targets).trace
+        except _Aborted as aborted:
+            return aborted.finding
         steps = [entry.base.step for entry in trace.attempts[1:] if entry.base]
         finding = Finding(name, "exact", resumed_from=steps)
-        if trace.started_over:  # Its results would be the same, and its work still lost.
+        if trace.started_over:  # The results would match, but the saved work was lost.
             problem = "the script started over. Call checkpoint.resume(), or restore info.latest_checkpoint"
             return finding._replace(verdict="inexact", problem=problem)
         comparison, left_out = self._compare(trace), self._left_out
         if comparison.differs and (repetition := self._repetition):
-            raise _CutShort(repetition)
+            raise _Aborted(repetition)
         if left_out != self._left_out:
             comparison = self._compare(trace)
         self._discard(name)
@@ -174,35 +176,37 @@ class ResumeCheck:
 
         return compare(self._reference.trace, trace, ignored)
 
-    def _play(self, name: str, interruptions: list[Calls]) -> _Played:
+    def _run_scenario(self, name: str, interruptions: list[Calls]) -> _FinishedRun:
         """Run the command once for each interruption, and once more to its end."""
         attempts = [*interruptions, Calls()]
-        for number, cues in enumerate(attempts, 1):
-            logger.info("%s run, attempt %d of %d: %s", name.capitalize(), number, len(attempts), _aim(cues))
-            result, calls = self._attempt(name, cues)
+        for number, targets in enumerate(attempts, 1):
+            logger.info(
+                "%s run, attempt %d of %d: %s", name.capitalize(), number, len(attempts), _describe(targets)
+            )
+            result, calls = self._attempt(name, targets)
             if result.outcome == "completed" and result.run is None:
-                raise _CutShort(Finding(name, "inconclusive", "the command never called core.init()"))
-            killed = cues.checkpoint and calls.checkpoint == cues.checkpoint
-            stopped = result.outcome == "preempted" and 0 < cues.should_preempt <= calls.should_preempt
+                raise _Aborted(Finding(name, "inconclusive", "the command never called core.init()"))
+            killed = targets.checkpoint and calls.checkpoint == targets.checkpoint
+            stopped = result.outcome == "preempted" and 0 < targets.should_preempt <= calls.should_preempt
             if result.outcome == "completed":
                 break
             if not killed and not stopped:
                 doing = "after resuming" if number > 1 else "before any resume"
-                verdict: ExitStatus = "inexact" if interruptions else "inconclusive"
+                verdict: Verdict = "inexact" if interruptions else "inconclusive"
                 problem = f"the command {result.outcome} {doing}: {result.reason}"
-                raise _CutShort(Finding(name, verdict, problem, output=result.tail))
-        return _Played(Trace.read(self._folder / name, RUN), calls)
+                raise _Aborted(Finding(name, verdict, problem, output=result.tail))
+        return _FinishedRun(Trace.read(self._folder / name, RUN), calls)
 
-    def _attempt(self, name: str, cues: Calls) -> tuple[Result, Calls]:
-        rehearsal = FaultInjection(str(self._folder), cues)
-        environment = {**self._job.environment, **rehearsal.to_environment()}
+    def _attempt(self, name: str, targets: Calls) -> tuple[Result, Calls]:
+        injection = FaultInjection(str(self._folder), targets)
+        environment = {**self._job.environment, **injection.to_environment()}
         job = dataclasses.replace(self._job, storage=os.fspath(self._folder / name), environment=environment)
         self._supervisor = Supervisor(job)
         if not self._is_cancelled:
             result = self._supervisor.run()
         if self._is_cancelled:
             raise Cancelled
-        return result, rehearsal.take_calls()
+        return result, injection.take_calls()
 
     def _discard(self, name: str) -> None:
         if not self._keep_runs:
@@ -218,8 +222,8 @@ def stop_points(calls: int) -> list[int]:
     return sorted({point for point in (first, second) if point < calls})
 
 
-def _kill_cues(calls: Calls, stops: list[int]) -> list[Calls]:
-    """A kill just before a checkpoint loses the most, and there must be an earlier one to resume from."""
+def _kill_targets(calls: Calls, stops: list[int]) -> list[Calls]:
+    """Kill just before a checkpoint, which loses the most work, but after one to resume from."""
     if calls.checkpoint > 1:
         return [Calls(checkpoint=calls.checkpoint // 2 + 1)]
     if calls.checkpoint and calls.is_due > 1:
@@ -229,9 +233,11 @@ def _kill_cues(calls: Calls, stops: list[int]) -> list[Calls]:
     return []
 
 
-def _aim(cues: Calls) -> str:
-    if cues.checkpoint:
-        return f"killed as it begins checkpoint {cues.checkpoint}"
+def _describe(targets: Calls) -> str:
+    if targets.checkpoint:
+        return f"killed as it begins checkpoint {targets.checkpoint}"
     return (
-        f"stopped at call {cues.should_preempt} of should_preempt()" if cues.should_preempt else "to the end"
+        f"stopped at call {targets.should_preempt} of should_preempt()"
+        if targets.should_preempt
+        else "to the end"
     )

@@ -38,7 +38,7 @@ class Trace(NamedTuple):
 
     attempts: list[AttemptEntry]
     metrics: dict[tuple[int, str], fingerprints.Fingerprint]  # by step and name
-    checkpoints: dict[object, Saved]  # by what pairs one with its twin in another run; oldest first
+    checkpoints: dict[object, Saved]  # by step, kind and file names, to match across runs; oldest first
     started_over: bool  # an attempt ignored the checkpoint that it was offered
 
     @classmethod
@@ -58,7 +58,7 @@ class Trace(NamedTuple):
             identity = (commit.step, commit.kind, frozenset(file.name for file in files))
             checkpoints.pop(identity, None)
             checkpoints[identity] = Saved(commit, folder / commit.uuid)
-        # Retention spares an ignored checkpoint.
+        # Retention never deletes a checkpoint that the script ignored, so it is still listed.
         first = min((commit.attempt for commit in state.checkpoints.values()), default=len(state.attempts))
         started_over = any(entry.base is None for entry in state.attempts[first:])
         return cls(state.attempts, metrics, checkpoints, started_over)
@@ -70,7 +70,7 @@ class Trace(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    metrics: list[Difference]  # for each metric, its first
+    metrics: list[Difference]  # the first difference of each metric
     first_checkpoint: list[Difference]  # empty if no checkpoint before the final ones differs
     final_checkpoint: list[Difference]
     last_steps: tuple[int, int] | None  # expected and found, if they differ
@@ -104,11 +104,11 @@ def compare(expected: Trace, found: Trace, ignored: Ignored) -> Comparison:
     final_step = pairs[-1][0].commit.step if pairs else None
     final = [pair for pair in pairs if pair[0].commit.step == final_step]
     earlier = [(ours, theirs) for ours, theirs in pairs if theirs and ours.commit.step != final_step]
-    # A stop after the last regular checkpoint makes one that retention may keep in its place.
+    # A stop after the last regular checkpoint saves a later one, and retention may keep only that.
     if any((saved.commit.step or 0) > (final_step or 0) for saved in found.checkpoints.values()):
         final = [(ours, theirs) for ours, theirs in final if theirs]
     first: list[Difference] = next(filter(None, (_differences(*pair, ignored) for pair in earlier)), [])
-    # Without regular reports or saves, a stop can be the last thing that the record knows of.
+    # Without regular reports or saves, the last recorded step can be that of a stop.
     ends = (expected.last_step, found.last_step)
     stops = {entry.base.step for entry in found.attempts if entry.base}
     ends_alike = ends[0] == ends[1] or (ends[1] > ends[0] and ends[1] in stops)

@@ -36,7 +36,7 @@ def visible_gpus() -> Gpus:
 
 
 def _nvidia_gpus() -> list[str]:
-    """By UUID, because nvidia-smi and CUDA can number them differently."""
+    """List UUIDs, because nvidia-smi and CUDA can number them differently."""
     if not (program := shutil.which("nvidia-smi")):
         return []
     try:

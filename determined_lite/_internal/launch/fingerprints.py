@@ -32,7 +32,7 @@ Fingerprints = dict[str, Fingerprint]
 
 
 def of_value(value: Any) -> Fingerprint:
-    """By `repr`, so that NaN equals NaN, and 0.0 differs from -0.0."""
+    """Compare by `repr`, so that NaN equals NaN, and 0.0 differs from -0.0."""
     text = repr(value)
     return Fingerprint(_digest(text.encode()), text if len(text) <= _LONGEST_SHOWN else None)
 
@@ -48,25 +48,27 @@ def of_state(folder: pathlib.Path) -> Fingerprints:
     for rank in range(index.world_size):
         saved = file_format.parse_rank((folder / file_format.rank_file(rank)).read_bytes(), index)
 
-        def stand_in(node: dict[str, Any], _: tree.Path, saved: file_format.RankState = saved) -> Fingerprint:
+        def of_tensor(
+            node: dict[str, Any], _: tree.Path, saved: file_format.RankState = saved
+        ) -> Fingerprint:
             record = saved.tensors[node["tensor"]]
             return Fingerprint(f"{record.dtype} {record.shape} {tensors[record.file][record.name]}")
 
         where = f" on rank {rank}" if rank else ""
-        state = {name: tree.decode(entry["value"], stand_in) for name, entry in saved.entries.items()}
+        state = {name: tree.decode(entry["value"], of_tensor) for name, entry in saved.entries.items()}
         found |= {name + where: value for name, value in _flattened(state, "state")}
     return found
 
 
 def of_files(folder: pathlib.Path) -> Fingerprints:
-    """For a checkpoint that the script wrote itself. Its metadata says nothing of the training."""
+    """For a checkpoint that the script wrote itself. Its metadata file is not training state."""
     found: Fingerprints = {}
     for path in sorted(folder.rglob("*")):
         name = str(path.relative_to(folder))
         if path.is_file() and name != METADATA_FILE:
             try:
                 found |= dict(_flattened(_content(path), name))
-            except Exception:  # Whatever the file is, it is not what it looked like.
+            except Exception:  # The file is not in the format that it seemed to have, so hash its bytes.
                 with path.open("rb") as file:
                     found[name] = _of_stream(file)
     return found
@@ -91,7 +93,7 @@ def _content(path: pathlib.Path) -> Any:
 
 
 def _archive_content(file: IO[bytes]) -> Any:
-    """What `torch.save` stored, or else each member, as of an .npz file."""
+    """The object that `torch.save` stored, or else each member of the archive, as for .npz files."""
     with zipfile.ZipFile(file) as archive:
 
         def member(name: str) -> Fingerprint:

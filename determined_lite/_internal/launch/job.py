@@ -1,4 +1,4 @@
-"""What a supervisor is asked to do, and what comes of it."""
+"""A command to supervise, and the result of supervising it."""
 
 import dataclasses
 import math
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.storage.store import check_name
 
+SECRET_VARIABLE = "DET_LITE_JOB_SECRET"
+
 EXIT_PREEMPTED = os.EX_TEMPFAIL
 EXIT_CANCELLED = 128 + signal.SIGINT
 
 DEFAULT_GRACE = 300.0
 DEFAULT_MAX_RESTARTS = 5
-FRUITLESS_ATTEMPTS = 3
+MAX_STALLED_ATTEMPTS = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,8 +27,8 @@ class Job:
     Attributes:
         run, storage: If given, they override the script's arguments.
         nproc_per_node: Start this many ranks through torchrun. It also takes torchrun's "gpu" and "auto".
-        patience: Give up after this many attempts in a row without a newer checkpoint. None: never.
-        grace: The seconds from a stop request until signals follow.
+        max_stalled_attempts: Give up after this many attempts in a row with no new checkpoint. None: never.
+        grace: The seconds from a stop request until SIGTERM is sent.
         environment: Variables to add for the command.
         folder: Where the command runs.
         trial: A search's description of the trial, which the child gets from `LaunchConfig.read_trial()`.
@@ -39,7 +41,7 @@ class Job:
     storage: Any = None
     nproc_per_node: int | str | None = None
     max_restarts: int = DEFAULT_MAX_RESTARTS
-    patience: int | None = FRUITLESS_ATTEMPTS
+    max_stalled_attempts: int | None = MAX_STALLED_ATTEMPTS
     grace: float = DEFAULT_GRACE
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     folder: str | os.PathLike[str] | None = None
@@ -65,10 +67,15 @@ class Result(NamedTuple):
     """How a supervised command ended. `run`, `storage` and `attempt` are None if it began no attempt."""
 
     outcome: str  # completed, preempted, cancelled or failed
-    exit_code: int  # ours
+    exit_code: int  # for the supervisor's own process
     reason: str | None = None
     run: str | None = None
     storage: str | None = None  # as for DET_LITE_STORAGE, so it can hold secrets
     attempt: int | None = None
-    stop: StopReason = StopReason.NONE  # what the supervisor had been asked
+    stop: StopReason = StopReason.NONE  # the stop request that the supervisor received
     tail: str = ""  # the last of its output
+
+
+def as_options(values: Mapping[str, object]) -> list[str]:
+    """Format `--name=value` for each value that is not None."""
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch import devices, slurm_allocation, slurm_submit, trial_job
-from determined_lite._internal.launch.job import EXIT_CANCELLED, EXIT_PREEMPTED
+from determined_lite._internal.launch.job import EXIT_CANCELLED, EXIT_PREEMPTED, as_options
 from determined_lite._internal.launch.search_worker import Ended, SearchWorker
 from determined_lite._internal.launch.slurm_script import Resources, variable
 from determined_lite._internal.launch.supervisor import run
@@ -17,7 +17,7 @@ from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import ExperimentFile, load_experiment
 from determined_lite._internal.stopping.interruptions import StopReason
-from determined_lite._internal.stopping.launcher import heeding_requests
+from determined_lite._internal.stopping.launcher import forward_stop_requests
 from determined_lite._internal.storage.locate import location_text
 from determined_lite._internal.util import secrets
 
@@ -57,11 +57,11 @@ def run_experiment(
         logger.warning("searcher.max_concurrent_trials lets only %d trials run at once.", most)
     variables = _with_hooks(file, environment)
     worker = SearchWorker(experiment, shares, grace, variables, echo=may_echo and plan.trials == 1)
-    with heeding_requests(worker.request_stop):
-        with slurm_allocation.heeding_preemption(worker.request_stop), display(experiment) as watch:
+    with forward_stop_requests(worker.request_stop):
+        with slurm_allocation.watch_preemption(worker.request_stop), display(experiment) as watch:
             worker.run(watch)
         outcome = worker.stop.ending.outcome
-        if outcome == "preempted" and slurm.job_id() and _deserves_requeue(worker):
+        if outcome == "preempted" and slurm.job_id() and _should_requeue(worker):
             slurm_allocation.requeue()
     if worker.stop:
         return experiment, EXIT_CANCELLED if outcome == "cancelled" else EXIT_PREEMPTED
@@ -69,7 +69,7 @@ def run_experiment(
 
 
 def _with_hooks(file: ExperimentFile, environment: Mapping[str, str]) -> dict[str, str]:
-    """The file's hooks, and those of the command line, which win."""
+    """Merge the file's hooks with those of the command line, which take precedence."""
     asked = environment.get(attached.VARIABLE) or os.environ.get(attached.VARIABLE) or "{}"
     if not asked.lstrip().startswith("{"):
         asked = attached.environment(asked.split()).get(attached.VARIABLE, "{}")
@@ -80,10 +80,10 @@ def _progress(experiment: Experiment) -> tuple[str, str, int, int]:
     return experiment.name, experiment.store.url, experiment.state.done, experiment.state.plan.trials
 
 
-def _deserves_requeue(worker: SearchWorker) -> bool:
+def _should_requeue(worker: SearchWorker) -> bool:
     if not worker.interrupted or (worker.stop != StopReason.DEADLINE and not slurm.is_past_time_limit()):
         return True
-    return any(map(run.deserves_requeue, worker.interrupted))
+    return any(map(run.should_requeue, worker.interrupted))
 
 
 def submit_experiment(
@@ -108,7 +108,7 @@ def submit_experiment(
     if not dry_run:
         Experiment(file, file.open_store(storage), workers * each)
     options = {"workers": each, "grace": grace, "storage": storage and location_text(storage)}
-    arguments = ["run", *(f"--{name}={value}" for name, value in options.items() if value is not None)]
+    arguments = ["run", *as_options(options)]
     variables = dict(environment)
     for index, override in enumerate(overrides):
         if _may_be_secret(override):  # Slurm keeps a job's script, and shows it.

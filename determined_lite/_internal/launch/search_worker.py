@@ -26,14 +26,16 @@ from determined_lite._internal.stopping.launcher import next_or_none
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_MOST_FRUITLESS_STOPS = 5
+_MAX_STALLED_STOPS = 5
 _THREAD_NAME = "det-lite: trial "
-# A trial that stops for one of these says that the whole machine is about to go.
-_MACHINE_WIDE = {reason.ending.reason: reason for reason in (StopReason.DEADLINE, StopReason.SPOT_NOTICE)}
+# When a trial stops for one of these reasons, the whole machine is about to be shut down.
+_MACHINE_WIDE_STOPS = {
+    reason.ending.reason: reason for reason in (StopReason.DEADLINE, StopReason.SPOT_NOTICE)
+}
 
 
 class Ended(NamedTuple):
-    """A trial that this process saw to its end."""
+    """A trial that ended in this process."""
 
     trial: OpenTrial
     outcome: str
@@ -42,7 +44,7 @@ class Ended(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    """One claim of a trial. A worker that was taken for dead can come to run two of the same trial."""
+    """One claim of a trial. A worker that others presumed dead can claim the same trial twice."""
 
     trial: OpenTrial
     share: Share
@@ -50,8 +52,8 @@ class _Slot(NamedTuple):
     thread: threading.Thread
 
 
-def _name_the_trial(record: logging.LogRecord) -> bool:
-    """Supervisors log as if each were alone."""
+def _prefix_trial_number(record: logging.LogRecord) -> bool:
+    """Supervisors run side by side, and their messages do not name the trial."""
     thread = threading.current_thread().name
     if thread.startswith(_THREAD_NAME):
         record.msg = f"Trial {thread.removeprefix(_THREAD_NAME)}: {record.msg}"
@@ -79,11 +81,11 @@ class SearchWorker:
         self._grace = grace
         self._environment = environment
         self._echo = echo
-        self._presence = WorkerHeartbeat(experiment.store, experiment.name)
+        self._heartbeat = WorkerHeartbeat(experiment.store, experiment.name)
         self._requests = StopRequests()
         self._slots: list[_Slot] = []
         self._finished: queue.SimpleQueue[tuple[_Slot, Result | BaseException]] = queue.SimpleQueue()
-        self._is_cut_off = False
+        self._storage_is_down = False
 
     @property
     def stop(self) -> StopReason:
@@ -97,11 +99,11 @@ class SearchWorker:
 
     def run(self, watch: Callable[[Ended | None], object]) -> None:
         """`watch` is called for each trial that ends here, and now and then with None."""
-        logging.getLogger(Supervisor.__module__).addFilter(_name_the_trial)
-        with self._presence:
-            self._refuse_unsafe_company()
+        logging.getLogger(Supervisor.__module__).addFilter(_prefix_trial_number)
+        with self._heartbeat:
+            self._check_concurrent_workers()
             try:
-                while self._fill():
+                while self._fill_slots():
                     watch(self._wait())
             except BaseException:
                 self.request_stop(StopReason.SUPERVISOR)
@@ -112,9 +114,10 @@ class SearchWorker:
         if not self.stop:
             self._experiment.finish()
 
-    def _refuse_unsafe_company(self) -> None:
+    def _check_concurrent_workers(self) -> None:
+        """Raise if another worker is alive and the storage has no exclusive writes."""
         while not (self._experiment.exclusive or self.stop) and (
-            alive := set(self._others().values()) - {False}
+            alive := set(self._other_workers().values()) - {False}
         ):
             if True in alive:
                 self._experiment.require_exclusive_writes()
@@ -125,47 +128,49 @@ class SearchWorker:
             self._experiment.log.refresh()
             return list(self._experiment.state.open.values())
 
-    def _others(self) -> dict[str, bool | None]:
+    def _other_workers(self) -> dict[str, bool | None]:
         """Whether each other worker that holds a trial is alive, if we can tell yet."""
         workers = {trial.worker["id"]: trial.worker for trial in self._open_trials() if trial.worker}
-        workers.pop(self._presence.worker["id"], None)
-        return {name: self._presence.is_alive(worker) for name, worker in workers.items()}
+        workers.pop(self._heartbeat.worker["id"], None)
+        return {name: self._heartbeat.is_alive(worker) for name, worker in workers.items()}
 
-    def _fill(self) -> bool:
-        """Start what there is room for, and tell whether there is anything to wait for."""
+    def _fill_slots(self) -> bool:
+        """Start a trial in each free slot. Returns whether there is anything to wait for."""
         if self.stop:
             return bool(self._slots)
         try:
-            others = self._others()
+            others = self._other_workers()
             if self._experiment.is_asked_to_stop:
                 self.request_stop(StopReason.COMMAND)
                 return bool(self._slots)
-            self._release_strays()
+            self._release_orphans()
             gone = {name for name, alive in others.items() if alive is False}
             while (
-                self._free and not self.stop and (trial := self._experiment.take(self._presence.worker, gone))
+                self._free
+                and not self.stop
+                and (trial := self._experiment.take(self._heartbeat.worker, gone))
             ):
                 self._start(trial)
         except errors.StorageError as error:
             if not self._slots:
                 raise
-            if not self._is_cut_off:
+            if not self._storage_is_down:
                 logger.warning("No trial starts until storage answers again: %s", error)
-            self._is_cut_off = True
+            self._storage_is_down = True
             return True
-        self._is_cut_off = False
+        self._storage_is_down = False
         state = self._experiment.state
         if self._slots or state.is_over:
             return bool(self._slots)
-        # An idle worker stands by in case another dies, but not at the price of a scheduler's allocation.
+        # An idle worker waits in case another dies, unless it would waste a scheduler's allocation.
         holders = [trial.worker and others.get(trial.worker["id"]) for trial in state.open.values()]
         return not (Holder.current().job and state.is_exhausted and all(holders))
 
-    def _release_strays(self) -> None:
-        """Trials that the log has as ours although we do not run them, as a failed write can leave."""
+    def _release_orphans(self) -> None:
+        """Release trials that the log assigns to us but that we do not run. A failed write causes this."""
         running = {(slot.trial.number, slot.trial.claims) for slot in self._slots}
         for trial in list(self._experiment.state.open.values()):
-            if trial.worker == self._presence.worker and (trial.number, trial.claims) not in running:
+            if trial.worker == self._heartbeat.worker and (trial.number, trial.claims) not in running:
                 self._experiment.release(trial)
 
     def _start(self, trial: OpenTrial) -> None:
@@ -219,7 +224,7 @@ class SearchWorker:
         return ended and Ended(*ended, reason, result.tail)
 
     def _outcome(self, trial: OpenTrial, result: Result) -> tuple[str | None, str | None]:
-        """None for a trial that is to go on later."""
+        """The outcome and its reason. The outcome is None for a trial that will continue later."""
         try:
             run = self._run_state(trial)
         except errors.RecordCorrupt as error:
@@ -232,22 +237,22 @@ class SearchWorker:
             return None, None
         if result.outcome in ("completed", "failed"):
             return result.outcome, result.reason
-        if self._experiment.state.plan.trials == 1:  # to stop the only trial is to stop the experiment
+        if self._experiment.state.plan.trials == 1:  # Stopping the only trial stops the experiment.
             self.request_stop(StopReason.COMMAND if result.outcome == "cancelled" else StopReason.SIGNAL)
         elif result.outcome == "cancelled":
             return "cancelled", result.reason
-        elif result.reason in _MACHINE_WIDE:
-            self.request_stop(_MACHINE_WIDE[result.reason])
-        elif _is_stuck(run):
-            times = f"{_MOST_FRUITLESS_STOPS} times in a row"
+        elif result.reason in _MACHINE_WIDE_STOPS:
+            self.request_stop(_MACHINE_WIDE_STOPS[result.reason])
+        elif _is_stalled(run):
+            times = f"{_MAX_STALLED_STOPS} times in a row"
             return "failed", f"it was stopped {times} without getting further: {result.reason}"
         return None, None
 
 
-def _is_stuck(run: RunState) -> bool:
-    """Whatever stops a trial each time, such as a memory watchdog's SIGTERM, would hold a worker for ever."""
-    last = run.attempts[-_MOST_FRUITLESS_STOPS:]
-    if [attempt.outcome for attempt in last] != ["preempted"] * _MOST_FRUITLESS_STOPS:
+def _is_stalled(run: RunState) -> bool:
+    """A trial that is always stopped before it saves, say by a memory watchdog, would run for ever."""
+    last = run.attempts[-_MAX_STALLED_STOPS:]
+    if [attempt.outcome for attempt in last] != ["preempted"] * _MAX_STALLED_STOPS:
         return False
     points = [commit.point for commit in run.checkpoints.values()]
     points += [attempt.base for attempt in last if attempt.base]

@@ -1,4 +1,4 @@
-"""Inside a Slurm job: hearing of preemption early, reaching the other nodes, and requeueing."""
+"""Inside a Slurm job: detecting preemption early, starting steps on the other nodes, and requeueing."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from determined_lite._internal.stopping.interruptions import StopReason
 
 logger = logging.getLogger(__name__)
 
-_STEP_PATIENCE = 10
+_STEP_TIMEOUT = 10
 _STARTED = time.time()
 
 
@@ -52,8 +52,8 @@ def step_on_other_nodes(
 
 
 @contextlib.contextmanager
-def heeding_preemption(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
-    """Slurm warns only job steps when the grace time begins, so keep an idle one for its signal to end."""
+def watch_preemption(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
+    """Slurm signals only job steps when the grace time begins, so run an idle step and watch for its end."""
     if not slurm.can_start_steps():
         yield
         return
@@ -70,7 +70,7 @@ def heeding_preemption(request_stop: Callable[[StopReason], object]) -> Iterator
         step = subprocess.Popen(
             ["srun", *options, "--job-name=det-lite-watch", "/bin/cat"],
             env=slurm.without_job_options(os.environ),
-            stdin=subprocess.PIPE,  # It closes when we end, however we end.
+            stdin=subprocess.PIPE,  # The step ends when this closes, even if we are killed.
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
@@ -97,21 +97,21 @@ def heeding_preemption(request_stop: Callable[[StopReason], object]) -> Iterator
         leaving.set()
         assert step.stdin is not None
         step.stdin.close()
-        _end_step(step, patience=1)
+        _end_step(step, timeout=1)
         watcher.join()
 
 
-def _end_step(step: subprocess.Popen[bytes], patience: float = _STEP_PATIENCE) -> None:
+def _end_step(step: subprocess.Popen[bytes], timeout: float = _STEP_TIMEOUT) -> None:
     for end in (step.terminate, step.kill):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            step.wait(patience)
+            step.wait(timeout)
             return
         end()
     step.wait()
 
 
 def requeue() -> bool:
-    """Put this job back in the queue, unless it was cancelled or Slurm has seen to that.
+    """Put this job back in the queue, unless it was cancelled or Slurm has requeued it already.
 
     Slurm then ends the job with SIGTERM, so call this last, with a handler in place.
     """

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 
 def variable(name: str) -> str:
-    """Stands for a variable's value in a command's words. No argument that a user types can hold a NUL."""
+    """A placeholder for a variable in a command. It uses NUL, which no real argument can contain."""
     return f"\0{name}\0"
 
 
@@ -33,7 +33,7 @@ class Resources:
         time: The limit, in minutes or as "[days-]hours:minutes:seconds".
         array: Task numbers, like "0-9%2".
         setup: Shell lines that run before the command, such as "module load cuda".
-        sbatch: Any other sbatch options, like "--qos=long". They win over ours.
+        sbatch: Any other sbatch options, like "--qos=long". They override ours.
         log_dir: Each job gets a folder in it, and `latest-run` there links to the newest.
     """
 
@@ -121,12 +121,12 @@ def render(
     if resources.setup:
         lines += ["set -e", *resources.setup, ""]
     lines += [f"export {shlex.quote(key)}={_shell_word(value)}" for key, value in environment.items()]
-    # With exec, signals reach the supervisor and not a shell that would die of them.
+    # With exec, signals reach the supervisor and not a shell that they would kill.
     return "\n".join([*lines, f"exec {' '.join(map(_shell_word, command))}", ""])
 
 
 def overriding_variables(script: str) -> list[str]:
-    """sbatch lets these beat the script's directives, and sites often set them as defaults."""
+    """sbatch lets these override the script's directives, and sites often set them as defaults."""
     options = re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE)
     return [f"SBATCH_{_VARIABLE_SPELLINGS.get(name, name).replace('-', '_').upper()}" for name in options]
 
@@ -140,7 +140,7 @@ def _other_directive(option: str) -> str:
 
 
 def _quoted(value: str) -> str:
-    """sbatch reads directives by rules of its own, which are not the shell's."""
+    """Quote a directive's value by sbatch's rules, which differ from the shell's."""
     if not value.isprintable():
         raise ValueError(f"{value!r} cannot be given to sbatch, because it holds a control character.")
     if re.fullmatch(r"[\w@%+=:,./-]+", value):

@@ -15,7 +15,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.backends.supervision import SUPERVISOR_VARIABLE
-from determined_lite._internal.launch.job import DEFAULT_GRACE, Job
+from determined_lite._internal.launch.job import DEFAULT_GRACE, SECRET_VARIABLE, Job, as_options
 from determined_lite._internal.launch.slurm_script import (
     ARRAY_TASK,
     Resources,
@@ -40,9 +40,15 @@ LATEST_LINK = "latest-run"
 
 _JOB_PREFIXES = ("PMI_", "PMIX_", "TORCHELASTIC_", MARK_PREFIX)
 _JOB_NAMES = (*TORCHRUN_NAMES, "MASTER_ADDR", "MASTER_PORT", "DET_LITE_DEADLINE", "DET_LITE_RUN")
-_SUPERVISOR_NAMES = (SUPERVISOR_VARIABLE, STOP_FILE_VARIABLE, "DET_LITE_JOB_SECRET")
+_SUPERVISOR_NAMES = (SUPERVISOR_VARIABLE, STOP_FILE_VARIABLE, SECRET_VARIABLE)
 # Carries arguments and set-up lines that hold secrets, since Slurm keeps a job's script and shows it.
 _SECRET_PREFIX = "DET_LITE_SECRET_ARGUMENT_"
+
+# COMPLETED is last, so that an array reports a failure of any task.
+_FINAL_STATES = (
+    *("BOOT_FAIL", "CANCELLED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+    "COMPLETED",
+)
 
 _LOG_INTERVAL = 0.2
 _FIRST_QUEUE_INTERVAL, _LONGEST_QUEUE_INTERVAL = 1.0, 15.0
@@ -68,11 +74,11 @@ class SlurmJob:
         if self.id is None:
             raise ValueError("A dry run submits nothing, so there is no job to follow.")
         offsets: dict[pathlib.Path, int] = {}
-        interval, next_question = _FIRST_QUEUE_INTERVAL, 0.0
+        interval, next_poll = _FIRST_QUEUE_INTERVAL, 0.0
         while True:
             if _copy_new_output(self.log, offsets):
                 interval = max(interval / 2, _FIRST_QUEUE_INTERVAL)
-            if time.monotonic() >= next_question:
+            if time.monotonic() >= next_poll:
                 if (state := _final_state(self.id)) is not None:
                     _copy_new_output(self.log, offsets)
                     if not offsets:
@@ -80,7 +86,7 @@ class SlurmJob:
                             "Job %s ended without a log. Can its nodes write to %s?", self.id, self.log
                         )
                     return state or None
-                next_question = time.monotonic() + interval
+                next_poll = time.monotonic() + interval
                 interval = min(interval * 1.2, _LONGEST_QUEUE_INTERVAL)
             time.sleep(_LOG_INTERVAL)
 
@@ -114,7 +120,7 @@ def slurm(
     run = run or (ambient if wanted.array else None)
     if not isinstance(command, str):
         command = [os.fspath(word) for word in command]
-    Job(
+    Job(  # This only validates the arguments.
         command=command,
         run=run,
         nproc_per_node=nproc_per_node,
@@ -132,11 +138,11 @@ def slurm(
         "max-restarts": max_restarts,
         "grace": grace,
     }
-    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    arguments = as_options(options)
     if run is None and wanted.array:
         run = f"{launch.name_prefixes({})[0]}{ARRAY_TASK}"
     elif run is None and not dry_run:
-        run = ambient or _forecast_run(storage, launch)
+        run = ambient or _predict_run(storage, launch)
     job = submit(
         ["run", *arguments, "--", *command],
         wanted,
@@ -148,7 +154,7 @@ def slurm(
     return dataclasses.replace(job, run=run and run.replace(ARRAY_TASK, "*"))
 
 
-def _forecast_run(storage: Any, launch: Identity) -> str | None:
+def _predict_run(storage: Any, launch: Identity) -> str | None:
     try:
         return launches.choose_run(open_store(storage), launch).name
     except errors.StorageError as error:  # The nodes may have credentials that this machine lacks.
@@ -173,10 +179,10 @@ def submit(
         raise ValueError(
             f"Slurm cannot write logs under a path with a backslash. Give another --log-dir: {root}"
         )
-    words, hidden = _without_secrets(arguments)
-    setup = [_line_without_secrets(line, hidden) for line in resources.setup]
+    words, secret_variables = _without_secrets(arguments)
+    setup = [_line_without_secrets(line, secret_variables) for line in resources.setup]
     shown = {key: value for key, value in (environment or {}).items() if secrets.mask(value, key) == value}
-    hidden |= {key: value for key, value in (environment or {}).items() if key not in shown}
+    secret_variables |= {key: value for key, value in (environment or {}).items() if key not in shown}
     script = render(
         dataclasses.replace(resources, setup=setup),
         [sys.executable, "-m", "determined_lite", *words],
@@ -197,7 +203,7 @@ def submit(
         inherited.pop(variable_name, None)
     folder.mkdir(parents=True)
     (folder / "job.sh").write_text(script, errors="surrogateescape")
-    done = _call(["sbatch", "--parsable", str(folder / "job.sh")], {**inherited, **hidden})
+    done = _call(["sbatch", "--parsable", str(folder / "job.sh")], {**inherited, **secret_variables})
     found = re.search(r"^(\d+)(;\S+)?$", done.stdout, re.MULTILINE)
     if done.returncode or found is None:
         shutil.rmtree(folder)
@@ -209,7 +215,7 @@ def submit(
 
 
 def submission_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """A job submitted from inside another must not take that one's shape, ranks or supervisor for its own."""
+    """A job submitted from inside another must not inherit its resources, ranks or supervisor."""
     if raw_job_id(environment) is None and SUPERVISOR_VARIABLE not in environment:
         return dict(environment)
     return {
@@ -221,31 +227,31 @@ def submission_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     words = []
-    hidden: dict[str, str] = {}
+    secret_variables: dict[str, str] = {}
     for word, masked in zip(arguments, secrets.mask_arguments(arguments), strict=True):
         if word != masked or (word.startswith("--storage=") and holds_secret(word.partition("=")[2])):
-            name = f"{_SECRET_PREFIX}{len(hidden)}"
-            hidden[name], word = word, variable(name)
+            name = f"{_SECRET_PREFIX}{len(secret_variables)}"
+            secret_variables[name], word = word, variable(name)
         words.append(word)
-    return words, hidden
+    return words, secret_variables
 
 
-def _line_without_secrets(line: str, hidden: dict[str, str]) -> str:
+def _line_without_secrets(line: str, secret_variables: dict[str, str]) -> str:
     if not spells_out_secret(line):
         return line
-    name = f"{_SECRET_PREFIX}{len(hidden)}"
-    hidden[name] = line
+    name = f"{_SECRET_PREFIX}{len(secret_variables)}"
+    secret_variables[name] = line
     return f'eval "${{{name}?}}"'
 
 
 def _point_link_at(folder: pathlib.Path) -> None:
     link = folder.with_name(LATEST_LINK)
-    draft = folder.with_name(f".{folder.name}")
+    temporary = folder.with_name(f".{folder.name}")
     try:
-        draft.symlink_to(folder.name)
-        draft.replace(link)
+        temporary.symlink_to(folder.name)
+        temporary.replace(link)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         logger.warning("%s could not be updated: %s", link, error)
 
 
@@ -267,7 +273,7 @@ def _copy_new_output(pattern: pathlib.Path, offsets: dict[pathlib.Path, int]) ->
 def _write(data: bytes) -> None:
     if hasattr(sys.stdout, "buffer"):
         sys.stdout.buffer.write(data)
-    else:  # a notebook's
+    else:  # A notebook's stdout takes only text.
         sys.stdout.write(data.decode(errors="replace"))
 
 
@@ -275,21 +281,11 @@ def _final_state(job: str) -> str | None:
     """None while the job or any of its tasks may still run, and "" if Slurm has forgotten it."""
     done = _call(["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T"], os.environ)
     if done.returncode:
-        return "" if "Invalid job id" in done.stderr else None  # The controller can be away for a while.
-    ended = (
-        "BOOT_FAIL",
-        "CANCELLED",
-        "DEADLINE",
-        "FAILED",
-        "NODE_FAIL",
-        "OUT_OF_MEMORY",
-        "PREEMPTED",
-        "TIMEOUT",
-    )
+        return "" if "Invalid job id" in done.stderr else None  # The controller may be down briefly.
     states = set(done.stdout.split())
-    if not states <= {*ended, "COMPLETED"}:
+    if not states <= set(_FINAL_STATES):
         return None
-    return next((state for state in (*ended, "COMPLETED") if state in states), "")
+    return next((state for state in _FINAL_STATES if state in states), "")
 
 
 def _call(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:

@@ -51,7 +51,7 @@ def trial_job(experiment: Experiment, trial: OpenTrial, share: Share, added: Map
         run=names.run_name(experiment.name, trial.number),
         storage=experiment.store,
         max_restarts=file.config.max_restarts,
-        patience=None,
+        max_stalled_attempts=None,
         environment={**_environment(file, share), **added},
         folder=file.folder,
         trial=spec._asdict(),
@@ -84,7 +84,7 @@ def command_of(file: ExperimentFile) -> tuple[list[str], int | None]:
 
 
 def _search_path() -> str:
-    """Entrypoints say `python`. After `venv/bin/det-lite` that means ours, unless another is activated."""
+    """Make `python` mean this virtual environment's Python, unless the user has activated another."""
     folders, ours = os.get_exec_path(), os.path.dirname(sys.executable)
     is_activated = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
     comes_first = sys.prefix != sys.base_prefix and not is_activated and ours not in folders

@@ -1,1 +1,1 @@
-"""What Slurm, Beaker, Determined and torchrun say about this job. Only this package reads their variables."""
+"""Job ids, time limits and rank layouts. Only this package reads Slurm's and Beaker's variables."""

@@ -13,13 +13,13 @@ from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
 
 INFO_DIR = "/run/determined/info"
 
-# DET_MASTER alone is how people point Determined's command line at a cluster, so it marks no task.
-_TASK_MARKS = ("DET_MASTER", "DET_ALLOCATION_ID", "DET_TASK_TYPE")
+# DET_MASTER alone does not indicate a task, because people also set it for Determined's command line.
+_TASK_VARIABLES = ("DET_MASTER", "DET_ALLOCATION_ID", "DET_TASK_TYPE")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)  # No repr: it holds a token, and maybe storage keys.
 class Task:
-    """What the cluster says of this task."""
+    """The cluster's description of this task."""
 
     cluster: dict[str, Any]  # arguments for ClusterInfo
     trial: dict[str, Any] | None  # arguments for TrialInfo
@@ -31,7 +31,7 @@ def find_task() -> Task | None:
     environment = os.environ
     folder = environment.get("DET_LITE_INFO_DIR") or INFO_DIR
     cluster = _read(folder, "cluster")
-    if cluster is None and not all(environment.get(name) for name in _TASK_MARKS):
+    if cluster is None and not all(environment.get(name) for name in _TASK_VARIABLES):
         return None
     with _explained("the DET_* variables" if cluster is None else f"the files in {folder}"):
         cluster = _cluster_in(environment) if cluster is None else cluster

@@ -1,4 +1,4 @@
-"""Where this process stands in its job, as its launcher describes it."""
+"""This process's rank and the job's size, read from the variables that its launcher sets."""
 
 import dataclasses
 import ipaddress
@@ -17,7 +17,7 @@ DEEPSPEED_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A rank's place in the job, on its machine, and its machine's place among the others."""
+    """A process's rank in the job and on its machine, and its machine's rank among the machines."""
 
     rank: int = 0
     size: int = 1
@@ -43,7 +43,7 @@ class Layout:
 
 
 def is_loopback(host: str) -> bool:
-    """True only for what means this machine everywhere. A host's own name does not."""
+    """True for "localhost" and loopback addresses. False for this host's name, which others can reach."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -51,7 +51,7 @@ def is_loopback(host: str) -> bool:
 
 
 def read_layout(environment: Environment, names: Sequence[str]) -> Layout:
-    """The layout held by six variables, named in the order of `Layout`'s fields."""
+    """The layout given by six variables, named in the order of `Layout`'s fields."""
     if missing := [name for name in names if not environment.get(name)]:
         raise ValueError(
             f"{', '.join(missing)} must be set. Start this script through its launcher, "
@@ -135,7 +135,7 @@ def _complete_layout(environment: Environment) -> Layout:
         return _checked([rank, size, local_rank, local_size, machine, machines], names)
     if is_loopback(environment.get("DET_CHIEF_IP") or environment.get("MASTER_ADDR") or "localhost"):
         return _checked([rank, size, rank, size, 0, 1], "RANK, WORLD_SIZE")
-    # Taking each rank for a machine is always safe: it only stops them from sharing downloads.
+    # Treating each rank as its own machine is always safe: it only stops them from sharing downloads.
     return _checked([rank, size, 0, 1, rank, size], "RANK, WORLD_SIZE")
 
 

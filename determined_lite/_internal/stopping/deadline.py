@@ -14,7 +14,7 @@ from determined_lite._internal.util.variables import read_seconds
 
 logger = logging.getLogger(__name__)
 
-# Neither guess may take more than this share of the job's time, or a short job would never train.
+# The default margin and save time are each capped at this share of the job, so a short job still trains.
 _GUESSED_SHARE = 0.1
 _GUESSED_MARGIN = 30.0
 _GUESSED_SAVE = 120.0

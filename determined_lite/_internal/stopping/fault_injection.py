@@ -1,4 +1,4 @@
-"""Interruptions that `det-lite check-resume` asks for. Each lands on a chosen call, not at a time."""
+"""Interruptions that `det-lite check-resume` asks for. Each happens at a chosen call, to be repeatable."""
 
 import json
 import os
@@ -9,7 +9,7 @@ VARIABLE = "DET_LITE_REHEARSAL"
 
 
 class Calls(NamedTuple):
-    """A number for each kind of call that an interruption can land on. They count from 1 in each attempt."""
+    """A number for each kind of call that can be interrupted. Calls count from 1 in each attempt."""
 
     should_preempt: int = 0  # from this call on, the answer is true
     is_due: int = 0  # only at this call is the answer true

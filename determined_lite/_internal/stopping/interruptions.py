@@ -9,7 +9,7 @@ from determined_lite import errors
 
 
 class StopReason(enum.IntEnum):
-    """Of several requests, the greatest counts."""
+    """When several requests arrive, the one with the highest value wins."""
 
     NONE = 0
     DEADLINE = 1
@@ -23,7 +23,7 @@ class StopReason(enum.IntEnum):
 
     @property
     def ending(self) -> "Ending":
-        """How an attempt ends that obeys this request."""
+        """The ending of an attempt that stops for this reason."""
         return _ENDINGS[self]
 
 
@@ -51,7 +51,7 @@ _ENDINGS = {
 
 
 class StopRequests:
-    """The greatest request so far. Threads and signal handlers add theirs without a lock."""
+    """The highest request so far. Threads and signal handlers add theirs without a lock."""
 
     def __init__(self) -> None:
         self.reason = StopReason.NONE
@@ -64,12 +64,12 @@ class StopRequests:
 
 
 class Interruptions(StopRequests):
-    """What signal handlers and other threads leave for the training thread. It takes no lock."""
+    """Stop requests and errors from signal handlers and other threads. It takes no lock."""
 
     def __init__(self) -> None:
         super().__init__()
         self.error: Exception | None = None
-        self.checks: list[Callable[[], None]] = []  # each raises what failed in its background
+        self.checks: list[Callable[[], None]] = []  # each raises the error of a background task, if any
         self._committing = False
         self._deferred: BaseException | None = None
 

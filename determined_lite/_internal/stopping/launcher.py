@@ -16,7 +16,7 @@ _TICK = 0.5
 
 
 def next_or_none(items: queue.SimpleQueue[_Item]) -> _Item | None:
-    """It waits only briefly: handlers run on the main thread, but a signal can wake another in its place."""
+    """Wait only briefly. A signal may wake another thread, but its handler needs the main thread to run."""
     try:
         return items.get(timeout=_TICK)
     except queue.Empty:
@@ -24,8 +24,8 @@ def next_or_none(items: queue.SimpleQueue[_Item]) -> _Item | None:
 
 
 @contextlib.contextmanager
-def heeding_requests(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
-    """Signals, and the user's stop file, which the command cannot see because it gets one of ours."""
+def forward_stop_requests(request_stop: Callable[[StopReason], object]) -> Iterator[None]:
+    """Watch signals and the user's stop file. The command cannot, since it is given our stop file."""
     with stop_on_signals(request_stop):
         watch = watch_stop_file(lambda _: request_stop(StopReason.SUPERVISOR))
         try:

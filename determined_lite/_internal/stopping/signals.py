@@ -16,7 +16,7 @@ from determined_lite._internal.stopping.interruptions import Interruptions, Stop
 
 logger = logging.getLogger(__name__)
 
-# Launchers pass a signal on more than once, and the repeats must not interrupt the way out.
+# Launchers pass a signal on more than once, and the repeats must not interrupt the shutdown.
 _REPEAT_SECONDS = 5.0
 
 _installed: list["StopSignals"] = []
@@ -46,11 +46,11 @@ def configured_signals() -> list[signal.Signals]:
 
 
 class StopSignals:
-    # A signal that came after one context's last question still stands for the process's next one.
-    _unheard = False
+    # A signal that arrives after one context's last should_preempt() carries over to the next context.
+    _undelivered = False
 
     def __init__(self, interruptions: Interruptions) -> None:
-        self.graceful = False  # true once the script asks about preemption, or is leaving anyway
+        self.graceful = False  # true once the script asks about preemption, or is already exiting
         self._interruptions = interruptions
         self._signals = configured_signals()
         self._previous: dict[signal.Signals, Any] = {}
@@ -68,24 +68,24 @@ class StopSignals:
             )
             return
         _installed.append(self)
-        if StopSignals._unheard:
+        if StopSignals._undelivered:
             self._interruptions.request_stop(StopReason.SIGNAL)
         for signum in self._signals:
             self._previous[signum] = signal.signal(signum, self._handle)
         if signal.SIGUSR1 not in self._signals and len(_installed) == 1:
-            # In C, so that it also works while the main thread is stuck. Descriptor 2 outlives sys.stderr.
+            # faulthandler works even while the main thread is stuck. Descriptor 2 outlives sys.stderr.
             faulthandler.register(signal.SIGUSR1, file=2, chain=callable(signal.getsignal(signal.SIGUSR1)))
             self._dumps_stacks = True
 
     def note_heard(self) -> None:
-        StopSignals._unheard = False
+        StopSignals._undelivered = False
 
     def restore(self) -> None:
         if self not in _installed or threading.current_thread() is not threading.main_thread():
             return
         _installed.remove(self)
         for signum, previous in self._previous.items():
-            if signal.getsignal(signum) == self._handle:  # else the script has set its own since
+            if signal.getsignal(signum) == self._handle:  # The script may have replaced ours.
                 signal.signal(signum, signal.SIG_DFL if previous is None else previous)
         if self._dumps_stacks:
             faulthandler.unregister(signal.SIGUSR1)
@@ -93,7 +93,7 @@ class StopSignals:
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         previous = self._previous.get(signal.Signals(signum))
         if not self.graceful and callable(previous) and previous is not signal.default_int_handler:
-            # A script that never asks, and has a handler of its own, stops by that.
+            # A script that never calls should_preempt() relies on its own handler to stop.
             reason = StopReason.INTERRUPT if signum == signal.SIGINT else StopReason.SIGNAL
             self._interruptions.request_stop(reason)
             self.passed_on = True
@@ -112,7 +112,7 @@ class StopSignals:
         first = not self._interruptions.reason
         self._interruptions.request_stop(StopReason.SIGNAL)
         if self.graceful:
-            StopSignals._unheard |= first
+            StopSignals._undelivered |= first
         elif time.monotonic() - self._last_exit > _REPEAT_SECONDS:
             self._last_exit, self._exit = time.monotonic(), SignalExit(signum)
             self._interruptions.checks.append(self._exit_again_if_lost)
@@ -125,7 +125,7 @@ class StopSignals:
 
 
 def _restore_in_child() -> None:
-    """Nothing in a forked child reads the flag, so our handlers would make it deaf to `terminate()`."""
+    """Nothing in a forked child reads the flag, so our handlers would make it ignore `terminate()`."""
     for signals in _installed[::-1]:
         signals.restore()
 

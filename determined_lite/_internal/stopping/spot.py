@@ -1,4 +1,4 @@
-"""Asking a cloud's metadata service whether this machine is about to be taken away."""
+"""Asking a cloud's metadata service whether this machine is about to be reclaimed."""
 
 import abc
 import json
@@ -34,7 +34,7 @@ class Cloud(abc.ABC):
     def _request(
         self, method: str, path: str, headers: dict[str, str], expected: tuple[int, ...] = (200,)
     ) -> tuple[int, str]:
-        """`http.client` knows neither proxies nor redirects, so the request goes to this host alone."""
+        """`http.client` ignores proxies and redirects, so the request goes to this host alone."""
         import http.client
 
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
@@ -99,7 +99,7 @@ _CLOUDS: dict[str, type[Cloud]] = {"aws": Aws, "gce": Gce, "azure": Azure}
 
 
 def configured_cloud(environment: Environment) -> Cloud | None:
-    """The cloud that the user has named. We never guess, since that would mean contacting hosts unasked."""
+    """The cloud that the user has named. We never guess, since that would contact unconfigured hosts."""
     name = environment.get("DET_LITE_SPOT_NOTICES", "").lower()
     if name in ("", "off"):
         return None

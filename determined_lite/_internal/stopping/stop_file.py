@@ -12,9 +12,9 @@ _STOP_FILE_INTERVAL = 0.1
 
 
 def write_stop_file(path: pathlib.Path, reason: StopReason) -> None:
-    draft = path.with_suffix(".new")
-    draft.write_text(reason.name)
-    draft.replace(path)
+    temporary = path.with_suffix(".new")
+    temporary.write_text(reason.name)
+    temporary.replace(path)
 
 
 def watch_stop_file(request_stop: Callable[[StopReason], object]) -> Periodic | None:
@@ -23,7 +23,7 @@ def watch_stop_file(request_stop: Callable[[StopReason], object]) -> Periodic | 
         return None
     path = pathlib.Path(name).absolute()
 
-    def look() -> None:
+    def poll() -> None:
         try:
             text = path.read_text(errors="replace")
         except FileNotFoundError:
@@ -31,10 +31,10 @@ def watch_stop_file(request_stop: Callable[[StopReason], object]) -> Periodic | 
         except OSError:
             if not os.path.exists(path):
                 raise
-            text = ""  # It is another user's, say.
+            text = ""  # The file exists but cannot be read, which still means stop.
         request_stop(StopReason.__members__.get(text.strip()) or StopReason.SUPERVISOR)
 
-    watch = Periodic("Reading the stop file", look, _STOP_FILE_INTERVAL)
+    watch = Periodic("Reading the stop file", poll, _STOP_FILE_INTERVAL)
     watch.wake()
     watch.start()
     return watch

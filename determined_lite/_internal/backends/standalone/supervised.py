@@ -71,7 +71,7 @@ def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> 
     """Begin an attempt of the run that the launcher started this script for."""
     try:
         # Only the script's first core.init() gets the launcher's run.
-        if launch_config.read_reports().held:
+        if launch_config.read_reports().attempts:
             return claim_run(store, request)
         if request.name is None and launch_config.known_run is None:
             return _claim_for_command(store, request, launch_config)
@@ -164,7 +164,7 @@ def cluster_info() -> ClusterInfo | None:
 
 
 def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
-    held = next(iter(launch_config.read_reports().held), None)  # The chief may already have claimed the run.
+    held = next(iter(launch_config.read_reports().attempts), None)  # The chief may have claimed the run.
     store = open_store(held.storage if held else launch_config.storage or launch_config.known_storage)
     name = (
         held.run if held else launch_config.run or launch_config.known_run or os.environ.get("DET_LITE_RUN")

@@ -1,4 +1,4 @@
-"""Passing a child's output on, and storing it with the attempt that the child holds."""
+"""Echoing a child's output, and storing it with the child's current attempt."""
 
 import contextlib
 import logging
@@ -30,7 +30,7 @@ class Capture:
         self._node = node
         self._secrets = secrets
         self._buffer = OutputBuffer()
-        self._held: AttemptRef | None = None
+        self._attempt: AttemptRef | None = None
         self._writer: OutputWriter | None = None
         self._pumps: list[threading.Thread] = []
         self._storing = Periodic("Storing the output", self._flush, _STORE_INTERVAL)
@@ -42,7 +42,7 @@ class Capture:
         pump.start()
 
     def drain(self) -> None:
-        """A process that has shed its environment and its group can hold the pipes open for ever."""
+        """The wait is bounded, because a process that escaped the tree can keep the pipes open."""
         for pump in self._pumps:
             pump.join(_DRAIN_SECONDS)
 
@@ -51,7 +51,7 @@ class Capture:
         masker = StreamMasker(self._secrets)
         self._buffer.add(masker.feed(last_line.encode(errors="replace")) + masker.feed(b""))
         try:
-            self._follow_child()
+            self._switch_to_current_attempt()
             if self._writer:
                 self._writer.close(self._buffer)
         except errors.StorageError as error:
@@ -72,18 +72,18 @@ class Capture:
             self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
 
     def _flush(self) -> None:
-        self._follow_child()
+        self._switch_to_current_attempt()
         if self._writer:
             self._writer.flush(self._buffer)
 
-    def _follow_child(self) -> None:
-        held = self._launch_config.read_reports().held
-        if held and held[-1] != self._held:
+    def _switch_to_current_attempt(self) -> None:
+        attempts = self._launch_config.read_reports().attempts
+        if attempts and attempts[-1] != self._attempt:
             if self._writer:
                 self._writer.close(OutputBuffer())
-            last = held[-1]
+            last = attempts[-1]
             self._writer = OutputWriter(open_store(last.storage), last.run, last.attempt, self._node)
-            self._held = last
+            self._attempt = last
 
 
 def _echo(descriptor: int, data: bytes) -> None:

@@ -21,7 +21,7 @@ from determined_lite._internal.util.redaction import secrets_given
 
 
 class Child:
-    """Starts the command in a session of its own, out of reach of signals for our process group."""
+    """Starts the command in a new session, so signals sent to our process group do not reach it."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Child:
             stderr=subprocess.PIPE if job.echo and not _share_a_file(1, 2) else subprocess.STDOUT,
             start_new_session=True,
         )
-        tree.guard(self._process.pid)
+        tree.set_group(self._process.pid)
         self.output = Capture(
             launch_config, node, secrets_given(job.command, environment, launch_config.storage)
         )
@@ -72,7 +72,7 @@ class Child:
         try:
             if shell_code(code) in STOPPED_BY_SIGNAL:
                 # Slurm signals every process, so a shell around the script dies while the script saves.
-                processes.see_out(self._tree.mark, self.launch_config.read_reports().listeners)
+                processes.terminate_and_wait(self._tree.mark, self.launch_config.read_reports().listeners)
         finally:
             self._has_ended = True
             on_exit(code)
@@ -89,13 +89,13 @@ class Child:
         """Signal the command and all that it has started."""
         processes.signal_tree(self._tree.mark, signum, None if self._has_ended else self._process.pid)
 
-    def sweep(self) -> None:
+    def clean_up(self) -> None:
         """End whatever is left, and read the last of its output."""
         if not self._has_ended:
             self.send(signal.SIGKILL)
         self._waiter.join()
         processes.end_tree(self._tree.mark, self._process.pid)
-        self._tree.guard(None)  # The number may come to mean another's group.
+        self._tree.set_group(None)  # The system may reuse the group's id.
         self.output.drain()
 
 
@@ -114,7 +114,7 @@ def _command_line(job: Job, torchrun_options: Sequence[str], environment: Mappin
 
 
 def _check_program(program: str, job: Job, environment: Mapping[str, str]) -> None:
-    """torchrun would only crash on it, and be restarted."""
+    """Raise for a missing program now, since under torchrun it would look like a crash and be restarted."""
     places = [""] if "/" in program else os.get_exec_path(environment)
     paths = [os.path.join(job.folder or ".", place, program) for place in places]
     if not any(map(shutil.which, paths)):
@@ -123,7 +123,7 @@ def _check_program(program: str, job: Job, environment: Mapping[str, str]) -> No
 
 
 def _share_a_file(first: int, second: int) -> bool:
-    """If so, one pipe serves both, and keeps their order."""
+    """Streams that go to one file share one pipe, which keeps their lines in order."""
     try:
         return os.path.sameopenfile(first, second)
     except OSError:

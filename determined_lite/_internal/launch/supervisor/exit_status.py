@@ -1,9 +1,9 @@
-"""Judging how one start of a command ended, and whether a run is getting anywhere."""
+"""Classifying a command's exit, and checking whether an attempt made progress."""
 
 import signal
 from typing import NamedTuple
 
-from determined_lite._internal.backends.supervision import Reported
+from determined_lite._internal.backends.supervision import ChildReports
 from determined_lite._internal.launch.job import EXIT_CANCELLED, EXIT_PREEMPTED
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.stopping.interruptions import StopReason
@@ -35,55 +35,56 @@ def shell_code(return_code: int) -> int:
     return 128 - return_code if return_code < 0 else return_code
 
 
-def blame(return_code: int) -> int:
-    """Lowest for the likeliest cause: a killed process makes others fail, and the rest are then ended."""
+def cause_rank(return_code: int) -> int:
+    """A sort key that puts the likeliest cause first: a kill, then an error, then SIGTERM, then success."""
     code = shell_code(return_code)
     return 3 if code == 0 else 2 if code == 128 + signal.SIGTERM else 0 if code > 128 else 1
 
 
-def local_exit(code: int, reported: Reported, who: str = "the command") -> Exit:
-    return (
-        Exit(reported.failed_rank[1], f"rank {reported.failed_rank[0]}")
-        if reported.failed_rank
-        else Exit(code, who)
-    )
+def local_exit(code: int, reports: ChildReports, who: str = "the command") -> Exit:
+    if reports.failed_rank is None:
+        return Exit(code, who)
+    rank, rank_code = reports.failed_rank
+    return Exit(rank_code, f"rank {rank}")
 
 
-def judge(exit: Exit, reported: Reported, stop: StopReason) -> ExitStatus:
-    """The recorded outcome counts, because a script that was preempted exits 0 like one that completed."""
-    code, ending = shell_code(exit.code), reported.deciding[1]
-    if reported.refusal:
-        return ExitStatus("failed", code or 1, reported.refusal)
+def classify_exit(exit: Exit, reports: ChildReports, stop: StopReason) -> ExitStatus:
+    """Prefer the reported outcome to the exit code, because a preempted script also exits 0."""
+    code, ending = shell_code(exit.code), reports.decisive_attempt[1]
+    if reports.refusal:
+        return ExitStatus("failed", code or 1, reports.refusal)
     if ending is None:
         if stop:
-            return _verdict(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
-        if code == 0 and not reported.held:
-            return _verdict("completed", None)
+            return _status(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
+        if code == 0 and not reports.attempts:
+            return _status("completed", None)
         return ExitStatus("failed", code or 1, str(exit), may_restart=True)
 
     outcome, reason = ending["outcome"], ending["reason"]
     if outcome == "completed" and code:
         if stop:
-            return _verdict(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
+            return _status(stop.ending.outcome, f"{stop.ending.reason}, and {exit}")
         return ExitStatus("failed", code, f"the run completed, but then {exit}")
     # When one rank fails, torchrun ends the others with SIGTERM, which looks like a preemption to them.
-    collateral = outcome == "preempted" and not (ending["orderly"] or stop or code in (0, *STOPPED_BY_SIGNAL))
-    if outcome == "failed" or collateral:
-        cause = str(exit) if collateral or exit.code < 0 else reason
+    ended_by_torchrun = outcome == "preempted" and not (
+        ending["orderly"] or stop or code in (0, *STOPPED_BY_SIGNAL)
+    )
+    if outcome == "failed" or ended_by_torchrun:
+        cause = str(exit) if ended_by_torchrun or exit.code < 0 else reason
         return ExitStatus("failed", code or 1, cause, may_restart=not stop)
     if outcome == "preempted" and stop:
         outcome = stop.ending.outcome
-    return _verdict(outcome, reason)
+    return _status(outcome, reason)
 
 
-def _verdict(outcome: str, reason: str | None) -> ExitStatus:
+def _status(outcome: str, reason: str | None) -> ExitStatus:
     return ExitStatus(
         outcome, {"completed": 0, "preempted": EXIT_PREEMPTED, "cancelled": EXIT_CANCELLED}[outcome], reason
     )
 
 
 def made_progress(state: RunState, attempt: int) -> bool:
-    """Whether an attempt got beyond the step that it began at, with a checkpoint to show for it."""
+    """Whether an attempt saved a checkpoint beyond the step that it began at."""
     later = [entry.base for entry in state.attempts[attempt:] if entry.base]
     kept = [commit.point for commit in state.checkpoints.values()]
     points = [point for point in kept + later if point.attempt == attempt]

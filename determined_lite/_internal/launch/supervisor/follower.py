@@ -1,4 +1,4 @@
-"""The supervisor of a machine other than the first: it does as it is told, and reports back."""
+"""The supervisor of a machine other than the first: it runs node 0's commands and reports exits."""
 
 import dataclasses
 import logging
@@ -6,12 +6,12 @@ import queue
 import threading
 
 from determined_lite._internal.backends.supervision import LaunchConfig
-from determined_lite._internal.launch.job import EXIT_PREEMPTED, Job
+from determined_lite._internal.launch.job import EXIT_PREEMPTED, SECRET_VARIABLE, Job
 from determined_lite._internal.launch.supervisor import nodes
 from determined_lite._internal.launch.supervisor.child import Child
 from determined_lite._internal.launch.supervisor.exit_status import Exit, local_exit
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
-from determined_lite._internal.launch.supervisor.supervisor import SECRET_VARIABLE, cannot_start, first_orders
+from determined_lite._internal.launch.supervisor.supervisor import describe_start_error, initial_launch_config
 from determined_lite._internal.ranks.connection import Line, Notice
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import next_or_none
@@ -24,7 +24,7 @@ class Follower:
         self._job = job
         self._cluster = cluster
         self._secret = secret
-        self._own_orders = first_orders(job)
+        self._local_config = initial_launch_config(job)
         self._notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
         self._stopping = False
         self._child: Child | None = None
@@ -41,7 +41,7 @@ class Follower:
         threading.Thread(target=self._read, args=(line,), name="det-lite: link", daemon=True).start()
         with line.socket, ProcessTree() as tree:
             try:
-                return self._obey(line, tree)
+                return self._serve(line, tree)
             finally:
                 self._finish_child()
 
@@ -50,14 +50,14 @@ class Follower:
             self._notices.put(notice)
         self._notices.put({"lost": True})
 
-    def _obey(self, line: Line, tree: ProcessTree) -> int:
+    def _serve(self, line: Line, tree: ProcessTree) -> int:
         while True:
             match next_or_none(self._notices):
                 case {"start": fields, "port": port, "secret": secret}:
                     try:
                         self._start(tree, LaunchConfig(**fields), port, secret or self._secret or "")
                     except OSError as error:
-                        code, reason = cannot_start(error)
+                        code, reason = describe_start_error(error)
                         logger.error("%s", reason)
                         line.send({"exit": Exit(code, f"node {self._cluster.rank}")})
                 case {"asked": reason}:
@@ -67,10 +67,10 @@ class Follower:
                 case {"signal": signum} if self._child:
                     self._child.send(signum)
                 case {"exited": code} if self._child:
-                    reported = self._child.launch_config.read_reports()
+                    reports = self._child.launch_config.read_reports()
                     self._finish_child()
                     line.send(
-                        {"exit": local_exit(code, reported, f"the command on node {self._cluster.rank}")}
+                        {"exit": local_exit(code, reports, f"the command on node {self._cluster.rank}")}
                     )
                 case {"leave": code}:
                     return int(code)
@@ -79,9 +79,11 @@ class Follower:
                     return 1
 
     def _start(self, tree: ProcessTree, launch_config: LaunchConfig, port: int, secret: str) -> None:
-        own = self._own_orders
+        local = self._local_config
         launch_config = launch_config._replace(
-            folder=tree.new_folder(), slurm_job=own.slurm_job, storage=own.storage or launch_config.storage
+            folder=tree.new_folder(),
+            slurm_job=local.slurm_job,
+            storage=local.storage or launch_config.storage,
         )
         self._child = Child(
             dataclasses.replace(self._job, environment={**self._job.environment, SECRET_VARIABLE: secret}),
@@ -95,5 +97,5 @@ class Follower:
     def _finish_child(self) -> None:
         child, self._child = self._child, None
         if child:
-            child.sweep()
+            child.clean_up()
             child.output.close("")

@@ -18,26 +18,27 @@ from determined_lite._internal.schedulers import slurm
 
 MARK_PREFIX = "DET_LITE_TREE_"
 
-# A shell costs a millisecond to start. It reads the command's group, and "end" unless we die.
-_GUARDIAN = """
+# Cleans up if the supervisor dies: it reads the command's group, then "end" on a normal exit.
+# It is a shell script because a shell starts in a millisecond.
+_REAPER = """
 trap "" HUP INT TERM USR1 USR2
 while read -r line; do [ "$line" = end ] && exit; group=$line; done
 [ -z "$group" ] || kill -s KILL -- "-$group"
 exec "$@"
 """
 
-_LEFTOVER_PATIENCE = 2.0
-_KILL_PATIENCE = 10.0
+_TERM_TIMEOUT = 2.0
+_KILL_TIMEOUT = 10.0
 
 
 class ProcessTree:
-    """While it is open: a mark for the processes, a private folder, and a guardian for both."""
+    """A mark for a command's processes, a private folder, and a reaper that removes both if we die."""
 
     def __enter__(self) -> "ProcessTree":
         self.mark = MARK_PREFIX + os.urandom(8).hex().upper()
         self.folder = tempfile.mkdtemp(prefix="det-lite-")
-        self._guardian = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARDIAN, "det-lite", sys.executable, "-m", __name__, self.mark, self.folder],
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER, "det-lite", sys.executable, "-m", __name__, self.mark, self.folder],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -47,19 +48,19 @@ class ProcessTree:
         return self
 
     def new_folder(self) -> str:
-        if not os.path.lexists(self.folder):  # A cleaner of temporary folders has been here.
+        if not os.path.lexists(self.folder):  # A cleaner of temporary files may have removed it.
             os.mkdir(self.folder, 0o700)
         return tempfile.mkdtemp(dir=self.folder)
 
-    def guard(self, group: int | None) -> None:
-        """Name the command's process group, since `env -i` or a new process title removes the mark."""
-        assert self._guardian.stdin is not None
+    def set_group(self, group: int | None) -> None:
+        """Tell the reaper the command's group, since `env -i` or a new process title removes the mark."""
+        assert self._reaper.stdin is not None
         with contextlib.suppress(BrokenPipeError):
-            self._guardian.stdin.write(f"{group or ''}\n".encode())
+            self._reaper.stdin.write(f"{group or ''}\n".encode())
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        self._guardian.communicate(b"end\n")
+        self._reaper.communicate(b"end\n")
 
 
 def signal_tree(mark: str, signum: int, group: int | None = None) -> None:
@@ -67,16 +68,16 @@ def signal_tree(mark: str, signum: int, group: int | None = None) -> None:
     _signal_groups(marked_processes(mark), signum, group)
 
 
-def end_tree(mark: str, group: int | None = None, patience: float = _LEFTOVER_PATIENCE) -> None:
-    """Ask what is left to end, and kill what has not after `patience` seconds."""
+def end_tree(mark: str, group: int | None = None, grace: float = _TERM_TIMEOUT) -> None:
+    """Send SIGTERM to the remaining processes, and SIGKILL after `grace` seconds."""
     left = marked_processes(mark)
-    if patience:
+    if grace:
         _signal_groups(left, signal.SIGTERM, group)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + grace
         while left and time.monotonic() < deadline:
             time.sleep(0.02)
             left = marked_processes(mark)
-    deadline = time.monotonic() + _KILL_PATIENCE
+    deadline = time.monotonic() + _KILL_TIMEOUT
     while True:
         _signal_groups(left, signal.SIGKILL, group)
         if not left or time.monotonic() > deadline:
@@ -95,8 +96,8 @@ def _signal_groups(pids: Iterable[int], signum: int, group: int | None) -> None:
             os.killpg(found, signum)
 
 
-def see_out(mark: str, pids: set[int]) -> None:
-    """Ask those of `pids` that are in the tree to end, and wait for as long as they take."""
+def terminate_and_wait(mark: str, pids: set[int]) -> None:
+    """Send SIGTERM to those of `pids` that are in the tree, and wait for them with no timeout."""
     for pid in pids.intersection(marked_processes(mark)):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
@@ -119,5 +120,5 @@ def marked_processes(mark: str) -> list[int]:
 
 
 if __name__ == "__main__":
-    end_tree(sys.argv[1], patience=0)
+    end_tree(sys.argv[1], grace=0)
     shutil.rmtree(sys.argv[2], ignore_errors=True)

@@ -1,4 +1,4 @@
-"""`det-lite run -- COMMAND`: a supervisor for this whole process, with its signals, peers and scheduler."""
+"""`det-lite run -- COMMAND`: connects a supervisor to this process's signals, other nodes and scheduler."""
 
 import contextlib
 import dataclasses
@@ -11,17 +11,17 @@ from collections.abc import Iterator
 
 from determined_lite import errors
 from determined_lite._internal.launch import slurm_allocation
-from determined_lite._internal.launch.job import FRUITLESS_ATTEMPTS, Job, Result
+from determined_lite._internal.launch.job import MAX_STALLED_ATTEMPTS, SECRET_VARIABLE, Job, Result
 from determined_lite._internal.launch.supervisor.exit_status import made_progress
 from determined_lite._internal.launch.supervisor.follower import Follower
 from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Cluster, Peers
-from determined_lite._internal.launch.supervisor.supervisor import SECRET_VARIABLE, Supervisor
+from determined_lite._internal.launch.supervisor.supervisor import Supervisor
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.schedulers.rank_layout import srun_layout
 from determined_lite._internal.stopping.interruptions import StopReason
-from determined_lite._internal.stopping.launcher import heeding_requests
+from determined_lite._internal.stopping.launcher import forward_stop_requests
 from determined_lite._internal.storage.locate import location_text, open_store
 
 logger = logging.getLogger(__name__)
@@ -79,24 +79,24 @@ def _node_address(node: str) -> str:
     return slurm.node_address(node) or node
 
 
-def _lead(job: Job, company: contextlib.AbstractContextManager[Peers | None]) -> int:
+def _lead(job: Job, peers_context: contextlib.AbstractContextManager[Peers | None]) -> int:
     with contextlib.ExitStack() as signals:
-        with company as peers:
+        with peers_context as peers:
             supervisor = Supervisor(job, peers=peers)
-            signals.enter_context(heeding_requests(supervisor.request_stop))
-            with slurm_allocation.heeding_preemption(supervisor.request_stop):
+            signals.enter_context(forward_stop_requests(supervisor.request_stop))
+            with slurm_allocation.watch_preemption(supervisor.request_stop):
                 result = supervisor.run()
         subject = "The command" if result.run is None else f"Run {result.run}"
         verb = f"was {result.outcome}" if result.outcome in ("preempted", "cancelled") else result.outcome
         logger.info("%s %s%s", subject, verb, f": {result.reason}" if result.reason else ".")
-        if slurm.job_id() and deserves_requeue(result):
+        if slurm.job_id() and should_requeue(result):
             slurm_allocation.requeue()
     return result.exit_code
 
 
 def _follow(job: Job, cluster: Cluster, secret: str | None) -> int:
     follower = Follower(job, cluster, secret)
-    with heeding_requests(follower.request_stop):
+    with forward_stop_requests(follower.request_stop):
         return follower.run()
 
 
@@ -122,38 +122,38 @@ def _followers_through_srun(job: Job, count: int, port: int, secret: str) -> Ite
         yield peers
 
 
-def deserves_requeue(result: Result) -> bool:
-    """Preemption is nobody's fault, but a job that never saves within its time limit would loop for ever."""
+def should_requeue(result: Result) -> bool:
+    """Requeue a preempted job, unless it keeps reaching its time limit without saving."""
     cut_short = result.outcome == "failed" and result.stop.ending.outcome == "preempted"
     if result.outcome != "preempted" and not cut_short:
         return False
     warned = result.stop == StopReason.DEADLINE or result.reason == StopReason.DEADLINE.ending.reason
-    if (warned or slurm.is_past_time_limit()) and _is_stuck(result):
+    if (warned or slurm.is_past_time_limit()) and _is_stalled(result):
         logger.warning(
             "Not requeueing: %d attempts in a row made no new checkpoint. Give the job more time.",
-            FRUITLESS_ATTEMPTS,
+            MAX_STALLED_ATTEMPTS,
         )
         return False
     return True
 
 
-def _is_stuck(result: Result) -> bool:
+def _is_stalled(result: Result) -> bool:
     if result.run is None:
-        return int(slurm.restart_count() or 0) + 1 >= FRUITLESS_ATTEMPTS
+        return int(slurm.restart_count() or 0) + 1 >= MAX_STALLED_ATTEMPTS
     try:
         state = RunLog(open_store(result.storage), result.run).state
     except errors.Error:
         return False
     job = Holder.current().job
-    last = [entry for entry in state.attempts[-FRUITLESS_ATTEMPTS:] if entry.holder["job"] == job]
-    return len(last) == FRUITLESS_ATTEMPTS and not any(made_progress(state, entry.number) for entry in last)
+    last = [entry for entry in state.attempts[-MAX_STALLED_ATTEMPTS:] if entry.holder["job"] == job]
+    return len(last) == MAX_STALLED_ATTEMPTS and not any(made_progress(state, entry.number) for entry in last)
 
 
 def _serve_as_follower() -> None:
     logging.basicConfig(format="det-lite: %(message)s")
     given = json.loads(os.environ.pop(_FOLLOWER_VARIABLE))
     cluster = Cluster(*given["cluster"])._replace(rank=slurm.task_rank() + 1)
-    _follow(Job(**given["job"]), cluster, os.environ[SECRET_VARIABLE])  # The batch script has the exit code.
+    _follow(Job(**given["job"]), cluster, os.environ[SECRET_VARIABLE])  # Node 0 sets the job's exit code.
 
 
 if __name__ == "__main__":

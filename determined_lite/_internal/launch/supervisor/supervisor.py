@@ -1,4 +1,4 @@
-"""Seeing one run through: starting its command, stopping it gently, and restarting it after crashes."""
+"""Starting a command, stopping it gracefully, and restarting it after crashes."""
 
 import contextlib
 import dataclasses
@@ -12,15 +12,15 @@ import time
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig, Reported
+from determined_lite._internal.backends.supervision import AttemptRef, ChildReports, LaunchConfig
 from determined_lite._internal.hooks.relay import Relay
-from determined_lite._internal.launch.job import Job, Result
+from determined_lite._internal.launch.job import SECRET_VARIABLE, Job, Result
 from determined_lite._internal.launch.supervisor.child import Child
 from determined_lite._internal.launch.supervisor.exit_status import (
     Exit,
     ExitStatus,
-    blame,
-    judge,
+    cause_rank,
+    classify_exit,
     local_exit,
     made_progress,
 )
@@ -39,13 +39,11 @@ from determined_lite._internal.util.background import Periodic
 
 logger = logging.getLogger(__name__)
 
-SECRET_VARIABLE = "DET_LITE_JOB_SECRET"
-
 _TERM_TO_KILL = 10.0
 # When one machine fails, the ranks on the others notice within seconds, and record why.
 _FAILURE_TO_TERM, _FAILURE_TO_KILL = 15.0, 45.0
 _RESTART_PAUSE = 0.5
-_LOOKOUT_INTERVAL = 3.0
+_STOP_POLL_INTERVAL = 3.0
 
 
 class Supervisor:
@@ -59,18 +57,18 @@ class Supervisor:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._requests = StopRequests()
         self._interrupts = 0
-        self._launch_config = first_orders(job)
-        self._lookout, self._looking = StopRequestWatcher(), threading.Lock()
-        self._last_held: AttemptRef | None = None
+        self._launch_config = initial_launch_config(job)
+        self._stop_watcher, self._poll_lock = StopRequestWatcher(), threading.Lock()
+        self._last_attempt: AttemptRef | None = None
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
-        """Ask the command to save and leave. Any thread or signal handler may call this."""
+        """Ask the command to save and exit. Any thread or signal handler may call this."""
         if reason == StopReason.INTERRUPT:
             self._interrupts += 1
-        self._note_stop(reason)
+        self._add_stop_request(reason)
 
-    def _note_stop(self, reason: StopReason) -> None:
-        """One Ctrl-C can reach every machine, so only this one's are counted."""
+    def _add_stop_request(self, reason: StopReason) -> None:
+        """Does not count interrupts, because one Ctrl-C can reach every machine and be forwarded here."""
         self._requests.request_stop(reason)
         self._events.put(None)
 
@@ -81,57 +79,61 @@ class Supervisor:
     def run(self) -> Result:
         with ProcessTree() as tree:
             result = Result("failed", 1)
-            looking = Periodic("Looking for stop requests", self._look_for_stop, _LOOKOUT_INTERVAL)
-            looking.start()
+            polling = Periodic("Looking for stop requests", self._poll_stop_request, _STOP_POLL_INTERVAL)
+            polling.start()
             try:
-                self._peers.gather(self._events.put, self._note_stop, lambda: bool(self._stop))
+                self._peers.gather(self._events.put, self._add_stop_request, lambda: bool(self._stop))
                 result = self._restart_until_done(tree)
             finally:
-                looking.stop()
+                polling.stop()
                 self._peers.dismiss(result.exit_code)
         return result
 
-    def _look_for_stop(self) -> None:
-        """Heed `det-lite stop`, so that it also ends a script that cannot, and nothing is restarted."""
-        with self._looking, contextlib.suppress(errors.Error):
-            if self._launch_config.folder and (held := self._launch_config.read_reports().held):
-                self._last_held = held[-1]
-            if (last := self._last_held) and self._lookout.is_asked(last.storage, last.run, last.attempt):
-                self._note_stop(StopReason.COMMAND)
+    def _poll_stop_request(self) -> None:
+        """Check for `det-lite stop` here too, so it ends a script that never asks and prevents a restart."""
+        with self._poll_lock, contextlib.suppress(errors.Error):
+            if self._launch_config.folder and (attempts := self._launch_config.read_reports().attempts):
+                self._last_attempt = attempts[-1]
+            if (last := self._last_attempt) and self._stop_watcher.is_asked(
+                last.storage, last.run, last.attempt
+            ):
+                self._add_stop_request(StopReason.COMMAND)
 
     def _restart_until_done(self, tree: ProcessTree) -> Result:
-        job, restarts, fruitless, corrected = self._job, 0, 0, False
+        job, restarts, stalled, corrected = self._job, 0, 0, False
         result = Result("failed", 1)
         while True:
             if self._stop:
-                verdict = judge(Exit(0), Reported([]), self._stop)._replace(reason=self._stop.ending.reason)
-                return Result(*verdict[:3], result.run, result.storage, result.attempt, self._stop)
-            verdict, reported, result = self._start_once(tree)
-            if reported.correction and not corrected and not self._peers.lost:
+                status = classify_exit(Exit(0), ChildReports([]), self._stop)._replace(
+                    reason=self._stop.ending.reason
+                )
+                return Result(*status[:3], result.run, result.storage, result.attempt, self._stop)
+            status, reports, result = self._start_once(tree)
+            if reports.correction and not corrected and not self._peers.lost:
                 corrected = True
-                run, storage = reported.correction
+                run, storage = reports.correction
                 self._launch_config = self._launch_config._replace(known_run=run, known_storage=storage)
                 continue
-            if not verdict.may_restart or self._peers.lost:
+            if not status.may_restart or self._peers.lost:
                 break
-            if reported.held:
-                run, storage, _ = reported.held[0]
+            if reports.attempts:
+                run, storage, _ = reports.attempts[0]
                 self._launch_config = self._launch_config._replace(
                     known_run=run, known_storage=storage, restarted=True
                 )
-            fruitless = 0 if any(map(_got_further, reported.held)) else fruitless + 1
+            stalled = 0 if any(map(_made_progress, reports.attempts)) else stalled + 1
             if restarts >= job.max_restarts:
                 break
-            if job.patience is not None and fruitless >= job.patience:
-                logger.warning("Giving up after %d attempts in a row without a new checkpoint.", fruitless)
+            if job.max_stalled_attempts is not None and stalled >= job.max_stalled_attempts:
+                logger.warning("Giving up after %d attempts in a row without a new checkpoint.", stalled)
                 break
             restarts += 1
             logger.warning("Restart %d of %d, because %s", restarts, job.max_restarts, result.reason)
             with contextlib.suppress(queue.Empty):
-                self._events.put(self._events.get(timeout=_RESTART_PAUSE * min(fruitless, 10)))
+                self._events.put(self._events.get(timeout=_RESTART_PAUSE * min(stalled, 10)))
         return result
 
-    def _start_once(self, tree: ProcessTree) -> tuple[ExitStatus, Reported, Result]:
+    def _start_once(self, tree: ProcessTree) -> tuple[ExitStatus, ChildReports, Result]:
         launch_config = self._launch_config = self._launch_config._replace(folder=tree.new_folder())
         options = self._peers.start(launch_config)
         relay = Relay(
@@ -141,62 +143,62 @@ class Supervisor:
         )
         job = dataclasses.replace(self._job, environment={**self._job.environment, **relay.environment})
         try:
-            child = Child(job, launch_config, tree, self._note_exit, torchrun_options=options)
+            child = Child(job, launch_config, tree, self._post_exit, torchrun_options=options)
         except OSError as error:
-            verdict = ExitStatus("failed", *cannot_start(error))
-            relay.report(verdict.outcome, verdict.reason)
-            return verdict, Reported([]), Result(*verdict[:3])
+            status = ExitStatus("failed", *describe_start_error(error))
+            relay.report(status.outcome, status.reason)
+            return status, ChildReports([]), Result(*status[:3])
         last_line = ""
         try:
             try:
                 exit = self._wait(child)
             finally:
-                child.sweep()
-            reported = launch_config.read_reports()
-            if reported.held and reported.ending is None:
-                reported.ending = _recorded_ending(reported.held[-1])
-            if exit.code or (reported.ending or {}).get("outcome") != "completed":
-                self._look_for_stop()
-            verdict = judge(exit, reported, self._stop)
+                child.clean_up()
+            reports = launch_config.read_reports()
+            if reports.attempts and reports.ending is None:
+                reports.ending = _recorded_ending(reports.attempts[-1])
+            if exit.code or (reports.ending or {}).get("outcome") != "completed":
+                self._poll_stop_request()
+            status = classify_exit(exit, reports, self._stop)
             tail = child.output.tail.decode(errors="replace")
-            reason = verdict.reason and secrets.mask_text(verdict.reason)
-            result = Result(verdict.outcome, verdict.exit_code, reason, stop=self._stop, tail=tail)
-            if held := reported.deciding[0]:
-                result = result._replace(**held._asdict())
-            if reported.held and reported.ending is None:
+            reason = status.reason and secrets.mask_text(status.reason)
+            result = Result(status.outcome, status.exit_code, reason, stop=self._stop, tail=tail)
+            if ref := reports.decisive_attempt[0]:
+                result = result._replace(**ref._asdict())
+            if reports.attempts and reports.ending is None:
                 last_line = f"det-lite: {reason}\n"
-                if not reported.refusal:  # The run, or this attempt's number, is another's by now.
-                    self._record_for_child(reported.held[-1], result)
-            if not reported.correction:
+                if not reports.refusal:  # After a refusal, another process owns the run.
+                    self._record_for_child(reports.attempts[-1], result)
+            if not reports.correction:
                 relay.report(result.outcome, result.reason)
-            return verdict, reported, result
+            return status, reports, result
         finally:
             child.output.close(last_line)
 
-    def _note_exit(self, code: int) -> None:
+    def _post_exit(self, code: int) -> None:
         self._events.put(NodeExit(0, Exit(code)))
 
     def _wait(self, child: Child) -> Exit:
-        """Until the command has ended on every machine. Returns the failure that explains the most."""
+        """Wait until the command has ended on every machine. Returns the likeliest cause of a failure."""
         exits: dict[int, Exit] = {}
         due: dict[int, float] = {signal.SIGTERM: math.inf, signal.SIGKILL: math.inf}
-        told = StopReason.NONE
+        forwarded = StopReason.NONE
 
-        def plan(term_in: float, kill_in: float) -> None:
+        def schedule_signals(term_in: float, kill_in: float) -> None:
             for signum, delay in ((signal.SIGTERM, term_in), (signal.SIGKILL, kill_in)):
                 if signum in due:
                     due[signum] = min(due[signum], time.monotonic() + delay)
 
         while len(exits) < self._peers.size:
-            if self._stop > told:
-                told = self._stop
-                written = child.request_stop(told)
-                self._peers.tell(stop=int(told))
+            if self._stop > forwarded:
+                forwarded = self._stop
+                written = child.request_stop(forwarded)
+                self._peers.tell(stop=int(forwarded))
                 # A command that does not ask about preemption would never see the file.
                 listening = written and child.launch_config.read_reports().listeners
-                plan(self._job.grace if listening else 0, self._job.grace + _TERM_TO_KILL)
+                schedule_signals(self._job.grace if listening else 0, self._job.grace + _TERM_TO_KILL)
             if self._interrupts > 1:
-                plan(0, 0)
+                schedule_signals(0, 0)
             for signum in [signum for signum, moment in due.items() if moment <= time.monotonic()]:
                 del due[signum]
                 if child.launch_config.read_reports().listeners:
@@ -206,24 +208,24 @@ class Supervisor:
 
             event = next_or_none(self._events)
             if event and event.node not in exits:
-                reported = child.launch_config.read_reports()
-                exits[event.node] = local_exit(event.exit.code, reported) if event.node == 0 else event.exit
-                if event.exit.code and not told and len(exits) < self._peers.size:
-                    plan(_FAILURE_TO_TERM if reported.held else 0, _FAILURE_TO_KILL)
-        return min(exits.values(), key=lambda exit: blame(exit.code))
+                reports = child.launch_config.read_reports()
+                exits[event.node] = local_exit(event.exit.code, reports) if event.node == 0 else event.exit
+                if event.exit.code and not forwarded and len(exits) < self._peers.size:
+                    schedule_signals(_FAILURE_TO_TERM if reports.attempts else 0, _FAILURE_TO_KILL)
+        return min(exits.values(), key=lambda exit: cause_rank(exit.code))
 
-    def _record_for_child(self, held: AttemptRef, result: Result) -> None:
+    def _record_for_child(self, ref: AttemptRef, result: Result) -> None:
         try:
-            store = open_store(held.storage)
-            summary = read_heartbeat(store, held.run, held.attempt)
+            store = open_store(ref.storage)
+            summary = read_heartbeat(store, ref.run, ref.attempt)
             summary.pop("time", None)
             end = {**summary, "outcome": result.outcome, "reason": result.reason}
-            RunLog(store, held.run).end_attempt(held.attempt, end)
+            RunLog(store, ref.run).end_attempt(ref.attempt, end)
         except errors.Error as error:
-            logger.warning("The outcome of run %r could not be recorded: %s", held.run, error)
+            logger.warning("The outcome of run %r could not be recorded: %s", ref.run, error)
 
 
-def first_orders(job: Job) -> LaunchConfig:
+def initial_launch_config(job: Job) -> LaunchConfig:
     return LaunchConfig(
         folder="",
         slurm_job=slurm.raw_job_id(),
@@ -234,23 +236,23 @@ def first_orders(job: Job) -> LaunchConfig:
     )
 
 
-def cannot_start(error: OSError) -> tuple[int, str]:
-    """A shell's exit code for it, and the reason."""
+def describe_start_error(error: OSError) -> tuple[int, str]:
+    """The exit code that a shell would give, and the reason."""
     code = 127 if isinstance(error, FileNotFoundError) else 126
     return code, f"{error.filename!r} cannot be started: {error.strerror}"
 
 
-def _recorded_ending(held: AttemptRef) -> dict[str, Any] | None:
+def _recorded_ending(ref: AttemptRef) -> dict[str, Any] | None:
     """A child can die between recording its outcome and reporting it."""
     with contextlib.suppress(errors.Error, IndexError):
-        if end := RunLog(open_store(held.storage), held.run).state.attempts[held.attempt - 1].end:
+        if end := RunLog(open_store(ref.storage), ref.run).state.attempts[ref.attempt - 1].end:
             return {**end, "orderly": False}
     return None
 
 
-def _got_further(held: AttemptRef) -> bool:
+def _made_progress(ref: AttemptRef) -> bool:
     try:
-        state = RunLog(open_store(held.storage), held.run).state
-        return held.attempt <= len(state.attempts) and made_progress(state, held.attempt)
+        state = RunLog(open_store(ref.storage), ref.run).state
+        return ref.attempt <= len(state.attempts) and made_progress(state, ref.attempt)
     except errors.Error:
         return False

@@ -1,4 +1,4 @@
-"""torchrun, passing on the failed rank's exit code, and leaving stop signals to a supervisor if there is one.
+"""Runs torchrun so that it exits with the failed rank's code and leaves stop signals to the supervisor.
 
 Slurm signals every process of a job. On SIGTERM torchrun would kill its ranks 30 s later, and on SIGUSR1
 it would die and orphan them.
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from determined_lite._internal.backends.supervision import LaunchConfig
-from determined_lite._internal.launch.supervisor.exit_status import blame, shell_code
+from determined_lite._internal.launch.supervisor.exit_status import cause_rank, shell_code
 from determined_lite._internal.util.extras import missing_extra
 
 ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
@@ -35,17 +35,17 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
         gc.freeze()
         gc.enable()
 
-    # The command bypasses torchrun's parser, and is escaped for the templates that it takes arguments for.
+    # The command bypasses torchrun's parser, and `$` is escaped because torchrun expands it.
     options = run.parse_args([*arguments, "--no-python", "command"])  # type: ignore[no-untyped-call]
     options.training_script = command[0]
     options.training_script_args = [word.replace("$", "$$") for word in command[1:]]
     if launch_config:
-        options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Older releases take no notice.
+        options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Older torch releases ignore this.
     try:
         run.run(options)  # type: ignore[no-untyped-call]
     except ChildFailedError as error:
         rank, failure = min(
-            error.failures.items(), key=lambda item: (blame(item[1].exitcode), item[1].timestamp)
+            error.failures.items(), key=lambda item: (cause_rank(item[1].exitcode), item[1].timestamp)
         )
         if launch_config:
             launch_config.report("rank failed", rank=rank, code=failure.exitcode)
