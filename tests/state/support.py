@@ -1,3 +1,4 @@
+import contextlib
 import json
 import pathlib
 import random
@@ -5,11 +6,54 @@ import random
 import numpy
 import torch
 
-from determined_lite import core, open_run
+from determined_lite import core, errors, open_run
+from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+
+
+class FaultyStore(FilesystemStore):
+    """Calls `before_write(key)` ahead of each file of a checkpoint, to act as slow or broken storage."""
+
+    def __init__(self, root, before_write=None):
+        super().__init__(root)
+        self.before_write = before_write
+
+    def open_write(self, key):
+        if self.before_write:
+            self.before_write(key)
+        return super().open_write(key)
+
+
+def refuse(key):
+    raise errors.StorageError("the disk is full")
+
+
+def counting_store(location):
+    """The store, and a function that returns the bytes of tensor files written since its last call."""
+    store, sizes = open_store(location), []
+
+    class Counting(type(store)):
+        def put_pieces(self, key, pieces):
+            super().put_pieces(key, pieces)
+            sizes.append((key, sum(map(len, pieces))))
+
+        @contextlib.contextmanager
+        def open_write(self, key):
+            with super().open_write(key) as file:
+                yield file
+                sizes.append((key, file.tell()))
+
+    def uploaded():
+        total = sum(size for key, size in sizes if key.endswith(".safetensors"))
+        sizes.clear()
+        return total
+
+    store.__class__ = Counting
+    return store, uploaded
 
 
 def start(storage, run="run", **options):
-    return core.init(run=run, checkpoint_storage=str(storage), **options)
+    return core.init(run=run, checkpoint_storage=storage, **options)
 
 
 def save(storage, state, step=1, **options):

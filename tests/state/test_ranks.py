@@ -10,16 +10,18 @@ from torch import nn
 from determined_lite import core, errors
 from determined_lite._internal.checkpoint import resume as resuming
 from tests.state.support import (
+    FaultyStore,
     bits,
+    counting_store,
     draws,
     flip_last_byte,
+    refuse,
     resume,
     saved_steps,
     seed_everything,
     start,
     tensor_files,
 )
-from tests.state.test_save import before_uploads, count_uploads, refuse
 from tests.support.ranks import run_ranks
 
 SHARED_BYTES = 16 * 4 << 14
@@ -36,8 +38,9 @@ def mixed_state(rank, seed=0):
 
 
 def save_and_resume_mixed(rank, storage):
-    uploaded, sizes, state = count_uploads(pytest.MonkeyPatch()), [], mixed_state(rank)
-    with start(storage) as ctx:
+    store, uploaded = counting_store(storage)
+    sizes, state = [], mixed_state(rank)
+    with start(store) as ctx:
         seed_everything(rank)
         for step in (1, 2):
             state["shared"][0] += rank  # no longer equal
@@ -120,13 +123,13 @@ def fail_on_one_rank(rank, storage):
             call()
         raised.append(f"{caught.type.__name__}: {caught.value}")
 
-    with start(storage) as ctx:
+    store = FaultyStore(storage)
+    with start(store) as ctx:
         attempt(lambda: ctx.checkpoint.save({"values": [object() if rank else 0]}, 1))
         attempt(lambda: ctx.checkpoint.save(state, 1 + rank))
-        with pytest.MonkeyPatch.context() as patch:
-            if rank:
-                before_uploads(patch, refuse)
-            attempt(lambda: ctx.checkpoint.save(state, 3).wait())
+        store.before_write = refuse if rank else None
+        attempt(lambda: ctx.checkpoint.save(state, 3).wait())
+        store.before_write = None
         ctx.checkpoint.save(state, 4)
         state["weights"].zero_()
         attempt(lambda: ctx.checkpoint.resume({"weights": torch.zeros(3)} if rank else state))

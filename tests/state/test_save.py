@@ -15,34 +15,28 @@ import torch
 
 from determined_lite import core, errors, open_run
 from determined_lite._internal.state import direct
-from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.locate import open_store
-from tests.state.support import bits, resume, save, saved_steps, start, trained
+from tests.state.support import (
+    FaultyStore,
+    bits,
+    counting_store,
+    refuse,
+    resume,
+    save,
+    saved_steps,
+    start,
+    trained,
+)
 from tests.support.processes import wait_until
 from tests.support.ranks import Ranks, rank_outcomes, run_ranks
 
 
-def before_uploads(monkeypatch, action):
-    """Run `action(sources)` whenever files are about to be stored, as slow or broken storage would."""
-    upload = transfer.upload
-    monkeypatch.setattr(
-        transfer,
-        "upload",
-        lambda store, prefix, sources: (action(sources), upload(store, prefix, sources))[1],
-    )
-
-
-def refuse(sources):
-    raise errors.StorageError("the disk is full")
-
-
-def test_the_loop_goes_on_and_cannot_change_the_checkpoint(tmp_path, monkeypatch):
+def test_the_loop_goes_on_and_cannot_change_the_checkpoint(tmp_path):
     gate = threading.Event()
-    before_uploads(monkeypatch, lambda _: gate.wait(60))
     state = {"weights": torch.ones(1000), "progress": {"seen": [1]}}
     metadata = {"note": ["kept"]}
     threads = set(threading.enumerate())
-    with start(tmp_path) as ctx:
+    with start(FaultyStore(tmp_path, lambda _: gate.wait(60))) as ctx:
         handle = ctx.checkpoint.save(state, 5, metadata)
         state["weights"].zero_(), state["progress"]["seen"].append(2), metadata["note"].clear()
         assert saved_steps(tmp_path) == []
@@ -100,9 +94,8 @@ def test_a_write_that_the_system_cuts_short_fails_the_script(tmp_path):
 
 def save_many_slowly(rank, storage):
     size = 32 << 20
-    before_uploads(pytest.MonkeyPatch(), lambda _: time.sleep(0.01))
     state = {"weights": torch.ones(size, dtype=torch.uint8)}
-    with start(storage, keep=core.Keep(latest=1)) as ctx:
+    with start(FaultyStore(storage, lambda _: time.sleep(0.01)), keep=core.Keep(latest=1)) as ctx:
         ctx.checkpoint.save({"weights": torch.ones(1)}, 0).wait()
         before, peak = psutil.Process().memory_info().rss, 0
         for step in range(20):
@@ -118,23 +111,23 @@ def test_extra_memory_is_one_copy_and_is_freed(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["handle", "wait", "save", "report", "exit"])
-def test_a_background_failure_is_raised_once_and_harms_nothing(tmp_path, monkeypatch, where):
-    state = {"weights": torch.ones(2)}
-    ctx = start(tmp_path)
+def test_a_background_failure_is_raised_once_and_harms_nothing(tmp_path, where):
+    state, store = {"weights": torch.ones(2)}, FaultyStore(tmp_path)
+    ctx = start(store)
     ctx.start()
     ctx.checkpoint.save(state, 1).wait()
-    with monkeypatch.context() as patch:
-        before_uploads(patch, refuse)
-        handle = ctx.checkpoint.save(state, 2)
-        call = {
-            "handle": handle.wait,
-            "wait": ctx.checkpoint.wait,
-            "save": lambda: ctx.checkpoint.save(state, 3),
-            "report": lambda: wait_until(lambda: ctx.train.report_training_metrics(2, {"loss": 1})),
-            "exit": ctx.close,
-        }[where]
-        with pytest.raises(errors.StorageError, match="the disk is full"):
-            call()
+    store.before_write = refuse
+    handle = ctx.checkpoint.save(state, 2)
+    call = {
+        "handle": handle.wait,
+        "wait": ctx.checkpoint.wait,
+        "save": lambda: ctx.checkpoint.save(state, 3),
+        "report": lambda: wait_until(lambda: ctx.train.report_training_metrics(2, {"loss": 1})),
+        "exit": ctx.close,
+    }[where]
+    with pytest.raises(errors.StorageError, match="the disk is full"):
+        call()
+    store.before_write = None
     if where != "exit":
         ctx.checkpoint.save(state, 4)
         ctx.close()
@@ -145,8 +138,7 @@ def test_a_background_failure_is_raised_once_and_harms_nothing(tmp_path, monkeyp
 
 
 def save_and_leave(rank, storage, how):
-    before_uploads(pytest.MonkeyPatch(), lambda _: time.sleep(0.2 * (rank == 0)))
-    with start(storage) as ctx:
+    with start(FaultyStore(storage, lambda _: time.sleep(0.2 * (rank == 0)))) as ctx:
         ctx.checkpoint.save({"weights": torch.full((2,), rank)}, 7)
         if rank == ctx.distributed.size - 1:
             sys.exit() if how == "exit" else 1 / 0
@@ -170,21 +162,22 @@ def test_a_save_commits_even_if_starting_its_thread_goes_wrong(tmp_path, monkeyp
             raise RuntimeError("can't start new thread") if trouble == "no thread" else KeyboardInterrupt
 
     monkeypatch.setattr(threading.Thread, "start", start_badly)
-    before_uploads(monkeypatch, lambda _: time.sleep(0.05))
-    with contextlib.suppress(KeyboardInterrupt), start(tmp_path) as ctx:
+    store = FaultyStore(tmp_path, lambda _: time.sleep(0.05))
+    with contextlib.suppress(KeyboardInterrupt), start(store) as ctx:
         ctx.checkpoint.save({"weights": torch.ones(2)}, 7)
     assert saved_steps(tmp_path) == [7] and set(threading.enumerate()) <= threads
 
 
 def stall_in_the_second_save(rank, storage):
-    def stall(sources):
-        if "state.json" in sources:
+    def stall(key):
+        if key.endswith("/state.json"):
             print("tensors are stored")
             time.sleep(600)
 
-    with start(storage) as ctx:
+    store = FaultyStore(storage)
+    with start(store) as ctx:
         ctx.checkpoint.save({"weights": torch.ones(2)}, 100).wait()
-        before_uploads(pytest.MonkeyPatch(), stall)
+        store.before_write = stall
         ctx.checkpoint.save({"weights": torch.zeros(2)}, 200)
 
 
@@ -200,8 +193,7 @@ def test_a_kill_during_a_save_leaves_the_one_before(tmp_path):
 
 def fork_during_a_save(rank, storage):
     gate = threading.Event()
-    before_uploads(pytest.MonkeyPatch(), lambda _: gate.wait(60))
-    with start(storage) as ctx:
+    with start(FaultyStore(storage, lambda _: gate.wait(60))) as ctx:
         handle = ctx.checkpoint.save({"weights": torch.ones(2)}, 1)
         if (child := os.fork()) == 0:
             for call in (handle.wait, lambda: ctx.checkpoint.save({}, 2)):
@@ -244,22 +236,11 @@ def fine_tuning():
     return {"model": model, "optimizer": trained(model[7], torch.optim.SGD)}
 
 
-def count_uploads(monkeypatch):
-    sizes = []
-    before_uploads(monkeypatch, lambda sources: sizes.extend(len(p) for s in sources.values() for p in s))
-
-    def since_last_call():
-        total = sum(sizes)
-        sizes.clear()
-        return total
-
-    return since_last_call
-
-
-def test_frozen_weights_are_uploaded_once_and_each_checkpoint_stays_whole(bucket_storage, monkeypatch):
-    uploaded, state, sizes = count_uploads(monkeypatch), fine_tuning(), []
+def test_frozen_weights_are_uploaded_once_and_each_checkpoint_stays_whole(bucket_storage):
+    store, uploaded = counting_store(bucket_storage)
+    state, sizes = fine_tuning(), []
     for steps in ([1, 2], [3]):
-        with start(bucket_storage, keep=core.Keep(latest=1)) as ctx:
+        with start(store, keep=core.Keep(latest=1)) as ctx:
             ctx.checkpoint.resume(state)
             for step in steps:
                 state["model"][7].weight.data += 1
@@ -271,9 +252,10 @@ def test_frozen_weights_are_uploaded_once_and_each_checkpoint_stays_whole(bucket
     assert resume(bucket_storage, loaded) == 3 and bits(loaded) == bits(state)
 
 
-def test_unchanged_tensors_are_found_without_any_hint(moto_storage, monkeypatch):
-    uploaded, tensors = count_uploads(monkeypatch), [torch.randn(1 << 14) for _ in range(40)]
-    with start(moto_storage) as ctx:
+def test_unchanged_tensors_are_found_without_any_hint(moto_storage):
+    store, uploaded = counting_store(moto_storage)
+    tensors = [torch.randn(1 << 14) for _ in range(40)]
+    with start(store) as ctx:
         ctx.checkpoint.save({"tensors": tensors}, 1).wait()
         whole = uploaded()
         tensors[3].neg_(), tensors[30].neg_()
@@ -297,8 +279,9 @@ def test_files_that_can_no_longer_be_copied_are_uploaded(moto_storage):
 
 
 @pytest.mark.parametrize("since", ["save", "copy", "resume", "resume without the entry"])
-def test_damage_of_the_same_size_is_not_passed_on(bucket_storage, monkeypatch, since):
-    store, state = open_store(bucket_storage), {"frozen": [torch.randn(1 << 14) for _ in range(4)]}
+def test_damage_of_the_same_size_is_not_passed_on(bucket_storage, since):
+    store, uploaded = counting_store(bucket_storage)
+    state = {"frozen": [torch.randn(1 << 14) for _ in range(4)]}
 
     def damage(uuid):
         key = min(item.key for item in store.list(uuid) if item.key.endswith(".safetensors"))
@@ -306,7 +289,7 @@ def test_damage_of_the_same_size_is_not_passed_on(bucket_storage, monkeypatch, s
 
     if since.startswith("resume"):
         uuid = save(bucket_storage, state)
-    with start(bucket_storage, keep=core.Keep(latest=1)) as ctx:
+    with start(store, keep=core.Keep(latest=1)) as ctx:
         if since == "resume without the entry":
             damage(uuid)
             ctx.checkpoint.resume({"frozen": None})
@@ -316,7 +299,7 @@ def test_damage_of_the_same_size_is_not_passed_on(bucket_storage, monkeypatch, s
                 uuid = ctx.checkpoint.save(state, 1).uuid
             ctx.checkpoint.wait()
             damage(uuid)
-        uploaded = count_uploads(monkeypatch)
+        uploaded()  # Only the last save counts.
         ctx.checkpoint.save(state, 2)
     assert uploaded() >> 16 == (4 if since == "resume without the entry" else 1)
     assert saved_steps(bucket_storage) == [2]

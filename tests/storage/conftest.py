@@ -17,7 +17,7 @@ def small_parts(monkeypatch):
 
 
 @pytest.fixture
-def staging(tmp_path, monkeypatch):
+def staging_root(tmp_path, monkeypatch):
     monkeypatch.setenv("DET_LITE_STAGING", str(tmp_path / "staging"))
     (tmp_path / "staging").mkdir()
     return tmp_path / "staging"

@@ -102,13 +102,13 @@ def test_a_refusal_is_never_taken_for_an_empty_bucket(front):
 
 
 @everywhere
-def test_a_failed_upload_keeps_the_only_copy_and_says_where(front, staging, monkeypatch):
+def test_a_failed_upload_keeps_the_only_copy_and_says_where(front, staging_root, monkeypatch):
     monkeypatch.setenv("DET_LITE_STORAGE_RETRY_SECONDS", "0.001")
     front.rule = lambda _: refusal(500, "InternalError")
     with pytest.raises(errors.StorageError, match="tried 3 times") as caught:
         with storage.from_string(front.location).store_path("c") as path:
             write_tree(path, TREE)
-    assert path.parent == staging
+    assert path.parent == staging_root
     assert str(caught.value).endswith(f"kept in {path}")
     assert read_tree(path) == TREE
 

@@ -18,7 +18,7 @@ SIZES = {path: len(data or b"") for path, data in TREE.items()}
 
 
 @pytest.fixture
-def manager(any_storage, staging):
+def manager(any_storage, staging_root):
     return storage.from_string(any_storage)
 
 
@@ -32,7 +32,7 @@ def restored(manager, storage_id):
         return read_tree(path)
 
 
-def test_store_restore_and_delete(manager, staging):
+def test_store_restore_and_delete(manager, staging_root):
     with manager.store_path("c") as path:
         write_tree(path, TREE)
     assert manager.store_path_is_direct_access() == path.exists()
@@ -41,14 +41,14 @@ def test_store_restore_and_delete(manager, staging):
     with pytest.raises(errors.CheckpointNotFound, match="no checkpoint c in"):
         restored(manager, "c")
     storage.validate_manager(manager)
-    assert os.listdir(staging) == []
+    assert os.listdir(staging_root) == []
 
 
-def test_an_exception_in_the_block_leaves_nothing(manager, staging):
+def test_an_exception_in_the_block_leaves_nothing(manager, staging_root):
     with pytest.raises(KeyError), manager.store_path("c") as path:
         write_tree(path, TREE)
         raise KeyError
-    assert [*manager._store.list("c")] == os.listdir(staging) == []
+    assert [*manager._store.list("c")] == os.listdir(staging_root) == []
 
 
 def test_paths_and_selectors_pick_files(manager, source, tmp_path):
@@ -144,7 +144,7 @@ def test_globs_match_as_pythons_do(pattern, end):
     )
 
 
-def test_staging_is_fresh_and_where_it_was_asked_for(moto_storage, staging, tmp_path, source):
+def test_staging_is_fresh_and_where_it_was_asked_for(moto_storage, staging_root, tmp_path, source):
     manager = storage.S3StorageManager(
         BUCKET, prefix=moto_storage.rpartition("/")[2], temp_dir=tmp_path / "own"
     )
@@ -164,10 +164,10 @@ def test_a_folder_needs_no_staging(tmp_path, source, monkeypatch):
     assert os.listdir(tmp_path / "store") == []
 
 
-def test_validation_finds_a_missing_bucket(moto_storage, staging):
+def test_validation_finds_a_missing_bucket(moto_storage, staging_root):
     with pytest.raises(errors.StorageError, match="'missing' does not exist"):
         storage.validate_config({"type": "s3", "bucket": "missing"}, None)
-    assert os.listdir(staging) == []
+    assert os.listdir(staging_root) == []
 
 
 def test_determineds_module_paths_lead_here():

@@ -100,9 +100,9 @@ def fails_one_upload_and_stalls_in_the_next(rank, storage):
             time.sleep(600)
 
 
-def test_the_next_start_sweeps_what_a_kill_left_staged_but_not_what_was_kept(moto_storage, staging):
+def test_the_next_start_sweeps_what_a_kill_left_staged_but_not_what_was_kept(moto_storage, staging_root):
     def folders():
-        return {path for path in staging.iterdir() if path.is_dir()}
+        return {path for path in staging_root.iterdir() if path.is_dir()}
 
     with Ranks(fails_one_upload_and_stalls_in_the_next, 1, moto_storage) as job:
         job.wait_for("stalling")
@@ -111,4 +111,4 @@ def test_the_next_start_sweeps_what_a_kill_left_staged_but_not_what_was_kept(mot
         assert len({path for path in before & folders() if any(path.glob("[wt]*"))}) == 3
     with core.init(checkpoint_storage=moto_storage, run="job") as ctx:
         save(ctx, restore(ctx) + 1)
-    assert os.listdir(staging) == [kept.name] and (kept / "weights").read_text() == "weeks of work"
+    assert os.listdir(staging_root) == [kept.name] and (kept / "weights").read_text() == "weeks of work"

@@ -1,8 +1,8 @@
 """Local folders for files on their way to or from a bucket.
 
-Beside each lies a lease: a file that the folder's maker keeps locked, and that says where the lock can be
-seen from. A lease that is unlocked there has lost its process, and its folder is swept. A folder whose lease
-is missing or empty never is.
+Each folder has a lease file beside it. The process that made the folder locks the lease, and writes in it
+which machines can see that lock. If one of them finds the lease unlocked, the process has died, and the
+folder is removed. A folder whose lease is missing or empty is never removed in this way.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.storage.stores.filesystem import remove_tree
@@ -25,13 +26,43 @@ _OPEN = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 _held: dict[pathlib.Path, int] = {}  # the descriptor of each of this process's leases
 
 
-def make_folder(temp_dir: str | None) -> pathlib.Path:
+class Machine(NamedTuple):
+    """Where and as whom a process runs, which decides whose leases it can judge."""
+
+    host: str
+    boot_id: str
+    user: int
+    block_devices: pathlib.Path = pathlib.Path("/sys/dev/block")
+
+    @classmethod
+    def current(cls) -> "Machine":
+        host = os.uname().nodename
+        try:
+            boot_id = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        except OSError:
+            boot_id = host
+        return cls(host, boot_id, os.geteuid())
+
+    def lock_scopes(self, parent: pathlib.Path) -> set[bytes]:
+        """Processes that have one of these lines in common see each other's locks in `parent`.
+
+        Many shared filesystems lock only within one mount on one machine.
+        """
+        device = parent.stat().st_dev
+        scopes = [f"device {device} of {self.boot_id}"]
+        if os.path.exists(self.block_devices / f"{os.major(device)}:{os.minor(device)}"):
+            scopes.append(f"a disk of {self.host}")  # This one still matches after a reboot.
+        return {os.fsencode(f"{scope}\n") for scope in scopes}
+
+
+def make_folder(temp_dir: str | None, machine: Machine | None = None) -> pathlib.Path:
     """A fresh folder under `temp_dir`, or the default place. The caller ends with `discard` or `keep`."""
+    machine = machine or Machine.current()
     parent = temp_dir or os.environ.get("DET_LITE_STAGING")
     try:
         parent = os.path.abspath(os.path.expanduser(parent or tempfile.gettempdir()))
         os.makedirs(parent, exist_ok=True)
-        _sweep(pathlib.Path(parent))
+        _sweep(pathlib.Path(parent), machine)
         folder = pathlib.Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     except OSError as error:
         setting = "the storage's temp_dir" if temp_dir else "DET_LITE_STAGING"
@@ -39,16 +70,16 @@ def make_folder(temp_dir: str | None) -> pathlib.Path:
             f"Cannot make a staging folder in {parent or 'the temporary folder'}: {error.strerror}. "
             f"Set {setting} to a writable folder with room for a checkpoint."
         ) from error
-    # Where there are no locks the lease stays empty, and so is never taken for abandoned.
+    # On a filesystem without locks the lease stays empty, so no sweep removes the folder.
     with contextlib.suppress(OSError):
         descriptor = _held[folder] = os.open(_lease(folder), _OPEN | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        os.write(descriptor, b"".join(_lock_scopes(folder.parent)))
+        os.write(descriptor, b"".join(machine.lock_scopes(folder.parent)))
     return folder
 
 
 def discard(folder: pathlib.Path) -> None:
-    """Remove a folder. Trouble with that is not worth failing for, and is left to a later sweep."""
+    """Remove a folder. A failure is ignored, because a later sweep tries again."""
     with contextlib.suppress(OSError):
         remove_tree(folder)
         _lease(folder).unlink()
@@ -56,11 +87,11 @@ def discard(folder: pathlib.Path) -> None:
 
 
 def keep(folder: pathlib.Path) -> bool:
-    """Put a folder out of every sweep's reach, from any process. False if it is gone."""
+    """Protect a folder from sweeps. Any process may call this. False if the folder is gone."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # The failure may be that no descriptor is left.
+        with contextlib.suppress(OSError):  # The process may have run out of descriptors.
             descriptor = stack.enter_context(_opened(_lease(folder)))
-            fcntl.flock(descriptor, fcntl.LOCK_SH)  # Its maker may be dead, and a sweep under way.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)  # Wait for any sweep that is under way.
             os.ftruncate(descriptor, 0)  # In case the lease cannot be deleted.
         _lease(folder).unlink()
     _unlock(folder)
@@ -69,7 +100,7 @@ def keep(folder: pathlib.Path) -> bool:
 
 @contextlib.contextmanager
 def keeping_on_failure(folder: pathlib.Path, *, until: str = "") -> Iterator[None]:
-    """While `folder` is a checkpoint's only copy: a failure keeps it, and says where it is."""
+    """Keep `folder` if the block fails, and say where it is, since it is the checkpoint's only copy."""
     try:
         yield
     except BaseException as error:
@@ -101,23 +132,7 @@ def _unlock(folder: pathlib.Path) -> None:
             os.close(descriptor)
 
 
-def _lock_scopes(parent: pathlib.Path) -> set[bytes]:
-    """Processes that have one of these lines in common see each other's locks in `parent`.
-
-    Many shared filesystems lock only within one mount on one machine.
-    """
-    device, host = parent.stat().st_dev, os.uname().nodename
-    try:
-        kernel = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        kernel = host
-    scopes = [f"device {device} of {kernel}"]
-    if os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"):
-        scopes.append(f"a disk of {host}")  # This one outlasts a reboot.
-    return {os.fsencode(f"{scope}\n") for scope in scopes}
-
-
-def _sweep(parent: pathlib.Path) -> None:
+def _sweep(parent: pathlib.Path, machine: Machine) -> None:
     """Remove the folders of this user's dead processes."""
     try:
         names = [n for n in os.listdir(parent) if n.startswith(_PREFIX) and n.endswith(_LEASE_SUFFIX)]
@@ -127,11 +142,11 @@ def _sweep(parent: pathlib.Path) -> None:
         if folder in _held:
             continue
         with contextlib.suppress(OSError), _opened(_lease(folder)) as descriptor:
-            if os.fstat(descriptor).st_uid != os.geteuid():
+            if os.fstat(descriptor).st_uid != machine.user:
                 continue
             # A lease is locked before it is written, so it is read before its lock is tried.
-            if _lock_scopes(parent).isdisjoint(os.read(descriptor, 4096).splitlines(keepends=True)):
+            if machine.lock_scopes(parent).isdisjoint(os.read(descriptor, 4096).splitlines(keepends=True)):
                 continue
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if _lease(folder).stat().st_size:  # else it has just been kept
+            if _lease(folder).stat().st_size:  # If it is empty, `keep` has just been called.
                 discard(folder)
