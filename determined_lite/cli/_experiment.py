@@ -65,7 +65,7 @@ def _result(experiment: Experiment) -> dict[str, Any]:
     return {
         "experiment": experiment.name,
         "storage": experiment.store.url,
-        "state": "completed" if state.finish else "failed" if state.is_fruitless else "unfinished",
+        "state": "completed" if state.finish else "failed" if state.has_failed else "unfinished",
         "trials": state.ended,
         "metric": state.plan.metric,
         "best": best,

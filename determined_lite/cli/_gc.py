@@ -112,9 +112,9 @@ def gc(
         raise typer.Exit(1)
 
 
-def _removable_experiment(store: ObjectStore, name: str) -> management.Managed | None:
+def _removable_experiment(store: ObjectStore, name: str) -> management.StoredExperiment | None:
     """Return the experiment, or None if only its trials are left. Raise if it is running or unknown."""
-    experiment = management.Managed(store, name)
+    experiment = management.StoredExperiment(store, name)
     if workers := experiment.live_workers():
         raise errors.RunInUse(
             f"Experiment {name!r} is running in {workers[0]}. "
@@ -149,7 +149,7 @@ def _scope(
 
 def _refuse_open_trial(store: ObjectStore, name: str, state: RunState) -> None:
     experiment = state.about["experiment"]
-    if state.about.get("trial") in management.Managed(store, experiment).state.open:
+    if state.about.get("trial") in management.StoredExperiment(store, experiment).state.open:
         raise errors.RunInUse(
             f"Run {name!r} is an unfinished trial of experiment {experiment!r}, which would start it over. "
             "Remove all of it with --experiment, or free most of the space with --keep-latest 1."

@@ -47,7 +47,7 @@ def stop(
 
 
 def _stop_experiment(store: ObjectStore, name: str, wait: bool) -> None:
-    experiment, title = management.Managed(store, name), f"experiment {_text.plain(name)}"
+    experiment, title = management.StoredExperiment(store, name), f"experiment {_text.plain(name)}"
     if not experiment.exists:
         raise management.unknown(store, name)
     if not experiment.request_stop():

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite._internal.hooks.trackers.sync import Result, Upload, sync as sync_trackers
+from determined_lite._internal.hooks.trackers.sync import Result, Upload, upload_pending
 from determined_lite._internal.record import trackers
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
@@ -48,7 +48,7 @@ def sync(
 
 
 def _one_pass(store: ObjectStore, run: str | None) -> Iterator[Result]:
-    return sync_trackers(store, run and trackers.resolve_run(store, run))
+    return upload_pending(store, run and trackers.resolve_run(store, run))
 
 
 def _changes(store: ObjectStore, run: str | None, interval: float) -> Iterator[Result]:

@@ -16,7 +16,7 @@ from determined_lite._internal.schedulers import determined
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.stop_file import watch_stop_file
 from determined_lite._internal.storage.store import check_name
-from determined_lite._internal.tensorboard.mode import TensorboardMode
+from determined_lite._internal.tensorboard.session import TensorboardMode
 from determined_lite._internal.util import values
 from determined_lite.core import _distributed, _fault_injection, _preempt
 from determined_lite.core._context import Context

@@ -45,7 +45,7 @@ def sample(tmp_path_factory):
             experiment.end(trial, outcome)
     experiment.release(trial)
     experiment.take(worker("second"))
-    management.Managed(experiment.store, "exp").request_stop()
+    management.StoredExperiment(experiment.store, "exp").request_stop()
     return file, folder / "store" / names.prefix("exp")
 
 
@@ -54,7 +54,7 @@ def read(file, store):
 
 
 def managed(file, store):
-    return management.Managed(store, "exp").live_workers()
+    return management.StoredExperiment(store, "exp").live_workers()
 
 
 def worked_on(file, store):

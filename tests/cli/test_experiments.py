@@ -6,7 +6,7 @@ from determined_lite import errors, list_runs, open_run
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search.errors import BadExperiment
-from determined_lite._internal.search.management import Managed
+from determined_lite._internal.search.management import StoredExperiment
 from determined_lite._internal.storage.locate import open_store
 from tests.cli.support import as_json, det_lite, search
 from tests.search.support import begin, worker
@@ -56,7 +56,7 @@ def store_path(tmp_path, monkeypatch):
 
 def test_a_removal_fences_workers_and_keeps_to_its_plan(store_path, tmp_path):
     old = begin(tmp_path, RANDOM)
-    planned = Managed(old.store, "exp")
+    planned = StoredExperiment(old.store, "exp")
     trial = old.take(worker("old"))
     old.release(trial)
     with pytest.raises(errors.RunInUse, match="has changed"):

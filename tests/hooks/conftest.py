@@ -4,7 +4,6 @@ import os
 import pytest
 
 from determined_lite import core
-from determined_lite._internal.hooks import slack as hooks_slack
 from tests.hooks import fakes
 from tests.support.offline import OFFLINE_ENVIRONMENT
 
@@ -35,8 +34,8 @@ def init(storage):
 @pytest.fixture
 def slack(monkeypatch):
     # On a loaded machine a message would be repeated, or a burst be split.
-    monkeypatch.setattr(hooks_slack, "_REQUEST_TIMEOUT", 120)
-    monkeypatch.setattr(hooks_slack, "_BETWEEN_ROUTINE_MESSAGES", 120)
+    monkeypatch.setattr("determined_lite._internal.hooks.slack._REQUEST_TIMEOUT", 120)
+    monkeypatch.setattr("determined_lite._internal.hooks.slack._BETWEEN_ROUTINE_MESSAGES", 120)
     with fakes.serving(fakes.FakeSlack()) as fake:
         monkeypatch.setenv("SLACK_WEBHOOK_URL", fake.url)
         yield fake

@@ -35,7 +35,7 @@ class Recorder(hooks.Hook):
         self.events.append(("end", end))
 
 
-def patient(hook):
+def with_long_timeout(hook):
     """A loaded test machine needs longer than a user would wait."""
     hook.exit_timeout = 120
     return hook

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from determined_lite import errors, hooks
-from determined_lite._internal.hooks import beaker as hooks_beaker
-from tests.hooks.support import about, patient
+from determined_lite._internal.hooks.beaker import status
+from tests.hooks.support import about, with_long_timeout
 from tests.support.beaker import TOKEN, serving_beaker
 from tests.support.processes import wait_until
 
@@ -22,11 +22,13 @@ def beaker(tmp_path, monkeypatch):
 
 @pytest.fixture
 def make_hook(tmp_path):
-    return lambda **settings: patient(hooks.Beaker(**{"result_dir": tmp_path / "results", **settings}))
+    return lambda **settings: with_long_timeout(
+        hooks.Beaker(**{"result_dir": tmp_path / "results", **settings})
+    )
 
 
 def test_the_description_follows_the_run_and_keeps_the_users_words(init, beaker, make_hook, wandb, tmp_path):
-    tracker = patient(hooks.WandB("p", "team", id="abc", mode="online"))
+    tracker = with_long_timeout(hooks.WandB("p", "team", id="abc", mode="online"))
     began = time.monotonic()
     link = f"{wandb.address}/team/p/runs/abc"
     with (
@@ -54,7 +56,7 @@ def test_the_description_follows_the_run_and_keeps_the_users_words(init, beaker,
 
 
 def test_updates_wait_for_their_interval(init, beaker, make_hook, monkeypatch, storage, tmp_path):
-    monkeypatch.setattr(hooks_beaker, "_SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr("determined_lite._internal.hooks.beaker._SECONDS_BETWEEN_UPDATES", 0)
     beaker.descriptions["01OTHER"] = "replaced"
     hook = make_hook(experiment_id="01OTHER", update_interval=10, description="x" * 2000, config={"a": [1]})
     with init(hooks=[hook]) as ctx:
@@ -81,7 +83,7 @@ def test_updates_wait_for_their_interval(init, beaker, make_hook, monkeypatch, s
 )
 def test_the_estimate_counts_only_this_attempt(first, now, shown):
     positions = [hooks.Position(seconds, None, progress) for seconds, progress in (first, now)]
-    assert hooks_beaker.status(*positions) == shown
+    assert status(*positions) == shown
 
 
 def test_a_refused_token_and_an_unwritable_folder_only_warn(init, beaker, make_hook, monkeypatch, caplog):
@@ -147,6 +149,8 @@ def test_configuration_errors(beaker, make_hook, monkeypatch, tmp_path):
     ],
 )
 def test_only_what_an_earlier_attempt_wrote_is_replaced(before, words):
-    from determined_lite._internal.hooks.beaker_client import users_words  # slow, so not at collection
+    from determined_lite._internal.hooks.beaker_client import (
+        original_description,  # slow, so not at collection
+    )
 
-    assert users_words(before, "http://w/a") == words
+    assert original_description(before, "http://w/a") == words

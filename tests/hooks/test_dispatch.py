@@ -10,8 +10,9 @@ import pytest
 import determined_lite as det
 from determined_lite import core, errors, hooks, testing
 from determined_lite._internal.checkpoint.registry import RunRegistry
-from determined_lite._internal.hooks import attached, mailbox as hooks_mailbox
-from tests.hooks.support import Recorder, about, patient, restore, save
+from determined_lite._internal.hooks import attached
+from determined_lite._internal.hooks.mailbox import Mailbox
+from tests.hooks.support import Recorder, about, restore, save, with_long_timeout
 from tests.support.processes import wait_until
 from tests.support.ranks import Ranks
 
@@ -21,7 +22,7 @@ def test_a_hook_hears_everything_in_order_on_its_own_thread(init):
         def on_start(self, start):
             self.thread = threading.current_thread()
 
-    heard, threads = patient(Recorder()), Threads()
+    heard, threads = with_long_timeout(Recorder()), Threads()
     before = set(threading.enumerate())
     with init(hooks=[heard, threads], hparams={"lr": 0.1, "api_key": "hunter2"}) as ctx:
         ctx.train.report_training_metrics(1, {"loss": np.float32(0.5)})
@@ -43,7 +44,7 @@ def test_a_hook_hears_everything_in_order_on_its_own_thread(init):
 
 
 def test_a_resumed_attempt_says_so_and_repeats_no_epoch(init):
-    heard = patient(Recorder())
+    heard = with_long_timeout(Recorder())
     with pytest.raises(KeyError), init(hooks=[heard]) as ctx:
         for epoch in (0, 0.5, 1, 1.5, 2.25):
             ctx.train.report_progress(0.1, epoch=epoch)
@@ -62,7 +63,7 @@ def test_a_resumed_attempt_says_so_and_repeats_no_epoch(init):
 
 
 def test_background_saves_and_searcher_progress_are_heard(init):
-    heard = patient(Recorder())
+    heard = with_long_timeout(Recorder())
     with init(hooks=[heard], max_length={"batches": 8}) as ctx:
         for operation in ctx.searcher.operations():
             operation.report_progress(2)
@@ -77,7 +78,7 @@ def test_a_checkpoint_that_is_not_committed_is_not_announced(init, monkeypatch):
     def refuse(*_):
         raise errors.StorageError("the bucket is away")
 
-    heard = patient(Recorder())
+    heard = with_long_timeout(Recorder())
     monkeypatch.setattr(RunRegistry, "register", refuse)
     with pytest.raises(errors.StorageError), init(hooks=[heard]) as ctx:
         save(ctx, 1)
@@ -98,9 +99,9 @@ def test_hooks_that_hang_raise_or_meddle_harm_nothing(init, storage, caplog, mon
             report.metrics["sizes"].clear()
             raise SystemExit("https://me:hunter2@tracker/")
 
-    monkeypatch.setattr(hooks_mailbox, "_MOST_ROUTINE", 5)
-    heard, hanging = patient(Recorder()), Hanging()
-    with init(hooks=[hanging, patient(Raising()), heard]) as ctx:
+    monkeypatch.setattr("determined_lite._internal.hooks.mailbox._MAX_ROUTINE_EVENTS", 5)
+    heard, hanging = with_long_timeout(Recorder()), Hanging()
+    with init(hooks=[hanging, with_long_timeout(Raising()), heard]) as ctx:
         assert not ctx.preempt.should_preempt()
         for step in range(1, 9):
             ctx.train.report_training_metrics(step, {"sizes": [step]})
@@ -149,9 +150,11 @@ def test_one_slow_call_does_not_cost_a_quick_hook_its_backlog(monkeypatch):
             called.set()
             release.wait()
 
-    monkeypatch.setattr(hooks_mailbox, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(
+        "determined_lite._internal.hooks.mailbox.time", types.SimpleNamespace(monotonic=lambda: clock[0])
+    )
     hook, at = Delayed(), hooks.Position(0)
-    mailbox = hooks_mailbox.Mailbox(hook)
+    mailbox = Mailbox(hook)
     mailbox.post("on_start", hooks.Start(at, None))
     called.wait()
     mailbox.post("on_alert", hooks.Alert(at, "NaN", None, "error"))
@@ -192,7 +195,7 @@ def test_an_error_from_attach_ends_the_attempt_cleanly(init, storage):
         def attach(self):
             raise ValueError("not with this run")
 
-    heard, before = patient(Recorder()), set(threading.enumerate())
+    heard, before = with_long_timeout(Recorder()), set(threading.enumerate())
     with pytest.raises(ValueError, match="not with this run"):
         init(hooks=[heard, Unwilling()])
     assert set(threading.enumerate()) <= before
@@ -241,7 +244,7 @@ def test_a_launcher_refuses_a_wrong_hook(wrong, words):
 
 
 def test_hooks_work_alike_under_a_master(tmp_path):
-    heard = patient(Recorder())
+    heard = with_long_timeout(Recorder())
     with testing.FakeMaster(tmp_path) as master:
         with pytest.raises(KeyError), master.task(), core.init(hooks=[heard]) as ctx:
             ctx.train.report_training_metrics(5, {"loss": 1.0})

@@ -6,14 +6,14 @@ import pytest
 
 from determined_lite import hooks
 from determined_lite._internal.hooks import slack_text
-from tests.hooks.support import patient, save
+from tests.hooks.support import save, with_long_timeout
 from tests.support.offline import NOWHERE
 from tests.support.processes import wait_until
 
 
 def test_all_tells_the_story_and_merges_a_burst(init, slack, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
-    with init(hooks=[patient(hooks.Slack(notifications="all"))]) as ctx:
+    with init(hooks=[with_long_timeout(hooks.Slack(notifications="all"))]) as ctx:
         wait_until(lambda: slack.messages)
         for step in range(1, 6):
             ctx.train.report_training_metrics(step * 1000, {"loss": 1.0})
@@ -27,7 +27,7 @@ def test_all_tells_the_story_and_merges_a_burst(init, slack, monkeypatch):
         ":white_check_mark: Completed at step 5,000, epoch 2.5, 5,000,000 tokens\n"
         "Slurm job `77`",
     ]
-    with pytest.raises(KeyboardInterrupt), init(hooks=[patient(hooks.Slack("big one", "all"))]):
+    with pytest.raises(KeyboardInterrupt), init(hooks=[with_long_timeout(hooks.Slack("big one", "all"))]):
         raise KeyboardInterrupt
     assert "Run `big one`, attempt 2\nResumed at step 5,000" in slack.text
     assert "Cancelled at step 5,000: Ctrl-C was pressed" in slack.text
@@ -43,7 +43,7 @@ def test_all_tells_the_story_and_merges_a_burst(init, slack, monkeypatch):
     ],
 )
 def test_levels(init, slack, settings, told):
-    hook = patient(hooks.Slack(**settings))
+    hook = with_long_timeout(hooks.Slack(**settings))
     with init(hooks=[hook]) as ctx:
         ctx.alert("fine")
         save(ctx, 1)
@@ -63,7 +63,7 @@ def test_only_a_hook_that_would_post_needs_a_url(init):
 
 def test_a_failure_shows_its_type_and_stays_text(init, slack):
     lines = "\n".join(f"line {number}" for number in range(100))
-    with pytest.raises(ValueError), init(hooks=[patient(hooks.Slack("<@U1> `x`"))]):
+    with pytest.raises(ValueError), init(hooks=[with_long_timeout(hooks.Slack("<@U1> `x`"))]):
         raise ValueError(f"<!channel> & {slack.url}\n{lines}\n``` <!here>")
     [message] = slack.messages
     assert "Failed: `ValueError: &lt;!channel&gt; &amp; http://" in message
@@ -95,7 +95,7 @@ def test_any_text_gives_a_safe_message_within_the_limit():
 
 def test_429_and_server_errors_are_waited_out(init, slack):
     slack.replies = [(500, "rollup_error"), (429, "rate_limited", ("Retry-After", "1"))]
-    with init(hooks=[patient(hooks.Slack())]):
+    with init(hooks=[with_long_timeout(hooks.Slack())]):
         pass
     assert len(slack.messages) == 1
     assert slack.arrivals[2] - slack.arrivals[1] >= 1
@@ -104,7 +104,7 @@ def test_429_and_server_errors_are_waited_out(init, slack):
 @pytest.mark.parametrize("reply", [(404, "channel_not_found"), (302, "moved", ("Location", "/elsewhere"))])
 def test_a_refusal_is_logged_and_not_repeated(init, slack, caplog, reply):
     slack.replies = [reply]
-    with init(hooks=[patient(hooks.Slack())]):
+    with init(hooks=[with_long_timeout(hooks.Slack())]):
         pass
     assert len(slack.arrivals) == 1
     assert f"Slack refused a message: {reply[0]} {reply[1]}" in caplog.text

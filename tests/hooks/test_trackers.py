@@ -10,11 +10,11 @@ import pytest
 import determined_lite as det
 from determined_lite import errors, hooks
 from determined_lite._internal.hooks import attached
-from determined_lite._internal.hooks.trackers import sync as trackers_sync
+from determined_lite._internal.hooks.trackers.sync import upload_pending
 from determined_lite._internal.record import trackers
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
-from tests.hooks.support import about, patient, restore, save, sync
+from tests.hooks.support import about, restore, save, sync, with_long_timeout
 from tests.support.processes import Job, wait_until, write_script
 
 # The first attempt reaches step 6 and saves at 3; the second goes from 4 to 8.
@@ -33,9 +33,14 @@ def train(ctx):
 
 def crash_and_resume(init, first, second):
     state = random.getstate()
-    with pytest.raises(ZeroDivisionError), init(hooks=[patient(first)], hparams={"opt": {"lr": 1}}) as ctx:
+    with (
+        pytest.raises(ZeroDivisionError),
+        init(hooks=[with_long_timeout(first)], hparams={"opt": {"lr": 1}}) as ctx,
+    ):
         train(ctx)
-    with init(hooks=[patient(second)], hparams={"opt": {"lr": 2}}, allow_changed_hparams=True) as ctx:
+    with init(
+        hooks=[with_long_timeout(second)], hparams={"opt": {"lr": 2}}, allow_changed_hparams=True
+    ) as ctx:
         train(ctx)
     assert random.getstate() == state
 
@@ -85,7 +90,7 @@ def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_p
             wandb.after_history = lambda: None
             os.killpg(job.process.pid, signal.SIGKILL)
             job.wait()
-            meanwhile.extend(result.detail for result in trackers_sync.sync(open_store(storage)))
+            meanwhile.extend(result.detail for result in upload_pending(open_store(storage)))
 
         wandb.after_history = hang_up
         wait_until(lambda: len(meanwhile) == 2, describe=lambda: job.output)
@@ -154,7 +159,7 @@ def test_a_killed_attempt_loses_nothing_and_a_live_one_is_left_alone(wandb, stor
     ("signum", "during_finish"), [(signal.SIGTERM, False), (signal.SIGKILL, False), (signal.SIGKILL, True)]
 )
 def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum, during_finish):
-    hook = patient(hooks.WandB(id="abc", mode="online"))
+    hook = with_long_timeout(hooks.WandB(id="abc", mode="online"))
     with init(hooks=[hook]) as ctx:
         ctx.train.report_training_metrics(1, {"loss": 1.0})
         wait_until(lambda: "W&B" in hook.run.links and hook.run.links["W&B"].url)
@@ -173,7 +178,7 @@ def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum, durin
 
 def test_what_the_service_refused_can_be_uploaded_later(init, wandb, monkeypatch, caplog):
     wandb.refusing = True
-    with init(hooks=[patient(hooks.WandB(id="abc", mode="online"))]) as ctx:
+    with init(hooks=[with_long_timeout(hooks.WandB(id="abc", mode="online"))]) as ctx:
         wait_until(lambda: "W&B failed, and training goes on" in caplog.text)
         ctx.train.report_training_metrics(1, {"loss": 1.0})
     assert "det-lite sync" in caplog.text
@@ -235,7 +240,7 @@ def test_only_a_disabled_tracker_does_without_its_extra(init, storage, monkeypat
 
 def test_an_id_that_is_used_again_in_a_new_storage_is_uploaded_again(init, wandb, tmp_path):
     for value, storage in enumerate([tmp_path / "old", tmp_path / "new"]):
-        hook = patient(hooks.WandB(id="abc", dir=tmp_path / "scratch"))
+        hook = with_long_timeout(hooks.WandB(id="abc", dir=tmp_path / "scratch"))
         with init(hooks=[hook], checkpoint_storage=storage) as ctx:
             ctx.train.report_training_metrics(1, {"loss": value})
         assert states(sync("--storage", storage)) == [(1, "uploaded")]
@@ -248,7 +253,7 @@ def test_neither_an_outage_at_the_start_nor_a_full_disk_loses_the_attempt(
     unsynced, folder = storage / trackers.UNSYNCED, storage / trackers.place("wandb", "abc") / "1"
     unsynced.parent.mkdir(parents=True)
     unsynced.touch()  # in the way of the note that says what to upload
-    with init(hooks=[patient(hooks.WandB(id="abc"))]) as ctx:
+    with init(hooks=[with_long_timeout(hooks.WandB(id="abc"))]) as ctx:
         wait_until(lambda: "WandB.on_start() raised" in caplog.text)
         unsynced.unlink()
         ctx.train.report_training_metrics(1, {"loss": 1.0})

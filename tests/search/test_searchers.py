@@ -117,7 +117,7 @@ def test_a_failure_ranks_last_and_an_invalid_trial_leaves_no_score(tmp_path):
 def test_invalid_trials_are_replaced_up_to_a_bound(tmp_path):
     experiment = begin(tmp_path, {"name": "random", "max_trials": 2})
     assert len([experiment.end(trial, "invalid") for trial in trials(experiment)]) == 22
-    assert experiment.state.is_fruitless
+    assert experiment.state.has_failed
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from boto3.exceptions import S3UploadFailedError
 
 from determined_lite import errors
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
-from determined_lite._internal.tensorboard import events as tensorboard_events
-from determined_lite._internal.tensorboard.session import _UNSENT, EventSession, bucket_pause
+from determined_lite._internal.tensorboard import events
+from determined_lite._internal.tensorboard.session import _UNSENT, EventSession, bucket_sync_interval
 from tests.support.processes import run_script, wait_until, write_script
 from tests.tensorboard.support import UserWriter, curves, points, row
 
@@ -85,16 +85,14 @@ def test_a_long_run_sends_each_byte_once_and_nothing_when_idle(bucket, root, tem
     session.close()
     assert len(bucket.uploads) == count == 101
     assert bucket.uploaded_bytes == sum(path.stat().st_size for path in stored_files(root).values())
-    assert bucket.uploaded_bytes < 1.01 * 10_100 * len(
-        tensorboard_events.scalars(1, 9999, [("Determined/loss", 1)])
-    )
+    assert bucket.uploaded_bytes < 1.01 * 10_100 * len(events.scalars(1, 9999, [("Determined/loss", 1)]))
     assert not list(temporary_folder.iterdir())
 
 
 def test_background_syncs_add_few_objects_over_weeks():
     age = count = 0
     while age < 28 * 24 * 3600:
-        age += bucket_pause(age)
+        age += bucket_sync_interval(age)
         count += 1
     assert count < 4200
 
@@ -133,7 +131,7 @@ def test_a_failed_sync_is_made_up_for(bucket, root, failure):
 
 
 def test_during_an_outage_the_backlog_waits_on_disk(bucket, root, monkeypatch):
-    monkeypatch.setattr(tensorboard_events, "CHUNK_SIZE", 1000)
+    monkeypatch.setattr(events, "CHUNK_SIZE", 1000)
     bucket.failure = "refused"
     session = begin(bucket)
     for step in range(200):
@@ -158,8 +156,8 @@ def test_a_failed_last_sync_says_where_the_files_are(bucket, temporary_folder):
     assert str(session.path) in str(caught.value)
     assert list(temporary_folder.iterdir()) == [session.path], "with a lease it would be swept"
     assert (session.path / "trace.json").exists()
-    [events] = session.path.rglob("*tfevents*")
-    assert curves(events.parent) == {"Determined/a": [(1, 1)]}
+    [event_file] = session.path.rglob("*tfevents*")
+    assert curves(event_file.parent) == {"Determined/a": [(1, 1)]}
 
 
 def test_files_are_kept_even_if_the_latest_events_find_no_room_beside_them(bucket, temporary_folder):
@@ -222,7 +220,7 @@ def test_ranks_do_not_collide(store, root):
 
 
 def test_unfinished_and_damaged_records_cost_no_other_point(store, root, caplog):
-    one, two, three = (tensorboard_events.scalars(1, step, [("mine", 1)]) for step in (1, 2, 3))
+    one, two, three = (events.scalars(1, step, [("mine", 1)]) for step in (1, 2, 3))
     session = begin(store)
     (session.path / "tfevents-notes.txt").write_text("These are no events at all.")
     with (session.path / "events.out.tfevents.1").open("wb", buffering=0) as file:
@@ -239,15 +237,13 @@ def test_unfinished_and_damaged_records_cost_no_other_point(store, root, caplog)
 def test_a_renamed_event_file_is_not_stored_twice(store, root):
     session = begin(store)
     path = session.path / "events.out.tfevents.1"
-    path.write_bytes(tensorboard_events.scalars(1, 1, [("mine", 1)]))
+    path.write_bytes(events.scalars(1, 1, [("mine", 1)]))
     session.sync()
     path.rename(session.path / "events.out.tfevents.2")
     session.sync()
-    path.write_bytes(tensorboard_events.scalars(2, 2, [("mine", 1)]))
+    path.write_bytes(events.scalars(2, 2, [("mine", 1)]))
     session.sync()
-    path.write_bytes(
-        tensorboard_events.scalars(3, 3, [("mine", 1)]) + tensorboard_events.scalars(3, 4, [("mine", 1)])
-    )
+    path.write_bytes(events.scalars(3, 3, [("mine", 1)]) + events.scalars(3, 4, [("mine", 1)]))
     session.close()
     assert curves(root / "trial") == {"mine": points([1, 2, 3, 4], 1)}
 

@@ -113,7 +113,7 @@ class Beaker(Hook):
     def on_tick(self) -> None:
         if self._client is None:
             return
-        self._hear(self._client.news())
+        self._handle_replies(self._client.receive())
         step = self._at.steps_completed
         shown = (status(self._first_progress, self._at), self._link())
         too_few_steps = self._interval and (step or 0) < self._shown_step + self._interval
@@ -136,14 +136,14 @@ class Beaker(Hook):
             else f"{end.outcome} at {reached}"
         )
         self._client.send(ClientProcess.encode("finish", outcome=end.outcome, status=text, link=self._link()))
-        self._hear(self._client.close(self.exit_timeout * 0.9))
+        self._handle_replies(self._client.close(self.exit_timeout * 0.9))
 
     def _link(self) -> str | None:
         links = (self.run.links.get(title) for title in trackers.TITLES.values())
         return next((link.url for link in links if link and link.url), None)
 
-    def _hear(self, news: list[dict[str, Any]]) -> None:
-        for item in news:
+    def _handle_replies(self, replies: list[dict[str, Any]]) -> None:
+        for item in replies:
             logger.warning("Beaker's description could not be updated: %s", item["problem"])
 
 

@@ -19,7 +19,7 @@ _OUR_STATUS = re.compile(
 )
 
 
-def users_words(description: str, link: str | None) -> str:
+def original_description(description: str, link: str | None) -> str:
     """Without our status and our link. Other tasks of the experiment may have put theirs after it."""
     if ours := _OUR_STATUS.match(description):
         description = description[ours.end() :]
@@ -41,7 +41,7 @@ class Client:
             reply = self._ask("GetWorkload", beaker_pb2.GetWorkloadRequest(workload_id=self._workload))
             self._description = reply.workload.experiment.description
         ending = f" {link}" if link else ""
-        words = f"[{status}] {users_words(self._description, link)}".rstrip()
+        words = f"[{status}] {original_description(self._description, link)}".rstrip()
         text = words[: _LONGEST - len(ending)] + ending
         request = beaker_pb2.UpdateWorkloadRequest(workload_id=self._workload, description=text)
         self._ask("UpdateWorkload", request)

@@ -59,7 +59,7 @@ class ClientProcess:
             start_new_session=True,
         )
         assert self._process.stdin and self._process.stdout
-        self._calls, self._news = self._process.stdin, self._process.stdout
+        self._calls, self._replies = self._process.stdin, self._process.stdout
         self._unread = b""
         self.ended = False
 
@@ -74,13 +74,13 @@ class ClientProcess:
             while rest:
                 rest = rest[self._calls.write(rest) :]
 
-    def news(self, seconds: float = 0) -> list[dict[str, Any]]:
+    def receive(self, seconds: float = 0) -> list[dict[str, Any]]:
         """What it says within that time, or until its end."""
         deadline = time.monotonic() + seconds
         poller = select.poll()
-        poller.register(self._news, select.POLLIN)
+        poller.register(self._replies, select.POLLIN)
         while not self.ended and poller.poll(min(max(deadline - time.monotonic(), 0), 1e6) * 1000):
-            data = self._news.read(1 << 16)
+            data = self._replies.read(1 << 16)
             self._unread += data
             if not data:
                 self.ended = True
@@ -93,5 +93,5 @@ class ClientProcess:
         """Its last news. If it needs more time, it goes on alone."""
         self.send(self.encode("exit"))
         self._calls.close()
-        with self._news:
-            return self.news(seconds)
+        with self._replies:
+            return self.receive(seconds)

@@ -28,32 +28,32 @@ class Dispatch:
 
     def __init__(self, name: str, attempt: int, hparams: dict[str, Any], log: RunLog) -> None:
         self._log = log
-        self._run = HookedRun(name, attempt, hparams, _slurm_link(), log, self._brief_supervisor)
+        self._run = HookedRun(name, attempt, hparams, _slurm_link(), log, self._write_state_file)
         self._hooks: list[Hook] = []
         self._mailboxes: list[Mailbox] = []
         self._step: int | None = None
         self._progress: float | None = None
         self._epoch: float | None = None
         self._tokens: int | None = None
-        self._epochs_told = 0
+        self._epochs_announced = 0
         self._lock = threading.Lock()
         self._outcome: str | None = None
-        self._told: str | None = None
+        self._delivered_outcome: str | None = None
         self._rank_failure: Exception | None = None
         self._grace: threading.Timer | None = None
-        self._briefing = relay.Briefing()
+        self._state_file = relay.StateFile()
 
     def attach(self, hooks: Sequence[Hook], checkpoint: str | None, step: int | None) -> None:
         """If this raises, the hooks attached so far still await `end`."""
         self._step = step
         if checkpoint is not None:
-            self._epochs_told = self._log.state.about.get("hooks", {}).get("epochs", 0)
+            self._epochs_announced = self._log.state.about.get("hooks", {}).get("epochs", 0)
         for hook in hooks:
             hook.run = self._run
             hook.attach()
             self._hooks.append(hook)
             self._mailboxes.append(Mailbox(hook))
-        self._brief_supervisor()
+        self._write_state_file()
         self._post("on_start", Start(self._position(), checkpoint))
 
     def metrics(self, row: MetricRow) -> None:
@@ -71,8 +71,8 @@ class Dispatch:
         at = self._position()
         for mailbox in self._mailboxes:
             mailbox.post_routine("on_progress", at)
-        if epoch is not None and int(epoch) > self._epochs_told:
-            self._epochs_told = int(epoch)
+        if epoch is not None and int(epoch) > self._epochs_announced:
+            self._epochs_announced = int(epoch)
             self._post("on_epoch", at)
 
     def checkpoint(self, uuid: str, metadata: dict[str, Any]) -> None:
@@ -81,11 +81,11 @@ class Dispatch:
             self._step = step
         for mailbox in self._mailboxes:
             mailbox.post("on_checkpoint", Checkpoint(self._position(), uuid, step, secrets.mask(metadata)))
-        self._brief_supervisor()
-        if self._epochs_told:
+        self._write_state_file()
+        if self._epochs_announced:
             # So that an attempt which resumes from here does not take its first report for an epoch's end.
             with contextlib.suppress(errors.StorageError):
-                trackers.remember(self._log, "hooks", {"epochs": self._epochs_told})
+                trackers.remember(self._log, "hooks", {"epochs": self._epochs_announced})
 
     def alert(self, title: str | None, description: str | None, level: str) -> None:
         title, description = (None if t is None else secrets.mask_text(str(t)) for t in (title, description))
@@ -134,8 +134,8 @@ class Dispatch:
         for mailbox in self._mailboxes:
             mailbox.wait()
         self._mailboxes = []
-        self._told = self._outcome
-        self._brief_supervisor()
+        self._delivered_outcome = self._outcome
+        self._write_state_file()
 
     def _position(self) -> Position:
         return Position(time.time(), self._step, self._progress, self._epoch, self._tokens)
@@ -144,8 +144,8 @@ class Dispatch:
         for mailbox in self._mailboxes:
             mailbox.post(method, event)
 
-    def _brief_supervisor(self) -> None:
-        self._briefing.write(self._hooks, self._run, self._position(), self._told)
+    def _write_state_file(self) -> None:
+        self._state_file.write(self._hooks, self._run, self._position(), self._delivered_outcome)
 
 
 def _slurm_link() -> dict[str, Link]:

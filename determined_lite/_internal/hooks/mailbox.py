@@ -14,9 +14,9 @@ from determined_lite._internal.util import secrets
 logger = logging.getLogger(__name__)
 
 _TICK = 0.25
-_LEAST_FOR_BACKLOG = 1.0
-_MOST_ROUTINE = 100_000
-_MOST = _MOST_ROUTINE + 1000  # so that metrics cannot crowd out an alert
+_MIN_BACKLOG_SECONDS = 1.0
+_MAX_ROUTINE_EVENTS = 100_000
+_MAX_EVENTS = _MAX_ROUTINE_EVENTS + 1000  # so that metrics cannot crowd out an alert
 _ROUTINE = ("on_metrics", "on_progress")
 
 
@@ -42,13 +42,13 @@ class Mailbox:
         """It waits for the next tick: waking a thread for each report would cost the training loop."""
         if method in self._ignored:
             return
-        if len(self._calls) < _MOST_ROUTINE:
+        if len(self._calls) < _MAX_ROUTINE_EVENTS:
             self._calls.append((method, event))
         else:
             self._drop()
 
     def post(self, method: str, event: object) -> None:
-        if len(self._calls) < _MOST:
+        if len(self._calls) < _MAX_EVENTS:
             self._calls.append((method, event))
             self._woken.set()
         else:
@@ -77,7 +77,7 @@ class Mailbox:
         self._dropped += 1
 
     def _deliver(self) -> None:
-        hurry_from = math.inf
+        drop_after = math.inf
         while True:
             self._woken.clear()
             end = self._end  # read first: all that precedes it is then in the queue
@@ -85,10 +85,10 @@ class Mailbox:
             for _ in range(len(self._calls)):
                 method, event = self._calls.popleft()
                 now = time.monotonic()
-                if self._end is not None and hurry_from == math.inf:
+                if self._end is not None and drop_after == math.inf:
                     # Half of what is left, so that one slow call does not cost a quick hook its backlog.
-                    hurry_from = now + max((self._deadline - now) / 2, _LEAST_FOR_BACKLOG)
-                if now > hurry_from:
+                    drop_after = now + max((self._deadline - now) / 2, _MIN_BACKLOG_SECONDS)
+                if now > drop_after:
                     self._dropped += 1  # the end matters more than the backlog
                     continue
                 if isinstance(event, Metrics):

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _VARIABLE = "DET_LITE_HOOK_BRIEFING"
 
 
-class Briefing:
+class StateFile:
     """The chief's side. Without a supervisor it does nothing."""
 
     def __init__(self) -> None:
@@ -34,13 +34,13 @@ class Briefing:
         """`told` is the outcome that the hooks have heard, if any."""
         if not self._path:
             return
-        recipes = [recipe for hook in hooks if (recipe := hook._for_supervisor())]
-        briefing = {"hooks": recipes, "name": run.name, "attempt": run.attempt, "links": run.links}
+        specs = [spec for hook in hooks if (spec := hook._for_supervisor())]
+        state = {"hooks": specs, "name": run.name, "attempt": run.attempt, "links": run.links}
         with self._lock, contextlib.suppress(OSError):
             # It may hold a webhook's URL.
             private = os.open(f"{self._path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             with open(private, "w") as file:
-                json.dump({**briefing, "at": at, "told": told}, file)
+                json.dump({**state, "at": at, "told": told}, file)
             os.replace(f"{self._path}.new", self._path)
 
 
@@ -67,21 +67,21 @@ class Relay:
 
     def _report(self, outcome: str, reason: str | None) -> None:
         if self._path.exists():
-            briefing = json.loads(self._path.read_text())
+            state = json.loads(self._path.read_text())
             self._path.unlink()
             # A chief that is ended because another rank died takes that for a preemption.
-            if briefing["told"] is not None and (outcome != "failed" or briefing["told"] == "failed"):
+            if state["told"] is not None and (outcome != "failed" or state["told"] == "failed"):
                 return
-            hooks = [attached.build(*recipe) for recipe in briefing["hooks"]]
+            hooks = [attached.build(*spec) for spec in state["hooks"]]
         elif outcome == "failed":
             # It never came as far as core.init(), so only the launcher's own hooks are known.
-            briefing = {}
+            state = {}
             hooks = [hook for hook in attached.requested(self._child_environment) if hook._for_supervisor()]
         else:
             return
-        links = {name: Link(*link) for name, link in briefing.get("links", {}).items()}
-        run = HookedRun(briefing.get("name", self._run or "unnamed"), briefing.get("attempt", 0), {}, links)
-        at = Position(*briefing.get("at", [0]))._replace(time=time.time())
+        links = {name: Link(*link) for name, link in state.get("links", {}).items()}
+        run = HookedRun(state.get("name", self._run or "unnamed"), state.get("attempt", 0), {}, links)
+        at = Position(*state.get("at", [0]))._replace(time=time.time())
         mailboxes = []
         for hook in hooks:
             try:

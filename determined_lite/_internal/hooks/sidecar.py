@@ -13,12 +13,12 @@ import time
 import traceback
 from typing import Any
 
-from determined_lite._internal.hooks import client_process as files
+from determined_lite._internal.hooks import client_process
 from determined_lite._internal.util import secrets
 
 # Once the trainer has gone, how many seconds one call may take before the process gives up.
-_PATIENCE = 120.0
-_EXIT = files.ClientProcess.encode("exit")
+_CALL_TIMEOUT = 120.0
+_EXIT = client_process.ClientProcess.encode("exit")
 
 _CLIENTS = {"beaker": "beaker_client", "wandb": "trackers.wandb_client", "comet": "trackers.comet_client"}
 
@@ -30,21 +30,21 @@ class Sidecar:
         self.offline = offline
         self.folder = folder
         self._calls: queue.Queue[bytes] = queue.Queue(10_000)
-        self._news = os.dup(1)
+        self._replies = os.dup(1)
         self._parent = os.getppid()
-        self._alone = False
+        self._trainer_gone = False
         self._last_call = time.monotonic()
         self._problems: set[str] = set()
 
-    def tell(self, **news: object) -> None:
+    def reply(self, **fields: object) -> None:
         with contextlib.suppress(BrokenPipeError):
-            os.write(self._news, json.dumps(news).encode() + b"\n")
+            os.write(self._replies, json.dumps(fields).encode() + b"\n")
 
     def serve(self, module: str) -> None:
         # Slurm signals every process of a step, and this one has work to do after the trainer's end.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
-        with open(self.folder / files.CLIENT_LOG if self.folder else os.devnull, "ab") as log:
+        with open(self.folder / client_process.CLIENT_LOG if self.folder else os.devnull, "ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         for task in (self._read, self._watch):
@@ -55,7 +55,7 @@ class Sidecar:
             client = importlib.import_module(f"{__package__}.{_CLIENTS[module]}").Client(self)
             client.start(**call[1])
         except Exception as error:
-            self._complain("start", error)
+            self._report_problem("start", error)
             return
         ending = {"outcome": "killed"}
         while call := self._next():
@@ -68,7 +68,7 @@ class Sidecar:
             else:
                 self._call(client, *call)
         if self._call(client, "finish", ending) and self.folder:
-            (self.folder / files.FINISHED).touch()
+            (self.folder / client_process.FINISHED).touch()
 
     def _next(self) -> tuple[str, dict[str, Any]] | None:
         while True:
@@ -82,37 +82,37 @@ class Sidecar:
         try:
             getattr(client, method)(**arguments)
         except Exception as error:
-            self._complain(method, error)
+            self._report_problem(method, error)
             return False
         return True
 
-    def _complain(self, method: str, error: Exception) -> None:
+    def _report_problem(self, method: str, error: Exception) -> None:
         if method not in self._problems:
             self._problems.add(method)
             print(secrets.mask_text(traceback.format_exc()), file=sys.stderr, flush=True)
-            self.tell(problem=secrets.mask_text(f"{type(error).__name__}: {error}")[:600])
+            self.reply(problem=secrets.mask_text(f"{type(error).__name__}: {error}")[:600])
 
     def _read(self) -> None:
         with open(0, "rb", closefd=False) as calls:
             for line in calls:
                 self._calls.put(line)
-        self._part()
+        self._note_trainer_gone()
 
-    def _part(self) -> None:
-        if not self._alone:
-            self._alone, self._last_call = True, time.monotonic()
+    def _note_trainer_gone(self) -> None:
+        if not self._trainer_gone:
+            self._trainer_gone, self._last_call = True, time.monotonic()
             self._calls.put(_EXIT)
 
     def _watch(self) -> None:
-        while not (self._alone and time.monotonic() > self._last_call + _PATIENCE):
+        while not (self._trainer_gone and time.monotonic() > self._last_call + _CALL_TIMEOUT):
             if self.folder:
                 with contextlib.suppress(OSError):
-                    os.utime(self.folder / files.JOURNAL)
+                    os.utime(self.folder / client_process.JOURNAL)
             # The trainer's forked workers can keep the pipe open after its death.
             orphaned = os.getppid() != self._parent
             time.sleep(1)
             if orphaned and self._calls.empty():
-                self._part()
+                self._note_trainer_gone()
         os._exit(1)
 
 

@@ -18,12 +18,12 @@ logger = logging.getLogger(__name__)
 _LEVELS = ("all", "end_only", "failure_only", "none")
 
 # In seconds.
-_GATHERING = 1.0  # lets a burst, and other hooks' links, arrive before a message is sent
+_BATCH_DELAY = 1.0  # lets a burst, and other hooks' links, arrive before a message is sent
 _BETWEEN_ROUTINE_MESSAGES = 10.0
 _REQUEST_TIMEOUT = 3.0
 _BACKOFF = Backoff(first=0.5, longest=60.0)
 
-_MOST_PENDING = 10_000
+_MAX_PENDING = 10_000
 
 
 class Slack(Hook):
@@ -110,8 +110,8 @@ class Slack(Hook):
 
     def _add(self, event: slack_text.Event, not_before: float) -> None:
         self._pending.append(event)
-        del self._pending[:-_MOST_PENDING]
-        self._due = min(self._due, max(time.monotonic() + _GATHERING, not_before))
+        del self._pending[:-_MAX_PENDING]
+        self._due = min(self._due, max(time.monotonic() + _BATCH_DELAY, not_before))
 
     def _send(self, timeout: float = _REQUEST_TIMEOUT) -> None:
         events = [self._without_url(event) for event in self._pending]
@@ -156,15 +156,19 @@ def _post(url: str, text: str, timeout: float) -> tuple[int | None, str, float]:
     """The status (None if there was no answer), the reply or error, and the seconds of any Retry-After."""
     # Not requests: urllib3 logs each URL at DEBUG level, and this one is the credential.
     import http.client
-    import urllib.request as web
+    import urllib.request
 
-    opener = web.OpenerDirector()  # with no handlers for redirects or errors
-    for handler in (web.ProxyHandler(), web.HTTPHandler(), web.HTTPSHandler()):
+    opener = urllib.request.OpenerDirector()  # with no handlers for redirects or errors
+    for handler in (
+        urllib.request.ProxyHandler(),
+        urllib.request.HTTPHandler(),
+        urllib.request.HTTPSHandler(),
+    ):
         opener.add_handler(handler)
     body = json.dumps({"text": text, "unfurl_links": False, "unfurl_media": False}).encode()
     try:
         with opener.open(
-            web.Request(url, body, {"Content-Type": "application/json"}), timeout=timeout
+            urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=timeout
         ) as reply:
             seconds = reply.headers.get("Retry-After", "").strip()
             pause = max(float(seconds), 0.1) if seconds.replace(".", "", 1).isdecimal() else 1.0

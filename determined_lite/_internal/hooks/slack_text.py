@@ -8,7 +8,7 @@ from determined_lite._internal.hooks.run import Link
 Event = Start | Checkpoint | Position | Alert | End  # a Position stands for the end of an epoch
 
 _ERROR_LINES = 30
-_MOST_ALERTS = 4
+_MAX_ALERTS = 4
 _ENDINGS = {
     "completed": ":white_check_mark: Completed",
     "preempted": ":double_vertical_bar: Preempted",
@@ -24,7 +24,7 @@ def compose(name: str, attempt: int, events: Sequence[Event], links: Mapping[str
     saves = [event for event in events if isinstance(event, Checkpoint)]
     epochs = [event for event in events if isinstance(event, Position)]
     alerts = [event for event in events if isinstance(event, Alert)]
-    shown = sorted(alerts, key=lambda alert: alert.level != "error")[:_MOST_ALERTS]
+    shown = sorted(alerts, key=lambda alert: alert.level != "error")[:_MAX_ALERTS]
     room = 800 if isinstance(events[-1], End) else 2600
     for event in events:
         if isinstance(event, Start):

@@ -65,7 +65,7 @@ def run_experiment(
             slurm_allocation.requeue()
     if worker.stop:
         return experiment, EXIT_CANCELLED if outcome == "cancelled" else EXIT_PREEMPTED
-    return experiment, int(experiment.state.is_fruitless)
+    return experiment, int(experiment.state.has_failed)
 
 
 def _with_hooks(file: ExperimentFile, environment: Mapping[str, str]) -> dict[str, str]:

@@ -25,7 +25,7 @@ def rung_times(count: int, divisor: float, max_time: int) -> list[int]:
     return [max(int(max_time / divisor ** (count - 1 - index)), 1) for index in range(count)]
 
 
-def goes_on(earlier: Sequence[float], score: float, divisor: float) -> bool:
+def passes_rung(earlier: Sequence[float], score: float, divisor: float) -> bool:
     """Whether a trial passes a rung that holds the sorted scores `earlier`. It ranks ahead of equals."""
     places = max(int((len(earlier) + 1) / divisor), 1)
     return score != WORST and bisect.bisect_left(earlier, score) < places

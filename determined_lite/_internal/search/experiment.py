@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_TRIALS = "searcher.max_trials"
 # They decide no trial's point, so a search in which nothing has succeeded may be tried again with others.
-_MENDABLE = ("entrypoint", "environment", "resources", "max_restarts", "data")
+_MAY_CHANGE_AFTER_FAILURE = ("entrypoint", "environment", "resources", "max_restarts", "data")
 _ARRAY_TASK = re.compile(r"(?<=^Slurm job )(\d+)_\d+")
 
 
@@ -49,10 +49,12 @@ class Experiment:
         if not self.state.about:
             self._refuse_earlier_runs()
         self._stops = self.state.stops
-        self._is_of_stopped_job = any(_follows(Holder.stored(holder)) for holder in self.state.stopped)
+        self._is_of_stopped_job = any(
+            _is_scheduler_restart_of(Holder.stored(holder)) for holder in self.state.stopped
+        )
         self.log.append(self._propose_plan)
         self._check_points()
-        if self.log.append(lambda state: {"type": "retry"} if state.is_fruitless else None):
+        if self.log.append(lambda state: {"type": "retry"} if state.has_failed else None):
             logger.warning("No trial of experiment %r has succeeded, so they are tried again.", self.name)
 
     @property
@@ -122,7 +124,7 @@ class Experiment:
         changes = hparams.differences(state.about["config"], self._recorded)
         if not changes:
             return False
-        if state.is_fruitless and all(key.partition(".")[0] in _MENDABLE for key in changes):
+        if state.has_failed and all(key.partition(".")[0] in _MAY_CHANGE_AFTER_FAILURE for key in changes):
             return True
         if changes.keys() == {_MAX_TRIALS}:
             before, now = changes[_MAX_TRIALS]
@@ -182,7 +184,7 @@ class Experiment:
             if not _is_current(state, trial):
                 return None
             last = state.open[trial.number]
-            ended = last, "stopped" if outcome == "completed" and state.has_lost(last) else outcome
+            ended = last, "stopped" if outcome == "completed" and state.was_stopped_early(last) else outcome
             return {"type": "end", "trial": trial.number, "outcome": ended[1]}
 
         return ended if self._append(propose) else None
@@ -191,7 +193,7 @@ class Experiment:
         """Once every trial has ended, apply retention and record the result. Any worker may, or several."""
         with self.log.lock:
             state, length = self.state, self.log.length
-            if not state.is_over or state.is_fruitless or state.finish is not None:
+            if not state.is_over or state.has_failed or state.finish is not None:
                 return
             runs = [names.run_name(self.name, number) for number in range(1, state.created + 1)]
             best_run = names.run_name(self.name, state.leaders[0].number) if state.leaders else None
@@ -207,7 +209,7 @@ def _is_taken(run: RunState) -> bool:
     return bool(run.attempts) or run.removing is not None
 
 
-def _follows(earlier: Holder) -> bool:
+def _is_scheduler_restart_of(earlier: Holder) -> bool:
     """Whether a scheduler began this process by itself: as a restart of that job, or a task of its array."""
     me = Holder.current()
     if me.job is None or earlier.job in (None, me.job):

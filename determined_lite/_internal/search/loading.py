@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from determined_lite._internal.search.config import ExperimentConfig
 from determined_lite._internal.search.errors import BadExperiment, suggestion
-from determined_lite._internal.search.space import LARGEST_GRID, Space
+from determined_lite._internal.search.space import MAX_GRID_POINTS, Space
 from determined_lite._internal.search.yaml_file import Document, Path
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
@@ -84,9 +84,9 @@ def _grid_problems(space: Space) -> list[tuple[Path, str]]:
         for dimension in space.dimensions
         if dimension.points is None
     ]
-    if space.grid_size() > LARGEST_GRID:
+    if space.grid_size() > MAX_GRID_POINTS:
         advice = "Lower the counts, or use the random searcher."
-        problems.append((("hyperparameters",), f"make a grid of over {LARGEST_GRID:,} points. {advice}"))
+        problems.append((("hyperparameters",), f"make a grid of over {MAX_GRID_POINTS:,} points. {advice}"))
     return problems
 
 

@@ -40,7 +40,7 @@ def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:
     return errors.RunNotFound(f"There is no experiment {experiment!r} in {store.url}. Give its whole name.")
 
 
-class Managed:
+class StoredExperiment:
     """An experiment as it stood when this was made."""
 
     def __init__(self, store: ObjectStore, name: str) -> None:

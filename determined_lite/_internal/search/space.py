@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 # A number, or the index of a category, for each dimension. It holds no text of the user's, so no secret.
 Point = list[float]
 
-LARGEST_GRID = 100_000
+MAX_GRID_POINTS = 100_000
 
 
 class Dimension(NamedTuple):

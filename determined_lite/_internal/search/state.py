@@ -75,7 +75,7 @@ class ExperimentState:
         return self.is_exhausted and not self.open
 
     @property
-    def is_fruitless(self) -> bool:
+    def has_failed(self) -> bool:
         return self.is_over and self.ended["failed"] + self.ended["invalid"] == self.created
 
     def bracket_with_room(self) -> int | None:
@@ -91,7 +91,7 @@ class ExperimentState:
     def times_of(self, trial: OpenTrial) -> list[int]:
         return self.plan.brackets[trial.bracket].rungs
 
-    def has_lost(self, trial: OpenTrial) -> bool:
+    def was_stopped_early(self, trial: OpenTrial) -> bool:
         """Whether the search stopped it short of the top rung."""
         return trial.stopped_at is not None and len(trial.scores) < len(self.times_of(trial))
 

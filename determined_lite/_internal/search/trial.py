@@ -62,7 +62,7 @@ class TrialLog:
             if trial.stopped_at is not None or time < self.rungs[rung]:
                 return None
             earlier = state.rungs[trial.bracket][rung]
-            passes = asha.goes_on(earlier, self.plan.score(value), self.plan.divisor)
+            passes = asha.passes_rung(earlier, self.plan.score(value), self.plan.divisor)
             stopped_at = None if passes and rung + 1 < len(self.rungs) else steps_completed
             return {
                 "type": "rung",

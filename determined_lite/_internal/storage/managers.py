@@ -32,17 +32,17 @@ def delete_matching(store: ObjectStore, storage_id: str, globs: Sequence[str]) -
     if files and not left:
         store.delete_tree(prefix)
         return left
-    doomed = files.keys() - left.keys()
+    to_delete = files.keys() - left.keys()
     folder = store.local_path(prefix)
     if folder is None:
         # A bucket's folder vanishes with its last file, unless it has a marker.
         for emptied in left.keys() - files.keys() - parents_of(left):
             store.put(f"{prefix}/{emptied}", b"")
     else:
-        if doomed and folder.is_symlink():
+        if to_delete and folder.is_symlink():
             raise errors.StorageError(f"Cannot delete files in {folder}: it is a link. Delete it whole.")
-        doomed |= parents_of(files) - left.keys()
-    store.delete_many([f"{prefix}/{path}" for path in doomed])
+        to_delete |= parents_of(files) - left.keys()
+    store.delete_many([f"{prefix}/{path}" for path in to_delete])
     return left
 
 

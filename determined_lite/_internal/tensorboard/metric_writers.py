@@ -1,12 +1,14 @@
-"""The writer interface, and the mapping from reports to its calls."""
+"""Writers of scalars, and the tags and steps under which reported metrics appear."""
 
 import abc
 import numbers
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 from determined_lite import constants
-from determined_lite._internal.tensorboard import tags
+from determined_lite._internal.tensorboard import paths
+from determined_lite._internal.util.extras import missing_extra
 
 
 class MetricWriter(abc.ABC):
@@ -23,6 +25,47 @@ class MetricWriter(abc.ABC):
     def flush(self) -> None:
         """Put the points so far on disk. Writers older than this method do that in `reset()`."""
         self.reset()
+
+
+class TorchWriter(MetricWriter):
+    """Writes through a `SummaryWriter`, which `writer` exposes for images, text and the rest."""
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        """`log_dir` defaults to the folder that a manager without `base_path` syncs."""
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise missing_extra("TorchWriter", "torch") from error
+        make_writer: Any = SummaryWriter
+        self.writer = make_writer(os.path.abspath(paths.get_base_path({}) if log_dir is None else log_dir))
+
+    def add_scalar(self, name: str, value: SupportsFloat, step: int) -> None:
+        self.writer.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        self.writer.flush()
+
+    def reset(self) -> None:
+        self.writer.close()
+
+
+def tag_for(group: str, name: str) -> str:
+    if group == constants.TRAINING:
+        return f"Determined/{name}"
+    if group == constants.VALIDATION:
+        return f"Determined/{name}" if str(name).startswith("val") else f"Determined/val_{name}"
+    return f"Determined/{group}/{name}"
+
+
+def by_step(
+    steps_completed: int, metrics: Mapping[str, Any], batch_metrics: Sequence[Mapping[str, Any]] | None
+) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """Each batch at the step that it began from, then the metrics that no batch has."""
+    if batch_metrics:
+        yield from enumerate(batch_metrics, steps_completed - len(batch_metrics))
+        in_batches = set[str]().union(*batch_metrics)
+        metrics = {name: value for name, value in metrics.items() if name not in in_batches}
+    yield steps_completed, metrics
 
 
 class BatchMetricWriter:
@@ -54,7 +97,7 @@ class BatchMetricWriter:
                 steps_completed = (steps_completed - 1) * self._step_size + len(metrics)
             batch_metrics = metrics
             metrics = {}
-        for step, values in tags.by_step(steps_completed, metrics, batch_metrics):
+        for step, values in by_step(steps_completed, metrics, batch_metrics):
             self._write(constants.TRAINING, step, values)
         self.writer.flush()
 
@@ -68,4 +111,4 @@ class BatchMetricWriter:
             if getattr(value, "shape", None) == ():  # NumPy's numbers, and tensors without dimensions.
                 value = (value if hasattr(value, "item") else value.numpy()).item()
             if isinstance(value, numbers.Real):
-                self.writer.add_scalar(tags.tag(group, name), value, step)
+                self.writer.add_scalar(tag_for(group, name), value, step)

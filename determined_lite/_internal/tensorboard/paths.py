@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import tempfile
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,12 @@ from determined_lite._internal.storage.store import check_name
 
 # Off a cluster, nothing else tells apart the jobs that share a temporary folder.
 _PROCESS_TOKEN = os.urandom(6).hex()
+
+# Profilers name their files after the host, which several ranks share.
+_PROFILER_SUFFIX = re.compile(
+    r"(?:(?:\.\d+)?\.pt\.trace\.json(?:\.gz)?|\.trace\.json(?:\.gz)?|\.memory_profile\.json\.gz"
+    r"|\.(?:input_pipeline|kernel_stats|overview_page|tensorflow_stats|xplane)\.pb)$"
+)
 
 
 def get_experiment_sync_path(cluster_id: str, experiment_id: str | int) -> pathlib.Path:
@@ -30,6 +37,14 @@ def get_base_path(checkpoint_config: Mapping[str, Any]) -> pathlib.Path:
     job = os.environ.get("DET_ALLOCATION_ID") or _PROCESS_TOKEN
     rank = os.environ.get("HOROVOD_RANK") or os.environ.get("RANK") or "0"
     return pathlib.Path(tempfile.gettempdir(), f"tensorboard-{job}-{rank}")
+
+
+def get_rank_aware_path(path: pathlib.Path, rank: int) -> pathlib.Path:
+    """Put `#<rank>` after the host in a profiler's file name. Other paths are returned as they are."""
+    suffix = _PROFILER_SUFFIX.search(path.name)
+    if suffix is None:
+        return path
+    return path.with_name(f"{path.name[: suffix.start()]}#{rank}{suffix.group()}")
 
 
 def _folder_name(identifier: str | int, what: str) -> str:

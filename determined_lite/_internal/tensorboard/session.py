@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import enum
 import logging
 import os
 import pathlib
@@ -13,9 +14,10 @@ from determined_lite import constants, errors
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.storage import staging
 from determined_lite._internal.storage.store import ObjectStore, check_key
-from determined_lite._internal.tensorboard import events, files, summary_writers, tags
+from determined_lite._internal.tensorboard import events, files, summary_writers
 from determined_lite._internal.tensorboard.files import LocalFile, Mangler, Selector
-from determined_lite._internal.tensorboard.profiler_files import get_rank_aware_path
+from determined_lite._internal.tensorboard.metric_writers import by_step, tag_for
+from determined_lite._internal.tensorboard.paths import get_rank_aware_path
 from determined_lite._internal.tensorboard.sequence import EventSequence, attempt_of
 from determined_lite._internal.util import background, secrets
 
@@ -30,6 +32,16 @@ _LARGEST_STEP = 2**63 - 2
 UNKNOWN_STEP = _LARGEST_STEP
 
 
+class TensorboardMode(enum.Enum):
+    """AUTO writes reported scalars to event files, and keeps `get_tensorboard_path()` synced.
+
+    MANUAL writes nothing, and stores only what `upload_tensorboard_files()` selects.
+    """
+
+    AUTO = "AUTO"
+    MANUAL = "MANUAL"
+
+
 class _ResumePoint(NamedTuple):
     step: int | None
     reported: frozenset[tuple[str, str]]
@@ -39,7 +51,7 @@ class _ResumePoint(NamedTuple):
         return 0 if self.step is None else min(self.step + 1, _LARGEST_STEP)
 
 
-def bucket_pause(age: float) -> float:
+def bucket_sync_interval(age: float) -> float:
     """Seconds between background syncs. Each adds an object, so they thin out as an attempt ages."""
     return min(max(age / 20, 5.0), 600.0)
 
@@ -58,7 +70,7 @@ class EventSession:
         self._pid = os.getpid()
         self._thread = background.Periodic("Syncing TensorBoard files", self._tick, _TICK, rest=0.1)
         self._inbox: collections.deque[MetricRow | _ResumePoint] = collections.deque()
-        self._hurried = False
+        self._sync_requested = False
         self._ended = False
         self._folder: pathlib.Path | None = None
         self._folder_lock = threading.Lock()
@@ -100,7 +112,7 @@ class EventSession:
                     self._sync()
 
     def sync_soon(self) -> None:
-        self._hurried = True
+        self._sync_requested = True
         self._thread.wake()
 
     def upload(self, selector: Selector | None = None, mangler: Mangler | None = None) -> None:
@@ -129,7 +141,7 @@ class EventSession:
                 self._mark_untouched_folders()
                 self._store_now([])
             except Exception as error:
-                raise errors.StorageError(f"{error}\n{self._rescue()}") from error
+                raise errors.StorageError(f"{error}\n{self._keep_locally()}") from error
             finally:
                 self._ended = True
             self._remove_folder()
@@ -149,9 +161,9 @@ class EventSession:
                 return
             self._take_inbox()
             if self._is_due():
-                self._hurried = False
+                self._sync_requested = False
                 try:
-                    self._store_all(self._plan(), patient=True)
+                    self._store_all(self._plan(), skip_growing=True)
                 except Exception:
                     with contextlib.suppress(OSError):
                         self._spill(everything=False)
@@ -161,7 +173,7 @@ class EventSession:
         if self._store.supports_append:
             return True
         now = time.monotonic()
-        pause = bucket_pause(now - self._began) / (5 if self._hurried else 1)
+        pause = bucket_sync_interval(now - self._began) / (5 if self._sync_requested else 1)
         return now - self._last_sync >= pause or any(each.has_backlog for each in self._sequences.values())
 
     def _sync(self) -> None:
@@ -213,9 +225,9 @@ class EventSession:
     def _write_row(self, row: MetricRow) -> None:
         group = row.group
         shown = self._resume.reported if row.steps_completed == self._resume.step else None
-        for step, metrics in tags.by_step(row.steps_completed, row.metrics, row.batch_metrics):
+        for step, metrics in by_step(row.steps_completed, row.metrics, row.batch_metrics):
             values = {
-                tags.tag(group, name): value
+                tag_for(group, name): value
                 for name, value in metrics.items()
                 if isinstance(value, (float, int)) and not (shown and (group, name) in shown)
             }
@@ -246,12 +258,12 @@ class EventSession:
         plan = []
         for file in files.scan(self._folder, selector):
             relative = file.path.relative_to(self._folder)
-            target = self._apart_from_other_ranks(relative, files.mangle(relative, mangler, self._rank))
+            target = self._target_for_rank(relative, files.mangle(relative, mangler, self._rank))
             if self._stored.get((file.path, target)) != file:
                 plan.append((file, target))
         return plan
 
-    def _apart_from_other_ranks(self, relative: pathlib.Path, target: pathlib.Path) -> pathlib.Path:
+    def _target_for_rank(self, relative: pathlib.Path, target: pathlib.Path) -> pathlib.Path:
         moved = target.parent != relative.parent if events.is_event_file(relative) else target != relative
         if self._rank == 0 or moved:
             return target
@@ -259,8 +271,8 @@ class EventSession:
         renamed = get_rank_aware_path(target, self._rank)
         return renamed if renamed != target else f"rank-{self._rank}" / target
 
-    def _store_all(self, plan: list[tuple[LocalFile, pathlib.Path]], *, patient: bool = False) -> None:
-        """`patient` leaves for later the files that must be sent whole and may still be growing."""
+    def _store_all(self, plan: list[tuple[LocalFile, pathlib.Path]], *, skip_growing: bool = False) -> None:
+        """`skip_growing` leaves for later the files that must be sent whole and may still be growing."""
         self._last_sync = time.monotonic()
         for sequence in self._sequences.values():
             sequence.store_backlog()
@@ -269,7 +281,7 @@ class EventSession:
             with files.unless_removed(file):
                 if events.is_event_file(file.path) and self._merge(file, target):
                     self._stored[file.path, target] = file
-                elif not (patient and abs(time.time() - file.modified) < 2 * _TICK):
+                elif not (skip_growing and abs(time.time() - file.modified) < 2 * _TICK):
                     whole.append((file, target))
         for sequence in self._sequences.values():
             sequence.store()
@@ -317,7 +329,7 @@ class EventSession:
             if everything or sequence.has_backlog:
                 sequence.spill(self.path / _UNSENT / folder, everything=everything)
 
-    def _rescue(self) -> str:
+    def _keep_locally(self) -> str:
         lines = []
         try:
             self._spill(everything=True)

@@ -5,7 +5,7 @@ import pathlib
 import threading
 import time
 
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 
 
 def wait_for_queued_events(folder: pathlib.Path) -> None:
@@ -14,7 +14,7 @@ def wait_for_queued_events(folder: pathlib.Path) -> None:
     Few scripts flush before a checkpoint, or close their writer inside the `with` block. There is
     no public list of writers, so one that we do not recognise is simply not waited for.
     """
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     for thread in threading.enumerate():
         file = getattr(getattr(thread, "_record_writer", None), "_writer", None)
         name = getattr(file, "filename", None)

@@ -1,3 +1,3 @@
 """The writer that PyTorch code imports."""
 
-from determined_lite._internal.tensorboard.torch_writer import TorchWriter as TorchWriter
+from determined_lite._internal.tensorboard.metric_writers import TorchWriter as TorchWriter

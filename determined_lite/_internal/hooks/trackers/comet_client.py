@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import comet_ml
 
-from determined_lite._internal.hooks import client_process as files
+from determined_lite._internal.hooks import client_process
 
 if TYPE_CHECKING:
     from determined_lite._internal.hooks.sidecar import Sidecar
@@ -29,7 +29,7 @@ class Client:
         # What Comet gathers by itself would describe this process, not the trainer.
         settings = comet_ml.ExperimentConfig(
             name=name,
-            offline_directory=str(folder / files.OUTPUT),
+            offline_directory=str(folder / client_process.OUTPUT),
             log_code=False,
             log_graph=False,
             parse_args=False,
@@ -48,8 +48,8 @@ class Client:
         if not self._sidecar.offline:
             if not self._experiment.alive:  # Comet only logs this, and then discards everything
                 raise ConnectionError("Comet's server cannot be reached, or refused the API key")
-            (folder / files.ONLINE).touch()
-            self._sidecar.tell(url=self._experiment.url)
+            (folder / client_process.ONLINE).touch()
+            self._sidecar.reply(url=self._experiment.url)
         self._experiment.log_parameters(dict(_flattened(config)))
         self.configure({"command": " ".join(arguments)})
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.hooks import client_process as files
+from determined_lite._internal.hooks import client_process
 from determined_lite._internal.hooks.trackers import uploader
 from determined_lite._internal.record import trackers
 from determined_lite._internal.record.lease import configured_lease
@@ -66,7 +66,7 @@ def remove(store: ObjectStore, upload: Upload) -> None:
     store.delete(upload.key)
 
 
-def sync(store: ObjectStore, run: str | None = None) -> Iterator[Result]:
+def upload_pending(store: ObjectStore, run: str | None = None) -> Iterator[Result]:
     """One pass. An attempt that cannot go holds back the later ones of its tracker run, and no others."""
     held_back: set[tuple[str, str]] = set()
     for upload in _pending(store):
@@ -113,8 +113,10 @@ def _sync_one(store: ObjectStore, upload: Upload) -> Result | None:
     with _locked(folder) as lock:
         if lock is None:
             return Result(upload, "waiting", "another det-lite sync is uploading it")
-        is_finished = (folder / files.FINISHED).exists()  # read first: a client is online before that
-        if (folder / files.UPLOADED).exists() or (folder / files.ONLINE).exists():
+        is_finished = (
+            folder / client_process.FINISHED
+        ).exists()  # read first: a client is online before that
+        if (folder / client_process.UPLOADED).exists() or (folder / client_process.ONLINE).exists():
             remove(store, upload)
             return None
         if not is_finished and _may_still_be_written(store, upload, folder):
@@ -144,4 +146,4 @@ def _may_still_be_written(store: ObjectStore, upload: Upload, folder: pathlib.Pa
     attempts = log.state.attempts[upload.attempt - 1 : upload.attempt]
     if any(heartbeat.attempt_state(log, attempt) == "running" for attempt in attempts):
         return True
-    return time.time() - (folder / files.JOURNAL).stat().st_mtime < 2 * configured_lease()
+    return time.time() - (folder / client_process.JOURNAL).stat().st_mtime < 2 * configured_lease()

@@ -158,7 +158,7 @@ class Tracker(Hook, abc.ABC):
         if (links := self._links_as_config()) != self._links_sent:
             self._links_sent = links
             self._send("configure", config=links)
-        self._hear(self._client.news())
+        self._handle_replies(self._client.receive())
 
     def on_end(self, end: End) -> None:
         if self._client is None:
@@ -169,7 +169,7 @@ class Tracker(Hook, abc.ABC):
                 self._send("finish", outcome=end.outcome)
                 self._note_upload()
         finally:
-            self._hear(self._client.close(self.exit_timeout * 0.9))
+            self._handle_replies(self._client.close(self.exit_timeout * 0.9))
         if not self._client.ended:
             logger.warning("%s needs longer, and finishes in a process of its own.", self._title)
         elif self._started and self._journal:
@@ -193,8 +193,8 @@ class Tracker(Hook, abc.ABC):
         finally:
             self._client.send(line)
 
-    def _hear(self, news: list[dict[str, Any]]) -> None:
-        for item in news:
+    def _handle_replies(self, replies: list[dict[str, Any]]) -> None:
+        for item in replies:
             if "problem" in item:
                 logger.warning(
                     "%s failed, and training goes on: %s. See %s.",

@@ -11,7 +11,8 @@ import subprocess
 import sys
 
 from determined_lite import errors
-from determined_lite._internal.hooks import client_process as files
+from determined_lite._internal.hooks import client_process
+from determined_lite._internal.hooks.client_process import FINISHED, JOURNAL, OUTPUT, UPLOADED
 from determined_lite._internal.record.trackers import TITLES
 from determined_lite._internal.util.extras import missing_extra
 
@@ -24,7 +25,7 @@ class Failed(errors.Error):
 
 def upload(tracker: str, folder: pathlib.Path, lock: int) -> None:
     """The process keeps the descriptor `lock` open until it has marked the folder as uploaded."""
-    environment = files.environment()
+    environment = client_process.environment()
     for name in ("WANDB_MODE", "COMET_START_ONLINE"):  # left over from the job's settings
         environment.pop(name, None)
     process = subprocess.Popen(
@@ -37,27 +38,29 @@ def upload(tracker: str, folder: pathlib.Path, lock: int) -> None:
         start_new_session=True,
     )
     said = process.communicate()[0].decode(errors="replace").strip()
-    if not (folder / files.UPLOADED).exists():
+    if not (folder / UPLOADED).exists():
         raise Failed(said or f"Its upload ended with status {process.returncode}.")
 
 
 def _main(tracker: str, folder: pathlib.Path) -> None:
     try:
-        if not (folder / files.FINISHED).exists():
+        if not (folder / FINISHED).exists():
             _rebuild(tracker, folder)
-        (_upload_wandb if tracker == "wandb" else _upload_comet)(folder / files.OUTPUT)
-        (folder / files.UPLOADED).touch()
+        (_upload_wandb if tracker == "wandb" else _upload_comet)(folder / OUTPUT)
+        (folder / UPLOADED).touch()
     except (Failed, OSError) as error:
         sys.exit(str(error))
 
 
 def _rebuild(tracker: str, folder: pathlib.Path) -> None:
     """A client that was killed leaves files that are empty or cut short. The journal has it all."""
-    shutil.rmtree(folder / files.OUTPUT, ignore_errors=True)
-    with open(folder / files.JOURNAL, "rb") as journal:
-        output = _execute(files.command(tracker, folder, offline=True), stdin=journal.fileno()).stdout
-    if not (folder / files.FINISHED).exists():
-        raise Failed(f"Its files could not be made again from {folder / files.JOURNAL}: {_gist(output)}")
+    shutil.rmtree(folder / OUTPUT, ignore_errors=True)
+    with open(folder / JOURNAL, "rb") as journal:
+        output = _execute(
+            client_process.command(tracker, folder, offline=True), stdin=journal.fileno()
+        ).stdout
+    if not (folder / FINISHED).exists():
+        raise Failed(f"Its files could not be made again from {folder / JOURNAL}: {_summary(output)}")
 
 
 def _upload_wandb(output: pathlib.Path) -> None:
@@ -80,9 +83,7 @@ def _upload_comet(output: pathlib.Path) -> None:
 def _some(output: pathlib.Path, pattern: str) -> list[pathlib.Path]:
     if found := sorted(output.glob(pattern)):
         return found
-    raise Failed(
-        f"{output} holds nothing to upload. Delete the file {files.FINISHED!r} beside it to remake it."
-    )
+    raise Failed(f"{output} holds nothing to upload. Delete the file {FINISHED!r} beside it to remake it.")
 
 
 def _execute(arguments: list[str], stdin: int = subprocess.DEVNULL) -> "subprocess.CompletedProcess[str]":
@@ -103,10 +104,10 @@ def _execute(arguments: list[str], stdin: int = subprocess.DEVNULL) -> "subproce
 def _explained(tracker: str, output: str) -> str:
     if "No module named" in output:
         return str(missing_extra(f"Uploading to {TITLES[tracker]}", tracker))
-    return _gist(output)
+    return _summary(output)
 
 
-def _gist(output: str) -> str:
+def _summary(output: str) -> str:
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     complaints = [line for line in lines if "error" in line.lower()] or lines[-3:]
     return " ".join(itertools.islice(dict.fromkeys(complaints), 3))[:600]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import wandb
 from wandb.sdk import mailbox
 
-from determined_lite._internal.hooks import client_process as files
+from determined_lite._internal.hooks import client_process
 
 if TYPE_CHECKING:
     from determined_lite._internal.hooks.sidecar import Sidecar
@@ -41,19 +41,19 @@ class Client:
         sys.argv = arguments  # W&B shows these as the run's command
         self._identity: dict[str, Any] = {"id": id, "entity": owner, "project": project, "name": name}
         self._config = config
-        (self._folder / files.OUTPUT).mkdir(exist_ok=True)
+        (self._folder / client_process.OUTPUT).mkdir(exist_ok=True)
         self._open()
         if not self._run.offline:
-            (self._folder / files.ONLINE).touch()
-            self._sidecar.tell(url=self._run.url)
+            (self._folder / client_process.ONLINE).touch()
+            self._sidecar.reply(url=self._run.url)
 
     def configure(self, config: dict[str, Any]) -> None:
         self._config |= config
-        self._persistently(self._send_config)
+        self._call_or_reconnect(self._send_config)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         row = {**values, _AXIS: step}
-        self._persistently(lambda: self._run.log(row))
+        self._call_or_reconnect(lambda: self._run.log(row))
         self._recent.append(row)
         if self._rows is not None:
             self._rows += 1
@@ -66,7 +66,7 @@ class Client:
             self._run.summary["outcome"] = outcome
             self._run.finish(exit_code=int(outcome in ("failed", "killed")))
 
-        self._persistently(finish)
+        self._call_or_reconnect(finish)
         _end_service()
 
     def _open(self) -> None:
@@ -75,7 +75,7 @@ class Client:
         )
         self._run = wandb.init(
             **self._identity,
-            dir=self._folder / files.OUTPUT,
+            dir=self._folder / client_process.OUTPUT,
             mode="offline" if self._sidecar.offline else "online",
             resume="allow",  # offline too, or the upload of a later attempt would not append
             reinit="create_new",
@@ -89,7 +89,7 @@ class Client:
     def _send_config(self) -> None:
         self._run.config.update(self._config, allow_val_change=True)  # type: ignore[no-untyped-call]
 
-    def _persistently(self, call: Callable[[], object]) -> None:
+    def _call_or_reconnect(self, call: Callable[[], object]) -> None:
         """W&B's own background process ends on Slurm's SIGTERM, before the last save and its rows.
 
         Offline, `det-lite sync` makes the files again from the journal.

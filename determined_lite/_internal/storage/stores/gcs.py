@@ -35,7 +35,7 @@ from determined_lite._internal.storage.stores.bucket import (
 )
 from determined_lite._internal.storage.stores.parts import MemoryContent, split
 
-MOST_COMPONENTS = 32
+MAX_COMPONENTS = 32
 
 _TIMEOUT = (CONNECT_TIMEOUT, READ_TIMEOUT)
 # We retry ourselves: the library's backoff draws from the global random generator.
@@ -249,8 +249,8 @@ class _Composite(PartedUpload):
 
     def complete(self, count: int) -> None:
         names = [f"{self._stem}-{index}" for index in range(count)]
-        while len(names) > MOST_COMPONENTS:
-            groups = {f"{names[a]}-joined": names[a:b] for a, b in split(len(names), MOST_COMPONENTS)}
+        while len(names) > MAX_COMPONENTS:
+            groups = {f"{names[a]}-joined": names[a:b] for a, b in split(len(names), MAX_COMPONENTS)}
             names = [*groups]
             self._temporaries += names
             joins = [functools.partial(self._store.compose, *group) for group in groups.items()]

@@ -30,7 +30,7 @@ _HEADERS = {
     "Range": "range",
 }
 _QUERY = {"PartNumber": "partNumber", "UploadId": "uploadId"}
-_MOST_SILENCES = 100
+_MAX_UNANSWERED = 100
 
 
 def status_of(error: botocore.exceptions.ClientError) -> int:
@@ -92,7 +92,7 @@ class S3Connection:
         self._direct: DirectClient | None = None
         self._probed = False
         self._probing = threading.Lock()
-        self._silences = 0
+        self._unanswered = 0
 
     def get_object(self, name: str, **arguments: Any) -> bytes:
         reply = self._ask_directly("GET", name, arguments, ())
@@ -126,14 +126,14 @@ class S3Connection:
         headers = {_HEADERS[key]: value for key, value in arguments.items() if key not in _QUERY}
         reply = direct.request(method, name, query, headers, body)
         if reply is not None:
-            self._silences = 0
+            self._unanswered = 0
             _raise_if_definite(method, reply)
         return reply
 
     def _note_miss(self, reply: Reply | None) -> None:
         """boto3 succeeded where the direct client did not, so this server may need more than it does."""
-        self._silences += 1
-        if reply is not None or self._silences > _MOST_SILENCES:
+        self._unanswered += 1
+        if reply is not None or self._unanswered > _MAX_UNANSWERED:
             self._direct = None
 
     def _probe(self) -> DirectClient | None:
