@@ -53,7 +53,7 @@ def run_app(commands: Mapping[str, str], groups: Mapping[str, str]) -> None:
 
 
 def _build(commands: Mapping[str, str], groups: Mapping[str, str], arguments: Sequence[str]) -> typer.Typer:
-    """With only the command that `arguments` name, or with all of them for help and completion."""
+    """Import only the command that `arguments` name, for speed. Help and completion need them all."""
     app = _new_app(_SUMMARY)
     app.callback()(_top_options)
     named = [name for name in commands if name.split() == list(arguments[: len(name.split())])]
@@ -76,7 +76,7 @@ def _new_app(summary: str) -> typer.Typer:
         help=summary,
         no_args_is_help=True,
         pretty_exceptions_enable=False,  # It would print local variables, secrets among them.
-        rich_markup_mode=None,  # Users' brackets stay text.
+        rich_markup_mode=None,  # Brackets in help texts are not markup.
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
 

@@ -74,7 +74,7 @@ def _result(experiment: Experiment) -> dict[str, Any]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity with None, since JSON lacks them."""
     return json.loads(json.dumps(value), parse_constant=lambda name: None)
 
 
@@ -83,7 +83,7 @@ def _describe(result: dict[str, Any], *, was_stopped: bool) -> list[str]:
     counts = _trials.counts(result["trials"])
     lines = [f"Warning: {text}" for text in result["warnings"]]
     if result["state"] == "failed":
-        return [*lines, f"Experiment {name} failed: {counts}. Mend the script, and run this again."]
+        return [*lines, f"Experiment {name} failed: {counts}. Fix the script, and run this again."]
     if result["state"] == "unfinished":
         rest = "Run this again to continue." if was_stopped else "Other workers are running the last trials."
         lines.append(f"Experiment {name} is unfinished: {counts}. {rest}")

@@ -1,4 +1,4 @@
-"""Printing what users wrote so that it stays text: for a terminal, as JSON and as CSV."""
+"""Output for a terminal, JSON and CSV, with users' text escaped so that it is never interpreted."""
 
 import csv
 import datetime
@@ -39,21 +39,21 @@ def shown(value: object) -> str:
 
 
 def _csv_column(values: Sequence[Any]) -> Iterable[object]:
-    """Most columns hold one type, and need no look at each cell."""
+    """Most columns hold one type, so they skip the check of each cell."""
     types = set(map(type, values))
     if types <= {int, float, bool, type(None)} and -math.inf not in values:
         return values
-    return map(_disarmed if types == {str} else _csv_cell, values)
+    return map(_escape_formulas if types == {str} else _csv_cell, values)
 
 
 def _csv_cell(value: object) -> str:
     if isinstance(value, int | float):
         return "-1e999" if value == -math.inf else repr(value)  # -inf would be a formula
-    return _disarmed(shown(value))
+    return _escape_formulas(shown(value))
 
 
 @functools.lru_cache(256)
-def _disarmed(text: str) -> str:
+def _escape_formulas(text: str) -> str:
     # Some locales split cells at semicolons, whatever the quotes.
     return ";".join(f"'{part}" if _FORMULA.match(part) else part for part in plain(text).split(";"))
 
@@ -65,7 +65,7 @@ def _stdout() -> TextIO:
 
 
 def write(lines: Iterable[str]) -> None:
-    """In blocks, since standard output may be unbuffered."""
+    """Write in blocks, since standard output may be unbuffered."""
     output, rest = _stdout(), iter(lines)
     while block := [*itertools.islice(rest, _LINES_AT_ONCE)]:
         output.write("\n".join(block) + "\n")
@@ -108,7 +108,7 @@ def table(
     right: Container[int] = (),
     fit: bool = False,
 ) -> list[str]:
-    """`right` are the columns to align so. With `fit`, a terminal's edge cuts the last column."""
+    """`right` lists the right-aligned columns. With `fit`, the last column is cut to the terminal's width."""
     everything = itertools.chain([headings] if headings else [], rows)
     columns = [[*map(shown, column)] for column in zip(*everything, strict=True)]
     widths = [max(map(_width, column)) for column in columns]

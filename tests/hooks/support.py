@@ -36,7 +36,7 @@ class Recorder(hooks.Hook):
 
 
 def with_long_timeout(hook):
-    """A loaded test machine needs longer than a user would wait."""
+    """Raise `exit_timeout`, because a loaded test machine needs longer than the default."""
     hook.exit_timeout = 120
     return hook
 

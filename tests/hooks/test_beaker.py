@@ -49,7 +49,7 @@ def test_the_description_follows_the_run_and_keeps_the_users_words(init, beaker,
     assert json.loads((tmp_path / "results/config.json").read_text()) == {"lr": 1, "password": "********"}
     assert f"pytest=={pytest.__version__}\n" in (tmp_path / "results/requirements.txt").read_text()
 
-    # Whether or not this attempt knows the link, nothing piles up.
+    # The link is not added twice, whether or not this attempt knows it.
     with init(hooks=[make_hook()], hparams={"lr": 1, "password": "x"}):
         pass
     assert beaker.descriptions["01JOB"] == f"[completed] [big] my words {link}"

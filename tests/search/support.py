@@ -12,12 +12,12 @@ X_RANGE = {"x": {"type": "double", "minval": 0, "maxval": 1}}
 
 
 def worker(name):
-    """As the log describes one."""
+    """A worker as the log describes it."""
     return {"id": name, "holder": Holder.current()._asdict(), "lease": 30}
 
 
 def write_experiment(folder, searcher, **keys):
-    """JSON is YAML too."""
+    """The file is written as JSON, which is valid YAML."""
     config = {
         "name": "exp",
         "entrypoint": [sys.executable, "train.py"],

@@ -198,7 +198,7 @@ def test_a_script_that_ignores_the_search_is_warned_of_and_loses_nothing(tmp_pat
     assert (found["state"], found["best"], steps(runs(tmp_path)[0])) == ("completed", None, [1, 2])
 
 
-def test_an_experiment_that_failed_goes_on_once_its_script_is_mended_and_warm_starts_others(tmp_path):
+def test_an_experiment_that_failed_goes_on_once_its_script_is_fixed_and_warm_starts_others(tmp_path):
     script = """
         import os
         import determined_lite as det

@@ -43,7 +43,7 @@ def front(request, monkeypatch):
 
 
 def failing_once(fault, applies=lambda request: True):
-    """A rule that meets the first of each kind of request with `fault`."""
+    """A rule that answers the first request of each kind with `fault`."""
     seen = collections.Counter()
 
     def rule(request):
@@ -298,7 +298,7 @@ def test_ctrl_c_ends_the_retries_and_aborts_the_upload(front, tmp_path):
 
 @pytest.fixture
 def closed_port():
-    """Held, so that no other test's server can take it."""
+    """A port that refuses connections. It stays bound, so that no other test's server can take it."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]

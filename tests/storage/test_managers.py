@@ -1,4 +1,4 @@
-"""Determined's storage managers, and the inputs that cost data there."""
+"""Determined's storage managers, and the inputs that make Determined lose data."""
 
 import glob
 import importlib

@@ -25,7 +25,7 @@ def save_state(ctx, step):
 def test_a_folder_that_turns_read_only_fails_each_kind_of_save(folder_storage, monkeypatch):
     mkdir = pathlib.Path.mkdir
 
-    def refuse_checkpoints(path, **options):  # Real permissions do not bind root.
+    def refuse_checkpoints(path, **options):  # Root ignores real permissions.
         if os.path.dirname(path) == folder_storage:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         mkdir(path, **options)

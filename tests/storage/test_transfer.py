@@ -1,4 +1,4 @@
-"""Checkpoints there and back, on every store."""
+"""Uploading and downloading checkpoints, on every store."""
 
 import array
 import contextlib

@@ -64,7 +64,7 @@ def requested(variables: Mapping[str, str]) -> list[Hook]:
 
 
 def environment(hooks: Settings | Sequence[str] | None, *, offline: bool = False) -> dict[str, str]:
-    """Check an experiment file's `hooks` or the values of `--hook`, and return what attaches them."""
+    """Check the hooks of an experiment file or of `--hook`, and return variables that request them."""
     settings = hooks if isinstance(hooks, Mapping) else _parse(hooks or ())
     for name, arguments in settings.items():
         if isinstance(arguments, Mapping) and "webhook_url" in arguments:
@@ -72,7 +72,7 @@ def environment(hooks: Settings | Sequence[str] | None, *, offline: bool = False
         build(name, arguments)
     variables = {VARIABLE: json.dumps(settings, default=str)} if settings else {}
     if offline:
-        # The last two reach a script that uses those clients directly.
+        # The last two also apply to a script that uses W&B or Comet directly.
         variables |= {OFFLINE_VARIABLE: "1", "WANDB_MODE": "offline", "COMET_START_ONLINE": "0"}
         if os.environ.get("WANDB_MODE") == "disabled":
             variables["WANDB_MODE"] = "disabled"

@@ -1,4 +1,4 @@
-"""The base class of hooks, and what they are told."""
+"""The base class of hooks, and the events that they receive."""
 
 from typing import Any, NamedTuple
 

@@ -148,7 +148,7 @@ class Beaker(Hook):
 
 
 def status(first: Position | None, now: Position) -> str:
-    """The estimate counts only what this attempt has done since its `first` report of progress."""
+    """The ETA uses only the progress since `first`, because earlier attempts may have run at other speeds."""
     if now.progress is None:
         return "running" if now.steps_completed is None else f"step {now.steps_completed:,}"
     text = f"{math.floor(round(now.progress * 100, 6))}%"

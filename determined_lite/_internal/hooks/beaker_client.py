@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _DEADLINE_SECONDS = 4
 _LONGEST = 1000
-# What we wrote around the user's words in an earlier attempt.
+# The status that an earlier attempt put before the user's description.
 _REACHED = r"(\d+%(, ETA \d+[dhms]( \d+[hm])?)?|step [\d,]+)"
 _OUR_STATUS = re.compile(
     rf"\[({_REACHED}|(running|completed|preempted|cancelled|failed|killed)( at {_REACHED})?)\] ?"
@@ -20,7 +20,7 @@ _OUR_STATUS = re.compile(
 
 
 def original_description(description: str, link: str | None) -> str:
-    """Without our status and our link. Other tasks of the experiment may have put theirs after it."""
+    """Remove our status and link. The link may not be last, because other tasks add theirs."""
     if ours := _OUR_STATUS.match(description):
         description = description[ours.end() :]
     return re.sub(rf"(^| ){re.escape(link)}(?!\S)", "", description) if link else description
@@ -50,7 +50,7 @@ class Client:
         self.describe(status or outcome, link or self._link)
 
     def _ask(self, method: str, request: object) -> Any:
-        """The library's own wrappers have no deadline, and retry for ever."""
+        """Call gRPC directly, because the library's wrappers have no deadline and retry for ever."""
         credentials = [("authorization", f"bearer {self._beaker.config.user_token}")]
         try:
             call = getattr(self._beaker.service, method)

@@ -1,7 +1,7 @@
 """A service's client library, in a process of its own.
 
 Those libraries draw from the global random generator, patch `sys`, take seconds to import and keep
-threads. Over there none of that reaches training, and they can still finish after the trainer is killed.
+threads. In a separate process they cannot disturb training, and can finish after the trainer is killed.
 """
 
 import contextlib
@@ -15,14 +15,14 @@ import time
 from typing import Any
 
 # The files of a tracker's folder for one attempt.
-JOURNAL = "journal.jsonl"  # every call, so that all can be done again; touched while the client lives
+JOURNAL = "journal.jsonl"  # every call, for replay; its time is updated while the client runs
 ONLINE = "online"  # the client has reached its service, so there is nothing to upload later
 FINISHED = "finished"  # the client has closed its files
 UPLOADED = "uploaded"  # `det-lite sync` has sent them
 OUTPUT = "output"
 CLIENT_LOG = "client.log"
 
-# They keep the clients from contacting anything but their service.
+# These variables stop the clients from contacting anything but their service.
 _QUIET = {
     "WANDB_ERROR_REPORTING": "false",
     "COMET_ERROR_TRACKING_ENABLE": "false",
@@ -40,13 +40,13 @@ def command(client: str, folder: pathlib.Path | None, offline: bool) -> list[str
 def environment() -> dict[str, str]:
     search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     variables = {**_QUIET, **os.environ, "PYTHONPATH": search_path}
-    # The script's own W&B service ends with the script, and a supervisor ends whatever carries its mark.
+    # With these variables, the process would end with the script's W&B service or be killed by a supervisor.
     tied = ("WANDB_SERVICE", "DET_LITE_TREE_")
     return {name: value for name, value in variables.items() if not name.startswith(tied)}
 
 
 class ClientProcess:
-    """Calls go to it as lines of JSON, and its news comes back likewise."""
+    """The trainer's handle on the process. Calls and replies are lines of JSON."""
 
     def __init__(self, client: str, folder: pathlib.Path | None = None, *, offline: bool = False) -> None:
         self._process = subprocess.Popen(
@@ -68,14 +68,14 @@ class ClientProcess:
         return json.dumps([method, arguments]).encode() + b"\n"
 
     def send(self, line: bytes) -> None:
-        """If the process has gone, `news` says so."""
+        """Send a call. If the process has ended, `receive` reports that."""
         with contextlib.suppress(BrokenPipeError):
             rest = memoryview(line)
             while rest:
                 rest = rest[self._calls.write(rest) :]
 
     def receive(self, seconds: float = 0) -> list[dict[str, Any]]:
-        """What it says within that time, or until its end."""
+        """Collect replies for `seconds`, or until the process ends."""
         deadline = time.monotonic() + seconds
         poller = select.poll()
         poller.register(self._replies, select.POLLIN)
@@ -90,7 +90,7 @@ class ClientProcess:
         return [json.loads(line) for line in lines]
 
     def close(self, seconds: float) -> list[dict[str, Any]]:
-        """Its last news. If it needs more time, it goes on alone."""
+        """Ask the process to exit, and return its last replies. After `seconds` it finishes alone."""
         self.send(self.encode("exit"))
         self._calls.close()
         with self._replies:

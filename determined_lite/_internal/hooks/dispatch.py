@@ -44,7 +44,7 @@ class Dispatch:
         self._state_file = relay.StateFile()
 
     def attach(self, hooks: Sequence[Hook], checkpoint: str | None, step: int | None) -> None:
-        """If this raises, the hooks attached so far still await `end`."""
+        """If this raises, the caller must still call `end` for the hooks attached so far."""
         self._step = step
         if checkpoint is not None:
             self._epochs_announced = self._log.state.about.get("hooks", {}).get("epochs", 0)
@@ -83,7 +83,7 @@ class Dispatch:
             mailbox.post("on_checkpoint", Checkpoint(self._position(), uuid, step, secrets.mask(metadata)))
         self._write_state_file()
         if self._epochs_announced:
-            # So that an attempt which resumes from here does not take its first report for an epoch's end.
+            # Store the count, or an attempt that resumes here would announce the same epoch again.
             with contextlib.suppress(errors.StorageError):
                 trackers.remember(self._log, "hooks", {"epochs": self._epochs_announced})
 
@@ -92,7 +92,7 @@ class Dispatch:
         self._post("on_alert", Alert(self._position(), title, description, level))
 
     def rank_failed(self, error: Exception) -> None:
-        """The chief may be stuck in a collective of the user's own, and never come to its end."""
+        """End the hooks after a delay, since the chief may be stuck in one of the user's collectives."""
 
         def end_without_chief() -> None:
             self.end("failed", f"{type(error).__name__}: {error}", error)
@@ -106,7 +106,7 @@ class Dispatch:
                 self._grace.start()
 
     def expect_end(self) -> None:
-        """The chief has begun to close, and `rank_failed` is called no more."""
+        """Cancel the timer of `rank_failed`, because the chief has begun to close by itself."""
         if self._grace is not None:
             self._grace.cancel()
 
@@ -118,7 +118,7 @@ class Dispatch:
             self._outcome = outcome
             cause = self._rank_failure
             if outcome == "failed" and cause is not None and not isinstance(error, type(cause)):
-                # The chief's own error, such as a broken connection, only follows from it.
+                # The other rank's failure goes first, because it caused the chief's own error.
                 reason = f"{type(cause).__name__}: {cause}\nThen rank 0 failed with {reason}"
             trace = None
             if error is not None and error.__traceback__ is not None:

@@ -39,7 +39,7 @@ class Mailbox:
         self._thread.start()
 
     def post_routine(self, method: str, event: object) -> None:
-        """It waits for the next tick: waking a thread for each report would cost the training loop."""
+        """Queue an event for the next tick. Waking the thread for each report would slow training."""
         if method in self._ignored:
             return
         if len(self._calls) < _MAX_ROUTINE_EVENTS:
@@ -60,7 +60,7 @@ class Mailbox:
         self._woken.set()
 
     def wait(self) -> None:
-        """After `post_end`: until the hook has dealt with the end, or its time is up."""
+        """After `post_end`, wait until `on_end` has returned or the hook's time is up."""
         self._thread.join(min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
         if self._dropped:
             logger.warning("The %s hook was too slow, and missed %d events.", self._name, self._dropped)
@@ -80,19 +80,19 @@ class Mailbox:
         drop_after = math.inf
         while True:
             self._woken.clear()
-            end = self._end  # read first: all that precedes it is then in the queue
+            end = self._end  # Read it first, so that every earlier event is already in the queue.
             ticked = time.monotonic()
             for _ in range(len(self._calls)):
                 method, event = self._calls.popleft()
                 now = time.monotonic()
                 if self._end is not None and drop_after == math.inf:
-                    # Half of what is left, so that one slow call does not cost a quick hook its backlog.
+                    # The backlog gets half of the remaining time, and `on_end` gets the rest.
                     drop_after = now + max((self._deadline - now) / 2, _MIN_BACKLOG_SECONDS)
                 if now > drop_after:
-                    self._dropped += 1  # the end matters more than the backlog
+                    self._dropped += 1  # `on_end` must still be delivered in time.
                     continue
                 if isinstance(event, Metrics):
-                    event = event._replace(metrics=secrets.mask(event.metrics))  # a copy, too
+                    event = event._replace(metrics=secrets.mask(event.metrics))  # This also copies them.
                 self._call(method, event)
                 if now > ticked + _TICK:
                     ticked = now

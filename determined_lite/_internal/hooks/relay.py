@@ -1,6 +1,6 @@
-"""How a supervisor tells the hooks of a death that the process could not report itself.
+"""Lets a supervisor call `on_end` for a training process that died before it could.
 
-The chief keeps a briefing in the supervisor's private folder: its hooks, and what they have been told.
+The chief keeps a file in the supervisor's private folder. It lists the hooks and any outcome they received.
 """
 
 import contextlib
@@ -31,13 +31,13 @@ class StateFile:
         self._lock = threading.Lock()
 
     def write(self, hooks: Sequence[Hook], run: HookedRun, at: Position, told: str | None) -> None:
-        """`told` is the outcome that the hooks have heard, if any."""
+        """`told` is the outcome that the hooks have received, if any."""
         if not self._path:
             return
         specs = [spec for hook in hooks if (spec := hook._for_supervisor())]
         state = {"hooks": specs, "name": run.name, "attempt": run.attempt, "links": run.links}
         with self._lock, contextlib.suppress(OSError):
-            # It may hold a webhook's URL.
+            # Only the owner may read the file, because it can hold a webhook's URL.
             private = os.open(f"{self._path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             with open(private, "w") as file:
                 json.dump({**state, "at": at, "told": told}, file)
@@ -69,12 +69,12 @@ class Relay:
         if self._path.exists():
             state = json.loads(self._path.read_text())
             self._path.unlink()
-            # A chief that is ended because another rank died takes that for a preemption.
+            # A chief that is stopped because another rank died reports a preemption, so correct that.
             if state["told"] is not None and (outcome != "failed" or state["told"] == "failed"):
                 return
             hooks = [attached.build(*spec) for spec in state["hooks"]]
         elif outcome == "failed":
-            # It never came as far as core.init(), so only the launcher's own hooks are known.
+            # The script failed before core.init(), so only the launcher's own hooks are known.
             state = {}
             hooks = [hook for hook in attached.requested(self._child_environment) if hook._for_supervisor()]
         else:

@@ -7,7 +7,7 @@ from determined_lite._internal.util.extras import missing_extra
 
 
 def check_types(hook: object, kind: type, **arguments: object) -> None:
-    """Each must be of that type, or None."""
+    """Raise unless each argument is a `kind` or None."""
     for name, value in arguments.items():
         if value is not None and (not isinstance(value, kind) or (kind is int and isinstance(value, bool))):
             raise TypeError(
@@ -22,7 +22,7 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 
 def check_installed(hook: object, module: str, extra: str) -> None:
-    """Without importing it. A mere folder of that name, as W&B leaves in projects, does not count."""
+    """Check without the slow import. A plain folder of that name, as W&B leaves, does not count."""
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
         raise missing_extra(f"The {type(hook).__name__} hook", extra)

@@ -62,7 +62,7 @@ class Sidecar:
             if call[0] == "finish":
                 ending = call[1]
                 break
-            if call[0] == "log":  # row by row, so that one which is refused costs no other
+            if call[0] == "log":  # Row by row, so that a rejected row does not lose the others.
                 for step, values in call[1]["rows"]:
                     self._call(client, "log", {"step": step, "values": values})
             else:
@@ -74,7 +74,7 @@ class Sidecar:
         while True:
             line = self._calls.get()
             self._last_call = time.monotonic()
-            with contextlib.suppress(ValueError):  # torn by the trainer's death, or by a full disk
+            with contextlib.suppress(ValueError):  # The trainer's death or a full disk can cut a line short.
                 method, arguments = json.loads(line)
                 return None if method == "exit" else (method, arguments)
 
@@ -119,4 +119,4 @@ class Sidecar:
 if __name__ == "__main__":
     _, module_name, mode, folder_name = sys.argv
     Sidecar(mode == "offline", pathlib.Path(folder_name) if folder_name else None).serve(module_name)
-    os._exit(0)  # whatever threads the client library still has
+    os._exit(0)  # Do not wait for the client library's threads.

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _LEVELS = ("all", "end_only", "failure_only", "none")
 
 # In seconds.
-_BATCH_DELAY = 1.0  # lets a burst, and other hooks' links, arrive before a message is sent
+_BATCH_DELAY = 1.0  # so that a burst of events, and other hooks' links, go in one message
 _BETWEEN_ROUTINE_MESSAGES = 10.0
 _REQUEST_TIMEOUT = 3.0
 _BACKOFF = Backoff(first=0.5, longest=60.0)
@@ -96,7 +96,7 @@ class Slack(Hook):
             self._pending.append(end)
         deadline = time.monotonic() + self.exit_timeout - 0.5
         if self._failures:
-            self._paused_until = self._failures = 0  # our own backing off gives way; Slack's 429 does not
+            self._paused_until = self._failures = 0  # Skip our backoff, but not a Retry-After from Slack.
         while self._pending:
             if self._paused_until > max(deadline, time.monotonic()):
                 logger.warning("Slack could not be told how the run ended.")
@@ -154,7 +154,7 @@ def _is_web_address(url: str) -> bool:
 
 def _post(url: str, text: str, timeout: float) -> tuple[int | None, str, float]:
     """The status (None if there was no answer), the reply or error, and the seconds of any Retry-After."""
-    # Not requests: urllib3 logs each URL at DEBUG level, and this one is the credential.
+    # We avoid requests, because urllib3 logs each URL at DEBUG level and this URL is the credential.
     import http.client
     import urllib.request
 

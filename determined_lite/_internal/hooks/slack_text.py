@@ -1,4 +1,4 @@
-"""The wording of Slack messages. What users wrote stays text, and a message stays within Slack's limit."""
+"""The wording of Slack messages. Users' text is escaped, and messages are cut to Slack's limit."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +19,7 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "\N{MODIFIER LETTER GR
 
 
 def compose(name: str, attempt: int, events: Sequence[Event], links: Mapping[str, Link]) -> str:
-    """One message for a burst of events. Of its checkpoints and epochs, the last stands for all."""
+    """One message for a burst of events. Only the last checkpoint and epoch are shown."""
     lines = [f"Run {_code(name, 150)}" + (f", attempt {attempt}" if attempt > 1 else "")]
     saves = [event for event in events if isinstance(event, Checkpoint)]
     epochs = [event for event in events if isinstance(event, Position)]
@@ -56,7 +56,7 @@ def _ending(end: End) -> str:
     if end.outcome != "failed":
         return f"{head}: {_escaped(end.reason, 300)}"
     head += f": {_code(end.reason.splitlines()[0], 300)}"
-    # A traceback's end says most; a bare message's beginning does.
+    # Show the end of a traceback, or else the start of the message.
     details = (end.traceback or "").splitlines()[-_ERROR_LINES:] or end.reason.splitlines()[1:_ERROR_LINES]
     details = [_escaped(line, 300) for line in details]
     while sum(len(line) + 1 for line in details) > 1800:

@@ -1,1 +1,1 @@
-"""Experiment files, and searches that live in a log. Only `det-lite` imports the modules that read files."""
+"""Experiment files, and searches whose state is a log. A trial never imports the modules that parse files."""

@@ -10,7 +10,7 @@ WORST = math.inf
 
 
 class Bracket(NamedTuple):
-    rungs: list[int]  # the time that each needs; a search that stops no trial has none
+    rungs: list[int]  # the time of each rung; empty if the search stops no trial
     trials: int
     concurrency: int
 
@@ -26,14 +26,14 @@ def rung_times(count: int, divisor: float, max_time: int) -> list[int]:
 
 
 def passes_rung(earlier: Sequence[float], score: float, divisor: float) -> bool:
-    """Whether a trial passes a rung that holds the sorted scores `earlier`. It ranks ahead of equals."""
+    """Whether `score` passes a rung with the sorted scores `earlier`. It wins ties."""
     places = max(int((len(earlier) + 1) / divisor), 1)
     return score != WORST and bisect.bisect_left(earlier, score) < places
 
 
 def rung_counts(mode: str, max_rungs: int, divisor: float, max_time: int, max_trials: int) -> list[int]:
     """How many rungs each bracket of an adaptive search has, most first."""
-    # In floating point, where ln 1000 / ln 10 is just under 3.
+    # Floating point as in Determined, so ln 1000 / ln 10 rounds down to 2.
     most = min(max_rungs, *(int(math.log(size) / math.log(divisor)) + 1 for size in (max_time, max_trials)))
     fewest = {"aggressive": most, "standard": (most - 1) // 2 + 1, "conservative": 1}[mode]
     return list(range(most, fewest - 1, -1))

@@ -92,7 +92,7 @@ class Searcher(Section):
 
     @classmethod
     def unused(cls, given: Mapping[str, Any]) -> tuple[str, ...]:
-        """Other searchers' keys too, so that `--config searcher.name=random` works on any file."""
+        """Ignore other searchers' keys too, so that `--config searcher.name=random` works on any file."""
         own = _SEARCHER_KEYS.get(str(given.get("name")), _HALVING_KEYS)
         return (*cls.ignored, *(key for keys in _SEARCHER_KEYS.values() for key in keys if key not in own))
 

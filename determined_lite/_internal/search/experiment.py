@@ -26,13 +26,13 @@ from determined_lite._internal.storage.store import ObjectStore
 logger = logging.getLogger(__name__)
 
 _MAX_TRIALS = "searcher.max_trials"
-# They decide no trial's point, so a search in which nothing has succeeded may be tried again with others.
+# These keys affect no trial's hparams, so they may change when every trial has failed.
 _MAY_CHANGE_AFTER_FAILURE = ("entrypoint", "environment", "resources", "max_restarts", "data")
 _ARRAY_TASK = re.compile(r"(?<=^Slurm job )(\d+)_\d+")
 
 
 class Experiment:
-    """Making one begins the experiment, or checks that it is still the same. Threads may share it."""
+    """Begins the experiment, or joins it if its config is unchanged. It is thread-safe."""
 
     def __init__(self, file: ExperimentFile, store: ObjectStore, workers: int = 1) -> None:
         self.file = file
@@ -63,7 +63,7 @@ class Experiment:
 
     @property
     def is_asked_to_stop(self) -> bool:
-        """By `det-lite stop`, as far as the log has been read. A start by hand overrules earlier requests."""
+        """Whether `det-lite stop` was run. A worker that a user started ignores earlier requests."""
         return self._is_of_stopped_job or self.state.stops != self._stops
 
     def require_exclusive_writes(self) -> None:
@@ -87,7 +87,7 @@ class Experiment:
                 )
 
     def _check_points(self) -> None:
-        """The log holds no search space, so its reader cannot do this."""
+        """Check the logged points here, because the log does not hold the search space."""
         state, dimensions = self.state, self.file.space.dimensions
         trials: list[OpenTrial | Result] = [*state.open.values(), *state.leaders, *state.recent]
         for trial in trials:
@@ -114,7 +114,7 @@ class Experiment:
         return {"type": "plan", "plan": plan._asdict(), "about": {**about, "config": self._recorded}}
 
     def _pin_warm_start(self) -> str | None:
-        """Once for all trials: a pin for each would make every trial dearer than the one before."""
+        """Pin once for all trials. One pin each would grow the source's log and slow later trials."""
         source = self.file.config.searcher.source_checkpoint_uuid
         if source is not None:
             catalog.Catalog(self.store).pin(source, f"warm start of experiment {self.name}")
@@ -143,7 +143,7 @@ class Experiment:
             return self.log.append(propose)
 
     def take(self, worker: dict[str, Any], gone: Container[str] = ()) -> OpenTrial | None:
-        """An interrupted trial, else a new one, if there is room. `gone` has the ids of dead workers."""
+        """Claim an interrupted trial, else create one if there is room. `gone` has dead workers' ids."""
         number = 0
 
         def propose(state: ExperimentState) -> Entry | None:
@@ -190,7 +190,7 @@ class Experiment:
         return ended if self._append(propose) else None
 
     def finish(self) -> None:
-        """Once every trial has ended, apply retention and record the result. Any worker may, or several."""
+        """Once every trial has ended, apply retention and record the result. Workers may race to do so."""
         with self.log.lock:
             state, length = self.state, self.log.length
             if not state.is_over or state.has_failed or state.finish is not None:
@@ -210,7 +210,7 @@ def _is_taken(run: RunState) -> bool:
 
 
 def _is_scheduler_restart_of(earlier: Holder) -> bool:
-    """Whether a scheduler began this process by itself: as a restart of that job, or a task of its array."""
+    """Whether this process is a scheduler's restart of that job, or another task of its array."""
     me = Holder.current()
     if me.job is None or earlier.job in (None, me.job):
         return me.is_restart_of(earlier)

@@ -65,7 +65,7 @@ def load_experiment(file: str | os.PathLike[str], overrides: Sequence[str] = ())
 
 
 def _is_users_own(key: str, document: Document) -> bool:
-    """Such a key holds what aliases refer to. One that is nearly a key that the file lacks is a slip."""
+    """Whether a top-level key only holds an anchor. One that resembles a missing key counts as a typo."""
     if key not in document.anchored or key in (*ExperimentConfig.model_fields, *ExperimentConfig.ignored):
         return False
     lacking = ExperimentConfig.model_fields.keys() - document.data.keys()

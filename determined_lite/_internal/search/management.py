@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def trial_runs(store: ObjectStore, experiment: str, *, half_removed: bool = False) -> list[str]:
-    """In the trials' order. `half_removed` admits what a removal has left."""
+    """The names of the trials' runs, in order. `half_removed` includes runs whose removal was interrupted."""
 
     def is_trial(run: str) -> bool:
         try:
@@ -41,7 +41,7 @@ def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:
 
 
 class StoredExperiment:
-    """An experiment as it stood when this was made."""
+    """An experiment opened by name. `remove` refuses if its log has grown since then."""
 
     def __init__(self, store: ObjectStore, name: str) -> None:
         self.name = name
@@ -59,7 +59,7 @@ class StoredExperiment:
         return bool(self.state.about)
 
     def live_workers(self) -> list[Holder]:
-        """Those that now hold a trial. It is a quick guess, which trusts the clocks."""
+        """The workers that hold a trial. To answer at once, this assumes that machines' clocks agree."""
         self._log.refresh()
         return [
             Holder.stored(worker["holder"]) for worker in _workers(self.state) if self._seems_alive(worker)
@@ -75,7 +75,7 @@ class StoredExperiment:
         return bool(heartbeat and time.time() - heartbeat["time"] <= 2 * worker["lease"])
 
     def request_stop(self) -> bool:
-        """False if it has ended."""
+        """Ask the workers to stop. False if the experiment has ended."""
 
         def propose(state: ExperimentState) -> Entry | None:
             if not state.about or state.is_over:
@@ -86,7 +86,7 @@ class StoredExperiment:
 
     def remove(self) -> None:
         """Free its name, and fence its workers. Its trials' runs are not touched."""
-        # Listed first, so that none belongs to a later experiment of this name.
+        # List them before the removal, or they could include those of a new experiment with this name.
         heartbeats = [item.key for item in self._store.list(names.workers_folder(self.name))]
         if not self._log.append(lambda _: {"type": "remove"} if self._log.length == self._length else None):
             raise errors.RunInUse(

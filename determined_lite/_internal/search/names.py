@@ -1,4 +1,4 @@
-"""What an experiment's name leads to: its log, and its trials' runs and seeds."""
+"""The storage keys, log, trial runs and trial seeds that follow from an experiment's name."""
 
 import re
 
@@ -14,7 +14,7 @@ ExperimentLog = Log[ExperimentState]
 
 
 def folder_name(experiment: str) -> str:
-    """Determined's names are free text."""
+    """A safe folder name, since an experiment's name can be any text."""
     plain = re.sub(r"[^A-Za-z0-9_.-]+|\.\.+|^\.", "_", experiment)[:100]
     return plain if plain == experiment else f"{plain}-{xxhash.xxh32_hexdigest(experiment.encode())}"
 
@@ -35,7 +35,7 @@ def worker_key(experiment: str, worker_id: str) -> str:
 def open_log(
     store: ObjectStore, experiment: str, *, exclusive: bool = True, outlives_removal: bool = False
 ) -> ExperimentLog:
-    """Once open it does not read past a removal, so no worker or trial joins a later experiment unawares."""
+    """A later removal raises `Superseded`, so that no worker joins a new experiment of the same name."""
     is_fenced = False
 
     def check(state: ExperimentState, entry: Entry) -> None:

@@ -1,4 +1,4 @@
-"""What a config comes to: the plan that workers and trials follow, and the form in which it is recorded."""
+"""The plan that workers and trials follow, and the config in the form that the log stores."""
 
 import hashlib
 import shlex
@@ -88,7 +88,7 @@ def _brackets(searcher: "Searcher", trials: int, max_time: int, earlier: Plan | 
 
 
 def recorded_config(file: "ExperimentFile") -> dict[str, Any]:
-    """The keys that make an experiment what it is, without secrets."""
+    """The keys that are compared when an experiment is continued, without secrets."""
     config = file.config
     recorded = config.model_dump(
         include={"searcher", "hyperparameters", "resources", "reproducibility", "max_restarts", "data"}
@@ -112,7 +112,7 @@ def recorded_config(file: "ExperimentFile") -> dict[str, Any]:
 
 
 def _masked_ranges(tree: dict[str, Any]) -> dict[str, Any]:
-    """Whether a value is a secret shows in the hyperparameter's name, not in `val` or `vals`."""
+    """Mask by the hyperparameter's name, since the keys `val` and `vals` never look secret."""
     masked = {}
     for name, node in tree.items():
         if "type" not in node:
@@ -133,7 +133,7 @@ def _masked_command(entrypoint: str | list[str]) -> str:
 
 
 def _fingerprint(experiment: str, name: str, values: list[str]) -> str:
-    """Any variable may hold a secret. One that is named like a secret may also change, as keys do."""
+    """Hash the value, as it may be a secret. One named like a secret is masked, so that it may change."""
     text = "\0".join(values)
     if secrets.mask("text", name) == secrets.MASK:
         return secrets.MASK

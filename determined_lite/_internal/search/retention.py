@@ -51,7 +51,7 @@ def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is
         if saves.trial_latest or not state.completed:
             older = set(retention.expendable(retention.Keep(latest=saves.trial_latest), commits))
             kept.update(commit.uuid for commit in commits if commit.uuid not in older)
-        # Checkpoints of one attempt and step share a place, so attempts are numbered through.
+        # Ranking groups checkpoints by attempt and step, so each trial gets its own attempt numbers.
         pooled += [commit._replace(attempt=attempts + commit.attempt) for commit in commits]
         attempts += len(state.attempts)
     kept.update(best(sorted(pooled, key=lambda commit: commit.time), saves.experiment_best))
@@ -66,7 +66,7 @@ def _furthest(commits: Sequence[Commit], count: int) -> list[str]:
 
 
 def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, exclusive: bool) -> None:
-    """Doing it again, or in two processes at once, deletes nothing more."""
+    """Delete the unwanted checkpoints. It is safe to repeat, and to run in two processes at once."""
 
     def open_if_readable(run: str) -> RunLog | None:
         try:

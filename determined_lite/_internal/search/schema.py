@@ -20,7 +20,7 @@ def json_schema() -> dict[str, Any]:
         for key in ignored.get(name, ()):
             section["properties"][key] = {"description": "Ignored: it has a meaning only on a cluster."}
 
-    # What validators accept beyond their models.
+    # Our validators accept these forms too, which pydantic cannot see.
     kinds = definitions["Hyperparameter"].pop("oneOf")
     kinds[-1]["not"] = {"required": ["type"]}
     definitions["Hyperparameter"]["anyOf"] = [*kinds, {"not": {"type": "object"}}]

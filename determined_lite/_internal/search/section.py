@@ -54,6 +54,6 @@ class Section(pydantic.BaseModel):
                 near = suggestion(key, [*cls.model_fields, *cls.ignored])
                 advice = near if near.endswith("?") else suggestion(key, cls.model_fields)
                 raise problem(f"is not a known key. {advice}", key)
-            elif value is not None or key == "val":  # elsewhere null asks for the default
+            elif value is not None or key == "val":  # For other keys, null means the default.
                 kept[key] = value
         return kept

@@ -25,7 +25,7 @@ OUTCOMES = ("completed", "stopped", "cancelled", "invalid", "failed")
 
 
 def _number(value: Any) -> bool:
-    """A writer checks its entries too, and scripts report subclasses of float."""
+    """Subclasses of float pass, because scripts report them and entries are checked before writing."""
     return isinstance(value, int | float)
 
 

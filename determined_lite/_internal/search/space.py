@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-# A number, or the index of a category, for each dimension. It holds no text of the user's, so no secret.
+# A number, or the index of a category, for each dimension. It holds no text, so it is safe to log.
 Point = list[float]
 
 MAX_GRID_POINTS = 100_000
@@ -62,7 +62,7 @@ class Space:
         self.dimensions = list(_dimensions(hyperparameters, ()))
 
     def random_point(self, seed: int, trial: int) -> Point:
-        """It depends on nothing else, so the order in which workers take trials does not matter."""
+        """The point depends only on the arguments, so the order in which trials start does not matter."""
         # Of a generator's methods, only random() is promised to stay the same across Python's versions.
         return [
             dimension.draw(random.Random(json.dumps([seed, trial, dimension.path])).random())

@@ -1,4 +1,4 @@
-"""What an experiment's log means.
+"""The state of an experiment, built by replaying its log.
 
 Every trial reads this state, so it stays small: of a trial that has ended it keeps only the rung
 scores, at eight bytes each. The rest is in the log's entries and in the trial's own run.
@@ -45,7 +45,7 @@ class ExperimentState:
     def __init__(self) -> None:
         self.about: dict[str, Any] = {}  # name, config and seed; empty until the experiment has begun
         self.stops = 0  # how often `det-lite stop` has asked its workers to leave
-        self.stopped: list[dict[str, Any]] = []  # the holders of those that it has found at work
+        self.stopped: list[dict[str, Any]] = []  # the holders of the workers that were running then
         self._clear([])
 
     def _clear(self, rung_counts: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Points from Optuna's TPE sampler. Each comes from a study made in memory of what the log holds."""
+"""Points from Optuna's TPE sampler. For each, a study is rebuilt in memory from the log."""
 
 import importlib.util
 import warnings
@@ -32,7 +32,7 @@ def suggest(space: Space, state: ExperimentState, trial: int) -> Point:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        # Told of running trials, it keeps workers from crowding on one spot.
+        # The sampler also sees the running trials, so that workers do not all try the same region.
         seed = names.trial_seed(state.about["seed"], trial)
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, constant_liar=True)
     study = optuna.create_study(sampler=sampler)

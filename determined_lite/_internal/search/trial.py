@@ -30,7 +30,7 @@ class TrialLog:
         self._spec = spec
         self._log = names.open_log(store, spec.experiment, exclusive=spec.exclusive)
         self.plan = self._log.state.plan
-        # As last read while it was ours.
+        # The trial as last read while this worker still held it.
         self.trial = self._own(self._log.state)
         self.rungs = self._log.state.times_of(self.trial)
 
@@ -51,11 +51,11 @@ class TrialLog:
             return appended
 
     def is_due(self, time: float) -> bool:
-        """Whether `time` reaches a rung that has not judged this trial."""
+        """Whether `time` reaches a rung at which this trial has no score yet."""
         return self.trial.stopped_at is None and time >= self.rungs[len(self.trial.scores)]
 
     def enter_rungs(self, time: float, steps_completed: int, value: float | None, best: float | None) -> None:
-        """Be judged at each rung that `time` reaches, until one stops the trial."""
+        """Record the score at each rung that `time` reaches, until one stops the trial."""
 
         def propose(state: ExperimentState, trial: OpenTrial) -> Entry | None:
             rung = len(trial.scores)

@@ -1,4 +1,4 @@
-"""A worker's heartbeat, and judging the others by theirs."""
+"""Writing a worker's heartbeat, and checking whether other workers are alive."""
 
 import os
 import time

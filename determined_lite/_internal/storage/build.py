@@ -47,7 +47,7 @@ def validate_manager(manager: StorageManager) -> None:
         with contextlib.suppress(Exception):
             manager.delete(probe, [paths.EVERYTHING])
         if path is not None and isinstance(error.__cause__, errors.StorageError):
-            # A failed upload keeps its files and says so, but a probe's are of no worth.
+            # A failed upload keeps its files and says where. The probe's files are not worth keeping.
             staging.discard(path)
             raise error.__cause__ from None
         raise

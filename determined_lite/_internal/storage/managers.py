@@ -49,7 +49,7 @@ def delete_matching(store: ObjectStore, storage_id: str, globs: Sequence[str]) -
 class StorageManager:
     """Stores, restores and deletes checkpoints by id.
 
-    A manager knows no runs and no manifests: what it downloads is checked by size alone.
+    A manager reads no manifests, so it checks downloads by size alone.
     """
 
     _store: ObjectStore

@@ -1,6 +1,6 @@
 """Running a transfer's tasks on short-lived threads.
 
-`concurrent.futures` is of no use here: it refuses work once the interpreter has begun to exit,
+`concurrent.futures` is not used, because it refuses work once the interpreter has begun to exit,
 which is when a last background save may still be running.
 """
 
@@ -24,7 +24,7 @@ class Task(NamedTuple):
 
 
 def pause(seconds: float) -> bool:
-    """Sleep before a retry. False if the transfer that this thread works for has been given up."""
+    """Sleep before a retry. False if this thread's transfer has been cancelled."""
     given_up: threading.Event | None = getattr(_worker, "given_up", None)
     return retry.sleep(seconds) if given_up is None else not given_up.wait(seconds)
 

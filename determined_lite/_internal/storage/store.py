@@ -53,7 +53,7 @@ def check_name(name: object, what: str) -> str:
 
 
 class PartedUpload(abc.ABC):
-    """One object on its way in parts. Nothing shows under its key before `complete`."""
+    """One object that is being uploaded in parts. Nothing shows under its key before `complete`."""
 
     @abc.abstractmethod
     def put_part(self, index: int, pieces: Pieces) -> None:
@@ -106,12 +106,12 @@ class ObjectStore(abc.ABC):
     def create(self, key: str, data: bytes) -> bool:
         """Write an object unless it exists. Of several racing callers, one gets True.
 
-        A retried request can meet its own earlier success and return False.
+        A retried request can return False because its own earlier try succeeded.
         """
 
     @abc.abstractmethod
     def put_file(self, path: pathlib.Path, key: str) -> None:
-        """Write or replace an object from a local file, in the client library's plainest way."""
+        """Write or replace an object from a local file. On S3 it is tried only once."""
 
     @abc.abstractmethod
     def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:

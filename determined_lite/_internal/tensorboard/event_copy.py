@@ -44,12 +44,12 @@ class EventCopy:
         path, offset = self._folder / (part[1] if part else relative), int(part[2]) if part else 0
         if (attempt := attempt_of(path.name)) is not None:
             if attempt < self._newest.get(path.parent, 0):
-                return  # A replaced attempt has woken, and its points would hide its successor's.
+                return  # A superseded attempt is still writing, and would hide the newer points.
             self._newest[path.parent] = attempt
         with explained("write", path):
             done = self._copied.get(key, 0)
             if offset + done != (path.stat().st_size if path.exists() else 0):
-                path = self._folder / relative  # What came before it is gone. It holds whole records.
+                path = self._folder / relative  # Earlier parts are missing, so it gets its own file.
             path.parent.mkdir(parents=True, exist_ok=True)
             while done < size and (data := self._store.get(key, done, min(done + _AT_ONCE, size))):
                 with path.open("ab") as file:

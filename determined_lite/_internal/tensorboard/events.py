@@ -19,7 +19,7 @@ _CHECKSUM = struct.Struct("<I")
 class Chunk(NamedTuple):
     records: list[bytes]
     end: int
-    damaged: bool  # what follows `end` is no record, and will not become one
+    damaged: bool  # the bytes after `end` are invalid, and not just incomplete
 
 
 @functools.cache
@@ -66,7 +66,7 @@ def restart_marker(step: int) -> bytes:
     """Makes loaders forget every point from `step` on."""
     protos = _protos()
     start = protos.SessionLog(status=protos.SessionLog.START)
-    # Twice, because the Python server takes a run's first marker for its beginning.
+    # It is written twice, because the Python server ignores a run's first marker.
     return 2 * _frame(protos.Event(wall_time=time.time(), step=step, session_log=start))
 
 

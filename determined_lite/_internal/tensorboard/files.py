@@ -60,7 +60,7 @@ def mangle(relative: pathlib.Path, mangler: Mangler | None, rank: int) -> pathli
 
 @contextlib.contextmanager
 def unless_removed(file: LocalFile) -> Iterator[None]:
-    """Writers rename and delete their temporary files while we sync."""
+    """Ignore an error if the file has gone, because writers remove temporary files while we sync."""
     try:
         yield
     except Exception:

@@ -11,7 +11,7 @@ from determined_lite._internal.tensorboard.files import GrowingFile, LocalFile
 
 
 class Mirror:
-    """An event file is stored in parts of whole records, the first under its own name; others whole."""
+    """Stores an event file in parts of whole records, and any other file in one piece."""
 
     def __init__(self, store: ObjectStore, key: str) -> None:
         self._store = store
@@ -41,7 +41,7 @@ class Mirror:
             chunk = events.read_chunk(file.path, start, stop)
             data = b"".join(chunk.records)
             if not data and chunk.damaged and start:
-                # No loader gets past this point, but the bytes may be worth recovering.
+                # Loaders stop at the damage, but we store the bytes so that they can be recovered.
                 with file.path.open("rb") as source:
                     source.seek(start)
                     data = source.read(min(stop - start, events.CHUNK_SIZE))
@@ -55,7 +55,7 @@ class Mirror:
             self._cuts = {cut for cut in self._cuts if cut > self._copy.size}
 
     def _start_over(self, file: LocalFile) -> None:
-        """The file was replaced by another of the same name."""
+        """Drop the stored parts, because the file was replaced by another of the same name."""
         for cut in self._noted_cuts(file):
             self._store.delete(files.part_key(self._key, cut))
         with contextlib.suppress(OSError):
@@ -64,7 +64,7 @@ class Mirror:
         self._copy = GrowingFile(self._store, self._key)
 
     def _notes(self, file: LocalFile) -> pathlib.Path:
-        """Where a file's cuts are noted, so that a later process replaces its parts and repeats no record."""
+        """The file that lists where parts begin, so that a later process cuts at the same offsets."""
         identity = xxhash.xxh3_64_hexdigest(ascii(file.path.name).encode() + self._head)
         return file.path.with_name(f"{files.PRIVATE_PREFIX}cuts-{identity}")
 

@@ -22,7 +22,7 @@ class EventSequence:
     """Records in the order that loaders must meet them, the restart marker first."""
 
     def __init__(self, store: ObjectStore, folder: str, *, attempt: int, rank: int, first_step: int) -> None:
-        # Loaders read files by name, so the attempt decides the order, and no machine's clock does.
+        # Loaders read files in name order. The attempt comes first in the name, because clocks differ.
         self._name = f"events.out.tfevents.attempt-{attempt:06d}.rank-{rank}.{time.time_ns()}"
         self._file = GrowingFile(store, f"{folder}/{self._name}")
         self._open = bytearray(events.header())
@@ -39,7 +39,7 @@ class EventSequence:
 
     def add(self, record: bytes, step: int, tags: Iterable[str]) -> None:
         if step < self._first_step:
-            # The marker does not reach this far back: steps that count from 0, or count epochs.
+            # The restart marker does not hide these earlier steps, so each tag hides its own old points.
             known = len(self._tags_seen)
             self._tags_seen.update(tags)
             if len(self._tags_seen) > known:

@@ -28,7 +28,7 @@ _TOP = pathlib.Path()
 _UNSENT = f"{files.PRIVATE_PREFIX}unsent"
 _LARGEST_STEP = 2**63 - 2
 
-# To resume after it hides nothing, until a tag is written again at an earlier step.
+# Resuming after this step hides no points, until a tag is written again at an earlier step.
 UNKNOWN_STEP = _LARGEST_STEP
 
 
@@ -52,7 +52,7 @@ class _ResumePoint(NamedTuple):
 
 
 def bucket_sync_interval(age: float) -> float:
-    """Seconds between background syncs. Each adds an object, so they thin out as an attempt ages."""
+    """Seconds between background syncs. Each adds an object, so the interval grows with the attempt's age."""
     return min(max(age / 20, 5.0), 600.0)
 
 
@@ -217,7 +217,7 @@ class EventSession:
                 for baseline in self._baselines.values():
                     self._write_row(baseline)
         if row.steps_completed == 0 and self._resume.step not in (None, -1, 0, UNKNOWN_STEP):
-            # Written again, a baseline would hide its tag's later points. It counts after starting over.
+            # Writing step 0 again would hide the tag's later points. Hold it in case the script starts over.
             self._baselines[group, frozenset(row.metrics)] = row
         else:
             self._write_row(row)
@@ -272,7 +272,7 @@ class EventSession:
         return renamed if renamed != target else f"rank-{self._rank}" / target
 
     def _store_all(self, plan: list[tuple[LocalFile, pathlib.Path]], *, skip_growing: bool = False) -> None:
-        """`skip_growing` leaves for later the files that must be sent whole and may still be growing."""
+        """`skip_growing` leaves out recently changed files that would have to be sent whole."""
         self._last_sync = time.monotonic()
         for sequence in self._sequences.values():
             sequence.store_backlog()

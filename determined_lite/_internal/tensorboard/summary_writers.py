@@ -1,4 +1,4 @@
-"""Catching up with the user's `SummaryWriter`s, which write from threads of their own."""
+"""Waiting for the user's `SummaryWriter`s, which write from threads of their own."""
 
 import os
 import pathlib
@@ -9,7 +9,7 @@ _TIMEOUT = 2.0
 
 
 def wait_for_queued_events(folder: pathlib.Path) -> None:
-    """Give writers under `folder` the moment they need to write what the script has handed them.
+    """Wait briefly for the writers under `folder` to write their queued events.
 
     Few scripts flush before a checkpoint, or close their writer inside the `with` block. There is
     no public list of writers, so one that we do not recognise is simply not waited for.

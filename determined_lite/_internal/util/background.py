@@ -1,4 +1,4 @@
-"""The one kind of thread that we run behind a training loop."""
+"""A background thread that repeats a task."""
 
 import logging
 import threading
@@ -10,8 +10,8 @@ logger = logging.getLogger(__name__)
 class Periodic:
     """Calls `task` every `interval` seconds, and sooner after `wake()`.
 
-    A failure is logged once for each unbroken series and the task is tried again, so whoever
-    needs the outcome calls the task itself at the points that matter.
+    The first of several failures in a row is logged, and the task runs again at the next interval.
+    Errors are never raised, so code that needs the task to succeed must also call it directly.
     """
 
     def __init__(

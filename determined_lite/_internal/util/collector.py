@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A few short-lived objects for each tensor would set off slow, full garbage collections."""
+    """Pause the collector, since the objects made for each tensor would trigger slow, full collections."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -11,7 +11,7 @@ _SHORTEST_SECRET = 8  # Hiding every "1" or "true" would only garble the output.
 
 
 def secrets_given(command: Sequence[str], environment: Mapping[str, str], storage: str | None) -> list[str]:
-    """Longest first, since one can hold another."""
+    """The secrets, longest first, since one can contain another."""
     pairs = list(zip(command, mask_arguments(command), strict=True))
     pairs += [(value, mask(value, name)) for name, value in environment.items()]
     for location in (storage, environment.get("DET_LITE_STORAGE")):
@@ -30,7 +30,7 @@ class StreamMasker:
         self._undecided = b""
 
     def feed(self, data: bytes) -> bytes:
-        """An end that could begin a secret is held back until more comes, or b"" says that nothing will."""
+        """Return the masked data. A possible start of a secret is held back. Pass b"" at the end."""
         text = self._undecided + data
         cut = self._safe_length(text) if data else len(text)
         text, self._undecided = text[:cut], text[cut:]

@@ -40,7 +40,7 @@ class _Rates:
         self._totals, self._time = read(), time.monotonic()
 
     def sample(self) -> None:
-        """The totals miss nothing between two reports."""
+        """Nothing to do, because the totals are read at each report."""
 
     def take(self) -> Readings:
         before, began = self._totals, self._time
@@ -58,7 +58,7 @@ class _CpuShare(_Rates):
 
 
 def _cpu_seconds() -> Readings:
-    # Not cpu_percent(): its baseline can be shared with the script's own calls.
+    # cpu_percent() is avoided, because the script's own calls would reset its baseline.
     times = psutil.cpu_times()._asdict()
     idle = times["idle"] + times.get("iowait", 0)
     counted_twice = times.get("guest", 0) + times.get("guest_nice", 0)

@@ -1,4 +1,4 @@
-"""HTTP to the master: its certificate, its errors, and a way to cut a request short."""
+"""HTTP to the master: its certificate, its errors, and interrupting a request."""
 
 import contextlib
 import json
@@ -30,11 +30,11 @@ _LONGEST_MESSAGE = 500
 
 
 class Untrusted(errors.MasterNotFoundException):
-    """Trying again would not make the certificate any better."""
+    """The master's certificate failed verification. This is not retried."""
 
 
 class Throttled(errors.APIException):
-    """The master said how long to stay away."""
+    """The master answered with a Retry-After of `seconds`."""
 
     seconds = 0.0
 
@@ -46,7 +46,7 @@ class _Adapter(requests.adapters.HTTPAdapter):
         self.connections: list[weakref.ref[Any]] = []
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """The one place where every release of requests shows us the connection pool."""
+        """Overridden because it is the only method that gets the pool in every release of requests."""
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
         if url.startswith("https:"):
             conn.conn_kw.update(self._tls_settings)
@@ -72,7 +72,7 @@ class Transport:
             )
         self._verifies = (info.master_cert_file or "").lower() != "noverify"
         self._tls_settings = _tls_settings(info) if self._verifies and self.url.startswith("https:") else {}
-        if not self._verifies:  # the cluster's administrator chose this, so every request need not say so
+        if not self._verifies:  # The cluster's administrator chose this, so do not warn at each request.
             warnings.filterwarnings(
                 "ignore",
                 rf".*'{_host_pattern(self.url)}'",
@@ -93,7 +93,7 @@ class Transport:
         http.headers[TOKEN_HEADER] = f"Bearer {self._token}"
 
     def send(self, method: str, path: str, body: object, read_seconds: float) -> dict[str, Any]:
-        if os.getpid() != self._pid:  # a forked child must not speak on its parent's sockets
+        if os.getpid() != self._pid:  # A forked child must not use its parent's sockets.
             self._connect()
         request = f"{method} /api/v1{path.partition('?')[0]}"
         try:
@@ -146,7 +146,7 @@ class Transport:
         return errors.APIException(said, status)
 
     def _shown(self, text: str) -> str:
-        """A proxy's error page may quote our headers."""
+        """Hide the token, because a proxy's error page may quote our headers."""
         masked = secrets.mask_text(text.replace(self._token, secrets.MASK))
         return " ".join(masked.split())[:_LONGEST_MESSAGE]
 
@@ -155,7 +155,7 @@ class Transport:
         for reference in self._adapter.connections:
             if isinstance(sock := getattr(reference(), "sock", None), socket.socket):
                 with contextlib.suppress(OSError):
-                    # Beneath any TLS layer, whose state belongs to the thread that is reading.
+                    # Shut down the raw socket, because only the reading thread may touch the TLS state.
                     socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Comet."""
+"""The hook for Comet."""
 
 import os
 from typing import ClassVar

@@ -26,7 +26,7 @@ class Client:
     ) -> None:
         folder = self._sidecar.folder
         assert folder is not None
-        # What Comet gathers by itself would describe this process, not the trainer.
+        # Automatic logging is off, because it would describe this process and not the trainer.
         settings = comet_ml.ExperimentConfig(
             name=name,
             offline_directory=str(folder / client_process.OUTPUT),

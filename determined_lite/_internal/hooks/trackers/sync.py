@@ -24,14 +24,14 @@ logger = logging.getLogger(__name__)
 
 
 class Upload(NamedTuple):
-    """One attempt's share of a tracker's run, which is not known to have reached the service."""
+    """One attempt's part of a W&B or Comet run that may not have reached the service yet."""
 
     run: str
     attempt: int
     tracker: str
     id: str
     folder: str | None  # None: inside the storage, wherever this machine mounts that
-    suffix: str = ""  # if a removed run, or one in another storage, had this id and attempt before
+    suffix: str = ""  # set if another run has already used this id and attempt number
 
     @property
     def key(self) -> str:
@@ -67,7 +67,7 @@ def remove(store: ObjectStore, upload: Upload) -> None:
 
 
 def upload_pending(store: ObjectStore, run: str | None = None) -> Iterator[Result]:
-    """One pass. An attempt that cannot go holds back the later ones of its tracker run, and no others."""
+    """Try each upload once. One that fails delays only the later attempts of the same tracker run."""
     held_back: set[tuple[str, str]] = set()
     for upload in _pending(store):
         if run not in (None, upload.run):
@@ -95,7 +95,7 @@ def _pending(store: ObjectStore) -> list[Upload]:
                     found.append((float(document["time"]), Upload(**document["upload"])))
         except errors.RecordCorrupt as error:
             logger.warning("Leaving out an upload: %s", error)
-    # Machines' clocks order the runs, but never the attempts of one run.
+    # Runs are ordered by start time. Attempts are ordered by number, because clocks differ.
     found.sort()
     first = {upload.id: started for started, upload in reversed(found)}
     return sorted((upload for _, upload in found), key=lambda upload: (first[upload.id], upload.attempt))
@@ -113,9 +113,7 @@ def _sync_one(store: ObjectStore, upload: Upload) -> Result | None:
     with _locked(folder) as lock:
         if lock is None:
             return Result(upload, "waiting", "another det-lite sync is uploading it")
-        is_finished = (
-            folder / client_process.FINISHED
-        ).exists()  # read first: a client is online before that
+        is_finished = (folder / client_process.FINISHED).exists()  # Read first: ONLINE is written earlier.
         if (folder / client_process.UPLOADED).exists() or (folder / client_process.ONLINE).exists():
             remove(store, upload)
             return None
@@ -141,7 +139,7 @@ def _locked(folder: pathlib.Path) -> Iterator[int | None]:
 
 
 def _may_still_be_written(store: ObjectStore, upload: Upload, folder: pathlib.Path) -> bool:
-    """W&B marks a live attempt as uploaded, and would never take the rest of it."""
+    """Such an attempt must wait, because W&B would mark it as uploaded and ignore the rest."""
     log = RunLog(store, upload.run)
     attempts = log.state.attempts[upload.attempt - 1 : upload.attempt]
     if any(heartbeat.attempt_state(log, attempt) == "running" for attempt in attempts):

@@ -83,7 +83,7 @@ class Tracker(Hook, abc.ABC):
         self._client = ClientProcess(self._tracker, self._folder, offline=self._mode == "offline")
 
     def _new_folder(self, tracker_id: str) -> tuple[pathlib.Path, sync.Upload]:
-        """Never a used one, whose marks would pass this attempt off as uploaded."""
+        """A folder is never reused, because its marker files would make this attempt look uploaded."""
         base = self._setting("dir")
         upload = sync.Upload(self.run.name, self.run.attempt, self._tracker, tracker_id, None)
         while True:
@@ -126,7 +126,7 @@ class Tracker(Hook, abc.ABC):
         self._note_upload()
 
     def _note_upload(self) -> None:
-        """Without the note `det-lite sync` finds nothing, so it is tried again until storage takes it."""
+        """`det-lite sync` finds attempts by this note, so writing it is repeated until it succeeds."""
         if self._client is not None and self._started and self._journal and not self._noted:
             sync.add(self._log.store, self._upload)
             self._noted = True

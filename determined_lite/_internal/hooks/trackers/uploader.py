@@ -53,7 +53,7 @@ def _main(tracker: str, folder: pathlib.Path) -> None:
 
 
 def _rebuild(tracker: str, folder: pathlib.Path) -> None:
-    """A client that was killed leaves files that are empty or cut short. The journal has it all."""
+    """Replay the journal, because a client that was killed leaves empty or truncated files."""
     shutil.rmtree(folder / OUTPUT, ignore_errors=True)
     with open(folder / JOURNAL, "rb") as journal:
         output = _execute(
@@ -64,7 +64,7 @@ def _rebuild(tracker: str, folder: pathlib.Path) -> None:
 
 
 def _upload_wandb(output: pathlib.Path) -> None:
-    """Its exit status says nothing, so W&B's marker decides."""
+    """Success is read from W&B's marker file, because its exit status does not show failures."""
     for log in _some(output, "wandb/offline-run-*/run-*.wandb"):
         marker = log.with_name(f"{log.name}.synced")
         if not marker.exists():

@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""The hook for Weights & Biases."""
 
 import os
 from typing import ClassVar

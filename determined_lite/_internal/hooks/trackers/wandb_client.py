@@ -26,7 +26,7 @@ class Client:
         self._sidecar = sidecar
         self._folder = sidecar.folder
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=_ROWS_KEPT)
-        # W&B's own step counts a run's rows, but tells the count only once a row has been added.
+        # The number of rows in the W&B run. W&B reveals it only after we have logged one.
         self._rows: int | None = None
 
     def start(
@@ -58,7 +58,7 @@ class Client:
         if self._rows is not None:
             self._rows += 1
         else:
-            with contextlib.suppress(Exception):  # a lost service is dealt with at the next call
+            with contextlib.suppress(Exception):  # The next call reconnects if the service has gone.
                 self._rows = self._run.step
 
     def finish(self, outcome: str) -> None:
@@ -82,7 +82,7 @@ class Client:
             settings=settings,
         )
         self._send_config()
-        # W&B drops what is logged below its highest `step=`, as is normal after a resume.
+        # We use our own axis, because W&B drops rows below its highest `step=`, and a resume logs such rows.
         self._run.define_metric(_AXIS)
         self._run.define_metric("*", step_metric=_AXIS)
 
@@ -90,7 +90,7 @@ class Client:
         self._run.config.update(self._config, allow_val_change=True)  # type: ignore[no-untyped-call]
 
     def _call_or_reconnect(self, call: Callable[[], object]) -> None:
-        """W&B's own background process ends on Slurm's SIGTERM, before the last save and its rows.
+        """Restart W&B's background process if needed: Slurm's SIGTERM ends it before the last rows.
 
         Offline, `det-lite sync` makes the files again from the journal.
         """

@@ -288,7 +288,7 @@ class BucketStore(ObjectStore, Generic[Connection]):
         self.delete_name(self.name_of(key))
 
     def is_safe_in_url(self, name: str) -> bool:
-        # On its way, a URL with such a part can be shortened to that of another object.
+        # HTTP clients and proxies resolve these parts, which would address another object.
         return not {".", ".."} & {*name.split("/")}
 
     def delete_name(self, name: str) -> None:

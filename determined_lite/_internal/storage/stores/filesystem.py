@@ -229,7 +229,7 @@ class FilesystemStore(ObjectStore):
 
     def list_unfinished(self, prefix: str) -> Iterator[UnfinishedWrite]:
         for folder, folders, names in os.walk(self.local_path(prefix)):
-            # Emptying a claim would tell its writer that it had won.
+            # Skip claim folders: a writer whose file is removed from one concludes that it has won.
             folders[:] = [name for name in folders if not name.startswith(TEMPORARY_PREFIX)]
             for path in (pathlib.Path(folder, name) for name in names if name.startswith(TEMPORARY_PREFIX)):
                 with explained("read", path), contextlib.suppress(FileNotFoundError):

@@ -125,7 +125,7 @@ class GCSStore(BucketStore[GCSConnection]):
         if "bucket does not exist" in str(error):
             return Failure.NO_BUCKET
         if not self.connection.bucket_exists:
-            # Both get a 404. Listing tells them apart, and needs no permission on the bucket itself.
+            # A missing object and bucket both give 404. A listing tells them apart with few permissions.
             next(self._pages(f"{self.name_of('.probe')}/", shallow=True))
         return Failure.NO_OBJECT
 
@@ -235,7 +235,7 @@ def _check(response: requests.Response) -> None:
 
 
 class _Composite(PartedUpload):
-    """Parts are hidden objects beside the final one, so deleting their folder takes them too."""
+    """Parts are hidden objects beside the final one, so deleting the folder removes them too."""
 
     def __init__(self, store: GCSStore, name: str) -> None:
         self._store = store

@@ -131,7 +131,7 @@ class S3Connection:
         return reply
 
     def _note_miss(self, reply: Reply | None) -> None:
-        """boto3 succeeded where the direct client did not, so this server may need more than it does."""
+        """boto3 succeeded where the direct client failed, so this server may need boto3."""
         self._unanswered += 1
         if reply is not None or self._unanswered > _MAX_UNANSWERED:
             self._direct = None
@@ -179,7 +179,7 @@ class S3Connection:
 
 
 def _raise_if_definite(method: str, reply: Reply) -> None:
-    """Raise as boto3 would for the answers that asking again through it could not improve on."""
+    """Raise boto3's error for a reply that would be the same if boto3 sent the request."""
     if reply.status == 404 and b"<Code>NoSuchKey</Code>" in reply.body:
         code = "NoSuchKey"
     elif reply.status in (412, 416) or failure_for_status(reply.status) is Failure.TRANSIENT:

@@ -1,7 +1,7 @@
 """Signed requests for object data, at a small fraction of botocore's processor time.
 
-This is a shortcut beside boto3 and decides nothing: it copies the address and region of a request that
-boto3 made, and whatever it cannot do is left to boto3.
+The client copies its address and region from a request that boto3 made. Any request that it cannot
+complete is sent through boto3 instead.
 """
 
 import collections
@@ -23,7 +23,7 @@ from determined_lite._internal.storage.store import Pieces
 from determined_lite._internal.storage.stores.bucket import CONNECT_TIMEOUT, READ_TIMEOUT
 
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=([^/]+)/\d+/([^/]+)/s3/aws4_request")
-# Servers hang up on idle connections, and some networks drop them without a word.
+# Servers close idle connections, and some networks drop them silently.
 _IDLE_SECONDS = 15
 
 
@@ -46,7 +46,7 @@ class DirectClient:
 
     @classmethod
     def imitating(cls, url: str, authorization: str, credentials: Any) -> "DirectClient | None":
-        """A client that does as boto3 did for a request to the bucket, if that was a plain one."""
+        """A client with the address and region of boto3's request. None with a proxy or other signing."""
         scope = _SCOPE.match(authorization)
         if not scope or credentials is None or scope[1] != credentials.get_frozen_credentials().access_key:
             return None
@@ -111,7 +111,7 @@ class DirectClient:
         )
         signature = f"AWS4{credentials.secret_key}".encode()
         for step in [*scope, text]:
-            # Not hmac.digest(), which gives up the interpreter lock for each of these tiny inputs.
+            # hmac.digest() would release the GIL for each of these tiny inputs, which is slower.
             signature = hmac.new(signature, step.encode(), "sha256").digest()
         headers["authorization"] = (
             f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{'/'.join(scope)}, "

@@ -1,4 +1,4 @@
-"""Finding the files of a local folder, and making the folder stand on its own."""
+"""Finding the files of a local folder, and replacing its links with copies."""
 
 import os
 import pathlib

@@ -15,7 +15,7 @@ _QUIET_SECONDS = 0.5
 
 
 def _someone_is_watching() -> bool:
-    # A bar from a background save would run through the training loop's own output.
+    # A bar from a background save would mix with the training loop's output.
     if threading.current_thread() is not threading.main_thread():
         return False
     try:

@@ -1,4 +1,4 @@
-"""Storing a checkpoint's files, in parallel, and learning their digests on the way."""
+"""Storing a checkpoint's files, in parallel, and computing their digests in the same pass."""
 
 import contextlib
 import functools
@@ -100,7 +100,7 @@ def _written(
         yield chunk
         progress.advance(len(chunk))
         if end - start >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written so far, which leaves the final fsync little to do.
+            # This starts writeback early, which shortens the final fsync.
             with contextlib.suppress(OSError):
                 os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
             start = end
