@@ -1,4 +1,4 @@
-"""`DistributedContext`: a rank's place in its job, and small collectives between ranks."""
+"""`DistributedContext`: a rank's position in its job, and small collectives between ranks."""
 
 import dataclasses
 import json
@@ -13,10 +13,10 @@ T = TypeVar("T")
 
 
 class DistributedContext:
-    """This process's place among the ranks of a job, and collectives for Python objects.
+    """This process's position among the ranks of a job, and collectives for Python objects.
 
     `core.init()` makes one by itself under torchrun and srun. With several ranks the constructor
-    returns once all of them have called it, and needs torch.
+    returns once all of them have called it.
 
     Every rank makes the same collective calls in the same order, and each call waits for all of them.
     If ranks make different calls they raise `CollectiveMismatch`; if one has failed or left, `RankFailed`.
@@ -27,9 +27,9 @@ class DistributedContext:
         cross_rank, cross_size: This machine's number, and how many there are.
         chief_ip: The chief's address, for several machines. The default is `DET_CHIEF_IP`, then
             `MASTER_ADDR`, then the first node of the Slurm step.
-        pub_port, pull_port: The chief's ports, for several machines when no launcher provides any.
-        port_offset: Added to both ports. It tells apart jobs that nothing else does.
-        force_tcp: Accepted for Determined's scripts. Collectives always use TCP.
+        pull_port: The chief's port, for several machines when no launcher provides one.
+        port_offset: Added to `pull_port`. It tells apart jobs that nothing else does.
+        pub_port, force_tcp: Accepted for Determined's scripts, and ignored.
     """
 
     def __init__(
@@ -54,9 +54,9 @@ class DistributedContext:
         self.cross_rank, self.cross_size = layout.cross_rank, layout.cross_size
         self._groups = ProcessGroups()
         if size > 1:
-            from determined_lite._internal.ranks.connected import connect
+            from determined_lite._internal.ranks.connected import ConnectedGroups
 
-            self._groups = connect(layout, chief_ip, pub_port + port_offset, pull_port + port_offset)
+            self._groups = ConnectedGroups(layout, chief_ip, pull_port + port_offset)
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":

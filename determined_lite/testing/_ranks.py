@@ -47,7 +47,7 @@ def free_port() -> int:
 
 
 def launcher_environment(rank: int, size: int, machines: int, port: int) -> dict[str, object]:
-    """The variables of a torchrun-like launcher, with ranks spread evenly over pretended machines."""
+    """The variables of a torchrun-like launcher, with ranks spread evenly over simulated machines."""
     local_size = size // machines
     return {
         "RANK": rank,
@@ -71,7 +71,7 @@ class Ranks:
     Args:
         function: One that is defined at the top of a module.
         machines: How many machines the ranks pretend to be spread over.
-        env: Variables to lay over this process's and the launcher's, or a function from a rank to
+        env: Variables that override this process's and the launcher's, or a function from a rank to
             those. None removes a variable.
     """
 

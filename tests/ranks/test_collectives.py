@@ -2,8 +2,10 @@ import concurrent.futures
 import contextlib
 import gc
 import hashlib
+import importlib
 import os
 import resource
+import sys
 import threading
 
 import pytest
@@ -60,25 +62,40 @@ def test_local_order_follows_local_rank():
 
 
 def payload(rank):
-    return hashlib.sha256(bytes([rank])).digest() * 300_000 + b"end"  # above the store's 8 MB limit
+    return hashlib.sha256(bytes([rank])).digest() * 300_000 + b"end"  # more than a socket buffer
 
 
 def large_payloads(rank, size):
     with contextlib.closing(detect()) as ranks:
         everyones = [payload(each) for each in range(size)]
-        keys = ranks._groups._circles[0].mailbox._writer.num_keys
-        before = ranks.allgather(keys())[0]
         assert ranks.gather(payload(rank)) == (None if rank else everyones)
         assert ranks.allgather(payload(rank)) == everyones
-        ranks.allgather(None)
-        left_in_store = ranks.allgather(keys())[0] - before
+        for length in range(2**17 - 24, 2**17):  # One of these pickles to exactly one frame.
+            assert ranks.broadcast(bytes(length)) == bytes(length)
         # The chief closes at once, while the others are still reading.
-        return left_in_store, ranks.broadcast(payload(rank)) == everyones[0]
+        return ranks.broadcast(payload(rank)) == everyones[0]
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_large_payloads_arrive_and_leave_the_store(size):
-    assert run_ranks(large_payloads, size, size) == [(0, True)] * size
+def test_large_payloads_arrive(size):
+    assert run_ranks(large_payloads, size, size) == [True] * size
+
+
+def without_torch(rank, storage):
+    for name in [name for name in sys.modules if name.startswith(("torch", "determined_lite"))]:
+        del sys.modules[name]
+    sys.modules["torch"] = None
+    core = importlib.import_module("determined_lite.core")
+    with core.init(checkpoint_storage=storage, run="job") as ctx:
+        with ctx.checkpoint.store_path({"steps_completed": 1}, shard=True) as (folder, uuid):
+            (folder / f"shard-{rank}").touch()
+        with ctx.checkpoint.restore_path(uuid) as folder:
+            shards = len(list(folder.glob("shard-*")))
+        return shards, ctx.preempt.should_preempt(), ctx.distributed.allgather(rank)
+
+
+def test_several_ranks_need_no_torch(tmp_path):
+    assert run_ranks(without_torch, 4, tmp_path, machines=2) == [(4, False, [0, 1, 2, 3])] * 4
 
 
 def resident_bytes():
@@ -165,7 +182,6 @@ def resources():
 
 
 def many_sessions(rank):
-    detect().close()  # libuv opens a few descriptors once for the whole process
     before = resources()
     for session in range(10):
         with contextlib.closing(detect()) as ranks:
@@ -196,15 +212,15 @@ def test_a_context_that_is_never_closed_ends_quietly():
 
 def stop_notice(rank):
     with contextlib.closing(detect()) as ranks:
-        heard = []
+        received = []
         arrived = threading.Event()
         if rank == 2:
             ranks._groups.announce_stop(7)
         ranks.allgather(None)
-        ranks._groups.on_stop(lambda reason: (heard.append(reason), arrived.set()))
+        ranks._groups.on_stop(lambda reason: (received.append(reason), arrived.set()))
         assert arrived.wait(30)
         ranks.allgather(None)
-        return heard
+        return received
 
 
 def test_a_stop_notice_reaches_every_rank_even_one_that_listens_late():

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import ctypes
 import os
@@ -85,13 +86,13 @@ def test_an_uncaught_error_reaches_the_others_without_a_close():
 
 def listens_for_failure(rank):
     with session() as ranks:
-        heard = queue.SimpleQueue()
-        ranks._groups.on_failure(heard.put)
+        received = queue.SimpleQueue()
+        ranks._groups.on_failure(received.put)
         print("listening")
-        return str(heard.get(timeout=60))
+        return str(received.get(timeout=60))
 
 
-def test_ranks_outside_any_collective_hear_of_a_death():
+def test_ranks_outside_any_collective_learn_of_a_death():
     with Ranks(listens_for_failure, 3) as job:
         for rank in range(3):
             job.wait_for("listening", rank)
@@ -180,10 +181,10 @@ def test_ctrl_c_interrupts_a_wait_and_fails_the_others(tmp_path):
         assert_others_failed(job.wait(), 1, "Rank 1 failed with KeyboardInterrupt")
 
 
-def under_a_rain_of_signals(rank):
+def under_frequent_signals(rank):
     with session() as ranks:
         signal.signal(signal.SIGALRM, lambda *_: None)
-        # With the main thread deaf, the signals land on the threads that wait inside torch.
+        # Where the main thread blocks the signal, it interrupts the watcher thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM] if rank else [])
         signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
         right = all(ranks.allgather(step) == [step] * 3 for step in range(300))
@@ -193,18 +194,52 @@ def under_a_rain_of_signals(rank):
 
 
 def test_signals_do_not_break_collectives():
-    assert run_ranks(under_a_rain_of_signals, 3) == [True] * 3
+    assert run_ranks(under_frequent_signals, 3) == [True] * 3
 
 
-def holds_the_gil(rank):
+def holds_the_gil(rank, busy):
     with session() as ranks:
-        if rank == 1:
-            ctypes.PyDLL(None).sleep(2)
-        return ranks.allgather(rank)
+        if rank == busy:
+            ctypes.PyDLL(None).sleep(3)
+        # This fills the busy rank's socket buffer, which a TCP user timeout would take for a dead peer.
+        return [len(part) for part in ranks.allgather(bytes(20_000_000))]
 
 
-def test_a_rank_that_holds_the_gil_is_not_taken_for_dead():
-    assert run_ranks(holds_the_gil, 2, machines=2, env={"DET_LITE_NETWORK_TIMEOUT": 1}) == [[0, 1]] * 2
+@pytest.mark.parametrize("busy", [0, 1])
+def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(busy):
+    env = {"DET_LITE_NETWORK_TIMEOUT": 1}
+    assert run_ranks(holds_the_gil, 2, busy, machines=2, env=env) == [[20_000_000] * 2] * 2
+
+
+def sends_to_an_absent_chief(rank, release):
+    with session() as ranks:
+        if rank == 0:
+            wait_until(release.exists)
+        ranks.gather(bytes(20_000_000))
+
+
+def test_ctrl_c_interrupts_a_blocked_send(tmp_path):
+    with Ranks(sends_to_an_absent_chief, 2, tmp_path / "go", env=QUICK_WARNINGS) as job:
+        job.wait_for("in gather() for rank 0.", 0)
+        job.send(1, signal.SIGINT)
+        assert isinstance(job.outcome(1).error, KeyboardInterrupt)
+        (tmp_path / "go").touch()
+        assert_others_failed(job.wait(), 1, "Rank 1 failed with KeyboardInterrupt")
+
+
+def closes_during_a_background_collective(rank):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, contextlib.closing(detect()) as ranks:
+        groups = ranks._groups
+        if rank == 0:
+            return wait_until(lambda: groups._communicators[0].ended)
+        waiting = thread.submit(groups.background.allgather, "save()", None)
+        wait_until(lambda: groups._communicators[0].channels[1].entered)
+    return str(waiting.exception())
+
+
+def test_closing_ends_another_threads_collective():
+    message = run_ranks(closes_during_a_background_collective, 2)[1]
+    assert message == "save() cannot be called after the DistributedContext was closed."
 
 
 def forks_a_child(rank):

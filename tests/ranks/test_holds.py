@@ -98,7 +98,7 @@ def sends_from_threads(rank):
     with contextlib.closing(detect()) as ranks:
         groups, received = ranks._groups, []
         if rank == 0:
-            wait_until(lambda: len(groups._circles[0]._unhandled) == 8)
+            wait_until(lambda: len(groups._communicators[0]._unhandled) == 8)
             groups.on_message(lambda message: received.append(message["number"]))
         else:
             with concurrent.futures.ThreadPoolExecutor(4) as threads:
@@ -115,7 +115,7 @@ def sends_to_a_chief_that_never_listens(rank, ending):
     ranks = detect()
     groups = ranks._groups
     if rank == 0:
-        wait_until(lambda: groups._circles[0]._unhandled)
+        wait_until(lambda: groups._communicators[0]._unhandled)
         if ending == "dies":
             os.kill(os.getpid(), signal.SIGKILL)
         if ending == "fails":

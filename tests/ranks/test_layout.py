@@ -1,10 +1,10 @@
-import subprocess
 import sys
 import types
 
 import pytest
 
-from determined_lite._internal.ranks.settings import Settings
+from determined_lite._internal.ranks.handshake import Settings
+from determined_lite._internal.ranks.rendezvous import choose_rendezvous
 from determined_lite._internal.ranks.waits import name_ranks
 from determined_lite._internal.schedulers.rank_layout import (
     TORCHRUN_NAMES,
@@ -13,6 +13,7 @@ from determined_lite._internal.schedulers.rank_layout import (
     tensorflow_layout,
 )
 from determined_lite.core._distributed import DistributedContext
+from determined_lite.errors import MissingExtra
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 STEP = {
@@ -102,14 +103,8 @@ def test_long_lists_of_ranks_are_shortened():
     assert name_ranks([9, 0, 1, 2, 3, 5, 6]) == "ranks 0-3, 5, 6, 9"
 
 
-def test_one_rank_needs_no_torch_and_several_name_the_extra():
-    script = """
-import sys
-sys.modules["torch"] = None
-from determined_lite.core._distributed import DistributedContext, detect
-print(detect().allgather("alone"))
-DistributedContext(rank=0, size=2, local_rank=0, local_size=2, cross_rank=0, cross_size=1)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "['alone']\n"
-    assert "install determined-lite[torch]" in done.stderr
+def test_only_torchruns_store_needs_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.distributed", None)
+    environment = {"TORCHELASTIC_USE_AGENT_STORE": "True", "RANK": "0", "WORLD_SIZE": "2"}
+    with pytest.raises(MissingExtra, match=r"torchrun needs .* determined-lite\[torch\]"):
+        choose_rendezvous(environment, Layout(0, 2, 0, 2, 0, 1), None, 12376)

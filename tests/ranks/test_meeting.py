@@ -1,8 +1,7 @@
+import concurrent.futures
 import contextlib
-import copy
 import multiprocessing
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -11,10 +10,12 @@ import types
 import pytest
 
 from determined_lite import open_run
+from determined_lite._internal.launch.supervisor import nodes
 from determined_lite._internal.ranks.connection import MessageSigner
 from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
 from determined_lite._internal.schedulers.slurm import first_step_node
 from determined_lite.core._distributed import DistributedContext, detect
+from determined_lite.errors import RankFailed
 from tests.support.processes import Job, wait_until, write_script
 from tests.support.ranks import NO_DNS, Ranks, free_port, rank_outcomes, run_ranks, without_dns_warning
 
@@ -43,7 +44,7 @@ def srun(rank, job):
 
 
 @pytest.mark.parametrize("told_apart_by", ["secret", "MASTER_PORT", "Slurm step"])
-def test_two_jobs_that_start_together_do_not_hear_each_other(tmp_path, told_apart_by):
+def test_two_jobs_that_start_together_stay_apart(tmp_path, told_apart_by):
     port = free_port()
 
     def environment(job):
@@ -74,7 +75,7 @@ def bare(rank, size, machines, options):
 
 
 def spawner(_, release):
-    """A job of its own, with nothing but its family to tell it from another."""
+    """A job of its own, with nothing but its parent process to tell it from another."""
     multiprocessing.current_process().authkey = os.urandom(16)
     with multiprocessing.get_context("fork").Pool(2) as pool:
         chief = pool.apply_async(bare, (0, 2, 1, {}))
@@ -90,7 +91,7 @@ def test_two_spawned_jobs_on_the_default_ports_do_not_collide(tmp_path):
         assert jobs.results() == [True, True]
 
 
-def test_the_bare_constructor_spans_machines_even_if_its_store_port_is_taken():
+def test_the_bare_constructor_spans_machines_and_does_not_use_pub_port():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         options = {"chief_ip": "127.0.0.1", "pub_port": taken.getsockname()[1], "pull_port": free_port()}
         assert [len(found) for found in run_ranks(bare, 2, 2, 2, options, env=NO_LAUNCHER)] == [2, 2]
@@ -190,19 +191,17 @@ class Noticed:
 
 def sends_with_another_key(rank, size):
     with contextlib.closing(detect()) as ranks:
-        circle = ranks._groups._circles[0]
         if rank == 1:
-            mailbox, number = copy.copy(circle.mailbox), circle.channels[0].entered + 1
-            mailbox._seal = MessageSigner("another job")
-            mailbox.send([0], 0, number, "ggather()", pickle.dumps([Noticed(), bytes(size)]))
-        return ranks.gather(rank)
+            ranks._groups._communicators[0].signer = MessageSigner("another job")
+        ranks.gather([Noticed(), bytes(size)])
+        ranks.allgather(None)
 
 
-@pytest.mark.parametrize("size", [0, 100_000])
+@pytest.mark.parametrize("size", [0, 1_000_000])
 def test_a_message_without_the_jobs_key_is_never_unpickled(size):
-    chief, _ = rank_outcomes(sends_with_another_key, 2, size)
-    assert chief.result == [0, 1]
-    assert chief.output == "Ignored a message that was not signed with this job's key.\n"
+    for outcome in rank_outcomes(sends_with_another_key, 2, size):
+        assert "gather() was not signed with this job's key" in str(outcome.error)
+        assert "was unpickled" not in outcome.output
 
 
 def listening_addresses(rank):
@@ -220,8 +219,8 @@ def listening_addresses(rank):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs SO_ACCEPTCONN")
-def test_one_machine_listens_on_loopback_only_whatever_its_address():
-    assert run_ranks(listening_addresses, 2, env={"MASTER_ADDR": "chief.invalid"}) == [["127.0.0.1"], []]
+def test_one_machine_ignores_its_address_and_nothing_listens_after_joining():
+    assert run_ranks(listening_addresses, 2, env={"MASTER_ADDR": "chief.invalid"}) == [[], []]
 
 
 def test_plain_torchrun_restarts_its_workers_on_the_same_store_and_a_file_stops_them(tmp_path):
@@ -272,3 +271,16 @@ def test_plain_torchrun_restarts_its_workers_on_the_same_store_and_a_file_stops_
     assert run.state == "preempted"
     output = without_dns_warning(job.output)
     assert output[output.index("result") :] == "result [('1', 0), ('1', 1)]\n" * 2
+
+
+def test_node_0_keeps_waiting_after_it_refuses_a_machine():
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        peers = nodes.Peers(nodes.Cluster(2, 0, "127.0.0.1", 0), "secret")
+        gathered = thread.submit(peers.gather, print, print, lambda: False)
+        with pytest.raises(RankFailed, match="Node 1 expects 3 nodes, but node 0 expects 2"):
+            nodes.join(nodes.Cluster(3, 1, "127.0.0.1", peers.port), "secret", lambda: False)
+        connection = nodes.join(nodes.Cluster(2, 1, "127.0.0.1", peers.port), "secret", lambda: False)
+        gathered.result()
+        thread.submit(peers.dismiss, 7)
+        with contextlib.closing(connection):
+            assert connection.receive() == {"leave": 7}

@@ -8,7 +8,7 @@ from determined_lite._internal.ranks.group import Group
 
 T = TypeVar("T")
 
-# These mean the same on the rank that hears of them.
+# These keep their type on other ranks, because callers handle them by type.
 _SHARED_ERRORS = (
     errors.CheckpointCorrupt,
     errors.StateMismatch,
@@ -21,7 +21,7 @@ _SHARED_ERRORS = (
 def run_and_allgather(group: Group, call: str, work: Callable[[], T]) -> list[T]:
     """Every rank's result of `work`. If it raises on any rank all raise, so none is left waiting.
 
-    Damage outranks other errors, because all ranks must then turn to the same older checkpoint.
+    `CheckpointCorrupt` is raised first, because all ranks must then fall back to the same older checkpoint.
     """
     try:
         result = work()
@@ -44,7 +44,7 @@ def run_on_all(group: Group, call: str, work: Callable[[], T]) -> T:
 
 
 def _for_others(error: Exception, rank: int) -> Exception:
-    """A stand-in, since not every exception can be pickled."""
+    """A replacement for `error`, which may not be picklable."""
     for kind in _SHARED_ERRORS:
         if isinstance(error, kind):
             return kind(f"On rank {rank}: {error}")

@@ -1,24 +1,32 @@
 """Collectives as rounds of messages: from every rank to the chief, and back."""
 
+import functools
 import pickle
-import queue
+import select
+import struct
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from determined_lite._internal.ranks.communicator import Channel, Communicator
+from determined_lite._internal.ranks.connection import BadSignature, Connection
 from determined_lite._internal.ranks.group import Group
-from determined_lite._internal.ranks.mailbox import Message
 from determined_lite._internal.ranks.waits import describe_mismatch
 from determined_lite._internal.util.secrets import mask_text
 from determined_lite.errors import CollectiveMismatch, RankFailed
 
 T = TypeVar("T")
-Combine = Callable[[list[bytes]], bytes]
+Payload = bytes | bytearray
+Combine = Callable[[list[Payload]], Payload]
 
 _LONGEST_ERROR = 4000
-_TICK = 0.25
+_TICK = 0.1
+_FIRST_REPORT = 0.25
+_HEADER = struct.Struct("!?H")  # whether this is the payload's last frame, and the length of the label
+# Large payloads are split, so that the receiver verifies one frame while the sender signs the next.
+_CHUNK_SIZE = 1 << 17
+_FITS_ANY_SOCKET_BUFFER = 2048
 
 
 def describe_error(rank: int, error: BaseException) -> RankFailed:
@@ -26,25 +34,27 @@ def describe_error(rank: int, error: BaseException) -> RankFailed:
     return RankFailed(f"Rank {rank} failed with {text}")
 
 
-class StoreGroup(Group):
-    """Every call waits for every rank, even a broadcast: no mismatch goes unseen, and no queue grows.
+class SocketGroup(Group):
+    """Every call waits for every rank, even a broadcast, so every mismatch is detected and no queue grows.
 
-    A round is 2(n - 1) messages. Two ranks simply swap theirs, which halves the wait.
+    A round is 2(n - 1) messages. Two ranks exchange their parts directly, which halves the latency.
     """
 
-    def __init__(self, circle: Communicator, channel: Channel, on_wait: Callable[[str, float], None]) -> None:
+    def __init__(
+        self, communicator: Communicator, channel: Channel, on_wait: Callable[[str, float], None]
+    ) -> None:
         """`on_wait(call, seconds)` is called soon after a wait turns long, then at each warning interval."""
-        self.rank, self.size = circle.position, len(circle.members)
-        self._circle = circle
+        self.rank, self.size = communicator.position, len(communicator.members)
+        self._communicator = communicator
         self._channel = channel
-        self._mailbox = circle.mailbox
         self._on_wait = on_wait
-        self._chunks_left = 0  # of the chief's last answer, which others may still be reading
+        self._label = ""  # of the round in progress
+        self._started = self._next_report = 0.0
 
     def gather(self, call: str, value: T) -> list[T] | None:
-        received: list[bytes] = []
+        received: list[Payload] = []
 
-        def keep(parts: list[bytes]) -> bytes:
+        def keep(parts: list[Payload]) -> bytes:
             received.extend(parts[1:])
             return b""
 
@@ -68,8 +78,7 @@ class StoreGroup(Group):
             if error is not None:
                 raise error
             return cast(T, result)
-        if self._circle.ended:
-            self._circle.check(self._channel, self._channel.entered + 1, call)
+        self._communicator.check(call)
         try:
             result = work()
             outcome = _dumps((result, None))
@@ -83,101 +92,142 @@ class StoreGroup(Group):
         try:
             return cast(Exception, pickle.loads(_dumps(error)))
         except Exception:
-            return describe_error(self._circle.members[0], error)
+            return describe_error(self._communicator.members[0], error)
 
-    def _round(self, label: str, part: bytes, combine: Combine) -> bytes:
-        """`label` is a letter for the kind of collective, then the user's call."""
-        circle, channel = self._circle, self._channel
-        if channel.busy and not circle.ended:
+    def _round(self, label: str, part: bytes, combine: Combine) -> Payload:
+        """`label` is one character for the kind of collective, then the user's call."""
+        communicator, channel = self._communicator, self._channel
+        communicator.check(label[1:])
+        if self._label:
             raise RuntimeError(f"{label[1:]} was called during another collective. Use one thread for them.")
         try:
-            channel.busy = True  # before the check, so that the mailbox cannot be closed under us
-            while circle.ended:
-                circle.check(channel, channel.entered + 1, label[1:])
-                time.sleep(0.01)
+            self._label, self._started = label, time.monotonic()
+            self._next_report = min(_FIRST_REPORT, communicator.settings.warning_interval / 2)
             channel.entered += 1
-            answer = self._exchange(label, part, combine)
+            answer = self._exchange(part, combine)
             channel.completed = channel.entered
             return answer
         except BaseException as error:
-            if circle.ended and isinstance(error, RankFailed | CollectiveMismatch):
-                raise
-            if isinstance(error, RuntimeError | AttributeError):
-                self._await_reason(label[1:])
-            # Whatever interrupted the round, this rank is now out of step for good.
-            circle.fail(describe_error(circle.members[self.rank], error))
+            if communicator.refusal and isinstance(error, OSError | ValueError):
+                communicator.check(label[1:])  # `close` has closed the sockets during the round.
+            if not (communicator.ended and isinstance(error, RankFailed | CollectiveMismatch)):
+                # An interrupted round leaves this rank out of step with the others.
+                communicator.fail(describe_error(communicator.members[self.rank], error))
             raise
         finally:
-            channel.busy = False
+            self._label = ""
 
-    def _await_reason(self, call: str) -> None:
-        """A call to the store broke. If a rank's death is behind that, report the death."""
-        for _ in range(20):
-            try:
-                self._circle.check(self._channel, self._channel.assured + 1, call)
-            except RuntimeError as reason:
-                raise reason from None
-            time.sleep(0.05)
-
-    def _exchange(self, label: str, part: bytes, combine: Combine) -> bytes:
-        mailbox, index, number = self._mailbox, self._channel.index, self._channel.entered
-        if self.size == 2:
-            mailbox.send((1 - self.rank,), index, number, label, part)
-            other = self._consume(self._collect(label, 1)[0])
-            return combine([other, part] if self.rank else [part, other])
+    def _exchange(self, part: bytes, combine: Combine) -> Payload:
         if self.rank:
-            mailbox.send((0,), index, number, label, part)
-            return mailbox.payload_of(index, self._collect(label, 1)[0])
-        arrived = self._collect(label, self.size - 1)
-        mailbox.discard(index, 0, number - 1, self._chunks_left)
-        answer = combine([part, *map(self._consume, sorted(arrived))])
-        self._chunks_left = mailbox.send(range(1, self.size), index, number, label, answer)
+            self._send(part)
+            (received,) = self._receive()
+            return combine([received, part]) if self.size == 2 else received
+        # If two ranks both sent more than a socket buffer before reading, both would block.
+        if self.size == 2 and len(part) <= _FITS_ANY_SOCKET_BUFFER:
+            self._send(part)
+            return combine([part, *self._receive()])
+        answer = combine([part, *self._receive()])
+        self._send(part if self.size == 2 else answer)
         return answer
 
-    def _consume(self, message: Message) -> bytes:
-        if not message.chunks:
-            return message.payload
-        payload = self._mailbox.payload_of(self._channel.index, message)
-        self._mailbox.discard(self._channel.index, message.sender, message.number, message.chunks)
-        return payload
+    def _context(self, sender: int, offset: int) -> bytes:
+        """Signed with each frame, so that none can be replayed, reordered or passed off as another rank's."""
+        return f"{self._channel.name} {self._channel.entered} {sender} {offset}".encode()
 
-    def _collect(self, label: str, count: int) -> list[Message]:
-        circle, channel = self._circle, self._channel
-        interval = circle.settings.warning_interval
-        next_report = tick = min(_TICK, interval / 2)
-        start = time.monotonic()
-        arrived: dict[int, Message] = {}
-        while len(arrived) < count:
+    def _send(self, payload: Payload) -> None:
+        """Send to every peer. Each frame is signed once, however many peers there are."""
+        label, view = self._label.encode(), memoryview(payload)
+        for offset in range(0, len(view) or 1, _CHUNK_SIZE):
+            end = offset + _CHUNK_SIZE
+            body = _HEADER.pack(end >= len(view), len(label)) + label + view[offset:end]
+            frame = memoryview(self._communicator.signer.frame(self._context(self.rank, offset), body))
+            for connection in self._channel.connections.values():
+                self._write(connection, frame)
+
+    def _write(self, connection: Connection, frame: memoryview) -> None:
+        while frame:
             try:
-                message = channel.inbox.get(timeout=tick)
-            except queue.Empty:
-                message = None
-            if message is None:
-                if circle.ended and channel.inbox.empty():
-                    circle.check(channel, channel.entered, label[1:])
-                waited = time.monotonic() - start
-                if waited >= next_report:
-                    next_report = (waited // interval + 1) * interval
-                    self._on_wait(label[1:], waited)
-            elif message.number == channel.entered:
-                if message.call != label:
-                    raise self._mismatch(label, message)
-                arrived[message.sender] = message
-        return list(arrived.values())
+                frame = frame[connection.socket.send(frame) :]
+            except BlockingIOError:
+                self._wait(functools.partial(_poll_writable, connection))
+            except OSError as error:
+                if error.errno is None:  # A signal handler raised it, not the socket.
+                    raise
+                return  # The other peers still need the frame. The next read reports the loss.
 
-    def _mismatch(self, label: str, message: Message) -> CollectiveMismatch:
-        mine, theirs = label[1:], message.call[1:]
+    def _receive(self) -> list[Payload]:
+        """One payload from every peer, in rank order."""
+        connections = self._channel.connections
+        payloads = {sender: bytearray() for sender in connections}
+        # An earlier read may have buffered this round's frames.
+        pending = {sender for sender in connections if not self._take(sender, payloads[sender])}
+        while pending:
+            for key, _ in self._wait(self._channel.selector.select):
+                if not connections[key.data].fill():
+                    self._raise_lost(key.data)
+                if key.data in pending and self._take(key.data, payloads[key.data]):
+                    pending.remove(key.data)
+        return list(payloads.values())
+
+    def _take(self, sender: int, payload: bytearray) -> bool:
+        """Add the sender's buffered frames to `payload`. True once it is complete."""
+        connection = self._channel.connections[sender]
+        try:
+            while (body := connection.take(self._context(sender, len(payload)))) is not None:
+                last, length = _HEADER.unpack_from(body)
+                end = _HEADER.size + length
+                if (label := str(body[_HEADER.size : end], "utf-8")) != self._label:
+                    self._raise_mismatch(sender, label)
+                payload += body[end:]
+                if last:
+                    return True
+        except BadSignature:
+            raise RankFailed(
+                f"The data for {self._label[1:]} was not signed with this job's key, and was not used. "
+                "Something outside the job has changed it on the network."
+            ) from None
+        return False
+
+    def _wait(self, poll: Callable[[float], list[T]]) -> list[T]:
+        """Return the first events of `poll(timeout)`, or raise once none can come."""
+        communicator, channel, settings = self._communicator, self._channel, self._communicator.settings
+        call, since = self._label[1:], time.monotonic()
+        while not (events := poll(_TICK)):
+            now = time.monotonic()
+            # If a rank completed this round before it left or failed, our data is already being sent.
+            in_transit = channel.entered <= channel.completed_elsewhere
+            if communicator.refusal or not in_transit or now - since > settings.network_timeout:
+                communicator.check(call)
+            if (waited := now - self._started) >= self._next_report:
+                self._next_report = (waited // settings.warning_interval + 1) * settings.warning_interval
+                self._on_wait(call, waited)
+        return events
+
+    def _raise_lost(self, peer: int) -> NoReturn:
+        communicator, call = self._communicator, self._label[1:]
+        communicator.wait_until_ended()  # The control connection usually gives a better reason.
+        communicator.check(call)
+        raise RankFailed(f"The connection to rank {communicator.members[peer]} broke during {call}.")
+
+    def _raise_mismatch(self, sender: int, label: str) -> NoReturn:
+        mine, theirs = self._label[1:], label[1:]
         if mine == theirs:
             theirs += " with other arguments"
-        members = self._circle.members
-        text = describe_mismatch((members[self.rank], mine), (members[message.sender], theirs))
-        self._circle.fail(CollectiveMismatch(text))
-        return CollectiveMismatch(text)
+        members = self._communicator.members
+        text = describe_mismatch((members[self.rank], mine), (members[sender], theirs))
+        self._communicator.fail(CollectiveMismatch(text))
+        raise CollectiveMismatch(text)
+
+
+def _poll_writable(connection: Connection, timeout: float) -> list[tuple[int, int]]:
+    poller = select.poll()
+    poller.register(connection.socket, select.POLLOUT)
+    return poller.poll(timeout * 1000)
 
 
 def _dumps(value: Any) -> bytes:
     return pickle.dumps(value, protocol=5)
 
 
-def _first(parts: list[bytes]) -> bytes:
+def _first(parts: list[Payload]) -> Payload:
     return parts[0]

@@ -1,4 +1,4 @@
-"""The team of a job with several ranks."""
+"""The process groups of a job with several ranks."""
 
 import contextlib
 import functools
@@ -11,46 +11,35 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from determined_lite._internal.ranks.collectives import SocketGroup, describe_error
+from determined_lite._internal.ranks.communicator import Communicator, Failure
 from determined_lite._internal.ranks.group import Group
+from determined_lite._internal.ranks.handshake import Settings
 from determined_lite._internal.ranks.process_groups import ProcessGroups
-from determined_lite._internal.ranks.settings import Settings
+from determined_lite._internal.ranks.rendezvous import Rendezvous, choose_rendezvous, machine_rendezvous
 from determined_lite._internal.ranks.waits import BACKGROUND, LOCAL, WORLD, Wait, name_ranks
 from determined_lite._internal.schedulers.rank_layout import Layout
-from determined_lite._internal.util.extras import missing_extra
-from determined_lite.errors import MissingExtra, RankFailed
-
-try:
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-except ImportError as error:
-    raise missing_extra("A job with several ranks", "torch") from error
-
-from determined_lite._internal.ranks.collectives import StoreGroup, describe_error
-from determined_lite._internal.ranks.communicator import Communicator, Events, Failure
-from determined_lite._internal.ranks.rendezvous import Place, choose_place, machine_place
+from determined_lite.errors import RankFailed
 
 logger = logging.getLogger(__name__)
 
-_open_teams: set["ConnectedGroups"] = set()
+_CALL = "DistributedContext()"
 
-
-def connect(layout: Layout, chief_ip: str | None, store_port: int, door_port: int) -> ProcessGroups:
-    """Meet the other ranks, and return once all have joined."""
-    if not hasattr(TCPStore, "queue_pop"):
-        raise MissingExtra("A job with several ranks needs torch 2.8 or later: upgrade torch.")
-    settings = Settings.read(os.environ)
-    return ConnectedGroups(
-        layout, choose_place(os.environ, layout, chief_ip, store_port, door_port), settings
-    )
+_open_groups: set["ConnectedGroups"] = set()
 
 
 class ConnectedGroups(ProcessGroups):
-    """A circle of all ranks and, on several machines, one for each machine, which can outlast rank 0."""
+    """One communicator joins all ranks. Each machine has another, so local collectives outlive rank 0.
 
-    def __init__(self, layout: Layout, place: Place, settings: Settings) -> None:
+    The constructor returns once all ranks have joined.
+    """
+
+    def __init__(self, layout: Layout, chief_ip: str | None, port: int) -> None:
+        self._settings = Settings.read(os.environ)
+        rendezvous = choose_rendezvous(os.environ, layout, chief_ip, port)
         self.machine = layout.cross_rank
         self._rank = layout.rank
-        self._settings = settings
-        self._circles: list[Communicator] = []
+        self._communicators: list[Communicator] = []
         self._lock = threading.RLock()
         self._active = True
         self._aborted = False
@@ -60,17 +49,18 @@ class ConnectedGroups(ProcessGroups):
         self._on_failure: Callable[[Exception], None] | None = None
         # Unlike atexit, this also runs at the end of a process that `multiprocessing` started.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
-        _open_teams.add(self)
+        _open_groups.add(self)
         try:
             if layout.rank == 0:
-                _allow_descriptors(3 * layout.size)
-            self.world, self.background = self._join(place, range(layout.size), [WORLD, BACKGROUND])
-            members = _machine_members(self.world.allgather("DistributedContext()", layout), self.machine)
+                _allow_descriptors(3 * layout.size + 2 * layout.local_size)
+            self.world, self.background = self._join(rendezvous, range(layout.size), [WORLD, BACKGROUND])
+            layouts = self.world.gather(_CALL, layout) or []
+            members = self.world.run_on_chief(_CALL, lambda: _ranks_by_machine(layouts))[self.machine]
             if members == list(range(layout.size)):
                 self.local = self.world
             elif len(members) > 1:
-                place = machine_place(self._circles[0].seal.name(f"machine {self.machine}"))
-                (self.local,) = self._join(place, members, [LOCAL])
+                rendezvous = machine_rendezvous(self._communicators[0].signer.name(f"machine {self.machine}"))
+                (self.local,) = self._join(rendezvous, members, [LOCAL])
         except BaseException as error:
             self.abort(error)
             self.close()
@@ -83,7 +73,7 @@ class ConnectedGroups(ProcessGroups):
 
     def announce_stop(self, reason: int) -> None:
         if self._active:
-            self._circles[0].announce_stop(reason)
+            self._communicators[0].announce_stop(reason)
 
     def on_stop(self, callback: Callable[[int], None] | None) -> None:
         with self._lock:
@@ -99,11 +89,11 @@ class ConnectedGroups(ProcessGroups):
 
     def send_to_chief(self, message: dict[str, Any]) -> None:
         if self._active and not self.failure:
-            self._circles[0].send_to_chief(message)
+            self._communicators[0].send_to_chief(message)
 
     def on_message(self, callback: Callable[[dict[str, Any]], None]) -> None:
         if self._active:
-            self._circles[0].on_message(_logged("handling another rank's message")(callback))
+            self._communicators[0].on_message(_logged("handling another rank's message")(callback))
 
     def close(self) -> None:
         if not self._active:
@@ -111,37 +101,46 @@ class ConnectedGroups(ProcessGroups):
         self._active = False
         self._at_exit.cancel()
         with contextlib.ExitStack() as steps:
-            steps.callback(_open_teams.discard, self)
-            for circle in self._circles:
-                steps.callback(circle.close)
+            steps.callback(_open_groups.discard, self)
+            for communicator in self._communicators:
+                steps.callback(communicator.close)
 
-    def _join(self, place: Place, members: Sequence[int], names: list[str]) -> list[Group]:
-        events = Events(failure=self._hear_failure, stop=self._hear_stop)
-        circle = Communicator(place, members, members.index(self._rank), names, self._settings, events)
-        self._circles.append(circle)
-        circle.start()
+    def _join(self, rendezvous: Rendezvous, members: Sequence[int], names: list[str]) -> list[Group]:
+        communicator = Communicator(
+            rendezvous,
+            members,
+            members.index(self._rank),
+            names,
+            self._settings,
+            self._handle_failure,
+            self._handle_stop,
+        )
+        self._communicators.append(communicator)
+        communicator.start()
         if self.failure:
-            circle.fail(self.failure)
+            communicator.fail(self.failure)
         return [
-            StoreGroup(circle, channel, functools.partial(self._report_wait, circle, channel.name))
-            for channel in circle.channels
+            SocketGroup(
+                communicator, channel, functools.partial(self._report_wait, communicator, channel.name)
+            )
+            for channel in communicator.channels
         ]
 
-    def _report_wait(self, circle: Communicator, group: str, call: str, seconds: float) -> None:
-        if not circle.chief_answers and seconds >= self._settings.warning_interval:
+    def _report_wait(self, communicator: Communicator, group: str, call: str, seconds: float) -> None:
+        if not communicator.chief_answers and seconds >= self._settings.warning_interval:
             message = "Rank %d has waited %.0f s in %s for rank %d, which does not answer."
-            logger.warning(message, self._rank, seconds, call, circle.members[0])
-        entered = {channel.name: channel.entered for each in self._circles for channel in each.channels}
+            logger.warning(message, self._rank, seconds, call, communicator.members[0])
+        entered = {channel.name: channel.entered for each in self._communicators for channel in each.channels}
         wait = Wait(self._rank, group, call, seconds, {LOCAL: 0, **entered})
-        # The machine's chief hears of world waits too, to spot a rank that made a local call instead.
-        for listener in self._circles if group == WORLD else [circle]:
-            listener.report(wait)
+        # A machine's chief gets world waits too, to detect a rank that made a local call instead.
+        for recipient in self._communicators if group == WORLD else [communicator]:
+            recipient.report(wait)
 
     def _fail(self, failure: Failure) -> None:
-        for circle in reversed(self._circles):
-            circle.fail(failure)
+        for communicator in reversed(self._communicators):
+            communicator.fail(failure)
 
-    def _hear_failure(self, failure: Failure) -> None:
+    def _handle_failure(self, failure: Failure) -> None:
         with self._lock:
             if self.failure:
                 return
@@ -151,7 +150,7 @@ class ConnectedGroups(ProcessGroups):
             with _logged("reacting to another rank's failure"):
                 callback(failure)
 
-    def _hear_stop(self, reason: int) -> None:
+    def _handle_stop(self, reason: int) -> None:
         with self._lock:
             self._stop, callback = max(reason, self._stop or 0), self._on_stop
         if callback:
@@ -166,20 +165,20 @@ class ConnectedGroups(ProcessGroups):
 
     def _disown(self) -> list[int]:
         self._active = False
-        return [descriptor for circle in self._circles for descriptor in circle.disown()]
+        return [descriptor for communicator in self._communicators for descriptor in communicator.disown()]
 
 
 @contextlib.contextmanager
 def _logged(activity: str) -> Iterator[None]:
-    """A callback's error must not end the watch on the other ranks."""
+    """A callback's error must not end the watcher thread."""
     try:
         yield
     except Exception:
         logger.exception("Error while %s.", activity)
 
 
-def _machine_members(layouts: Sequence[Layout], machine: int) -> list[int]:
-    """The ranks of one machine by local rank. Every machine is checked, so that all ranks fail alike."""
+def _ranks_by_machine(layouts: Sequence[Layout]) -> dict[int, list[int]]:
+    """Each machine's ranks in the order of their local ranks."""
     machines: dict[int, list[Layout]] = {}
     for layout in sorted(layouts, key=lambda each: each.local_rank):
         machines.setdefault(layout.cross_rank, []).append(layout)
@@ -190,7 +189,7 @@ def _machine_members(layouts: Sequence[Layout], machine: int) -> list[int]:
                 f"Machine {number} (cross_rank) has {name_ranks(each.rank for each in found)}, but their "
                 f"(local_rank, local_size) pairs are {claims}. Number each machine's ranks from 0."
             )
-    return [each.rank for each in machines[machine]]
+    return {number: [each.rank for each in found] for number, found in machines.items()}
 
 
 def _allow_descriptors(extra: int) -> None:
@@ -202,16 +201,16 @@ def _allow_descriptors(extra: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _disown_teams() -> None:
+def _disown_after_fork() -> None:
     """A child that kept a rank's sockets open, as a DataLoader worker would, would hide the rank's death."""
-    if not _open_teams:
+    if not _open_groups:
         return
     nothing = os.open(os.devnull, os.O_RDWR)
-    while _open_teams:
+    while _open_groups:
         # The numbers stay taken, because the sockets' owners will close them again.
-        for descriptor in _open_teams.pop()._disown():
+        for descriptor in _open_groups.pop()._disown():
             os.dup2(nothing, descriptor, inheritable=False)
     os.close(nothing)
 
 
-os.register_at_fork(after_in_child=_disown_teams)
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,4 +1,4 @@
-"""Authenticated bytes, and the socket that ties each rank to its chief."""
+"""Signed frames over a socket. A frame is a length, a keyed BLAKE2b tag and a body."""
 
 import contextlib
 import hashlib
@@ -13,102 +13,126 @@ Notice = dict[str, Any]
 
 _TAG_SIZE = 32
 _LENGTH = struct.Struct("!I")
-_LONGEST_NOTICE = 1 << 17
+# The length is read before the tag can be checked, so this bounds what a stranger can make us buffer.
+_LONGEST_FRAME = 1 << 18
 
 
-class Forged(Exception):
-    """These bytes were not sealed with our key."""
+class BadSignature(Exception):
+    """These bytes were not signed with our key."""
 
 
 class MessageSigner:
-    """Signs and checks messages with a key made of `parts`."""
+    """Signs and checks messages with a key derived from `parts`."""
 
     def __init__(self, *parts: str) -> None:
         key = hmac.digest(b"determined_lite ranks 1", json.dumps(parts).encode(), "sha256")
-        self._keyed = hashlib.blake2b(key=key, digest_size=_TAG_SIZE)  # far quicker than HMAC on a few bytes
+        self._keyed = hashlib.blake2b(key=key, digest_size=_TAG_SIZE)  # Faster than HMAC on short messages.
 
     def name(self, purpose: str) -> str:
-        """A word that only holders of the key can work out."""
+        """A token that only holders of the key can compute."""
         return self._tag(b"name:" + purpose.encode(), b"").hex()[:24]
 
-    def close(self, place: bytes, message: bytes | memoryview) -> bytes:
-        """The result opens only at `place`, so that it cannot be moved to another key or rank."""
-        return self._tag(place, message) + message
+    def frame(self, context: bytes, body: bytes) -> bytes:
+        """The frame verifies only under the same `context`, so it cannot be replayed in another."""
+        return _LENGTH.pack(_TAG_SIZE + len(body)) + self._tag(context, body) + body
 
-    def open(self, place: bytes, sealed: bytes) -> bytes:
-        message = sealed[_TAG_SIZE:]
-        if not hmac.compare_digest(sealed[:_TAG_SIZE], self._tag(place, message)):
-            raise Forged
-        return message
+    def verify(self, context: bytes, signed: memoryview) -> memoryview:
+        body = signed[_TAG_SIZE:]
+        if not hmac.compare_digest(signed[:_TAG_SIZE], self._tag(context, body)):
+            raise BadSignature
+        return body
 
-    def _tag(self, place: bytes, message: bytes | memoryview) -> bytes:
+    def _tag(self, context: bytes, body: bytes | memoryview) -> bytes:
         tag = self._keyed.copy()
-        tag.update(place + b"\0")
-        tag.update(message)
+        tag.update(context + b"\0")
+        tag.update(body)
         return tag.digest()
 
 
-class Line:
-    """A connection that carries a few small JSON notices, and whose end shows that the peer is gone.
+class Connection:
+    """A socket that carries frames. Its end shows that the peer is gone.
 
     The kernel closes it when a process dies, and answers keep-alive probes for one that is only busy.
     A heartbeat could not tell death from a long call that holds the GIL.
     """
 
-    def __init__(self, connection: socket.socket, seal: MessageSigner) -> None:
-        self.socket = connection
-        self.seal = seal
+    def __init__(self, connected: socket.socket, signer: MessageSigner) -> None:
+        self.socket = connected
+        self.signer = signer
         self._unread = bytearray()
         self._sending = threading.RLock()
-        connection.settimeout(None)
+        connected.settimeout(None)
 
-    def give_up_after(self, silence: float) -> None:
-        """Have the kernel end the connection once the other machine has been silent for so many seconds."""
+    def keep_alive(self, timeout: float, *, while_sending: bool) -> None:
+        """Have the kernel end the connection once the other machine has been silent for `timeout` seconds.
+
+        `while_sending` suits only small messages, because it also ends a connection whose peer is alive
+        but has stopped reading.
+        """
         if self.socket.family == socket.AF_UNIX:
             return
-        probe = max(1, int(silence / 4))
+        probe = max(1, int(timeout / 4))
         idle = "TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE"
         options = {idle: probe, "TCP_KEEPINTVL": probe, "TCP_KEEPCNT": 3, "TCP_NODELAY": 1}
-        for name, value in {**options, "TCP_USER_TIMEOUT": int(silence * 1000)}.items():
+        if while_sending:
+            options["TCP_USER_TIMEOUT"] = int(timeout * 1000)
+        for name, value in options.items():
             with contextlib.suppress(AttributeError, OSError):  # Each system has only some of them.
                 self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         with contextlib.suppress(OSError):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     def send(self, notice: Notice) -> None:
-        """A broken connection is left for the reader to find."""
-        sealed = self.seal.close(b"line", json.dumps(notice).encode())
+        """Errors are ignored, because the reader reports a broken connection."""
+        frame = self.signer.frame(b"notice", json.dumps(notice).encode())
         with self._sending, contextlib.suppress(OSError):
-            self.socket.sendall(_LENGTH.pack(len(sealed)) + sealed)
+            self.socket.sendall(frame)
+
+    def receive(self, timeout: float | None = None) -> Notice | None:
+        """Wait for the next notice. None if the connection ends, times out or has another key."""
+        try:
+            self.socket.settimeout(timeout)
+            while (notice := self.take_notice()) is None and self.fill():
+                pass
+            self.socket.settimeout(None)
+        except (BadSignature, OSError):
+            return None
+        return notice
 
     def fill(self) -> bool:
-        """Read what has arrived on a readable socket. False means that the connection has ended."""
+        """Buffer what has arrived on a readable socket. False means that the connection has ended."""
         try:
             data = self.socket.recv(1 << 16)
-        except OSError:
+        except BlockingIOError:
+            return True
+        except OSError as error:
+            if error.errno is None:  # A timeout or a signal handler raised it, and the peer may be alive.
+                raise
             return False
         self._unread += data
         return bool(data)
 
-    def take(self) -> Notice | None:
-        """The next whole notice that `fill` has read."""
+    def take(self, context: bytes) -> memoryview | None:
+        """The verified body of the next frame, if `fill` has read all of it."""
         if len(self._unread) < _LENGTH.size:
             return None
         (length,) = _LENGTH.unpack_from(self._unread)
-        if length > _LONGEST_NOTICE:
-            raise Forged
+        if length > _LONGEST_FRAME:
+            raise BadSignature
         end = _LENGTH.size + length
         if len(self._unread) < end:
             return None
-        sealed = bytes(self._unread[_LENGTH.size : end])
-        del self._unread[:end]
-        notice: Notice = json.loads(self.seal.open(b"line", sealed))
-        return notice
+        frame, self._unread = self._unread, self._unread[end:]
+        return self.signer.verify(context, memoryview(frame)[_LENGTH.size : end])
 
-    def finish(self) -> None:
-        """Send no more. Closing outright could discard our last notice at the other end."""
+    def take_notice(self) -> Notice | None:
+        body = self.take(b"notice")
+        return None if body is None else dict(json.loads(bytes(body)))
+
+    def shutdown(self, how: int = socket.SHUT_WR) -> None:
+        """Stop sending. Closing instead could make the peer's kernel discard our last notice."""
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
+            self.socket.shutdown(how)
 
     def close(self) -> None:
         with self._sending:

@@ -1,7 +1,8 @@
-"""The handshake by which ranks join their chief.
+"""How ranks join rank 0, and how the supervisors of several machines join node 0.
 
-The chief greets under the job's name, so a rank says nothing at a stranger's door. Everything after that
-is sealed with a key made of the job's secret and a fresh nonce, so nothing carries over from another session.
+The chief first sends a greeting signed with the job id. A member replies only if it verifies, so it never
+joins another job. Later messages are signed with the job's secret and a new nonce, so nothing can be
+replayed from an earlier session. The chief sends a welcome once every member has joined.
 """
 
 import contextlib
@@ -11,194 +12,260 @@ import os
 import selectors
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from determined_lite._internal.ranks.connection import Forged, Line, MessageSigner, Notice
-from determined_lite._internal.ranks.rendezvous import LOOPBACK, Address, Place, own_address
-from determined_lite._internal.ranks.settings import Settings
+from determined_lite._internal.ranks.connection import BadSignature, Connection, MessageSigner, Notice
+from determined_lite._internal.ranks.rendezvous import Address
 from determined_lite._internal.ranks.waits import name_ranks
+from determined_lite._internal.schedulers.rank_layout import Environment
+from determined_lite._internal.util.variables import read_seconds
 from determined_lite.errors import RankFailed
 
 logger = logging.getLogger(__name__)
 
-_KNOCK_TIMEOUT = 5.0
-_TICK = 0.2
+_GREETING_TIMEOUT = 5.0
+_TICK = 0.1
 
 
-@dataclasses.dataclass
-class Session:
-    """What a rank has once everyone has joined."""
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    secret: str = dataclasses.field(repr=False)
+    join_timeout: float
+    warning_interval: float
+    network_timeout: float
 
-    seal: MessageSigner
-    lines: dict[int, Line]  # by the position of the rank at the other end
-    store_host: str
-    store_port: int
+    @classmethod
+    def read(cls, environment: Environment) -> "Settings":
+        return cls(
+            secret=environment.get("DET_LITE_JOB_SECRET", ""),
+            join_timeout=read_seconds(environment, "DET_LITE_JOIN_TIMEOUT", 900),
+            warning_interval=read_seconds(environment, "DET_LITE_SLOW_RANK_WARNING", 60),
+            network_timeout=read_seconds(environment, "DET_LITE_NETWORK_TIMEOUT", 30),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Membership:
+    """Who joins, as one member sees it."""
+
+    noun: str  # "rank" or "node"
+    members: Sequence[int]  # their numbers, the chief's first
+    position: int  # this member's index in `members`
+    advice: str  # what to check when joining fails
+    connections: int = 1  # from each member to the chief
+    replaceable: bool = False  # whether the chief keeps waiting after a member is refused or dies
+
+    def name(self, *positions: int) -> str:
+        return name_ranks((self.members[position] for position in positions), self.noun)
 
 
 class _Patience:
-    """Warns at intervals while joining drags on, and ends it at the timeout."""
+    """Warns at intervals while joining takes long, and raises at the timeout."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, membership: Membership, settings: Settings) -> None:
+        self._name = membership.name(membership.position).capitalize()
+        self._advice = membership.advice
         self._settings = settings
         self._start = time.monotonic()
         self._next_warning = settings.warning_interval
 
-    def check(self, waiter: int, missing: str) -> None:
+    def check(self, missing: Callable[[], str]) -> None:
         waited = time.monotonic() - self._start
         if waited > self._settings.join_timeout:
             raise RankFailed(
-                f"Rank {waiter} gave up after {waited:.0f} s of waiting for {missing} to join the job. "
-                "Every rank must call core.init() or DistributedContext(), with the same ports, MASTER_PORT "
-                "and DET_LITE_JOB_SECRET. DET_LITE_JOIN_TIMEOUT sets this limit."
+                f"{self._name} gave up after {waited:.0f} s of waiting for {missing()} to join the job. "
+                f"{self._advice} DET_LITE_JOIN_TIMEOUT sets this limit."
             )
         if waited > self._next_warning:
             self._next_warning = waited + self._settings.warning_interval
-            logger.warning("Rank %d has waited %.0f s for %s to join the job.", waiter, waited, missing)
+            logger.warning("%s has waited %.0f s for %s to join the job.", self._name, waited, missing())
 
 
-class _Reception:
-    """The chief's side."""
+class Acceptor:
+    """The chief's side of the handshake."""
 
-    def __init__(self, members: Sequence[int], settings: Settings) -> None:
-        self._members = members
+    def __init__(self, membership: Membership, settings: Settings) -> None:
+        self._membership = membership
         self._settings = settings
         self._nonce = os.urandom(16).hex()
-        self._seal = MessageSigner(settings.secret, self._nonce)
+        self._signer = MessageSigner(settings.secret, self._nonce)
         self._selector = selectors.DefaultSelector()
-        self._lines: dict[int, Line] = {}
-        self._challenges: dict[Line, str] = {}
+        self._hellos: dict[Connection, Notice] = {}
+        self._joined: dict[tuple[int, int], Connection] = {}  # by position and connection index
         self._warned_of_stranger = False
 
-    def run(self, place: Place, store_port: int) -> Session:
+    def accept(
+        self, listeners: Sequence[tuple[str, socket.socket]], stopping: Callable[[], bool] = lambda: False
+    ) -> dict[int, list[Connection]]:
+        """Each member's connections by position, once all have joined or `stopping()` is true.
+
+        `listeners` pairs each socket with its job id. They are closed afterwards.
+        """
+        size, count = len(self._membership.members), self._membership.connections
         try:
-            self._wait_for_everyone(place)
+            for job, listener in listeners:
+                listener.setblocking(False)
+                self._selector.register(listener, selectors.EVENT_READ, job)
+            patience = _Patience(self._membership, self._settings)
+            while len(self._joined) < (size - 1) * count and not stopping():
+                patience.check(lambda: self._membership.name(*filter(self._is_missing, range(1, size))))
+                self._poll()
         except BaseException as error:
-            reason = str(error) if isinstance(error, RankFailed) else f"Rank 0 failed: {error!r}"
-            for line, challenge in self._challenges.items():
-                line.send({"challenge": challenge, "refused": reason})
-            self._lines.clear()
+            chief = self._membership.name(0).capitalize()
+            reason = str(error) if isinstance(error, RankFailed) else f"{chief} failed: {error!r}"
+            for connection in self._hellos:
+                self._answer(connection, refusal=reason)
+            self._joined.clear()
             raise
         finally:
-            # The doors shut before anyone is welcomed, so a rank's next session cannot come in by them.
-            joined = {line.socket for line in self._lines.values()}
+            # Listeners close before the welcome, so that a member's next session cannot connect to them.
+            joined = {connection.socket for connection in self._joined.values()}
             for key in list(self._selector.get_map().values()):
                 if isinstance(key.fileobj, socket.socket) and key.fileobj not in joined:
                     key.fileobj.close()
             self._selector.close()
-            place.close()
-        for line in self._lines.values():
-            line.send({"challenge": self._challenges[line], "store_port": store_port})
-        return Session(self._seal, self._lines, own_address(place.interface), store_port)
+        connections: dict[int, list[Connection]] = {}
+        for (position, index), connection in sorted(self._joined.items()):
+            connection.keep_alive(self._settings.network_timeout, while_sending=index == 0)
+            self._answer(connection)
+            connections.setdefault(position, []).append(connection)
+        return connections
 
-    def _wait_for_everyone(self, place: Place) -> None:
-        for job, door in place.open_doors():
-            door.setblocking(False)
-            self._selector.register(door, selectors.EVENT_READ, job)
-        patience = _Patience(self._settings)
-        while missing := [rank for at, rank in enumerate(self._members) if at and at not in self._lines]:
-            patience.check(self._members[0], name_ranks(missing))
-            for key, _ in self._selector.select(_TICK):
-                if isinstance(key.data, Line):
-                    self._hear(key.data)
-                elif isinstance(key.fileobj, socket.socket):
-                    with contextlib.suppress(BlockingIOError, ConnectionError):
-                        self._greet(Line(key.fileobj.accept()[0], MessageSigner(key.data)))
+    def _is_missing(self, position: int) -> bool:
+        return any((position, index) not in self._joined for index in range(self._membership.connections))
 
-    def _greet(self, line: Line) -> None:
-        line.send({"nonce": self._nonce, "proof": self._seal.name("chief")})
-        line.seal = self._seal
-        self._selector.register(line.socket, selectors.EVENT_READ, line)
+    def _poll(self) -> None:
+        for key, _ in self._selector.select(_TICK):
+            if isinstance(key.data, Connection):
+                self._read(key.data)
+            elif isinstance(key.fileobj, socket.socket):
+                with contextlib.suppress(BlockingIOError, ConnectionError):
+                    connection = Connection(key.fileobj.accept()[0], MessageSigner(key.data))
+                    connection.send({"nonce": self._nonce, "proof": self._signer.name("chief")})
+                    connection.signer = self._signer
+                    self._selector.register(connection.socket, selectors.EVENT_READ, connection)
 
-    def _hear(self, line: Line) -> None:
+    def _read(self, connection: Connection) -> None:
         try:
-            if line.fill():
-                if hello := line.take():
-                    self._admit(line, hello)
+            if connection.fill():
+                if hello := connection.take_notice():
+                    self._admit(connection, hello)
                 return
-        except Forged:
+        except BadSignature:
             if not self._warned_of_stranger:
                 logger.warning("Turned away a process that tried to join without this job's secret.")
             self._warned_of_stranger = True
-        for position, joined in self._lines.items():
-            if joined is line:
-                raise RankFailed(f"Rank {self._members[position]} died while the job was starting.")
-        self._selector.unregister(line.socket)
-        line.close()
-
-    def _admit(self, line: Line, hello: Notice) -> None:
-        self._challenges[line] = hello["challenge"]
-        position, size = hello["position"], hello["size"]
-        advice = "If these are two jobs, give each its own DET_LITE_JOB_SECRET or port_offset."
-        if size != len(self._members):
-            raise RankFailed(
-                f"Rank {position} expects {size} ranks, but rank 0 expects {len(self._members)}. {advice}"
-            )
-        if position in self._lines:
-            raise RankFailed(f"Two processes claim to be rank {self._members[position]}. {advice}")
-        self._lines[position] = line
-
-
-def receive_ranks(place: Place, members: Sequence[int], settings: Settings, store_port: int) -> Session:
-    """On the chief: wait for all the other members, and tell them where the store is."""
-    return _Reception(members, settings).run(place, store_port)
-
-
-def join_chief(place: Place, members: Sequence[int], position: int, settings: Settings) -> Session:
-    """On other ranks: find the chief, and wait with it for the rest."""
-    patience = _Patience(settings)
-    me, chief = members[position], members[0]
-    with contextlib.closing(place):
-        line, greeting = _find_chief(place, patience, me, chief)
-    try:
-        line.give_up_after(settings.network_timeout)
-        line.seal = MessageSigner(settings.secret, greeting["nonce"])
-        challenge = os.urandom(16).hex()
-        line.send({"position": position, "size": len(members), "challenge": challenge})
-        if greeting["proof"] != line.seal.name("chief"):
-            raise RankFailed(f"DET_LITE_JOB_SECRET differs between rank {me} and rank {chief}. Set it alike.")
-        host = LOOPBACK if line.socket.family == socket.AF_UNIX else line.socket.getpeername()[0]
-        welcome = _next_notice(line, None)
-        if welcome is None or welcome["challenge"] != challenge:
-            raise RankFailed(f"Rank {chief} died while the job was starting.")
-        if "refused" in welcome:
-            raise RankFailed(welcome["refused"])
-    except BaseException:
-        line.close()
-        raise
-    return Session(line.seal, {0: line}, host, welcome["store_port"])
-
-
-def _find_chief(place: Place, patience: _Patience, me: int, chief: int) -> tuple[Line, Notice]:
-    pause = 0.002
-    while True:
-        doors = place.doors()
-        for job, address in doors:
-            if found := _knock(job, address):
-                return found
-        tried = ", ".join(f"{door[0]}:{door[1]}" for _, door in doors if isinstance(door, tuple))
-        patience.check(me, f"rank {chief} (tried {tried})" if tried else f"rank {chief}")
-        time.sleep(pause)
-        pause = min(pause * 1.5, _TICK)
-
-
-def _knock(job: str, address: Address) -> tuple[Line, Notice] | None:
-    with contextlib.ExitStack() as opened, contextlib.suppress(OSError, Forged):
-        if isinstance(address, str):
-            connection = opened.enter_context(socket.socket(socket.AF_UNIX))
-            connection.settimeout(_KNOCK_TIMEOUT)
-            connection.connect(address)
+        if hello := self._hellos.get(connection):
+            del self._joined[hello["position"], hello["index"]]
+            member = self._membership.name(hello["position"]).capitalize()
+            self._refuse(connection, f"{member} died while the job was starting.")
         else:
-            connection = opened.enter_context(socket.create_connection(address, _KNOCK_TIMEOUT))
-        line = Line(connection, MessageSigner(job))
-        if greeting := _next_notice(line, _KNOCK_TIMEOUT):
+            self._drop(connection)
+
+    def _admit(self, connection: Connection, hello: Notice) -> None:
+        self._hellos[connection] = hello
+        membership, position = self._membership, hello["position"]
+        noun, size = membership.noun, len(membership.members)
+        if hello["size"] != size:
+            problem = f"{noun.capitalize()} {position} expects {hello['size']} {noun}s, "
+            problem += f"but {membership.name(0)} expects {size}."
+        elif (position, hello["index"]) in self._joined:
+            problem = f"Two processes claim to be {membership.name(position)}."
+        else:
+            self._joined[position, hello["index"]] = connection
+            return
+        advice = "If these are two jobs, give each its own DET_LITE_JOB_SECRET or port."
+        self._refuse(connection, f"{problem} {advice}")
+
+    def _refuse(self, connection: Connection, reason: str) -> None:
+        if not self._membership.replaceable:
+            raise RankFailed(reason)
+        logger.warning("%s", reason)
+        self._answer(connection, refusal=reason)
+        self._drop(connection)
+
+    def _answer(self, connection: Connection, refusal: str | None = None) -> None:
+        connection.send({"challenge": self._hellos[connection]["challenge"], "refusal": refusal})
+
+    def _drop(self, connection: Connection) -> None:
+        self._hellos.pop(connection, None)
+        self._selector.unregister(connection.socket)
+        connection.close()
+
+
+def join_chief(
+    addresses: Callable[[], Sequence[tuple[str, Address]]],
+    membership: Membership,
+    settings: Settings,
+    stopping: Callable[[], bool] = lambda: False,
+) -> list[Connection]:
+    """The other side: connect to the chief, and wait for its welcome. Empty if `stopping()` comes first.
+
+    `addresses()` lists where the chief may be now, each with the job id to expect there.
+    """
+    patience, chief = _Patience(membership, settings), membership.name(0)
+    challenge = os.urandom(16).hex()
+    hello = {"position": membership.position, "size": len(membership.members), "challenge": challenge}
+    connections: list[Connection] = []
+    candidates: Sequence[tuple[str, Address]] = []
+    pause = 0.002
+
+    def missing() -> str:
+        tried = ", ".join(f"{at[0]}:{at[1]}" for _, at in candidates if isinstance(at, tuple))
+        return f"{chief} (tried {tried})" if tried else chief
+
+    with contextlib.ExitStack() as opened:
+        # An answer before the last connection is open is a refusal, or the chief's death.
+        while len(connections) < membership.connections and not (connections and _readable(connections[0])):
+            if stopping():
+                return []
+            candidates = candidates if connections else addresses()
+            for candidate in candidates:
+                if found := _connect(*candidate):
+                    connection, greeting = found
+                    opened.callback(connection.close)
+                    connection.keep_alive(settings.network_timeout, while_sending=not connections)
+                    connection.signer = MessageSigner(settings.secret, greeting["nonce"])
+                    connection.send({**hello, "index": len(connections)})
+                    if greeting["proof"] != connection.signer.name("chief"):
+                        me = membership.name(membership.position)
+                        raise RankFailed(
+                            f"DET_LITE_JOB_SECRET differs between {me} and {chief}. Set it alike."
+                        )
+                    connections.append(connection)
+                    candidates = [candidate]
+                    break
+            else:
+                patience.check(missing)
+                time.sleep(pause)
+                pause = min(pause * 1.5, _TICK)
+        for connection in connections:
+            answer = connection.receive()
+            if answer is None or answer["challenge"] != challenge:
+                raise RankFailed(f"{chief.capitalize()} died while the job was starting.")
+            if answer["refusal"]:
+                raise RankFailed(answer["refusal"])
+        opened.pop_all()
+    return connections
+
+
+def _connect(job: str, address: Address) -> tuple[Connection, Notice] | None:
+    """A connection and its greeting, if the chief of `job` listens at `address`."""
+    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
+        if isinstance(address, str):
+            connected = opened.enter_context(socket.socket(socket.AF_UNIX))
+            connected.settimeout(_GREETING_TIMEOUT)
+            connected.connect(address)
+        else:
+            connected = opened.enter_context(socket.create_connection(address, _GREETING_TIMEOUT))
+        connection = Connection(connected, MessageSigner(job))
+        if greeting := connection.receive(_GREETING_TIMEOUT):
             opened.pop_all()
-            return line, greeting
+            return connection, greeting
     return None
 
 
-def _next_notice(line: Line, timeout: float | None) -> Notice | None:
-    line.socket.settimeout(timeout)
-    while (notice := line.take()) is None and line.fill():
-        pass
-    line.socket.settimeout(None)
-    return notice
+def _readable(connection: Connection) -> bool:
+    with selectors.PollSelector() as selector:
+        selector.register(connection.socket, selectors.EVENT_READ)
+        return bool(selector.select(0))

@@ -16,7 +16,7 @@ class ProcessGroups:
     local: Group = Solo()  # the ranks of this machine, from the training thread
     background: Group = Solo()  # all ranks, from the thread that writes checkpoints
     machine: int = 0  # the cross rank
-    failure: Exception | None = None  # the first error or death on any rank, once we have heard of it
+    failure: Exception | None = None  # the first error or death on any rank, once it is known here
 
     def abort(self, error: BaseException) -> None:
         """Fail the other ranks' current and later collectives with this rank's error. Never waits."""
@@ -40,4 +40,4 @@ class ProcessGroups:
         """On the chief: have `callback(message)` called from another thread. It must not wait."""
 
     def close(self) -> None:
-        """Leave the job, and end every thread and socket. After `abort` it waits for nobody."""
+        """Leave the job, and end every thread and socket. After `abort` it waits a second at most."""

@@ -22,14 +22,14 @@ class Wait:
         return self.entered[self.group]
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
     """As in "rank 3" or "ranks 0-5, 9"."""
     ordered = sorted(ranks)
     spans: list[str] = []
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in pairs]
         spans += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}"
+    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(spans)}"
 
 
 def describe_mismatch(*calls: tuple[int, str]) -> str:
@@ -53,7 +53,7 @@ class WaitBoard:
         self._waits[wait.group][wait.rank] = wait
 
     def deadlock(self, wait: Wait) -> str | None:
-        """Two ranks of one machine, each in a collective that the other has yet to reach, never move on."""
+        """Detect two ranks of one machine that each wait in a collective that the other has not reached."""
         opposite = {WORLD: LOCAL, LOCAL: WORLD}.get(wait.group)
         for other in self._waits[opposite].values() if opposite else ():
             if other.entered[wait.group] < wait.number and wait.entered[other.group] < other.number:
@@ -61,7 +61,7 @@ class WaitBoard:
         return None
 
     def warning(self, wait: Wait, now: float) -> str | None:
-        """Name those whom `wait` is for, at most once an interval however many ranks report it."""
+        """Name the ranks that `wait` waits for, at most once an interval however many ranks report it."""
         if wait.seconds < self._interval or now < self._quiet_until:
             return None
         present = {rank for rank, other in self._waits[wait.group].items() if other.number == wait.number}

@@ -12,7 +12,7 @@ from determined_lite._internal.launch.supervisor.child import Child
 from determined_lite._internal.launch.supervisor.exit_status import Exit, local_exit
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
 from determined_lite._internal.launch.supervisor.supervisor import describe_start_error, initial_launch_config
-from determined_lite._internal.ranks.connection import Line, Notice
+from determined_lite._internal.ranks.connection import Connection, Notice
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import next_or_none
 
@@ -35,22 +35,22 @@ class Follower:
 
     def run(self) -> int:
         """Returns the first machine's exit code."""
-        line = nodes.join(self._cluster, self._secret, lambda: self._stopping)
-        if line is None:
+        connection = nodes.join(self._cluster, self._secret, lambda: self._stopping)
+        if connection is None:
             return EXIT_PREEMPTED
-        threading.Thread(target=self._read, args=(line,), name="det-lite: link", daemon=True).start()
-        with line.socket, ProcessTree() as tree:
+        threading.Thread(target=self._read, args=(connection,), name="det-lite: link", daemon=True).start()
+        with connection.socket, ProcessTree() as tree:
             try:
-                return self._serve(line, tree)
+                return self._serve(connection, tree)
             finally:
                 self._finish_child()
 
-    def _read(self, line: Line) -> None:
-        while notice := nodes.receive(line):
+    def _read(self, connection: Connection) -> None:
+        while notice := connection.receive():
             self._notices.put(notice)
         self._notices.put({"lost": True})
 
-    def _serve(self, line: Line, tree: ProcessTree) -> int:
+    def _serve(self, connection: Connection, tree: ProcessTree) -> int:
         while True:
             match next_or_none(self._notices):
                 case {"start": fields, "port": port, "secret": secret}:
@@ -59,9 +59,9 @@ class Follower:
                     except OSError as error:
                         code, reason = describe_start_error(error)
                         logger.error("%s", reason)
-                        line.send({"exit": Exit(code, f"node {self._cluster.rank}")})
+                        connection.send({"exit": Exit(code, f"node {self._cluster.rank}")})
                 case {"asked": reason}:
-                    line.send({"stop": reason})
+                    connection.send({"stop": reason})
                 case {"stop": reason} if self._child:
                     self._child.request_stop(StopReason(reason))
                 case {"signal": signum} if self._child:
@@ -69,7 +69,7 @@ class Follower:
                 case {"exited": code} if self._child:
                     reports = self._child.launch_config.read_reports()
                     self._finish_child()
-                    line.send(
+                    connection.send(
                         {"exit": local_exit(code, reports, f"the command on node {self._cluster.rank}")}
                     )
                 case {"leave": code}:

@@ -1,36 +1,30 @@
 """The link between the supervisors of a job on several machines.
 
-The first one decides everything: when to start, stop, signal and give up. So every machine restarts
-together, and a stop request on any of them reaches all.
+Node 0 decides when to start, stop, signal and give up, so that all machines restart together and a stop
+request on any of them reaches all.
 """
 
-import contextlib
-import ipaddress
+import dataclasses
 import json
-import logging
 import os
-import select
 import socket
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.supervisor.exit_status import Exit
-from determined_lite._internal.ranks.connection import Forged, Line, MessageSigner, Notice
-from determined_lite._internal.ranks.settings import Settings
-from determined_lite._internal.schedulers.rank_layout import is_loopback
+from determined_lite._internal.ranks.connection import Connection
+from determined_lite._internal.ranks.handshake import Acceptor, Membership, Settings, join_chief
+from determined_lite._internal.ranks.rendezvous import interface_for, listen
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.util import secrets
 
-logger = logging.getLogger(__name__)
-
 DEFAULT_PORT = 29400
 
-_HANDSHAKE_SECONDS = 5.0
-_TICK = 0.1
+_CLOSE_TIMEOUT = 5.0
+_JOIN_ADVICE = "Run the same command on every machine, each with its --node-rank."
 
 
 class Cluster(NamedTuple):
@@ -41,6 +35,10 @@ class Cluster(NamedTuple):
     host: str  # the first machine's
     port: int
     job: str = ""  # tells jobs apart that have no secret
+
+    def membership(self) -> Membership:
+        # People start these by hand, so node 0 keeps waiting while a wrong command is corrected.
+        return Membership("node", range(self.size), self.rank, _JOIN_ADVICE, replaceable=True)
 
     def torchrun_options(self, port: int) -> list[str]:
         options = {"nnodes": self.size, "node-rank": self.rank, "master-addr": self.host, "master-port": port}
@@ -63,14 +61,14 @@ class Peers:
         self.size = cluster.size if cluster else 1
         self.lost = False
         self.secret = secret or os.urandom(24).hex()
-        self.trouble: Callable[[], str | None] = lambda: None  # why they will never come, if known
+        self.trouble: Callable[[], str | None] = lambda: None  # why they will never join, if known
         self._cluster = cluster
         self._shared_secret = secret or ""
-        self._lines: dict[int, Line] = {}
+        self._connections: dict[int, Connection] = {}
         self._readers: list[threading.Thread] = []
         self._dismissed = False
-        self._door = _listen(cluster.host, cluster.port) if cluster else None
-        self.port: int = self._door.getsockname()[1] if self._door else 0
+        self._listener = _listen(cluster.host, cluster.port) if cluster else None
+        self.port: int = self._listener.getsockname()[1] if self._listener else 0
 
     def gather(
         self,
@@ -79,19 +77,19 @@ class Peers:
         stopping: Callable[[], bool],
     ) -> None:
         """Wait until every machine has joined, or until `stopping()`."""
-        if self._door is None:
+        if self._cluster is None or self._listener is None:
             return
-        settings = Settings.read(os.environ)
-        patience = _Patience(settings)
-        with self._door:
-            while (missing := sorted(set(range(1, self.size)) - set(self._lines))) and not stopping():
-                if trouble := self.trouble():
-                    raise errors.RankFailed(trouble)
-                patience.check(f"node {', '.join(map(str, missing))}")
-                if select.select([self._door], [], [], _TICK)[0]:
-                    self._admit(self._door.accept()[0], missing)
-        for node, line in self._lines.items():
-            line.give_up_after(settings.network_timeout)
+
+        def give_up() -> bool:
+            if not stopping() and (trouble := self.trouble()):
+                raise errors.RankFailed(trouble)
+            return stopping()
+
+        with self._listener:
+            acceptor = Acceptor(self._cluster.membership(), _settings(self._shared_secret))
+            joined = acceptor.accept([(self._cluster.job, self._listener)], give_up)
+        self._connections = {node: connection for node, (connection,) in joined.items()}
+        for node in self._connections:
             reader = threading.Thread(target=self._read, args=(node, post, request_stop), daemon=True)
             self._readers.append(reader)
             reader.start()
@@ -101,7 +99,7 @@ class Peers:
         if self._cluster is None:
             return []
         with _listen(self._cluster.host, 0) as probe:
-            port = probe.getsockname()[1]  # A new one each time, so that no rank meets an earlier start's.
+            port = probe.getsockname()[1]  # A new port keeps out the ranks of an earlier start.
         public = launch_config._replace(
             storage=_public(launch_config.storage), known_storage=_public(launch_config.known_storage)
         )
@@ -109,36 +107,23 @@ class Peers:
         return self._cluster.torchrun_options(port)
 
     def tell(self, **notice: Any) -> None:
-        for line in self._lines.values():
-            line.send(notice)
+        for connection in self._connections.values():
+            connection.send(notice)
 
     def dismiss(self, exit_code: int) -> None:
         self._dismissed = True
         self.tell(leave=exit_code)
-        for line in self._lines.values():
-            line.finish()
+        for connection in self._connections.values():
+            connection.shutdown()
         for reader in self._readers:
-            reader.join(_HANDSHAKE_SECONDS)
-        for line in self._lines.values():
-            line.close()
-
-    def _admit(self, connection: socket.socket, missing: list[int]) -> None:
-        assert self._cluster is not None
-        line, nonce = Line(connection, MessageSigner(self._cluster.job)), os.urandom(16).hex()
-        line.send({"nonce": nonce})
-        line.seal = MessageSigner(self._cluster.job, self._shared_secret, nonce)
-        hello = receive(line, _HANDSHAKE_SECONDS)
-        if hello and hello["node"] in missing and hello["size"] == self.size:
-            line.send({"welcome": hello["challenge"]})
-            self._lines[hello["node"]] = line
-        else:
-            logger.warning("Turned away a machine whose --nodes, --node-rank or job secret does not fit.")
-            line.close()
+            reader.join(_CLOSE_TIMEOUT)
+        for connection in self._connections.values():
+            connection.close()
 
     def _read(
         self, node: int, post: Callable[[Event], object], request_stop: Callable[[StopReason], object]
     ) -> None:
-        while notice := receive(self._lines[node]):
+        while notice := self._connections[node].receive():
             if "stop" in notice:
                 request_stop(StopReason(notice["stop"]))
             else:
@@ -148,81 +133,24 @@ class Peers:
             post(NodeExit(node, Exit(1, f"the lost node {node}")))
 
 
-def join(cluster: Cluster, secret: str | None, stopping: Callable[[], bool]) -> Line | None:
-    """From another machine: reach the first one. None if `stopping()` comes first."""
-    settings = Settings.read(os.environ)
-    patience = _Patience(settings)
-    while not stopping():
-        with contextlib.suppress(OSError):
-            address = cluster.host, cluster.port
-            line = Line(socket.create_connection(address, _HANDSHAKE_SECONDS), MessageSigner(cluster.job))
-            if greeting := receive(line, settings.network_timeout):
-                line.seal = MessageSigner(cluster.job, secret or "", greeting["nonce"])
-                challenge = os.urandom(16).hex()
-                line.send({"node": cluster.rank, "size": cluster.size, "challenge": challenge})
-                if receive(line, settings.network_timeout) == {"welcome": challenge}:
-                    line.give_up_after(settings.network_timeout)
-                    return line
-                line.close()
-                raise errors.RankFailed(
-                    "Node 0 turned this machine away. Give every machine the same --nodes and "
-                    "DET_LITE_JOB_SECRET, and a --node-rank of its own."
-                )
-            line.close()
-        patience.check(f"node 0 at {cluster.host}:{cluster.port}")
-        time.sleep(_TICK)
-    return None
+def join(cluster: Cluster, secret: str | None, stopping: Callable[[], bool]) -> Connection | None:
+    """On another machine: connect to node 0. None if `stopping()` comes first."""
+    addresses = [(cluster.job, (cluster.host, cluster.port))]
+    connections = join_chief(lambda: addresses, cluster.membership(), _settings(secret), stopping)
+    return connections[0] if connections else None
 
 
-def receive(line: Line, timeout: float | None = None) -> Notice | None:
-    """The next notice, or None if the connection ends, stays silent or is a stranger's."""
-    try:
-        line.socket.settimeout(timeout)
-        while (notice := line.take()) is None and line.fill():
-            pass
-        line.socket.settimeout(None)
-    except (Forged, OSError):
-        return None
-    return notice
-
-
-class _Patience:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._start = self._warned = time.monotonic()
-
-    def check(self, missing: str) -> None:
-        now = time.monotonic()
-        if now - self._start > self._settings.join_timeout:
-            raise errors.RankFailed(
-                f"Gave up after {now - self._start:.0f} s of waiting for {missing}. Run the same command on "
-                "every machine, each with its --node-rank. DET_LITE_JOIN_TIMEOUT sets this limit."
-            )
-        if now - self._warned > self._settings.warning_interval:
-            self._warned = now
-            logger.warning("Still waiting for %s after %.0f s.", missing, now - self._start)
+def _settings(secret: str | None) -> Settings:
+    return dataclasses.replace(Settings.read(os.environ), secret=secret or "")
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        if is_loopback(host):
-            return socket.create_server(
-                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
-        if _is_ipv4(host) or not socket.has_dualstack_ipv6():
-            return socket.create_server(("", port))
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return listen(interface_for(host), port)
     except OSError as error:
         raise errors.RankFailed(
             f"Port {port} cannot be opened: {error.strerror}. Give every machine another --master-port."
         ) from None
-
-
-def _is_ipv4(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).version == 4
-    except ValueError:
-        return False
 
 
 def holds_secret(storage: str) -> bool:
@@ -233,5 +161,5 @@ def holds_secret(storage: str) -> bool:
 
 
 def _public(storage: str | None) -> str | None:
-    """The link is signed but not encrypted, so each machine brings its own credentials."""
+    """The link is signed but not encrypted, so credentials are not sent over it."""
     return None if storage is None or holds_secret(storage) else storage
