@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """Base of our exceptions. The message names the cause and the way out."""
+    """The base class of this library's exceptions. The message names the cause, and what to do."""
 
 
 class InvalidHP(Error):

@@ -34,7 +34,13 @@ class Context:
     """What `core.init()` returns. Use it in a `with` block, or call `start()` and `close()`.
 
     Attributes:
-        checkpoint, distributed, experimental, preempt, profiler, searcher, train: The sub-contexts.
+        checkpoint: Saves and restores checkpoints.
+        train: Reports metrics and progress.
+        preempt: Says when the job should stop.
+        distributed: This process's rank, and collectives.
+        searcher: Says how long to train.
+        profiler: Reports the machine's load.
+        experimental: Links the run to a checkpoint that it evaluates.
         info: The run's name, the attempt, the latest checkpoint and the rest of `ClusterInfo`.
     """
 
@@ -101,7 +107,13 @@ class Context:
         return self._backend.hparams
 
     def alert(self, title: str | None = None, description: str | None = None, level: str = "info") -> None:
-        """Tell whoever watches the run. `level` is debug, info, warn or error."""
+        """Tell whoever watches the run. `level` is debug, info, warn or error.
+
+        Example:
+            ```python
+            ctx.alert("Loss spike", f"The loss is {loss} at step {step}.", level="warn")
+            ```
+        """
         if level not in _ALERT_LEVELS:
             raise ValueError(f"level must be one of {', '.join(_ALERT_LEVELS)}, not {level!r}")
         self._backend.reports.alert(title, description, level)

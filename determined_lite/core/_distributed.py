@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class DistributedContext:
-    """This process's position among the ranks of a job, and collectives for Python objects.
+    """This process's place among the ranks of a job, and collectives for Python objects.
 
     `core.init()` makes one by itself under torchrun and srun. With several ranks the constructor
     returns once all of them have called it.
@@ -22,14 +22,32 @@ class DistributedContext:
     If ranks make different calls they raise `CollectiveMismatch`; if one has failed or left, `RankFailed`.
 
     Args:
-        rank, size: This process's number, and how many there are. Rank 0 is the chief.
-        local_rank, local_size: The same, within this machine.
-        cross_rank, cross_size: This machine's number, and how many there are.
+        rank: This process's number. Rank 0 is the chief.
+        size: The number of processes.
+        local_rank: This process's number on its machine.
+        local_size: The number of processes on this machine.
+        cross_rank: This machine's number.
+        cross_size: The number of machines.
         chief_ip: The chief's address, for several machines. The default is `DET_CHIEF_IP`, then
             `MASTER_ADDR`, then the first node of the Slurm step.
+        pub_port: Accepted for Determined's scripts, and ignored.
         pull_port: The chief's port, for several machines when no launcher provides one.
         port_offset: Added to `pull_port`. It tells apart jobs that nothing else does.
-        pub_port, force_tcp: Accepted for Determined's scripts, and ignored.
+        force_tcp: Accepted for Determined's scripts, and ignored.
+
+    Attributes:
+        rank: This process's number.
+        size: The number of processes.
+        local_rank: This process's number on its machine.
+        local_size: The number of processes on this machine.
+        cross_rank: This machine's number.
+        cross_size: The number of machines.
+
+    Example:
+        ```python
+        losses = ctx.distributed.allgather(loss)
+        mean = sum(losses) / ctx.distributed.size
+        ```
     """
 
     def __init__(

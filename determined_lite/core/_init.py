@@ -63,6 +63,23 @@ def init(
         keep: Which checkpoints to keep. By default none is deleted.
         max_length: The length of the one operation outside a search, such as `{"batches": 1000}`.
         hooks: Objects that are told how the run goes.
+
+    Returns:
+        The context. Use it in a `with` block, whose end waits for saves and records the outcome.
+
+    Raises:
+        HparamsChanged: A named run was last started with other hparams.
+        RunInUse: Another live process is training the named run.
+        RunNotFound: `resume="must"` was given, and there is no checkpoint to continue from.
+        RunExists: `resume="never"` was given, and the name is in use.
+        StorageError: The storage cannot be read or written.
+        ValueError: An argument or a launcher's variable is wrong.
+
+    Example:
+        ```python
+        with core.init(checkpoint_storage="runs", run="lm", hparams={"lr": 3e-4}) as ctx:
+            print(ctx.info.attempt, ctx.hparams["lr"])
+        ```
     """
     if storage_manager is not None and checkpoint_storage is not None:
         raise ValueError("Pass either storage_manager or checkpoint_storage, not both.")

@@ -109,6 +109,17 @@ class PreemptContext:
 
         Args:
             auto_ack: Call `acknowledge_preemption_signal()` on the first true answer.
+
+        Raises:
+            RankFailed: Another rank has raised or died.
+            Superseded: A newer attempt has taken the run over.
+
+        Example:
+            ```python
+            if ctx.preempt.should_preempt():
+                ctx.checkpoint.save(state, step)
+                sys.exit()
+            ```
         """
         if not self._may_ask:
             self._begin_asking()

@@ -34,6 +34,14 @@ class ProfilerContext:
         Args:
             sampling_interval: Seconds between two samples, from 0.1.
             samples_per_report: How many samples are averaged into one report.
+
+        Raises:
+            ValueError: An argument is out of range.
+
+        Example:
+            ```python
+            ctx.profiler.on(sampling_interval=5)
+            ```
         """
         if not values.is_number(sampling_interval) or not _SHORTEST_INTERVAL <= sampling_interval < math.inf:
             raise ValueError(

@@ -11,6 +11,14 @@ from determined_lite._internal.util import values
 
 
 class Unit(enum.Enum):
+    """The unit of a training length.
+
+    Attributes:
+        EPOCHS: Passes over the dataset.
+        RECORDS: Samples.
+        BATCHES: Steps.
+    """
+
     EPOCHS = "EPOCHS"
     RECORDS = "RECORDS"
     BATCHES = "BATCHES"
@@ -98,6 +106,13 @@ class SearcherContext:
         Args:
             searcher_mode: Which ranks iterate.
             auto_ack: Call `acknowledge_out_of_ops()` after the last operation.
+
+        Example:
+            ```python
+            for op in ctx.searcher.operations():
+                train_until(op.length)
+                op.report_completed(validate())
+            ```
         """
         rank = self._world.rank
         chief_only = SearcherMode(searcher_mode) is SearcherMode.ChiefOnly

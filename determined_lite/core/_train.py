@@ -16,6 +16,13 @@ from determined_lite.constants import TRAINING, VALIDATION
 
 
 class EarlyExitReason(enum.Enum):
+    """Why a script ends before its training is done.
+
+    Attributes:
+        INVALID_HP: It rejects its hyperparameters.
+        USER_REQUESTED_STOP: It has decided to stop.
+    """
+
     INVALID_HP = "EXITED_REASON_INVALID_HP"
     USER_REQUESTED_STOP = "EXITED_REASON_USER_REQUESTED_STOP"
 
@@ -47,14 +54,32 @@ class TrainContext:
         metrics: Mapping[str, Any],
         batch_metrics: Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Report to the group "training". `batch_metrics` has a dict for each batch up to the step."""
+        """Report to the group "training". `batch_metrics` has a dict for each batch up to the step.
+
+        Raises:
+            TypeError: A value cannot be stored.
+            ValueError: The step is negative, an array is too large, or a dict has the form `{"$float": ...}`.
+
+        Example:
+            ```python
+            ctx.train.report_training_metrics(step, {"loss": loss})
+            ```
+        """
         batches = None
         if batch_metrics is not None:
             batches = [plain_dict(batch, "each of batch_metrics") for batch in batch_metrics]
         self._report(TRAINING, steps_completed, plain_dict(metrics, "metrics"), batches)
 
     def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
-        """Report to the group "validation", which scores the checkpoint of that step. Bytes are left out."""
+        """Report to the group "validation", which scores the checkpoint of that step. Bytes are left out.
+
+        It raises the same errors as `report_training_metrics()`.
+
+        Example:
+            ```python
+            ctx.train.report_validation_metrics(step, {"loss": validate()})
+            ```
+        """
         if isinstance(metrics, Mapping):
             metrics = {
                 name: value for name, value in metrics.items() if not isinstance(value, bytes | bytearray)
@@ -95,6 +120,14 @@ class TrainContext:
             progress: That share.
             epoch: For hooks: how many epochs are complete, in all attempts. It may have a fraction.
             tokens: For hooks: how many tokens have been trained on, in all attempts.
+
+        Raises:
+            ValueError: `progress` is not between 0 and 1.
+
+        Example:
+            ```python
+            ctx.train.report_progress(step / total, epoch=step / steps_per_epoch)
+            ```
         """
         value = plain(progress, "progress")
         if not is_number(value) or not 0 <= value <= 1:

@@ -22,6 +22,19 @@ class ResumableLoader:
     `batch_size` is per rank, and every rank must give the same `seed`. `rank` and `world_size`
     default to torch's default process group, else to the launcher's. The remaining arguments are
     those of `torch.utils.data.DataLoader`.
+
+    Attributes:
+        dataset: The dataset that was given.
+
+    Raises:
+        ValueError: The dataset gives no batch, or an argument is out of range.
+
+    Example:
+        ```python
+        batches = data.ResumableLoader(dataset, batch_size=32, seed=0)
+        for step in range(ctx.checkpoint.resume({"model": model, "data": batches}) + 1, total + 1):
+            train_step(next(batches))
+        ```
     """
 
     def __init__(

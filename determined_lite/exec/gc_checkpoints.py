@@ -25,7 +25,11 @@ Survivors = dict[str, dict[str, int]]
 
 
 class DeletionFailed(errors.StorageError):
-    """Some checkpoints could not be deleted. `survivors` is the result for the others."""
+    """Some checkpoints could not be deleted.
+
+    Attributes:
+        survivors: The result for the other checkpoints.
+    """
 
     survivors: Survivors
 

@@ -42,10 +42,17 @@ class DetCallback(Callback):
 
     Args:
         context: An open `core.init()` context. By default the callback has its own during `fit()`.
-        save_steps, save_epochs, save_seconds: Save after every so many of each. None turns one off.
+        save_steps: Save after every so many steps. None turns that off.
+        save_epochs: Save after every so many epochs. None turns that off.
+        save_seconds: Save when this long has passed since the last save. None turns that off.
         replay_epoch: On resuming within an epoch, read past its finished batches, unless the loaders have
             `state_dict`. False saves that time, and trains on the epoch's first batches again.
-        options: Arguments for `core.init()`, such as `checkpoint_storage`, `run`, `hparams` and `keep`.
+        **options: Arguments for `core.init()`, such as `checkpoint_storage`, `run`, `hparams` and `keep`.
+
+    Example:
+        ```python
+        trainer = lightning.Trainer(max_epochs=10, callbacks=[DetCallback(checkpoint_storage="runs")])
+        ```
     """
 
     def __init__(

@@ -42,7 +42,12 @@ class DetCallback(TrainerCallback):
     Args:
         context: An open `core.init()` context. By default the callback has its own during `train()`.
         save_seconds: Also save when this long has passed since the last save. None turns that off.
-        options: Arguments for `core.init()`, such as `checkpoint_storage`, `run`, `hparams` and `keep`.
+        **options: Arguments for `core.init()`, such as `checkpoint_storage`, `run`, `hparams` and `keep`.
+
+    Example:
+        ```python
+        trainer = transformers.Trainer(model, arguments, callbacks=[DetCallback(checkpoint_storage="runs")])
+        ```
     """
 
     def __init__(

@@ -43,7 +43,16 @@ class FakeMaster(MasterState):
         tls: A server's context, to speak HTTPS.
 
     Attributes:
+        hparams: The trial's hyperparameters. Change them before an allocation begins.
+        storage: The folder of the experiment's checkpoints.
         requests: Every request so far, with `method`, `path`, `query` and `body`.
+        checkpoints: Each checkpoint's report by its id, oldest first. Deletion changes its `state`.
+        status: The latest status that the trial has reported.
+        progress: The latest progress that it has reported.
+        metadata: The latest metadata that it has set.
+        early_exit: The reason that it has given for ending early, if any.
+        alerts: All alerts that it has sent.
+        acknowledged: Whether the current allocation has acknowledged a preemption.
     """
 
     def __init__(
@@ -80,6 +89,7 @@ class FakeMaster(MasterState):
 
     @property
     def url(self) -> str:
+        """The address on loopback at which it listens."""
         if self._server is None:
             raise RuntimeError("Use a FakeMaster in a `with` block, or through the fake_master fixture.")
         return f"{'https' if self._tls else 'http'}://127.0.0.1:{self._server.server_address[1]}"

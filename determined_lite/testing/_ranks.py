@@ -31,7 +31,14 @@ _PRELOADED = (
 
 @dataclasses.dataclass
 class Outcome:
-    """How one rank ended."""
+    """How one rank ended.
+
+    Attributes:
+        exit_code: The process's exit code.
+        output: What it printed.
+        result: What the function returned.
+        error: What the function raised, if anything.
+    """
 
     exit_code: int  # negative for a signal
     output: str  # stdout and stderr
@@ -176,7 +183,16 @@ def run_ranks(
     machines: int = 1,
     env: Variables = None,
 ) -> list[T]:
-    """Run `Ranks` to a successful end, and return what each rank returned."""
+    """Run `Ranks` to a successful end, and return what each rank returned.
+
+    Raises:
+        AssertionError: A rank failed, or `timeout` seconds passed. The message has every rank's output.
+
+    Example:
+        ```python
+        first, second = testing.run_ranks(work, 2)  # calls work(0) and work(1)
+        ```
+    """
     with Ranks(function, size, *arguments, machines=machines, env=env) as job:
         return job.results(timeout)
 

@@ -7,7 +7,15 @@ from determined_lite._internal.record.run_log import RunLog
 
 
 class Position(NamedTuple):
-    """How far training had come at `time`, in seconds since 1970. What was never reported is None."""
+    """How far training had come. What was never reported is None.
+
+    Attributes:
+        time: When, in seconds since 1970.
+        steps_completed: The latest step.
+        progress: The share of the work that was done, from 0 to 1.
+        epoch: The number of completed epochs.
+        tokens: The number of tokens trained on.
+    """
 
     time: float
     steps_completed: int | None = None
@@ -17,18 +25,31 @@ class Position(NamedTuple):
 
 
 class Start(NamedTuple):
-    """`checkpoint` is the id of the one that this attempt continues from, if any."""
+    """The start of an attempt.
+
+    Attributes:
+        at: The position from which it continues.
+        checkpoint: The id of the checkpoint from which it continues, if any.
+    """
 
     at: Position
     checkpoint: str | None
 
     @property
     def resumed(self) -> bool:
+        """Whether the attempt continues from a checkpoint."""
         return self.checkpoint is not None
 
 
 class Metrics(NamedTuple):
-    """One report, as plain Python values."""
+    """One report, as plain Python values.
+
+    Attributes:
+        at: How far training had come.
+        group: The group, such as "training".
+        steps_completed: The report's step.
+        metrics: The values by name.
+    """
 
     at: Position
     group: str
@@ -37,7 +58,14 @@ class Metrics(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """A checkpoint that has been committed."""
+    """A checkpoint that has been committed.
+
+    Attributes:
+        at: How far training had come.
+        uuid: The checkpoint's id.
+        steps_completed: The step that it was stored with, if any.
+        metadata: Its metadata.
+    """
 
     at: Position
     uuid: str
@@ -46,7 +74,14 @@ class Checkpoint(NamedTuple):
 
 
 class Alert(NamedTuple):
-    """The arguments of `ctx.alert()`."""
+    """The arguments of `ctx.alert()`.
+
+    Attributes:
+        at: How far training had come.
+        title: The alert's title.
+        description: Its text.
+        level: Its level, such as "info" or "error".
+    """
 
     at: Position
     title: str | None
@@ -55,7 +90,15 @@ class Alert(NamedTuple):
 
 
 class End(NamedTuple):
-    """`outcome` is completed, preempted, cancelled or failed. Secrets are masked in the two texts."""
+    """The end of an attempt. Secrets are masked in `reason` and `traceback`, but not in `error`.
+
+    Attributes:
+        at: How far training had come.
+        outcome: "completed", "preempted", "cancelled" or "failed".
+        reason: Why it stopped, or its error's message.
+        error: The exception that ended it, if any.
+        traceback: That exception's traceback.
+    """
 
     at: Position
     outcome: str

@@ -13,7 +13,12 @@ logger = logging.getLogger(__name__)
 
 
 class Link(NamedTuple):
-    """Where else the run can be seen. An offline W&B run or a Slurm job has only an id."""
+    """Where else the run can be seen. An offline W&B run or a Slurm job has only an id.
+
+    Attributes:
+        url: The address of its page, if it has one.
+        id: Its id in that service.
+    """
 
     url: str | None
     id: str | None
@@ -23,7 +28,8 @@ class HookedRun:
     """The run, as all of its hooks see it.
 
     Attributes:
-        name, attempt: As in `ctx.info`.
+        name: The run's name.
+        attempt: The number of this attempt.
         hparams: As plain data, with secrets masked.
         links: What hooks have published so far, by name.
     """

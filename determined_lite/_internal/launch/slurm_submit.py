@@ -56,9 +56,10 @@ _FIRST_QUEUE_INTERVAL, _LONGEST_QUEUE_INTERVAL = 1.0, 15.0
 
 @dataclasses.dataclass(frozen=True)
 class SlurmJob:
-    """A submitted job. After a dry run, `id` is None.
+    """A submitted job.
 
     Attributes:
+        id: Slurm's id for it, or None after a dry run.
         run: The run that it will start or continue, unless its script chooses another.
         log: Its log file. For an array, `*` stands for each task's number, here and in `run`.
         script: The batch script.
@@ -106,12 +107,22 @@ def slurm(
     """Submit `command` under `det-lite run`, as `det-lite launch slurm` does.
 
     Args:
-        run, storage, nproc_per_node, max_restarts, grace: As for `det-lite run`. By default there is a
-            rank for each GPU. In an array, each task's number is added to the run's name.
+        command: The program and its arguments.
+        run: The run's name. In an array, each task's number is added to it.
+        storage: Overrides the script's storage.
+        nproc_per_node: The ranks on each node. By default there is one for each GPU.
+        max_restarts: How often to restart after a crash.
+        grace: How many seconds a stop may take before signals follow.
         environment: Variables to set for the job, beyond those that it inherits from this process.
         dry_run: Only make the script.
-        resources: partition, account, nodes, gpus, cpus, memory, time, array, job_name, setup, sbatch and
+        **resources: partition, account, nodes, gpus, cpus, memory, time, array, job_name, setup, sbatch and
             log_dir, like the command's options.
+
+    Example:
+        ```python
+        job = launch.slurm(["python", "train.py"], gpus=8, time="4:00:00", dry_run=True)
+        print(job.script)
+        ```
     """
     wanted = Resources(**resources)
     if nproc_per_node is None and (wanted.nodes > 1 or wanted.gpu_count > 1):

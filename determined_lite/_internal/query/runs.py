@@ -25,7 +25,17 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Attempt:
-    """One start of a run. `state` takes the same values as the run's."""
+    """One start of a run. `state` takes the same values as the run's.
+
+    Attributes:
+        number: Its number, from 1.
+        state: How it ended, or "running".
+        started: When it began.
+        ended: When it ended, if it has recorded that.
+        host: The machine of rank 0.
+        resumed_from: The id of the checkpoint from which it continued, if any.
+        reason: Why it stopped, or its error.
+    """
 
     number: int
     state: str
@@ -37,7 +47,14 @@ class Attempt:
 
 
 class Checkpoint:
-    """A committed checkpoint."""
+    """A committed checkpoint.
+
+    Attributes:
+        uuid: Its id.
+        steps_completed: The step that it was stored with, if any.
+        size: Its size in bytes.
+        pinned: Whether it is protected from retention.
+    """
 
     def __init__(self, catalog: Catalog, commit: Commit) -> None:
         self._catalog = catalog
@@ -48,6 +65,7 @@ class Checkpoint:
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
+        """The metadata that it was stored with."""
         return self._catalog.manifest(self.uuid).metadata
 
     def download(self, dir: str | os.PathLike[str]) -> pathlib.Path:
@@ -61,7 +79,11 @@ class Checkpoint:
 
 
 class Run:
-    """A run, as its storage describes it at the time of each call."""
+    """A run, as its storage describes it at the time of each call.
+
+    Attributes:
+        name: The run's name.
+    """
 
     def __init__(self, name: str, log: RunLog) -> None:
         self.name = name
@@ -74,6 +96,7 @@ class Run:
 
     @property
     def hparams(self) -> dict[str, Any]:
+        """The hparams of the latest attempt, with secrets masked."""
         self._attempt_entries()
         return dict(copy.deepcopy(self._log.state.about["hparams"]))
 
@@ -95,7 +118,7 @@ class Run:
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Oldest first."""
+        """The run's attempts, oldest first."""
         return [
             Attempt(
                 number=entry.number,
@@ -156,7 +179,19 @@ def _moment(seconds: float) -> datetime.datetime:
 
 
 def open_run(name: str, checkpoint_storage: Any = None) -> Run:
-    """The run called `name`. Raises `RunNotFound` if there is none."""
+    """The run called `name`. This writes nothing.
+
+    Raises:
+        RunNotFound: The storage has no such run.
+        RecordCorrupt: The run's log is damaged.
+
+    Example:
+        ```python
+        from determined_lite import open_run
+
+        print(open_run(ctx.info.run_name, "runs").metrics("training"))
+        ```
+    """
     store = open_store(checkpoint_storage)
     log = RunLog(store, name)
     if not log.state.attempts:
@@ -167,7 +202,15 @@ def open_run(name: str, checkpoint_storage: Any = None) -> Run:
 
 
 def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> list[Run]:
-    """Every run, or the trials of one experiment, oldest first. One that cannot be read gets a warning."""
+    """Every run, or the trials of one experiment, oldest first. One that cannot be read gets a warning.
+
+    Example:
+        ```python
+        from determined_lite import list_runs
+
+        unfinished = [run.name for run in list_runs("runs") if run.state != "completed"]
+        ```
+    """
     store = open_store(checkpoint_storage)
     runs = []
     for name in store.list_names(layout.RUNS):

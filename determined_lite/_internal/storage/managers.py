@@ -192,7 +192,12 @@ class CloudStorageManager(StorageManager):
 
 
 class S3StorageManager(CloudStorageManager):
-    """Checkpoints on S3, or with `endpoint_url` on a compatible server."""
+    """Checkpoints on S3, or with `endpoint_url` on a compatible server.
+
+    Attributes:
+        bucket_name: The bucket's name.
+        prefix: The folder in the bucket under which checkpoints are stored.
+    """
 
     def __init__(
         self,
@@ -210,7 +215,12 @@ class S3StorageManager(CloudStorageManager):
 
 
 class GCSStorageManager(CloudStorageManager):
-    """Checkpoints on Google Cloud Storage, reached with application default credentials."""
+    """Checkpoints on Google Cloud Storage, reached with application default credentials.
+
+    Attributes:
+        bucket_name: The bucket's name.
+        prefix: The folder in the bucket under which checkpoints are stored.
+    """
 
     def __init__(
         self, bucket: str, prefix: str | None = None, temp_dir: str | os.PathLike[str] | None = None
@@ -221,7 +231,11 @@ class GCSStorageManager(CloudStorageManager):
 
 
 class AzureStorageManager(CloudStorageManager):
-    """Checkpoints on Azure Blob Storage. `container` may go on with a prefix: `name/some/folder`."""
+    """Checkpoints on Azure Blob Storage. `container` may go on with a prefix: `name/some/folder`.
+
+    Attributes:
+        container: The container's name.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,14 @@ _Self = TypeVar("_Self", bound="TensorboardManager")
 
 
 class TensorboardManager:
-    """Copies the files in the local `base_path` to `sync_path` in the storage. `build()` makes one."""
+    """Copies the files in the local `base_path` to `sync_path` in the storage. `build()` makes one.
+
+    Attributes:
+        base_path: The local folder that is synced.
+        sync_path: Where its files are stored, relative to the storage's root.
+        async_upload: Whether `start()` moves uploads to a background thread.
+        sync_on_close: Whether `close()` syncs once more.
+    """
 
     def __init__(
         self,

@@ -28,7 +28,11 @@ class MetricWriter(abc.ABC):
 
 
 class TorchWriter(MetricWriter):
-    """Writes through a `SummaryWriter`, which `writer` exposes for images, text and the rest."""
+    """Writes through torch's `SummaryWriter`.
+
+    Attributes:
+        writer: The `SummaryWriter`, for images, text and the rest.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         """`log_dir` defaults to the folder that a manager without `base_path` syncs."""

@@ -33,9 +33,11 @@ UNKNOWN_STEP = _LARGEST_STEP
 
 
 class TensorboardMode(enum.Enum):
-    """AUTO writes reported scalars to event files, and keeps `get_tensorboard_path()` synced.
+    """What reaches TensorBoard.
 
-    MANUAL writes nothing, and stores only what `upload_tensorboard_files()` selects.
+    Attributes:
+        AUTO: Reported scalars are written to event files, and `get_tensorboard_path()` is kept synced.
+        MANUAL: Nothing is written, and only what `upload_tensorboard_files()` selects is stored.
     """
 
     AUTO = "AUTO"

@@ -8,7 +8,14 @@ from typing import Any
 
 @dataclasses.dataclass
 class TrialInfo:
-    """The trial's identity and hyperparameters. `trial_seed` is the same in every attempt."""
+    """The trial's identity and hyperparameters.
+
+    Attributes:
+        trial_id: The trial's number.
+        experiment_id: The experiment's number.
+        trial_seed: A seed for the script's generators, which is the same in every attempt.
+        hparams: The hyperparameters, as nested dicts.
+    """
 
     trial_id: int
     experiment_id: int
@@ -22,7 +29,27 @@ class TrialInfo:
 
 @dataclasses.dataclass(kw_only=True)
 class ClusterInfo:
-    """Determined's `ClusterInfo`, plus the name of the run and the number of this attempt, from 1."""
+    """Determined's `ClusterInfo`, plus the name of the run and the number of this attempt, from 1.
+
+    Attributes:
+        run_name: The run's name.
+        attempt: The number of this attempt.
+        cluster_id: The Determined cluster's id, or "local".
+        task_id: The task's id, which is the same in every attempt.
+        allocation_id: The id of this start of the task.
+        task_type: "TRIAL", or on a cluster another type such as "NOTEBOOK".
+        agent_id: On a cluster, the agent that runs this container.
+        master_url: On a cluster, the master's address.
+        master_cert_name: On a cluster, the name on the master's certificate.
+        master_cert_file: On a cluster, a file with a certificate to trust.
+        session_token: On a cluster, the allocation's token.
+        slot_ids: The slots of this container.
+        gpu_uuids: The GPUs of this container.
+        container_addrs: The address of each container.
+        container_slot_counts: The number of slots in each container.
+        container_rank: This container's number.
+        user_data: The experiment file's `data`.
+    """
 
     cluster_id: str
     task_id: str
@@ -52,6 +79,7 @@ class ClusterInfo:
 
     @property
     def trial(self) -> TrialInfo:
+        """The trial's identity and hyperparameters. It raises `RuntimeError` in other types of task."""
         if self._trial is None:
             raise RuntimeError(f"a task of type {self.task_type} has no trial; check task_type first")
         return self._trial

@@ -36,7 +36,10 @@ class ExperimentConfig(dict[str, Any]):
 
 @dataclasses.dataclass(kw_only=True, repr=False)  # No repr: the config can hold storage keys.
 class EnvContext:
-    """A trial's ids and settings. `experiment_config` may be given as a plain dict."""
+    """A trial's ids and settings, as older scripts pass them to `tensorboard.build()`.
+
+    Each argument is also an attribute, with Determined's meaning. `experiment_config` may be a plain dict.
+    """
 
     det_cluster_id: str
     det_experiment_id: str

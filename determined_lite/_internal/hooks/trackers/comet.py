@@ -11,8 +11,8 @@ class Comet(Tracker):
     """Logs hparams and metrics to one Comet experiment, across all attempts. Needs the `comet` extra.
 
     Args:
-        project, workspace: The defaults are `COMET_PROJECT_NAME` and `COMET_WORKSPACE`, then those of
-            earlier attempts.
+        project: The default is `COMET_PROJECT_NAME`, then that of earlier attempts.
+        workspace: The default is `COMET_WORKSPACE`, then that of earlier attempts.
         name: The default is `COMET_START_EXPERIMENT_NAME`, then the run's name.
         id: The key of an existing experiment to continue. The default is `COMET_EXPERIMENT_KEY`, then
             the one in the record.

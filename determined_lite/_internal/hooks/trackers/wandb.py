@@ -11,7 +11,8 @@ class WandB(Tracker):
     """Logs hparams and metrics to one W&B run, across all attempts. Needs the `wandb` extra.
 
     Args:
-        project, entity: The defaults are `WANDB_PROJECT` and `WANDB_ENTITY`, then those of earlier attempts.
+        project: The default is `WANDB_PROJECT`, then that of earlier attempts.
+        entity: The default is `WANDB_ENTITY`, then that of earlier attempts.
         name: The default is `WANDB_NAME`, then the run's name.
         id: An existing W&B run to continue. The default is `WANDB_RUN_ID`, then the one in the record.
         mode: "online", "offline" (for `det-lite sync`) or "disabled". The default is `WANDB_MODE`.
