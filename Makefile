@@ -1,11 +1,15 @@
 PYTHON ?= python3
 TOX := .venv/bin/tox
 
-.PHONY: demo test
+.PHONY: demo docs test
 
 # TEXT is the file to train on.
 demo: $(TOX)
 	$(TOX) -q -e demo -- $(if $(TEXT),"$(TEXT)")
+
+# Builds the manual into site/.
+docs: $(TOX)
+	$(TOX) -q -e docs
 
 # ARGS go to pytest. Unless they have an -m, it leaves out the tests that need what .ci/run provides.
 test: $(TOX)

@@ -1,6 +1,6 @@
 """Values that several layers share."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 

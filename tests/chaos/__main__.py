@@ -1,4 +1,7 @@
-"""The chaos test: `python -m tests.chaos --faults 200 --seed 1 --storage folder`. See docs/chaos.md."""
+"""The chaos test: `python -m tests.chaos --faults 200 --seed 1 --storage folder`.
+
+docs/internals/chaos-tests.md describes it.
+"""
 
 import argparse
 import collections

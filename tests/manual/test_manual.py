@@ -1,36 +1,33 @@
-"""Runs each Python block of the README and the docs, and follows their links."""
+"""Runs each Python block of the manual, and follows the links that the site's build does not see."""
 
 import contextlib
-import itertools
 import os
 import pathlib
 import re
 
 import pytest
 
+from tests.manual.pages import DOCS, PAGES, PROJECT, README, TUTORIAL, blocks, localized
 from tests.support import servers, stores
 from tests.support.processes import run_script
 from tests.support.ranks import run_ranks
 
-PROJECT = pathlib.Path(__file__).parents[2]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
-
 # What only the reader's site has, and what a test has instead.
 LOCAL = {
-    '"steps": 10_000': '"steps": 4',
     "/scratch/job": "scratch",
+    "s3://lab/runs": "runs",
     'partition="gpu", gpus=8, time="4:00:00", setup=["module load cuda"]': 'time="5:00", setup=["true"]',
     "Trainer(..., ": "dict(",
 }
 
 
-def blocks():
+def examples():
     for page in PAGES:
-        for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M), 1):
-            for theirs, ours in LOCAL.items():
-                code = code.replace(theirs, ours)
+        for block in [] if page in (README, TUTORIAL) else blocks(page, "python"):  # see test_first_steps.py
+            code = localized(block.code, LOCAL)
             marks = [pytest.mark.services, pytest.mark.xdist_group("slurm")] if "launch.slurm" in code else []
-            yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
+            if block.is_run:
+                yield pytest.param(code, id=block.id, marks=marks)
 
 
 def run_block(_rank, code, folder):
@@ -53,7 +50,7 @@ def run_block(_rank, code, folder):
     return "ran"
 
 
-@pytest.mark.parametrize("code", list(blocks()))
+@pytest.mark.parametrize("code", list(examples()))
 def test_a_block_runs(code, tmp_path, request):
     if "def test_" in code:
         prelude = "from tests.manual.given import core, main, testing, train\n"
@@ -78,12 +75,30 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    linked = {page: set() for page in PAGES}
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
-            name, _, anchor = target.partition("#")
-            path = (page.parent / name).resolve() if name else page
-            assert path.exists() and (not anchor or anchor in anchors(path)), f"{page.name} links to {target}"
-            linked[page].add(path)
-    assert set(itertools.islice(PAGES, 1, None)) - linked[PAGES[0]] == set()
+def links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        name, _, anchor = target.partition("#")
+        yield (page.parent / name).resolve() if name else page, anchor
+
+
+def test_links_work_in_the_repository():
+    for page in (*PAGES, PROJECT / "CHANGELOG.md"):
+        for path, anchor in links(page):
+            assert path.exists() and (not anchor or anchor in anchors(path)), f"{page}: {path}#{anchor}"
+
+
+def test_every_page_is_in_the_contents_and_in_the_site():
+    pages = set(PAGES) - {README}
+    for contents in (README, DOCS / "index.md"):
+        listed = {path for page in (contents, DOCS / "reference/api/index.md") for path, _ in links(page)}
+        assert pages - listed - {contents} == set()
+    navigation = (PROJECT / "mkdocs.yml").read_text().partition("\nnav:")[2]
+    assert {DOCS / name for name in re.findall(r"\S+\.md", navigation)} == pages
+
+
+def test_the_variables_page_has_every_variable_that_the_manual_names():
+    def named_in(*pages):
+        return {name for page in pages for name in re.findall(r"DET_LITE_[A-Z_]*[A-Z]\b", page.read_text())}
+
+    user_pages = (page for page in PAGES if page.parent.name != "internals")
+    assert named_in(*user_pages) == named_in(DOCS / "reference/variables.md")

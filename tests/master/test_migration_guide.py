@@ -13,7 +13,7 @@ import pytest
 
 from determined_lite import core, errors, storage, tensorboard
 
-GUIDE = (pathlib.Path(__file__).parents[2] / "docs" / "migration.md").read_text()
+GUIDE = (pathlib.Path(__file__).parents[2] / "docs/reference/determined.md").read_text()
 SECTIONS = {
     ".core": "`core`",
     ".common.storage": "`common.storage`",
@@ -89,13 +89,13 @@ def test_the_table_is_true_and_complete(path):
             with contextlib.suppress(ModuleNotFoundError):
                 importlib.import_module(f"{ours.__name__}.{name}")
         counterpart = getattr(ours, name, MISSING)
-        found[name], listed[name] = classify(value, counterpart), table.get(name)
+        found[name], listed[name] = classify(value, counterpart), table.get(name, "same")
         if counterpart is MISSING or not inspect.isclass(value) or issubclass(value, enum.Enum | Exception):
             continue
         for attribute in (each for each in dir(value) if not each.startswith("_")):
             key, inherited = f"{name}.{attribute}", (f"{base.__name__}.{attribute}" for base in value.__mro__)
             found[key] = classify(getattr(value, attribute), member(counterpart, attribute))
-            listed[key] = next((table[each] for each in inherited if each in table), None)
+            listed[key] = next((table[each] for each in inherited if each in table), "same")
     assert listed == found
     assert table.keys() <= found.keys()
 

@@ -16,7 +16,7 @@ SCRIPT = pathlib.Path(__file__).with_name("scenarios.py")
 SEARCHER = {"name": "single", "metric": "loss", "max_length": {"batches": 4}}
 SYSTEM_GROUPS = ("cpu", "memory", "disk", "network")
 
-# Each of these is listed in docs/determined-cluster.md.
+# Each of these is listed in docs/reference/determined.md.
 ONLY_OURS = {
     "resume": [
         ["GET", "/trials/7/searcher/operation", {}, None],
