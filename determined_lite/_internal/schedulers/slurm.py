@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import re
-import socket
 import subprocess
 
 from determined_lite import errors
@@ -118,6 +117,8 @@ def node_address(node: str) -> str | None:
 
 def node_host(node: str) -> str:
     """The node's name if it resolves, else its address. DNS comes first because every rank calls this."""
+    import socket
+
     with contextlib.suppress(OSError):
         socket.getaddrinfo(node, None)
         return node
