@@ -11,7 +11,7 @@ demo: $(TOX)
 docs: $(TOX)
 	$(TOX) -q -e docs
 
-# ARGS go to pytest. Unless they have an -m, it leaves out the tests that need what .ci/run provides.
+# ARGS go to pytest. Unless they have an -m, it leaves out slow tests and those that need services.
 test: $(TOX)
 	$(TOX) -e test -- $(ARGS)
 
