@@ -140,7 +140,7 @@ def test_a_damaged_log_is_an_error_and_never_an_earlier_start(folder_storage, da
 
 def test_a_newer_format_is_refused(folder_storage):
     make_run(folder_storage, [1])
-    entry_path(folder_storage, 1).write_text(json.dumps({"format": 2, "anything": "else"}))
+    entry_path(folder_storage, 1).write_text(json.dumps({"format": 3, "anything": "else"}))
     with pytest.raises(errors.NewerFormat, match="Upgrade"):
         resumed_step(folder_storage)
 

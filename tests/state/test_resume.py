@@ -276,7 +276,7 @@ def rewrite_rank_file(folder, change):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda f: edit_json(f / "state.json", lambda i: i.update(format=2)), errors.NewerFormat, "Upgrade"),
+        (lambda f: edit_json(f / "state.json", lambda i: i.update(format=3)), errors.NewerFormat, "Upgrade"),
         (lambda f: flip_last_byte(f / "weights-00000.safetensors"), errors.CheckpointCorrupt, "differs"),
         (lambda f: (f / "state.json").write_text("[1"), errors.CheckpointCorrupt, "state.json.*damaged"),
         (lambda f: (f / "state.json").write_text("{}"), errors.CheckpointCorrupt, "state.json.*damaged"),

@@ -126,14 +126,17 @@ class Saver:
         with Transaction(self._registry, group, _CALL, pending) as transaction:
             transaction.write(lambda: writer.write(pending.uuid, plan))
             files = {entry.path: entry for entry in transaction.files}
-            transaction.write(lambda: self._write_index(pending, files) if group.rank == 0 else [])
+            transaction.write(lambda: self._write_index(pending, files, offers) if group.rank == 0 else [])
             versions = group.allgather(_CALL, writer.versions) if copies else []
             transaction.commit()
         merged = {key: version for of_rank in versions for key, version in of_rank.items()}
         self.previous = Previous(pending.uuid, writer.records, files, merged) if copies else None
 
-    def _write_index(self, pending: PendingCheckpoint, files: dict[str, FileEntry]) -> list[FileEntry]:
-        index = file_format.Index(pending.metadata["steps_completed"], self._groups.world.size, files)
+    def _write_index(
+        self, pending: PendingCheckpoint, files: dict[str, FileEntry], offers: list[file_plan.Offer]
+    ) -> list[FileEntry]:
+        step, newest = pending.metadata["steps_completed"], max(offer.format for offer in offers)
+        index = file_format.Index(step, self._groups.world.size, files, newest)
         return transfer.upload(
             self._store, pending.uuid, {file_format.INDEX_FILE: [file_format.dump_index(index)]}
         )

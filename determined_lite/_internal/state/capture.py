@@ -28,6 +28,8 @@ def capture(state: object, staging: Staging, *, find_frozen: bool) -> Snapshot:
         tensors.entry = name
         try:
             entries[name] = {"value": encoder.encode(values[name]), **handlers.describe(target)}
+            if extra := handlers.for_target(target).extra(target):
+                entries[name] |= {"extra": encoder.encode(extra), "format": 2}
         except Unsupported as error:
             path = tree.show((name, *error.path))
             raise TypeError(f"Cannot save {path}: it is {error.what}. {error.advice}") from None

@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.storage.store import check_key
 from determined_lite._internal.storage.transfer import FileEntry
 
-VERSION = 1
+FIRST_FORMAT, NEWEST_FORMAT = 1, 2
 INDEX_FILE = "state.json"
 
 _MALFORMED = (
@@ -27,6 +27,7 @@ class Index(NamedTuple):
     steps_completed: int
     world_size: int
     files: dict[str, FileEntry]  # with their digests, so that a downloaded copy can be verified too
+    format: int
 
 
 class TensorRecord(NamedTuple):
@@ -47,6 +48,11 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank}.json"
 
 
+def format_of(entries: Iterable[dict[str, Any]]) -> int:
+    """The oldest format that describes these entries. One that format 1 cannot describe has a `format`."""
+    return max((entry.get("format", FIRST_FORMAT) for entry in entries), default=FIRST_FORMAT)
+
+
 @contextlib.contextmanager
 def parsing(file: str, checkpoint: str) -> Iterator[None]:
     """Turn errors from parsing malformed content into `CheckpointCorrupt`."""
@@ -60,22 +66,23 @@ def parsing(file: str, checkpoint: str) -> Iterator[None]:
 
 def dump_index(index: Index) -> bytes:
     files = {file.path: {"size": file.size, "xxh3_128": file.digest} for file in index.files.values()}
-    return _dump({"format": VERSION, **index._asdict(), "files": files})
+    return _dump({"format": index.format, **index._asdict(), "files": files})
 
 
 def parse_index(data: bytes, checkpoint: str) -> Index:
     with parsing(INDEX_FILE, checkpoint):
         content = json.loads(data)
-        if content["format"] > VERSION:
+        if content["format"] > NEWEST_FORMAT:
             raise errors.NewerFormat(
                 f"Checkpoint {checkpoint} has state format {content['format']}, and this release reads up to "
-                f"{VERSION}. Upgrade determined-lite."
+                f"{NEWEST_FORMAT}. Upgrade determined-lite."
             )
         files = {
             path: FileEntry(check_key(path), _count(file["size"]), str(file["xxh3_128"]))
             for path, file in content["files"].items()
         }
-        index = Index(_count(content["steps_completed"]), _count(content["world_size"]), files)
+        step, world_size = _count(content["steps_completed"]), _count(content["world_size"])
+        index = Index(step, world_size, files, content["format"])
         if index.world_size < 1 or not all(rank_file(rank) in files for rank in range(index.world_size)):
             raise ValueError("a rank's file is not listed")
         return index

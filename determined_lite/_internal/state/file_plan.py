@@ -27,6 +27,7 @@ class Offer(NamedTuple):
 
     unchanged: list[FileEntry]  # the previous checkpoint's files in which no tensor has changed
     candidates: list[Candidate]
+    format: int  # the oldest one that describes this rank's entries
 
 
 class NewFile(NamedTuple):

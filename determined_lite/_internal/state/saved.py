@@ -31,10 +31,10 @@ class SavedTensor:
 
 
 class SavedEntry:
-    """What one rank saved under one name."""
+    """What one rank saved under one name: its `value`, or the `extra` that its handler added."""
 
-    def __init__(self, reader: Reader, rank: int, name: str) -> None:
-        self.reader, self.name = reader, name
+    def __init__(self, reader: Reader, rank: int, name: str, part: str = "value") -> None:
+        self.reader, self.name, self._rank, self._part = reader, name, rank, part
         self.tensors: list[SavedTensor] = []
         state = reader.rank(rank)
 
@@ -46,18 +46,26 @@ class SavedEntry:
 
         with file_format.parsing(file_format.rank_file(rank), reader.name):
             self.content = state.entries[name]
-            self.preview = tree.decode(self.content["value"], describe)
+            self._tree = self.content.get(part) if part == "extra" else self.content[part]
+            self.preview = tree.decode(self._tree, describe)
 
     def value(self, tensors: list[Any]) -> Any:
         """The saved value, given a replacement for each of `self.tensors`."""
         replacements = iter(tensors)
-        return tree.decode(self.content["value"], lambda *_: next(replacements))
+        return tree.decode(self._tree, lambda *_: next(replacements))
+
+    @functools.cached_property
+    def extra(self) -> "SavedEntry":
+        """Its `preview` is None if the handler added nothing."""
+        return SavedEntry(self.reader, self._rank, self.name, "extra")
 
     @functools.cached_property
     def on_all_ranks(self) -> list["SavedEntry"]:
         ranks = range(self.reader.index.world_size)
         return [
-            SavedEntry(self.reader, r, self.name) for r in ranks if self.name in self.reader.rank(r).entries
+            SavedEntry(self.reader, r, self.name, self._part)
+            for r in ranks
+            if self.name in self.reader.rank(r).entries
         ]
 
 

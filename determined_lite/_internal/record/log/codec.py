@@ -17,7 +17,7 @@ from determined_lite._internal.util.values import FLOAT_TAG, is_float_tag, refus
 # A document carries the oldest format that describes it. Earlier releases then read every run that uses
 # nothing new, and say "upgrade" for the others.
 FIRST_FORMAT = 1
-NEWEST_FORMAT = 1
+NEWEST_FORMAT = 2
 
 _ENVELOPE = re.compile(rb'\{"format":(\d{1,9}),"xxh3":"([0-9a-f]{16})","body":(.*)\}\n?', re.DOTALL)
 _VERSION = re.compile(rb'\{\s*"format"\s*:\s*(\d{1,9})')

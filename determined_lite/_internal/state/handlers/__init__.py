@@ -16,6 +16,8 @@ class Handler(NamedTuple):
     restore: Callable[[Any, SavedEntry, bool, Aliases], Restore]
     value: Callable[[Any], Any] = operator.methodcaller("state_dict")
     describe: Callable[[Any], dict[str, Any]] = lambda target: {}
+    # What `value` leaves out. It may hold tensors, and makes the save format 2 unless it is empty.
+    extra: Callable[[Any], dict[str, Any]] = lambda target: {}
 
 
 # The first handler that accepts an object handles it.
