@@ -8,7 +8,7 @@ from determined_lite._internal.checkpoint import retention
 from determined_lite._internal.checkpoint.delete import PinTest, deletable, has_pins
 from determined_lite._internal.record.log.run_state import Commit, RunState
 
-_OWN_PIN = re.compile(r"ignored by attempt \d+")
+_OWN_PIN = re.compile(r"ignored by attempt \d+|best model of its trainer")
 _WARM_START_PIN = re.compile(r"warm start of run (.+)")
 
 
