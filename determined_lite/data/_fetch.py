@@ -1,25 +1,30 @@
 """Loading a batch so that its randomness depends on nothing that came before it."""
 
-import contextlib
 import dataclasses
-import random
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy
 import torch
 
 from determined_lite.data import _workers
-from determined_lite.data._order import Batch, Order, Position, derive_seed, seed_words
+from determined_lite.data._attributes import Watch
+from determined_lite.data._order import Batch, Order, Position
+from determined_lite.data._randomness import Generators
 
 
 @dataclasses.dataclass
 class _Sampler:
     order: Order
     start: Position
+    endless: bool
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.order.batches(self.start)
+        yield from self.order.rest_of_epoch(self.start)
+        if self.endless:
+            for epoch in itertools.count(self.start.epoch + 1):
+                yield from self.order.rest_of_epoch(Position(epoch, 0))
 
 
 @dataclasses.dataclass
@@ -31,20 +36,48 @@ class SeededBatches(torch.utils.data.Dataset[Any]):
     collate_fn: Callable[[list[Any]], Any]
     worker_init_fn: Callable[[int], None] | None
 
+    @functools.cached_property
+    def generators(self) -> Generators:
+        return Generators(self.dataset, self.collate_fn)
+
     def __getitem__(self, batch: Batch) -> Any:
         samples = []
         for index in batch.indices:
-            _seed_generators(derive_seed("sample", self.seed, batch.epoch, index))
+            self.generators.seed("sample", self.seed, batch.epoch, index)
             samples.append(self.dataset[index])
-        _seed_generators(derive_seed("collate", self.seed, batch.epoch, batch.indices[0]))
+        self.generators.seed("collate", self.seed, batch.epoch, batch.indices[0])
         return self.collate_fn(samples)
 
 
-def start(batches: SeededBatches, order: Order, position: Position, options: dict[str, Any]) -> Iterator[Any]:
+class Fetcher:
+    """One `DataLoader`, which serves the rest of an epoch unless it is `endless`."""
+
+    def __init__(
+        self, source: SeededBatches, order: Order, position: Position, options: dict[str, Any], endless: bool
+    ) -> None:
+        self._source = dataclasses.replace(source)  # The copy looks for the dataset's generators anew.
+        self._has_workers = bool(options["num_workers"])
+        self.watch = Watch(source.dataset, source.collate_fn)
+        sampler = _Sampler(order, position, endless)
+        self._batches = start(self._source, sampler=sampler, **options)
+
+    def fetch(self) -> Any:
+        if self._has_workers:
+            return next(self._batches)
+        with self._source.generators.kept():
+            batch = next(self._batches)
+        self.watch.accept()  # The dataset may have changed itself, as by filling a cache.
+        return batch
+
+    def close(self) -> None:
+        shut_down(self._batches)
+
+
+def start(source: torch.utils.data.Dataset[Any], **options: Any) -> Iterator[Any]:
+    """Iterate over `source`, whose items are whole batches."""
     loader = torch.utils.data.DataLoader(
-        batches,
+        source,
         batch_size=None,
-        sampler=_Sampler(order, position),
         collate_fn=_unchanged,
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # Without this, the DataLoader draws from the global generator.
@@ -57,22 +90,10 @@ def start(batches: SeededBatches, order: Order, position: Position, options: dic
         return iter(loader)
 
 
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    python, array, tensor = random.getstate(), numpy.random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        numpy.random.set_state(array)
-        torch.set_rng_state(tensor)
-
-
-def _seed_generators(seed: int) -> None:
-    # Python and NumPy share an algorithm, and would draw the same numbers from the same seed.
-    random.seed(seed + 1)
-    numpy.random.seed(seed_words(seed))
-    torch.default_generator.manual_seed(seed >> 64)  # torch.manual_seed would reseed the GPUs too
+def shut_down(batches: Iterator[Any]) -> None:
+    """Dropping the iterator is not enough while a traceback refers to it."""
+    if end_workers := getattr(batches, "_shutdown_workers", None):
+        end_workers()
 
 
 def _unchanged(batch: Any) -> Any:
@@ -82,9 +103,9 @@ def _unchanged(batch: Any) -> Any:
 def _start_worker(worker_id: int) -> None:
     _workers.worker_init_fn(worker_id)
     info = torch.utils.data.get_worker_info()
-    assert info is not None and isinstance(info.dataset, SeededBatches)
-    batches = info.dataset
-    # Users' code expects to find its own dataset there.
-    object.__setattr__(info, "dataset", batches.dataset)
-    if batches.worker_init_fn is not None:
-        batches.worker_init_fn(worker_id)
+    assert info is not None
+    if isinstance(batches := info.dataset, SeededBatches):
+        # Users' code expects to find its own dataset there.
+        object.__setattr__(info, "dataset", batches.dataset)
+        if batches.worker_init_fn is not None:
+            batches.worker_init_fn(worker_id)

@@ -1,23 +1,31 @@
 """An endless loader whose whole state is a position."""
 
-import contextlib
-import operator
-import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from determined_lite import errors
-from determined_lite._internal.schedulers.rank_layout import detect_layout
 from determined_lite._internal.util.extras import missing_extra
-from determined_lite.data._order import Order, Position
+from determined_lite.data._arguments import Ranks, whole_number
+from determined_lite.data._order import LONGEST_PERMUTATION, Order, Position
+
+if TYPE_CHECKING:
+    from determined_lite.data._fetch import Fetcher
+
+logger = logging.getLogger(__name__)
+
+_RESTARTS_BEFORE_WARNING = 5
 
 
 class ResumableLoader:
     """An endless iterator of batches from a map-style dataset, which resumes exactly.
 
-    The order depends only on `(seed, epoch)`, and the random numbers that a sample draws from the
-    global Python, NumPy and torch generators only on `(seed, epoch, index)`. The training process's
+    The order depends only on `(seed, epoch)`, and the random numbers that a sample draws from
+    Python's, NumPy's and torch's generators only on `(seed, epoch, index)`. The training process's
     own generators never advance. Put the loader in the `state` given to `save` and `resume`.
+
+    Workers see the changes that the loop makes to the dataset, such as a call of its `set_epoch()`.
 
     `batch_size` is per rank, and every rank must give the same `seed`. `rank` and `world_size`
     default to torch's default process group, else to the launcher's. The remaining arguments are
@@ -50,6 +58,7 @@ class ResumableLoader:
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        persistent_workers: bool = False,
         pin_memory: bool = False,
         prefetch_factor: int | None = None,
         timeout: float = 0,
@@ -66,16 +75,19 @@ class ResumableLoader:
         ):
             raise TypeError(
                 f"ResumableLoader needs a map-style dataset, with __len__ and __getitem__, and "
-                f"{type(dataset).__name__} is not one. For a stream, see torchdata's StatefulDataLoader."
+                f"{type(dataset).__name__} is not one. For shards, use data.ResumableStream."
             )
         self.dataset = dataset
+        self._ranks = Ranks(rank, world_size)
         self._order = Order(
-            _whole_number("len(dataset)", len(dataset), least=1),
-            _whole_number("batch_size", batch_size, least=1),
-            _whole_number("seed", seed),
+            whole_number("len(dataset)", len(dataset), least=1),
+            whole_number("batch_size", batch_size, least=1),
+            whole_number("seed", seed),
             bool(shuffle),
             bool(drop_last),
-            *_shard(rank, world_size),
+            self._ranks.rank,
+            self._ranks.size,
+            computed=bool(shuffle) and len(dataset) > LONGEST_PERMUTATION,
         )
         if not self._order.batches_per_epoch:
             raise ValueError(
@@ -85,17 +97,18 @@ class ResumableLoader:
         collate_fn = collate_fn or torch.utils.data.default_collate
         self._source = _fetch.SeededBatches(dataset, self._order.seed, collate_fn, worker_init_fn)
         self._options = {
-            "num_workers": _whole_number("num_workers", num_workers, least=0),
+            "num_workers": whole_number("num_workers", num_workers, least=0),
             "pin_memory": pin_memory,
             "prefetch_factor": prefetch_factor,
             "timeout": timeout,
             "multiprocessing_context": multiprocessing_context,
         }
-        self._around_fetch = contextlib.nullcontext if num_workers else _fetch.generators_kept
-        self._start = _fetch.start
+        self._persistent = bool(persistent_workers)
+        self._new_fetcher = _fetch.Fetcher
         self._position = Position(0, 0)
         self._consumed = 0
-        self._batches: Iterator[Any] | None = None
+        self._fetcher: Fetcher | None = None
+        self._restarts_in_a_row = 0
 
     @property
     def epoch(self) -> int:
@@ -117,10 +130,7 @@ class ResumableLoader:
 
     def __next__(self) -> Any:
         try:
-            if self._batches is None:
-                self._batches = self._start(self._source, self._order, self._position, self._options)
-            with self._around_fetch():
-                batch = next(self._batches)
+            batch = self._current_fetcher().fetch()
         except BaseException as error:
             # The DataLoader has skipped the failed batch. Close it, so that the next call retries that batch.
             self.close()
@@ -133,18 +143,18 @@ class ResumableLoader:
 
     def close(self) -> None:
         """End the workers. The position is kept, and the next batch starts new ones."""
-        batches, self._batches = self._batches, None
-        # Dropping the iterator is not enough while a traceback refers to it.
-        if shut_down := getattr(batches, "_shutdown_workers", None):
-            shut_down()
+        fetcher, self._fetcher = self._fetcher, None
+        if fetcher is not None:
+            fetcher.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The position, which is the same on every rank."""
-        return {**self._settings(), **self._position._asdict(), "batches_consumed": self._consumed}
+        state = {**self._settings(), **self._position._asdict(), "batches_consumed": self._consumed}
+        return state | ({"computed_order": True} if self._order.computed else {})
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise `StateMismatch` if `state` is a position in some other order of samples."""
-        if not isinstance(state, Mapping) or state.keys() != self.state_dict().keys():
+        if not isinstance(state, Mapping) or (state.keys() ^ self.state_dict().keys()) - {"computed_order"}:
             raise errors.StateMismatch("The saved value is not the state of a ResumableLoader.")
         for name, value in self._settings().items():
             if state[name] != value:
@@ -157,8 +167,39 @@ class ResumableLoader:
         """Continue from a saved position, without loading the samples before it."""
         self.check_state_dict(state)
         self.close()
+        self._order = dataclasses.replace(self._order, computed=state.get("computed_order", False))
         self._position = self._order.settled(Position(state["epoch"], state["samples"]))
         self._consumed = state["batches_consumed"]
+
+    def _current_fetcher(self) -> "Fetcher":
+        """Workers have a copy of the dataset, so new ones start whenever that may be out of date."""
+        if self._fetcher is not None:
+            change = self._fetcher.watch.change()
+            has_workers = bool(self._options["num_workers"])
+            self._restarts_in_a_row = self._restarts_in_a_row + 1 if change and has_workers else 0
+            if self._restarts_in_a_row == _RESTARTS_BEFORE_WARNING and self.batches_per_epoch > 1:
+                logger.warning(
+                    "%s changes before every batch, so the loader starts new workers for each, which is "
+                    "slow. Change it less often, or use num_workers=0.",
+                    change,
+                )
+            if change or not (self._position.samples or (has_workers and self._persistent)):
+                self.close()
+        if self._fetcher is None or not self._position.samples:
+            self._check_length()
+        if self._fetcher is None:
+            self._ranks.check()
+            self._fetcher = self._new_fetcher(
+                self._source, self._order, self._position, self._options, endless=self._persistent
+            )
+        return self._fetcher
+
+    def _check_length(self) -> None:
+        if len(self.dataset) != self._order.length:
+            raise RuntimeError(
+                f"The dataset had {self._order.length} samples when the loader was built, and now has "
+                f"{len(self.dataset)}. Build a new loader for it."
+            )
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -166,27 +207,3 @@ class ResumableLoader:
             "seed": self._order.seed,
             "shuffle": self._order.shuffle,
         }
-
-
-def _whole_number(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if least is not None and value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
-
-
-def _shard(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    import torch.distributed
-
-    if rank is None and world_size is None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        layout = detect_layout(os.environ)
-        return layout.rank, layout.size
-    if rank is None or world_size is None:
-        raise ValueError("Give both rank and world_size, or neither.")
-    rank, world_size = _whole_number("rank", rank, least=0), _whole_number("world_size", world_size, least=1)
-    if rank >= world_size:
-        raise ValueError(f"rank must be below world_size ({world_size}), not {rank}")
-    return rank, world_size

@@ -1,10 +1,14 @@
 """Which samples a rank gets at each step."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import xxhash
+
+# A permutation takes 8 bytes a sample. The order of a longer dataset is computed index by index.
+LONGEST_PERMUTATION = 1 << 22
 
 
 class Position(NamedTuple):
@@ -37,6 +41,7 @@ class Order:
     drop_last: bool
     rank: int
     world_size: int
+    computed: bool
 
     @property
     def step_size(self) -> int:
@@ -55,22 +60,42 @@ class Order:
     def after(self, position: Position) -> Position:
         return self.settled(Position(position.epoch, position.samples + self.step_size))
 
-    def batches(self, position: Position) -> Iterator[Batch]:
-        while True:
-            epoch, order = position.epoch, self._of_epoch(position.epoch)
-            while position.epoch == epoch:
-                count = min(self.step_size, self.length - position.samples)
-                # Ranks must take equal steps, so the last one is filled up from the epoch's start.
-                count += -count % self.world_size
-                places = range(position.samples + self.rank, position.samples + count, self.world_size)
-                yield Batch(epoch, [int(order[place % self.length]) for place in places])
-                position = self.after(position)
+    def rest_of_epoch(self, position: Position) -> Iterator[Batch]:
+        epoch, order = position.epoch, self._of_epoch(position.epoch)
+        while position.epoch == epoch:
+            count = min(self.step_size, self.length - position.samples)
+            # Ranks must take equal steps, so the last one is filled up from the epoch's start.
+            count += -count % self.world_size
+            places = range(position.samples + self.rank, position.samples + count, self.world_size)
+            yield Batch(epoch, [order(place % self.length) for place in places])
+            position = self.after(position)
 
-    def _of_epoch(self, epoch: int) -> Sequence[int]:
+    def _of_epoch(self, epoch: int) -> Callable[[int], int]:
         if not self.shuffle:
-            return range(self.length)
+            return range(self.length).__getitem__
+        if self.computed:
+            return _feistel(self.length, derive_seed("order", self.seed, epoch))
         import numpy
 
         # NumPy keeps RandomState's stream the same in every release, unlike Generator's.
         generator = numpy.random.RandomState(seed_words(derive_seed("order", self.seed, epoch)))
-        return generator.permutation(self.length).data
+        return generator.permutation(self.length).data.__getitem__
+
+
+def _feistel(length: int, seed: int) -> Callable[[int], int]:
+    """A permutation of `range(length)` in constant memory: a Feistel network with cycle walking."""
+    side = math.isqrt(length - 1) + 1
+    keys = [derive_seed(seed, number) >> 64 for number in range(6)]
+
+    def permuted(index: int) -> int:
+        while True:
+            left, right = divmod(index, side)
+            for key in keys:
+                left, right = (
+                    right,
+                    (left + xxhash.xxh3_64_intdigest(right.to_bytes(8, "little"), key)) % side,
+                )
+            if (index := left * side + right) < length:
+                return index
+
+    return permuted

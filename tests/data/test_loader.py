@@ -1,6 +1,8 @@
 import itertools
 import multiprocessing
 import random
+import sys
+import tracemalloc
 
 import numpy
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import given, settings, strategies as st
 
 from determined_lite import errors
 from determined_lite.data import ResumableLoader
+from determined_lite.data._order import Order, Position
 
 
 class Noisy:
@@ -66,6 +69,38 @@ def test_the_order_is_fixed_by_seed_and_epoch():
     assert first != second and sorted(first) == sorted(second) == list(range(20))
     assert next(ResumableLoader(range(20), 20, collate_fn=list)) == first
     assert next(ResumableLoader(range(20), 20, seed=1, collate_fn=list)) not in (first, second)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 300), st.integers(0, 9))
+def test_a_computed_order_has_each_sample_once(length, seed):
+    order = Order(length, length, seed, True, False, rank=0, world_size=1, computed=True)
+    (first,), (second,) = (order.rest_of_epoch(Position(epoch, 0)) for epoch in range(2))
+    assert sorted(first.indices) == sorted(second.indices) == list(range(length))
+    assert first.indices != second.indices or length < 8
+
+
+def test_a_huge_dataset_is_shuffled_evenly_and_resumed_in_constant_memory():
+    stopped, resumed = (ResumableLoader(range(10**12), 400, collate_fn=list) for _ in range(2))
+    indices = next(stopped)
+    assert all(70 < count < 130 for count in numpy.bincount([index * 4 // 10**12 for index in indices]))
+    assert indices[:2] == [406049437243, 223475454898]  # Saved positions rely on this order.
+    tracemalloc.start()
+    try:
+        resumed.load_state_dict(stopped.state_dict())
+        assert next(resumed) == next(stopped)
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_position_that_the_first_release_saved_keeps_its_order():
+    length = 2**22 + 1
+    state = {"dataset_length": length, "seed": 0, "shuffle": True, "epoch": 1, "samples": 6}
+    loader = ResumableLoader(range(length), 3, collate_fn=list)
+    loader.load_state_dict({**state, "batches_consumed": 9})
+    assert next(loader) == [3825204, 313021, 211678]
+    assert loader.state_dict() == {**state, "samples": 9, "batches_consumed": 10}
 
 
 def test_a_samples_randomness_depends_only_on_seed_epoch_and_index():
@@ -140,6 +175,20 @@ def test_the_launcher_gives_the_rank(monkeypatch):
     for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
         monkeypatch.setenv(name, value)
     assert next(ResumableLoader(range(8), 4, shuffle=False)).tolist() == [1, 3, 5, 7]
+
+
+def test_a_loader_built_before_the_ranks_were_known_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    with monkeypatch.context() as launcher:
+        for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
+            launcher.setenv(name, value)
+        loader = ResumableLoader(range(8))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        with pytest.raises(RuntimeError, match="after init_process_group"):
+            next(loader)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("failure", [OSError, StopIteration])
