@@ -25,7 +25,7 @@ def train(storage, stop_with=None, at_step=None):
             if stop_with and line.startswith(f"step {at_step}:"):
                 print(f"--> {stop_with.name}", flush=True)
                 process.send_signal(stop_with)
-    if process.returncode != (-signal.SIGKILL if stop_with == signal.SIGKILL else 0):
+    if process.returncode != {None: 0, signal.SIGTERM: 75, signal.SIGKILL: -signal.SIGKILL}[stop_with]:
         sys.exit(f"Training ended with {process.returncode}.")
 
 

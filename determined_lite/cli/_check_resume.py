@@ -12,7 +12,8 @@ import typer
 
 from determined_lite._internal.launch.check_resume import Cancelled, Finding, Report, ResumeCheck
 from determined_lite._internal.launch.comparison import Comparison, Difference
-from determined_lite._internal.launch.job import EXIT_CANCELLED, Job
+from determined_lite._internal.launch.job import Job
+from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED
 from determined_lite._internal.stopping.launcher import stop_on_signals
 from determined_lite._internal.util import secrets
 from determined_lite.cli import _options

@@ -8,8 +8,8 @@ import typer
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.hooks.trackers import sync
 from determined_lite._internal.launch import slurm_submit
-from determined_lite._internal.launch.job import EXIT_CANCELLED
 from determined_lite._internal.launch.slurm_script import Resources
+from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _experiment_options, _options
 

@@ -1,6 +1,7 @@
 """`Context`: the sub-contexts of one attempt, and the order in which it ends."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import os
@@ -11,11 +12,13 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.backends.supervision import is_supervised_rank
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.record.provenance import ProvenanceWriter
 from determined_lite._internal.record.runs.hparams import for_record
+from determined_lite._internal.stopping import exit_code
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
-from determined_lite._internal.stopping.signals import SignalExit
+from determined_lite._internal.stopping.signals import SignalExit, outlast_sigterm
 from determined_lite.core import _fault_injection
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._distributed import DistributedContext
@@ -56,7 +59,7 @@ class Context:
         self._groups = groups = distributed._groups
         self._interruptions = interruptions
         self._pid = os.getpid()
-        self._started = self._closed = False
+        self._started = self._closed = self._stops_together = False
         self.info = backend.info
         self.distributed = distributed
         preempt_type, checkpoint_type = _fault_injection.context_types()
@@ -74,7 +77,7 @@ class Context:
             backend, groups, interruptions, self._check_open, self.preempt._note_save
         )
         self.searcher = SearcherContext(
-            backend.searcher, groups.world, lambda: bool(interruptions.reason), self._hooks
+            backend.searcher, groups.world, self.preempt._is_stopping, self._hooks
         )
         groups.on_failure(self._note_rank_failure)
         atexit.register(self._close_at_exit)
@@ -132,6 +135,7 @@ class Context:
                 "A forked child cannot report or store anything. Send its results to the process that "
                 "called core.init()."
             )
+        self.preempt._signals.refresh()
 
     def start(self) -> None:
         """Begin to handle signals and to sync TensorBoard files."""
@@ -163,11 +167,13 @@ class Context:
         """Finish saves, store the metrics and record the outcome. Pass any exception that ends the run."""
         if self._closed or os.getpid() != self._pid:
             return
-        self.preempt._defer_signals()
+        error = exc_val or (exc_type() if exc_type else None)
+        self.preempt._begin_leaving(is_orderly=not _is_failure(error) and not isinstance(error, SignalExit))
         self._closed = True
         atexit.unregister(self._close_at_exit)
-        error = exc_val or (exc_type() if exc_type else None)
         failures = self._run_exit_steps(error)
+        if not failures:
+            self._note_stop(error)
 
         # Raise our first failure only if the script did not fail, so that its own exception is not hidden.
         ours = failures.pop(0) if failures and not _is_failure(error) else None
@@ -179,6 +185,20 @@ class Context:
         if isinstance(error, errors.InvalidHP):
             logger.warning("The script rejected its hyperparameters: %s", error)
             sys.exit(0)
+
+    def _note_stop(self, error: BaseException | None) -> None:
+        """Let the exit code say whether a stop left the run unfinished."""
+        outcome = self._ending(error).outcome
+        # A master was told of the stop, and expects 0. So does the supervisor's torchrun.
+        if outcome == "failed" or self.info.master_url or is_supervised_rank():
+            return
+        if exit_code.note_outcome(self._run_key, outcome, error) and self._stops_together:
+            # torchrun answers the first rank's exit code by sending the others SIGTERM.
+            outlast_sigterm()
+
+    @property
+    def _run_key(self) -> tuple[str, str]:
+        return self._backend.store.url, self.info.run_name
 
     def _run_exit_steps(self, error: BaseException | None) -> list[BaseException]:
         failures: list[BaseException] = []
@@ -210,11 +230,15 @@ class Context:
             unrecorded = len(failures) > earlier and ending.outcome != "failed"
             attempt(lambda: hooks.end(*(self._ending(failures[-1]) if unrecorded else ending)))
         attempt(lambda: self._groups.on_failure(None))
-        attempt(self.distributed.close)
+        if not self._stops_together:
+            attempt(self.distributed.close)
         if self._provenance is not None:
             attempt(self._provenance.finish)
         if hooks is not None:
             attempt(hooks.wait)
+        if self._stops_together:
+            attempt(self._wait_for_chief)
+            attempt(self.distributed.close)
         attempt(self.preempt.close)
 
     def _is_clean_exit(self, error: BaseException | None) -> bool:
@@ -226,6 +250,12 @@ class Context:
         """Wait for all ranks, and share any acknowledged stop. One stopped rank leaves the run unfinished."""
         acknowledged = self._groups.world.maximum("leaving core.init()", self.preempt._acknowledged)
         self.preempt._acknowledged = StopReason(acknowledged)
+        self._stops_together = self._groups.world.size > 1 and self._ending(None).outcome != "completed"
+
+    def _wait_for_chief(self) -> None:
+        """A launcher may kill every rank once one exits with 75, so none leaves before the chief is done."""
+        with contextlib.suppress(errors.Error):
+            self._groups.world.maximum("ending a stopped run", 0)
 
     def _ending(self, error: BaseException | None) -> Ending:
         if error is None or self._is_clean_exit(error):
@@ -243,10 +273,14 @@ class Context:
 
         The exit code is unknown, so the run stays unfinished.
         """
-        self.close(exc_val=getattr(sys, "last_value", None) or self._unclosed())
+        try:
+            self.close(exc_val=getattr(sys, "last_value", None) or self._unclosed())
+        except Exception:
+            exit_code.note_outcome(self._run_key, "failed", None)
+            raise
 
     def _unclosed(self) -> BaseException | None:
-        if self.preempt._acknowledged:
+        if self.preempt._was_told:
             return None
         logger.warning("The run counts as failed, because the script ended without `with` or ctx.close().")
         return RuntimeError("the script ended without ctx.close()")

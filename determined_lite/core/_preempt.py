@@ -10,6 +10,7 @@ from determined_lite._internal.backends.supervision import note_listening
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.deadline import configured_deadline
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
+from determined_lite._internal.stopping.lost_output import discard_unread_output
 from determined_lite._internal.stopping.signals import StopSignals, configured_signals
 from determined_lite._internal.stopping.spot import configured_cloud
 from determined_lite._internal.util.background import Periodic
@@ -58,7 +59,7 @@ class PreemptContext:
         self._started = False
         self._votes = mode is PreemptMode.WorkersAskChief and groups.world.size > 1
         self._relays = groups.world.size > 1 and not self._votes
-        self._may_ask = False
+        self._may_ask = self._answered_true = False
         self._acknowledged = StopReason.NONE
         self._relayed: int = StopReason.NONE
         self._watchers: list[Periodic] = []
@@ -108,7 +109,8 @@ class PreemptContext:
         the script at once.
 
         Args:
-            auto_ack: Call `acknowledge_preemption_signal()` on the first true answer.
+            auto_ack: Call `acknowledge_preemption_signal()` on the first true answer. Otherwise that
+                happens when the context ends.
 
         Raises:
             RankFailed: Another rank has raised or died.
@@ -123,6 +125,7 @@ class PreemptContext:
         """
         if not self._may_ask:
             self._begin_asking()
+        self._signals.refresh()
         interruptions = self._interruptions
         interruptions.raise_pending()
         deadline = self._deadline
@@ -138,7 +141,9 @@ class PreemptContext:
             interruptions.request_stop(agreed)
         elif not interruptions.reason:
             return False
+        self._answered_true = True
         self._signals.note_heard()
+        discard_unread_output()
         if auto_ack:
             self.acknowledge_preemption_signal()
         return True
@@ -184,8 +189,18 @@ class PreemptContext:
         if self._deadline:
             self._deadline.note_save(seconds)
 
-    def _defer_signals(self) -> None:
+    def _is_stopping(self) -> bool:
+        """For calls that cut the script's work short if it should stop."""
+        self._answered_true |= bool(self._interruptions.reason)
+        return self._answered_true
+
+    @property
+    def _was_told(self) -> bool:
+        """Whether the script has learnt of a stop request in any way, and so may have left work undone."""
+        return bool(self._acknowledged) or self._answered_true or self._signals.reached_script
+
+    def _begin_leaving(self, is_orderly: bool) -> None:
         """Stop signals from interrupting the script from now on, except for a second Ctrl-C."""
-        if self._signals.passed_on and not self._may_ask:  # The script's own signal handler is ending it.
-            self.acknowledge_preemption_signal()
         self._signals.graceful = True
+        if is_orderly and self._was_told and not self._acknowledged:
+            self.acknowledge_preemption_signal()

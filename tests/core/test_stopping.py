@@ -43,7 +43,7 @@ def run(folder_storage):
     return lambda: open_run("job", folder_storage)
 
 
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGUSR2])
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP])
 def test_signals_in_a_step_and_in_the_save_give_one_save_at_the_boundary(launch, run, folder_storage, signum):
     with launch(LOOP) as job:
         for place in ("in a step", "in a save"):
@@ -51,7 +51,7 @@ def test_signals_in_a_step_and_in_the_save_give_one_save_at_the_boundary(launch,
             job.send(signum)
             job.send(signum)
             job.release()
-        assert job.wait() == 0 and "after the block" in job.output, job.output
+        assert job.wait() == 75 and "after the block" in job.output, job.output
     assert run().state == "preempted" and saved_steps(folder_storage) == [2] and len(run().metrics()) == 2
 
 
@@ -64,7 +64,7 @@ def test_ctrl_c_asks_and_a_second_one_interrupts(launch, run, folder_storage, pr
         job.release()
         job.wait_for("in a save")
         job.send(signal.SIGINT) if presses == 2 else job.release()
-        assert job.wait() == (0 if presses == 1 else -signal.SIGINT), job.output
+        assert job.wait() == (130 if presses == 1 else -signal.SIGINT), job.output
     assert run().state == "cancelled" and saved_steps(folder_storage) == ([2] if presses == 1 else [])
 
 
@@ -94,15 +94,15 @@ def test_sigusr1_prints_stacks_and_the_stop_signals_can_be_chosen(launch, run):
         assert job.wait() == 1 and "DET_LITE_STOP_SIGNALS names SIGKILL" in job.output
 
 
-@pytest.mark.parametrize(("acknowledge", "state"), [(False, "completed"), (True, "preempted")])
-def test_only_an_acknowledged_request_leaves_the_run_unfinished(folder_storage, run, acknowledge, state):
+@pytest.mark.parametrize("acknowledge", [False, True])
+def test_a_true_answer_leaves_the_run_unfinished(folder_storage, run, acknowledge):
     with core.init(checkpoint_storage=folder_storage, run="job") as ctx:
         assert not ctx.preempt.should_preempt()
         os.kill(os.getpid(), signal.SIGTERM)
         assert ctx.preempt.should_preempt(auto_ack=False)
         if acknowledge:
             ctx.preempt.acknowledge_preemption_signal()
-    assert run().state == state
+    assert run().state == "preempted"
 
 
 @pytest.mark.parametrize(
@@ -280,7 +280,7 @@ def test_a_script_that_never_asks_keeps_its_own_handler(launch, run, folder_stor
                 pass
     """
     with launch(source) as job:
-        assert job.wait() == 0, job.output
+        assert job.wait() == 75, job.output
     assert run().state == "preempted" and saved_steps(folder_storage) == [1]
 
 

@@ -90,6 +90,7 @@ class ChildReports:
         self.refusal: str | None = None  # an error that another try would only repeat
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
         self.failed_rank: tuple[int, int] | None = None  # the rank and its return code
+        self.torchrun: int | None = None  # the process id of the supervisor's own
         for report in reports:
             self._apply(report)
 
@@ -120,6 +121,14 @@ class ChildReports:
                 self.correction = report["run"], report["storage"]
             case "rank failed":
                 self.failed_rank = report["rank"], report["code"]
+            case "torchrun":
+                self.torchrun = report["pid"]
+
+
+def is_supervised_rank() -> bool:
+    """Whether this process's parent is the supervisor's torchrun, so nothing else sees its exit code."""
+    launch_config = LaunchConfig.received()
+    return launch_config is not None and launch_config.read_reports().torchrun == os.getppid()
 
 
 def note_listening() -> None:

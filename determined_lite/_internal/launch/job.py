@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +10,6 @@ from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.storage.store import check_name
 
 SECRET_VARIABLE = "DET_LITE_JOB_SECRET"
-
-EXIT_PREEMPTED = os.EX_TEMPFAIL
-EXIT_CANCELLED = 128 + signal.SIGINT
 
 DEFAULT_GRACE = 300.0
 DEFAULT_MAX_RESTARTS = 5

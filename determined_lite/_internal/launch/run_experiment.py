@@ -9,13 +9,14 @@ from contextlib import AbstractContextManager
 
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch import devices, slurm_allocation, slurm_submit, trial_job
-from determined_lite._internal.launch.job import EXIT_CANCELLED, EXIT_PREEMPTED, as_options
+from determined_lite._internal.launch.job import as_options
 from determined_lite._internal.launch.search_worker import Ended, SearchWorker
 from determined_lite._internal.launch.slurm_script import Resources, variable
 from determined_lite._internal.launch.supervisor import run
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import ExperimentFile, load_experiment
+from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED, EXIT_PREEMPTED
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import forward_stop_requests
 from determined_lite._internal.storage.locate import location_text

@@ -1,7 +1,9 @@
 """Turning signals into stop requests."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import faulthandler
+import functools
 import logging
 import math
 import os
@@ -9,15 +11,20 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
+from determined_lite._internal.stopping.lost_output import discard_unread_output
 
 logger = logging.getLogger(__name__)
 
 # Launchers pass a signal on more than once, and the repeats must not interrupt the shutdown.
 _REPEAT_SECONDS = 5.0
+_READER_EXIT_SECONDS = 0.1
+
+_Handler = Callable[[int, FrameType | None], Any]
 
 _installed: list["StopSignals"] = []
 
@@ -34,7 +41,8 @@ class SignalExit(SystemExit):
 
 
 def configured_signals() -> list[signal.Signals]:
-    text = os.environ.get("DET_LITE_STOP_SIGNALS", "SIGTERM,SIGUSR2,SIGINT")
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    text = os.environ.get("DET_LITE_STOP_SIGNALS", "SIGTERM,SIGUSR2,SIGINT" + ("" if is_nohup else ",SIGHUP"))
     names = ["SIG" + word.upper().removeprefix("SIG") for word in text.replace(",", " ").split()]
     for name in names:
         if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
@@ -54,11 +62,12 @@ class StopSignals:
         self._interruptions = interruptions
         self._signals = configured_signals()
         self._previous: dict[signal.Signals, Any] = {}
+        self._ours: dict[signal.Signals, _Handler] = {}
         self._dumps_stacks = False
         self._interrupted = False
         self._last_exit = -math.inf
         self._exit: SignalExit | None = None
-        self.passed_on = False  # to the script's own handler
+        self.reached_script = False  # through its own handler, or as an exception that it may catch
 
     def install(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -71,11 +80,30 @@ class StopSignals:
         if StopSignals._undelivered:
             self._interruptions.request_stop(StopReason.SIGNAL)
         for signum in self._signals:
-            self._previous[signum] = signal.signal(signum, self._handle)
+            self._put_in_front(signum, self._handle)
         if signal.SIGUSR1 not in self._signals and len(_installed) == 1:
             # faulthandler works even while the main thread is stuck. Descriptor 2 outlives sys.stderr.
             faulthandler.register(signal.SIGUSR1, file=2, chain=callable(signal.getsignal(signal.SIGUSR1)))
             self._dumps_stacks = True
+
+    def _put_in_front(self, signum: signal.Signals, handler: _Handler) -> None:
+        self._ours[signum] = handler
+        self._previous.setdefault(signum, signal.signal(signum, handler))
+
+    def refresh(self) -> None:
+        """Get in front of any handler that the script has set since the last call, to note its signals."""
+        for signum, ours in self._ours.items():
+            current = _signal.getsignal(signum)  # signal.getsignal() takes microseconds.
+            if current is not ours and self._may_chain(current):
+                self._put_in_front(signum, functools.partial(self._pass_on, current))
+
+    def _may_chain(self, handler: object) -> bool:
+        is_innermost = _installed[-1:] == [self]
+        if not is_innermost or threading.current_thread() is not threading.main_thread():
+            return False
+        # A script may put back one of our handlers after it has replaced it for a while.
+        function = getattr(handler, "func", handler)
+        return callable(handler) and getattr(function, "__self__", None) is not self
 
     def note_heard(self) -> None:
         StopSignals._undelivered = False
@@ -85,20 +113,31 @@ class StopSignals:
             return
         _installed.remove(self)
         for signum, previous in self._previous.items():
-            if signal.getsignal(signum) == self._handle:  # The script may have replaced ours.
+            current = signal.getsignal(signum)
+            if current == self._handle:
                 signal.signal(signum, signal.SIG_DFL if previous is None else previous)
+            elif isinstance(current, functools.partial) and current.func == self._pass_on:
+                signal.signal(signum, current.args[0])
         if self._dumps_stacks:
             faulthandler.unregister(signal.SIGUSR1)
+
+    def _pass_on(self, handler: _Handler, signum: int, frame: FrameType | None) -> None:
+        self._keep_output_usable()
+        reason = StopReason.INTERRUPT if signum == signal.SIGINT else StopReason.SIGNAL
+        self._interruptions.request_stop(reason)
+        self.reached_script = True
+        handler(signum, frame)
+
+    def _keep_output_usable(self) -> None:
+        discard_unread_output(0 if self._interruptions.reason else _READER_EXIT_SECONDS)
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         previous = self._previous.get(signal.Signals(signum))
         if not self.graceful and callable(previous) and previous is not signal.default_int_handler:
             # A script that never calls should_preempt() relies on its own handler to stop.
-            reason = StopReason.INTERRUPT if signum == signal.SIGINT else StopReason.SIGNAL
-            self._interruptions.request_stop(reason)
-            self.passed_on = True
-            previous(signum, frame)
-            return
+            return self._pass_on(previous, signum, frame)
+        self._keep_output_usable()
+        self.reached_script |= not self.graceful or (signum == signal.SIGINT and self._interrupted)
         if signum == signal.SIGINT:
             repeated, self._interrupted = self._interrupted, True
             self._interruptions.request_stop(StopReason.INTERRUPT)
@@ -122,6 +161,17 @@ class StopSignals:
         """Python drops an exception that is raised inside a finalizer or a weak reference's callback."""
         if self._exit and not self.graceful and sys.exc_info()[1] is None:
             raise self._exit
+
+
+def outlast_sigterm() -> None:
+    """Let a process that is about to exit finish, unless the script handles SIGTERM itself."""
+
+    def remember(_signum: int, _frame: FrameType | None) -> None:
+        StopSignals._undelivered = True
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, remember)
 
 
 def _restore_in_child() -> None:

@@ -4,11 +4,11 @@ import signal
 from typing import NamedTuple
 
 from determined_lite._internal.backends.supervision import ChildReports
-from determined_lite._internal.launch.job import EXIT_CANCELLED, EXIT_PREEMPTED
 from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.stopping.exit_code import EXIT_CODES
 from determined_lite._internal.stopping.interruptions import StopReason
 
-STOPPED_BY_SIGNAL = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)
+STOPPED_BY_SIGNAL = (128 + signal.SIGTERM, 128 + signal.SIGUSR2, 128 + signal.SIGHUP)
 
 
 class Exit(NamedTuple):
@@ -49,7 +49,7 @@ def local_exit(code: int, reports: ChildReports, who: str = "the command") -> Ex
 
 
 def classify_exit(exit: Exit, reports: ChildReports, stop: StopReason) -> ExitStatus:
-    """Prefer the reported outcome to the exit code, because a preempted script also exits 0."""
+    """Prefer the reported outcome to the exit code, which a shell or torchrun may have changed."""
     code, ending = shell_code(exit.code), reports.decisive_attempt[1]
     if reports.refusal:
         return ExitStatus("failed", code or 1, reports.refusal)
@@ -78,9 +78,7 @@ def classify_exit(exit: Exit, reports: ChildReports, stop: StopReason) -> ExitSt
 
 
 def _status(outcome: str, reason: str | None) -> ExitStatus:
-    return ExitStatus(
-        outcome, {"completed": 0, "preempted": EXIT_PREEMPTED, "cancelled": EXIT_CANCELLED}[outcome], reason
-    )
+    return ExitStatus(outcome, EXIT_CODES[outcome], reason)
 
 
 def made_progress(state: RunState, attempt: int) -> bool:

@@ -6,13 +6,14 @@ import queue
 import threading
 
 from determined_lite._internal.backends.supervision import LaunchConfig
-from determined_lite._internal.launch.job import EXIT_PREEMPTED, SECRET_VARIABLE, Job
+from determined_lite._internal.launch.job import SECRET_VARIABLE, Job
 from determined_lite._internal.launch.supervisor import nodes
 from determined_lite._internal.launch.supervisor.child import Child
 from determined_lite._internal.launch.supervisor.exit_status import Exit, local_exit
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
 from determined_lite._internal.launch.supervisor.supervisor import describe_start_error, initial_launch_config
 from determined_lite._internal.ranks.connection import Connection, Notice
+from determined_lite._internal.stopping.exit_code import EXIT_PREEMPTED
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import next_or_none
 

@@ -21,6 +21,7 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     """Run it in this process, and return the exit code."""
     launch_config = LaunchConfig.received()
     if launch_config:
+        launch_config.report("torchrun", pid=os.getpid())
         _leave_stop_signals_to_ranks()
     gc.disable()  # Collecting while torch is imported, and again at exit, costs a quarter of each start.
     try:
