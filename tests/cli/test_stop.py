@@ -13,7 +13,7 @@ def test_a_stopped_run_saves_and_can_be_continued(each_storage, tmp_path):
     with training(tmp_path, "--hold", 13, lease=6) as job:
         job.wait_for("holding")
         assert "cancelled. Its last checkpoint is at step 13" in det_lite("stop", "job", "--wait").stdout
-        assert job.wait() == 0
+        assert job.wait() == 130
     with training(tmp_path) as job:
         assert job.wait() == 0
     assert saved_steps(each_storage) == [10, 13, 20, 30]

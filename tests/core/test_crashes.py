@@ -42,7 +42,7 @@ def test_the_same_command_continues_after_sigterm_and_after_sigkill(any_storage,
         job.wait_for("ready for SIGTERM")
         job.send(signal.SIGTERM)
         job.release()
-        assert job.wait() == 0, job.output
+        assert job.wait() == 75, job.output
         name = re.search(r"Run (\S+), attempt 1", job.output)[1]
     with Job(tmp_path, script, env=env) as job:
         job.wait_for("ready for SIGKILL")

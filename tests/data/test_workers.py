@@ -60,7 +60,7 @@ def test_the_last_save_survives_signals_to_the_process_group(tmp_path, kind, met
         for signum in (signal.SIGTERM, signal.SIGINT):
             os.killpg(job.process.pid, signum)
         job.release()
-        assert job.wait() == 0, job.output
+        assert job.wait() == 130, job.output
         assert all(map(has_ended, workers_in(job.output)))
     assert "Traceback" not in job.output
     assert [each.steps_completed for each in open_run("job", tmp_path / "storage").checkpoints()] == [20]

@@ -54,7 +54,7 @@ def test_the_readme_example_stops_on_ctrl_c_and_continues(tmp_path):
             [run] = determined_lite.list_runs(tmp_path / "runs")
             wait_until(lambda: any(each.steps_completed > after_step for each in run.checkpoints()))
             job.send(signal.SIGINT)
-            assert job.wait() == 0, job.output
+            assert job.wait() == 130, job.output
         step = run.checkpoints()[-1].steps_completed
         assert [row["steps_completed"] for row in run.metrics("training")] == list(range(1, step + 1))
         return step
