@@ -45,7 +45,7 @@ class Project:
     def start(self, *arguments, **env):
         """The run's name and the attempt's number."""
         with self.job(*arguments, **env) as job:
-            assert job.wait() == 0, job.output
+            assert job.wait() == (0 if "FINISH" in env else 75), job.output
             self.output = job.output
         name, attempt = re.search(r"Run (\S+), attempt (\d+)", self.output).groups()
         return name, int(attempt)
@@ -129,7 +129,7 @@ def test_a_live_run_refuses_a_named_start_and_sends_an_unnamed_one_elsewhere(pro
             )
         assert project.start()[0] != run.name
         holder.release()
-        assert holder.wait() == 0, holder.output
+        assert holder.wait() == 75, holder.output
     assert saved_steps(project.storage, run.name) == [1, 99]
 
 
@@ -283,7 +283,9 @@ def test_relative_inputs_in_another_folder_and_late_imports_count(folder_storage
     def attempt_in(name):
         (tmp_path / name).mkdir(exist_ok=True)
         (tmp_path / name / "data.txt").touch()
-        output = run_script(tmp_path / name, script, "data.txt", env={"DET_LITE_STORAGE": folder_storage})
+        output = run_script(
+            tmp_path / name, script, "data.txt", env={"DET_LITE_STORAGE": folder_storage}, expect=75
+        )
         return int(re.search(r"attempt (\d)", output)[1])
 
     (tmp_path / "late.py").touch()

@@ -58,7 +58,7 @@ def test_a_launcher_continues_a_run_begun_by_hand_or_through_a_shell(tmp_path):
             ctx.preempt.acknowledge_preemption_signal()
     """
     write_script(tmp_path / "train.py", source)
-    run_script(tmp_path, "train.py", env={"DET_LITE_STORAGE": "storage"})
+    run_script(tmp_path, "train.py", env={"DET_LITE_STORAGE": "storage"}, expect=75)
     det_lite(tmp_path, "run", "--", PYTHON, "-u", "train.py", expect=75)
     for _ in range(2):
         det_lite(tmp_path, "run", "--", "sh", "-c", f"{PYTHON} train.py wrapped; true", expect=75)

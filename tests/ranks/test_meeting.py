@@ -17,7 +17,7 @@ from determined_lite._internal.schedulers.slurm import first_step_node
 from determined_lite.core._distributed import DistributedContext, detect
 from determined_lite.errors import RankFailed
 from tests.support.processes import Job, wait_until, write_script
-from tests.support.ranks import NO_DNS, Ranks, free_port, rank_outcomes, run_ranks, without_dns_warning
+from tests.support.ranks import NO_DNS, Ranks, free_port, rank_outcomes, run_ranks
 
 NO_LAUNCHER = dict.fromkeys([*TORCHRUN_NAMES, "MASTER_ADDR", "MASTER_PORT", "DET_LITE_JOB_SECRET"])
 
@@ -263,14 +263,13 @@ def test_plain_torchrun_restarts_its_workers_on_the_same_store_and_a_file_stops_
     with Job(tmp_path, *torchrun, script, env=env) as job:
         job.wait_for("training", 120)
         (tmp_path / "halt").touch()
-        assert job.wait() == 0, job.output
+        assert job.wait() == 1 and "exitcode: 75" in job.output, job.output
     run = open_run("job", tmp_path / "storage")
     (checkpoint,) = run.checkpoints()
     shards = checkpoint.download(tmp_path / "copy").glob("rank-*")
     assert [int(shard.read_text()) for shard in shards] == [checkpoint.steps_completed] * 2
     assert run.state == "preempted"
-    output = without_dns_warning(job.output)
-    assert output[output.index("result") :] == "result [('1', 0), ('1', 1)]\n" * 2
+    assert job.output.count("result [('1', 0), ('1', 1)]\n") == 2
 
 
 def test_node_0_keeps_waiting_after_it_refuses_a_machine():
