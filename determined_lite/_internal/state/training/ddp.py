@@ -1,0 +1,163 @@
+"""Gives a resumed `DistributedDataParallel` the gradient buckets that it had before.
+
+DDP lays its buckets out anew after a process's first backward pass, in the order in which the gradients came.
+With three or more ranks, a value's place in its bucket decides the order of the sum, and so its rounding.
+A checkpoint therefore records that order, and a resumed process begins with the same layout.
+"""
+
+import contextlib
+import functools
+import gc
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from determined_lite._internal.state import kinds
+
+_FEWEST_RANKS = 3
+# The places of these arguments of `torch.distributed.Reducer`.
+_PARAMETERS, _BUCKETS, _LIMITS, _SPARSE, _CAP, _FIRST_CAP, _CAPS = 0, 1, 2, 4, 5, 9, 12
+
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+_orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+# Orders for models that the script has not wrapped yet, each with the parameter that identifies it.
+_waiting: list[tuple[weakref.ref[Any], list[int]]] = []
+
+
+def describe(parameters: Mapping[str, Any]) -> dict[str, list[int]]:
+    """JSON to store: each DDP's order of gradients, under the name of one of its `parameters`."""
+    found = {}
+    for wrapper in _find_wrappers():
+        first = _first_parameter(wrapper.module)
+        name = next((name for name, parameter in parameters.items() if parameter is first), None)
+        if name is not None and (order := _order(wrapper)):
+            found[name] = order
+    return found
+
+
+def restore(parameters: Mapping[str, Any], saved: Mapping[str, list[int]]) -> None:
+    """Call this between two steps. All ranks of a DDP must pass the `saved` of the same rank."""
+    wrappers = _find_wrappers()
+    for name, order in saved.items():
+        if (parameter := parameters.get(name)) is None:
+            continue
+        own = [wrapper for wrapper in wrappers if _first_parameter(wrapper.module) is parameter]
+        for wrapper in own:
+            _replace_reducer(wrapper, order)
+        if not own:
+            _waiting.append((weakref.ref(parameter), order))
+
+
+def first_rank(parameter: Any) -> int:
+    """The rank whose order a DDP follows, given the parameter that `describe` named it by."""
+    for wrapper in _find_wrappers():
+        if _first_parameter(wrapper.module) is parameter:
+            return int(sys.modules["torch.distributed"].get_global_rank(wrapper.process_group, 0))
+    return 0
+
+
+def _find_wrappers() -> list[Any]:
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return []
+    if distributed.get_world_size() < _FEWEST_RANKS:
+        return []
+    _follow_wrappers()
+    return [wrapper for wrapper in _wrappers if "reducer" in vars(wrapper)]
+
+
+@functools.cache
+def _follow_wrappers() -> None:
+    """Scripts often put `model.module` into the state, or wrap the model only after they have resumed."""
+    torch = kinds.import_torch()
+    kind = torch.nn.parallel.DistributedDataParallel
+    _wrappers.update(each for each in gc.get_objects() if issubclass(type(each), kind))
+
+    def on_registration(owner: Any, name: str, module: Any) -> None:
+        if not isinstance(owner, kind) or name != "module":
+            return
+        _wrappers.add(owner)
+        first = _first_parameter(module)
+        if orders := [order for parameter, order in _waiting if parameter() is first]:
+            _waiting[:] = [item for item in _waiting if item[0]() is not first]
+
+            def build_reducer(*arguments: Any, **named: Any) -> None:
+                del owner._ddp_init_helper
+                with _laid_out(owner, orders[-1]):
+                    owner._ddp_init_helper(*arguments, **named)
+
+            owner._ddp_init_helper = build_reducer
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_registration)
+
+
+def _first_parameter(module: Any) -> Any:
+    return next(module.parameters(), None)
+
+
+def _is_rebuilt(wrapper: Any) -> bool:
+    """Whether this DDP changes its layout at all."""
+    keeps_layout = wrapper.find_unused_parameters and not wrapper.static_graph
+    return not keeps_layout and not wrapper._use_python_reducer
+
+
+def _order(wrapper: Any) -> list[int] | None:
+    """Read the order from DDP's log, which takes no collective."""
+    if not _is_rebuilt(wrapper):
+        return None
+    key = "rebuilt_per_bucket_param_indices"
+    if key not in wrapper._get_ddp_logging_data():
+        wrapper.logger.set_runtime_stats_and_log()  # The next forward pass would do this.
+    logged = wrapper._get_ddp_logging_data()
+    text = logged.get(key) or logged.get("prev_iteration_grad_ready_order_indices", "")
+    # A parameter that is used twice in a static graph is ready at its last use.
+    order = list(dict.fromkeys(map(int, reversed(re.findall(r"\d+", text)))))[::-1]
+    return order or _orders.get(wrapper)
+
+
+def _replace_reducer(wrapper: Any, order: list[int]) -> None:
+    """Do as `DistributedDataParallel.__setstate__` does. DDP has no call that sets its buckets."""
+    parameters, sparse = wrapper._build_parameters_for_reducer()
+    logged = wrapper._get_ddp_logging_data()
+    is_same = len(parameters) == len(order) == logged["num_parameter_tensors"]
+    if not _is_rebuilt(wrapper) or not is_same or wrapper._has_rebuilt_buckets:
+        return
+    distributed = sys.modules["torch.distributed"]
+    wrapper.reducer._remove_autograd_hooks()
+    with _laid_out(wrapper, order):
+        names = wrapper._build_debug_param_to_name_mapping(parameters)
+        wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
+    if wrapper.static_graph:
+        wrapper._static_graph_delay_allreduce_enqueued = False
+        wrapper.reducer._set_static_graph()
+        wrapper.logger._set_static_graph()
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
+    if not hooks and (builtin := logged.get("comm_hook", "").rpartition(".")[2]):
+        wrapper._register_builtin_comm_hook(getattr(distributed.BuiltinCommHookType, builtin))
+
+
+@contextlib.contextmanager
+def _laid_out(wrapper: Any, order: list[int]) -> Iterator[None]:
+    """Make the reducer that DDP builds in this block begin with the buckets that it would rebuild."""
+    distributed: Any = sys.modules["torch.distributed"]
+    reducer = distributed.Reducer
+
+    def build(*given: Any) -> Any:
+        arguments, parameters = list(given), given[_PARAMETERS]
+        if sorted(order) == list(range(len(parameters))) and _is_rebuilt(wrapper):
+            caps = (given[_CAPS] if len(given) > _CAPS else None) or [given[_FIRST_CAP], given[_CAP]]
+            arguments[_BUCKETS], arguments[_LIMITS] = distributed._compute_bucket_assignment_by_size(
+                [parameters[index] for index in order], caps, given[_SPARSE], order
+            )
+            _orders[wrapper] = order
+        return reducer(*arguments)
+
+    distributed.Reducer = build
+    try:
+        yield
+    finally:
+        distributed.Reducer = reducer

@@ -1,0 +1,77 @@
+"""Looks through the wrappers of modules, optimizers and schedulers, so that a state loads with or without."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from determined_lite._internal.state import kinds
+
+
+class Submodule(NamedTuple):
+    module: Any
+    prefix: str  # of its keys, as if nothing were wrapped
+    wrapped_prefix: str  # of its keys in `state_dict()`
+
+
+def inner_module(value: Any) -> Any:
+    """The module inside wrappers that only prefix its keys."""
+    name = _wrapped_name(value)
+    return inner_module(getattr(value, name)) if name else value
+
+
+def submodules(module: Any, prefix: str = "", wrapped_prefix: str = "") -> Iterator[Submodule]:
+    """A module and all those within it, except for wrappers."""
+    if name := _wrapped_name(module):
+        yield from submodules(getattr(module, name), prefix, f"{wrapped_prefix}{name}.")
+        return
+    # Activation checkpointing and FSDP take their own part out of the keys.
+    for name in ("_checkpoint_wrapped_module", "_fsdp_wrapped_module"):
+        if name in module._modules:
+            yield from submodules(module._modules[name], prefix, wrapped_prefix)
+            return
+    yield Submodule(module, prefix, wrapped_prefix)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from submodules(child, f"{prefix}{name}.", f"{wrapped_prefix}{name}.")
+
+
+def named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
+    """A tied parameter comes once for each of its names."""
+    for inner, prefix, _ in submodules(module):
+        for name, parameter in inner._parameters.items():
+            if parameter is not None:
+                yield prefix + name, parameter
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside a wrapper such as Accelerate's or Lightning's."""
+    inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
+    return inner_optimizer(inner) if kinds.is_optimizer(inner) else optimizer
+
+
+def is_zero(optimizer: Any) -> bool:
+    return kinds.is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+
+
+def local_optimizer(optimizer: Any) -> Any:
+    """The optimizer that holds this rank's running values."""
+    inner = inner_optimizer(optimizer)
+    return inner.optim if is_zero(inner) else inner
+
+
+def inner_scheduler(value: Any) -> Any:
+    is_wrapper = kinds.is_instance(value, "accelerate.scheduler", "AcceleratedScheduler")
+    return value.scheduler if is_wrapper else value
+
+
+def _wrapped_name(value: Any) -> str | None:
+    if not kinds.is_module(value):
+        return None
+    if "module" in value._modules and any(
+        kinds.is_instance(value, "torch.nn.parallel", name)
+        for name in ("DistributedDataParallel", "DataParallel")
+    ):
+        return "module"
+    is_compiled = "_orig_mod" in value._modules and kinds.is_instance(
+        value, "torch._dynamo.eval_frame", "OptimizedModule"
+    )
+    return "_orig_mod" if is_compiled else None
