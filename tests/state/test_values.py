@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings, strategies as st
 
-from determined_lite._internal.state import tree
+from determined_lite import errors
+from determined_lite._internal.state import arrays, tree
 from tests.state.support import bits, resume, save, saved_steps, start, tensor_files, trained
 from tests.support.processes import run_script, write_script
 
@@ -134,6 +135,43 @@ def test_start_values_that_are_shared_or_empty_are_replaced(tmp_path):
     assert bits(progress) == bits(saved)
 
 
+def test_entries_that_start_with_one_container_do_not_overwrite_each_other(tmp_path):
+    save(tmp_path, {"params": {"w": 1}, "average": {"w": 2}, "best": {"of": {"w": 3}, "last": {"w": 1}}})
+    params = {"w": 0}
+    best = {"of": params, "last": params}
+    with pytest.raises(
+        errors.StateMismatch, match=r"state\['average'\] is the same object as state\['params"
+    ):
+        resume(tmp_path, {"params": params, "average": params, "best": best})
+    resume(tmp_path, {"best": best, "params": params, "average": {}})
+    assert (params, best) == ({"w": 1}, {"of": {"w": 3}, "last": {"w": 1}})
+
+
+def test_a_tensor_that_was_trained_needs_gradients_again(tmp_path):
+    saved = [torch.nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True), torch.ones(2)]
+    save(tmp_path, {"added later": saved})
+    loaded = []
+    resume(tmp_path, {"added later": loaded})
+    assert [(type(each), each.requires_grad) for each in loaded] == [
+        (type(each), each.requires_grad) for each in saved
+    ]
+
+
+def test_a_gpu_is_counted_from_the_current_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
+    described = [arrays.describe_device(torch.device("cuda", index)) for index in (2, 3, 0)]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert {arrays.saved_device(each).type for each in described} == {"cpu"}
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert [arrays.saved_device(each).index for each in described] == [0, 1, 2]
+    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: device)
+    for start_value in (None, torch.tensor([]), torch.tensor(0.0)):
+        assert arrays.TORCH.empty("torch.float32", (3,), described[1], start_value) == torch.device("cuda:1")
+
+
 def test_generator_objects_and_unused_entries(tmp_path):
     def build(seed):
         makers = [
@@ -231,7 +269,7 @@ def test_unsupported_values_are_refused_with_their_path(tmp_path):
         ({"a": {"b": [0, object()]}}, r"state\['a'\]\['b'\]\[1\]: it is an object of type builtins.object"),
         ({"a": [torch.nn.Linear(1, 1)]}, r"state\['a'\]\[0\].*a name of its own"),
         ({"a": {torch.ones(1): 1}}, "keyed by a tensor"),
-        ({"a": torch.eye(2).to_sparse()}, "sparse"),
+        ({"a": torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)}, "NestedTensor"),
         ({"a": torch.empty(1, device="meta")}, "meta"),
         ({"a": torch.nn.LazyLinear(1)}, r"state\['a'\]\['weight'\]: it is not initialised"),
         ({"a": numpy.array([None])}, "array of objects"),

@@ -51,8 +51,8 @@ def of_state(folder: pathlib.Path) -> Fingerprints:
         def of_tensor(
             node: dict[str, Any], _: tree.Path, saved: file_format.RankState = saved
         ) -> Fingerprint:
-            record = saved.tensors[node["tensor"]]
-            return Fingerprint(f"{record.dtype} {record.shape} {tensors[record.file][record.name]}")
+            rows = [saved.tensors[n] for n in (node["tensor"], *node.get("sparse", {}).get("indices", ()))]
+            return Fingerprint(" ".join(f"{r.dtype} {r.shape} {tensors[r.file][r.name]}" for r in rows))
 
         where = f" on rank {rank}" if rank else ""
         state = {name: tree.decode(entry["value"], of_tensor) for name, entry in saved.entries.items()}

@@ -1,7 +1,7 @@
 """The libraries whose arrays can be saved, with one handler each.
 
-A stored element type names its handler: "torch.float32" for a tensor, and NumPy's own "<f4" for an array.
-A library is imported only when its arrays are loaded.
+A stored element type names its handler: "torch.float32" for a tensor, "jax.float32" for a JAX array, and
+NumPy's own "<f4" for an array. A library is imported only when its arrays are loaded.
 """
 
 import abc
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from determined_lite._internal.state import kinds, shards
+from determined_lite._internal.state import jax_arrays, kinds, shards, sparse
 from determined_lite._internal.state.tree import Unsupported
 
 _dtype_name = functools.cache(str)
@@ -21,6 +21,10 @@ _dtype_name = functools.cache(str)
 # and device (None unless torch makes the copy), and details to store with it. It is a plain tuple because a
 # named tuple would slow each save.
 Source = tuple[Any, object, str, Sequence[int], Any, dict[str, Any]]
+
+
+class Uninitialised(Unsupported):
+    """A lazy parameter, which can be saved once its module has run."""
 
 
 class ArrayHandler(abc.ABC):
@@ -46,6 +50,10 @@ class ArrayHandler(abc.ABC):
     def empty(self, name: str, shape: tuple[int, ...], details: dict[str, Any], like: Any) -> Any:
         """Make a new array. If `like` is an array, use its device and memory format."""
 
+    def finish(self, array: Any, details: dict[str, Any], like: Any) -> Any:
+        """Turn what `empty` made, once it is filled, into the value that was saved."""
+        return array
+
     @abc.abstractmethod
     def copy(self, target: Any, source: Any) -> None: ...
 
@@ -68,13 +76,16 @@ class TorchTensors(ArrayHandler):
         if (kind := type(value)) is not torch.Tensor and kind is not torch.nn.Parameter:
             return self._source_of_subclass(value, torch)
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-            raise Unsupported("a sparse, nested or quantized tensor", "Store its parts as dense tensors.")
+            raise Unsupported("a nested, quantized or MKL-DNN tensor", "Store its parts as dense tensors.")
         if value.is_meta:
             raise Unsupported("a meta tensor, which has no data", "Move it to a real device.")
         dtype, shape, device = _dtype_name(value.dtype), value.shape, value.device
         address = value.data_ptr() or id(value)  # Empty tensors all have address 0.
         memory = (address, device, dtype, shape, value.stride(), value.is_conj(), value.is_neg())
-        return value, memory, dtype, shape, device, {} if value.is_cpu else {"device": device.type}
+        details = {} if value.is_cpu else describe_device(device)
+        if value.requires_grad:
+            details |= describe_training(value)
+        return value, memory, dtype, shape, device, details
 
     def _source_of_subclass(self, value: Any, torch: Any) -> Source:
         if kinds.is_dtensor(value):
@@ -82,7 +93,7 @@ class TorchTensors(ArrayHandler):
             local = self.source(shards.local(value))
             return (*local[:5], local[5] | {"shard": shard})
         if kinds.is_lazy(value):
-            raise Unsupported("not initialised", "Run the lazy module once before saving.")
+            raise Uninitialised("not initialised", "Run the lazy module once before saving.")
         if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unsupported(f"a {type(value).__name__}", "Convert it to a plain tensor.")
         return self.source(value.as_subclass(torch.Tensor))
@@ -102,20 +113,26 @@ class TorchTensors(ArrayHandler):
     def empty(self, name: str, shape: tuple[int, ...], details: dict[str, Any], like: Any) -> Any:
         torch, dtype = kinds.import_torch(), self.dtype(name)
         known = kinds.is_tensor(like) and not like.is_meta and not kinds.is_lazy(like)
-        device = details.get("device", "cpu")
-        if device != "cpu" and known:
-            device = like.device
-        elif device != "cpu" and not getattr(getattr(torch, device, None), "is_available", bool)():
-            device = "cpu"
-        if known and like.shape == shape and not kinds.is_dtensor(like):
+        # An empty tensor or a scalar is often only a start value, which the script left on the CPU.
+        is_placed = known and like.numel() > 0 and (like.dim() > 0 or like.requires_grad)
+        device = like.device if is_placed and "device" in details else saved_device(details)
+        if known and like.shape == shape and not kinds.is_dtensor(like) and not sparse.is_sparse(like):
             # Fused optimizers need their state in the parameter's memory format.
             return torch.empty_like(like, dtype=dtype, device=device)
         return torch.empty(shape, dtype=dtype, device=device)
 
+    def finish(self, array: Any, details: dict[str, Any], like: Any) -> Any:
+        if details.get("trained") == "parameter":
+            return kinds.import_torch().nn.Parameter(array)
+        return array.requires_grad_() if "trained" in details else array
+
     def copy(self, target: Any, source: Any) -> None:
+        sparse.make_room(target, source)
         shards.local(target).copy_(source)
 
     def is_writable(self, value: Any) -> bool:
+        if sparse.is_sparse(value):
+            return True
         sizes = zip(value.stride(), value.shape, strict=True)
         is_expanded = value.numel() and any(stride == 0 and size > 1 for stride, size in sizes)
         return not (is_expanded or value.is_meta or value.is_inference())
@@ -135,14 +152,15 @@ class NumpyArrays(ArrayHandler):
     noun, module, type_name = "an array", "numpy", "ndarray"
 
     def source(self, value: Any) -> Source:
-        if value.dtype.kind not in "biufcmMSU" or hasattr(value, "mask"):
+        dtype = self.dtype_name(value)
+        if not (value.dtype.kind in "biufcmMSU" or is_format_2(dtype)) or hasattr(value, "mask"):
             raise Unsupported(
                 "an array of objects or records, or a masked one", "Store its parts as plain arrays or lists."
             )
-        return value, id(value), value.dtype.str, value.shape, None, {}
+        return value, id(value), dtype, value.shape, None, {}
 
     def dtype_name(self, value: Any) -> str:
-        return str(value.dtype.str)
+        return kinds.numpy_dtype_name(value.dtype)
 
     def dtype(self, name: str) -> Any:
         return kinds.numpy_dtype(name)
@@ -164,8 +182,62 @@ class NumpyArrays(ArrayHandler):
         return bool(value.flags.writeable)
 
 
-TORCH, NUMPY = TorchTensors(), NumpyArrays()
-HANDLERS = (TORCH, NUMPY)
+class JaxArrays(NumpyArrays):
+    """They are copied as NumPy arrays. They cannot be changed, so a resume makes new ones."""
+
+    noun, module, type_name = "a JAX array", "jax", "Array"
+
+    def source(self, value: Any) -> Source:
+        data, details = jax_arrays.split(value)
+        return data, id(value), self.dtype_name(data), data.shape, None, details
+
+    def dtype_name(self, value: Any) -> str:
+        return f"jax.{value.dtype}"
+
+    def dtype(self, name: str) -> Any:
+        jax_arrays.import_jax()  # It registers bfloat16 and others with NumPy.
+        return kinds.numpy_dtype(name.removeprefix("jax."))
+
+    def finish(self, array: Any, details: dict[str, Any], like: Any) -> Any:
+        return jax_arrays.join(array, details, like)
+
+    def is_writable(self, value: Any) -> bool:
+        return False
+
+
+TORCH, NUMPY, JAX = TorchTensors(), NumpyArrays(), JaxArrays()
+HANDLERS = (TORCH, NUMPY, JAX)
+
+
+def is_format_2(dtype: str) -> bool:
+    return dtype.startswith(("jax.", kinds.ML_DTYPES))
+
+
+def describe_training(tensor: Any) -> dict[str, Any]:
+    """A tensor that the script trains must need gradients again, even if a resume has to make it anew."""
+    if not tensor.requires_grad or not tensor.is_leaf:
+        return {}
+    return {"trained": "parameter" if kinds.is_instance(tensor, "torch.nn", "Parameter") else "tensor"}
+
+
+def describe_device(device: Any) -> dict[str, Any]:
+    """Count a GPU from the current one, because after a restart the rank may have another."""
+    if device.type == "cuda":
+        cuda = kinds.import_torch().cuda
+        if offset := (device.index - cuda.current_device()) % cuda.device_count():
+            return {"device": "cuda", "gpu": offset}
+    return {"device": device.type}
+
+
+def saved_device(details: dict[str, Any]) -> Any:
+    """The device that `describe_device` described, or the CPU if this machine has none of that type."""
+    torch, kind = kinds.import_torch(), details.get("device", "cpu")
+    if not getattr(getattr(torch, kind, None), "is_available", bool)():
+        return torch.device("cpu")
+    if kind != "cuda":
+        return torch.device(kind)
+    index = torch.cuda.current_device() + details.get("gpu", 0)
+    return torch.device("cuda", index % torch.cuda.device_count())
 
 
 def types() -> tuple[type, ...]:

@@ -1,8 +1,19 @@
 """The part of a save that the training loop waits for."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from determined_lite._internal.state import arrays, generators, handlers, kinds, shards, tree
+from determined_lite._internal.state import (
+    arrays,
+    file_format,
+    generators,
+    handlers,
+    kinds,
+    shards,
+    sparse,
+    tree,
+)
 from determined_lite._internal.state.staging import Description, Slot, Staging
 from determined_lite._internal.state.tree import Unsupported
 
@@ -15,6 +26,7 @@ class Snapshot(NamedTuple):
     slots: list[Slot]  # a tree's {"tensor": n} means slots[n]
     memory: memoryview
     frozen: set[int]  # the slots that training is not expected to change
+    format: int  # the oldest one that describes it
 
 
 def capture(state: object, staging: Staging, *, find_frozen: bool) -> Snapshot:
@@ -26,19 +38,54 @@ def capture(state: object, staging: Staging, *, find_frozen: bool) -> Snapshot:
     entries = {}
     for name, target in targets.items():
         tensors.entry = name
-        try:
+        with _saving(name):
             entries[name] = {"value": encoder.encode(values[name]), **handlers.describe(target)}
             if extra := handlers.for_target(target).extra(target):
                 entries[name] |= {"extra": encoder.encode(extra), "format": 2}
-        except Unsupported as error:
-            path = tree.show((name, *error.path))
-            raise TypeError(f"Cannot save {path}: it is {error.what}. {error.advice}") from None
-        except RecursionError:
-            raise TypeError(f"Cannot save {tree.show((name,))}: it contains itself.") from None
     random_state = encoder.encode(generators.capture())
     staging.fill(tensors.descriptions, tensors.values)
     frozen = _frozen(list(targets.values()), tensors.values) if find_frozen else set()
-    return Snapshot(entries, random_state, staging.slots, staging.memory, frozen)
+    newest = max(file_format.format_of(entries.values()), encoder.format, tensors.format())
+    return Snapshot(entries, random_state, staging.slots, staging.memory, frozen, newest)
+
+
+def check(targets: dict[str, Any]) -> None:
+    """Raise at the start what the first save would raise, or what would make a later resume wrong."""
+
+    def check_tensor(value: Any, name: str) -> None:
+        with contextlib.suppress(arrays.Uninitialised):
+            _Collector().add(value, name)
+
+    for name, target in targets.items():
+        if owner := kinds.owner_of_state(target):
+            raise TypeError(
+                f"{tree.show((name,))} is the result of a state_dict() call, and refilling that dict would "
+                f"not restore the {owner}. Put the {owner} itself in the state. If the script calls "
+                "load_state_dict() after resume(), put the dict inside another dict."
+            )
+        if target is None or kinds.is_data_loader(target):  # A loader's state_dict() starts its workers.
+            continue
+        try:
+            value = handlers.for_target(target).value(target)
+        except NotImplementedError as error:
+            raise TypeError(
+                f"Cannot save {tree.show((name,))}: its state_dict() raises {error!r}."
+            ) from error
+        except Exception:  # Some objects have no state before they are first used.
+            continue
+        with _saving(name):
+            tree.Encoder(arrays.types(), check_tensor).encode(value)
+
+
+@contextlib.contextmanager
+def _saving(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        path = tree.show((name, *error.path))
+        raise TypeError(f"Cannot save {path}: it is {error.what}. {error.advice}") from None
+    except RecursionError:
+        raise TypeError(f"Cannot save {tree.show((name,))}: it contains itself.") from None
 
 
 class _Collector:
@@ -50,11 +97,34 @@ class _Collector:
         self.values: list[Any] = []
         self._indices: dict[object, int] = {}
         self._handlers: dict[type, Any] = {}
+        self._has_sparse = False
+
+    def format(self) -> int:
+        dtypes = {description[2] for description in self.descriptions}
+        return 2 if self._has_sparse or any(map(arrays.is_format_2, dtypes)) else 1
 
     def add(self, value: Any, name: str) -> dict[str, Any]:
         if (kind := type(value)) not in self._handlers:
             self._handlers[kind] = arrays.for_value(value)
-        data, memory, dtype, shape, device, details = self._handlers[kind].source(value)
+        try:
+            source = self._handlers[kind].source(value)
+        except Unsupported:  # Looking for a sparse tensor only now costs dense ones nothing.
+            if not sparse.is_sparse(value):
+                raise
+            return self._add_sparse(value, name)
+        return self._add(source, name)
+
+    def _add_sparse(self, value: Any, name: str) -> dict[str, Any]:
+        self._has_sparse = True
+        values, indices, description = sparse.split(value)
+        name, source = name or self.entry, arrays.TORCH.source(values)
+        # Sparse tensors can share their values and still differ, so only the same object counts as tied.
+        node = self._add((values, id(value), *source[2:]), f"{name}.values")
+        rows = [self.add(each, f"{name}.indices.{n}")["tensor"] for n, each in enumerate(indices)]
+        return node | arrays.describe_training(value) | {"sparse": description | {"indices": rows}}
+
+    def _add(self, source: arrays.Source, name: str) -> dict[str, Any]:
+        data, memory, dtype, shape, device, details = source
         index = self._indices.setdefault(memory, len(self.values))
         if index == len(self.values):
             self.values.append(data)
@@ -75,5 +145,6 @@ def _frozen(targets: list[Any], values: list[Any]) -> set[int]:
         for module in filter(kinds.is_module, targets)
         for parameter in module.parameters()
         if not parameter.requires_grad or (optimized and id(parameter) not in optimized)
+        if not sparse.is_sparse(parameter)
     }
     return {i for i, value in enumerate(values) if kinds.is_tensor(value) and value.data_ptr() in addresses}

@@ -1,11 +1,22 @@
-"""Recognising the objects of torch and NumPy, without importing either for it."""
+"""Recognising the objects of torch, JAX and NumPy, without importing any of them for it."""
 
 import functools
+import importlib
 import sys
 from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.util.extras import missing_extra
+
+ML_DTYPES = "ml_dtypes."  # That package gives NumPy bfloat16 and the other small types that JAX uses.
+
+# What a state_dict() of each kind of object always holds.
+_STATE_KEYS = {
+    "optimizer": {"state", "param_groups"},
+    "scheduler": {"last_epoch", "_last_lr"},
+    "GradScaler": {"scale", "growth_factor", "_growth_tracker"},
+    "loader": {"epoch", "samples", "batches_consumed"},
+}
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -18,6 +29,14 @@ def is_stateful(value: object) -> bool:
 
 def is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
+
+
+def is_jax_array(value: object) -> bool:
+    return is_instance(value, "jax", "Array")
+
+
+def is_data_loader(value: object) -> bool:
+    return is_instance(value, "torch.utils.data", "DataLoader")
 
 
 def is_dtensor(value: object) -> bool:
@@ -42,9 +61,13 @@ def is_scheduler(value: object) -> bool:
 
 
 def is_detached_state(value: object) -> bool:
-    """Recognise the result of an optimizer's or scheduler's `state_dict()`."""
-    marks = ({"state", "param_groups"}, {"last_epoch", "_last_lr"})
-    return isinstance(value, dict) and any(keys <= value.keys() for keys in marks)
+    return owner_of_state(value) is not None
+
+
+def owner_of_state(value: object) -> str | None:
+    """The kind of object whose `state_dict()` returned `value`, if it is one that shares nothing with it."""
+    keys = value.keys() if isinstance(value, dict) else set()
+    return next((owner for owner, needed in _STATE_KEYS.items() if needed <= keys), None)
 
 
 def import_torch() -> Any:
@@ -64,11 +87,20 @@ def torch_dtype(name: str) -> Any:
     return dtype
 
 
+def numpy_dtype_name(dtype: Any) -> str:
+    return f"{ML_DTYPES}{dtype.name}" if dtype.type.__module__ == "ml_dtypes" else str(dtype.str)
+
+
 @functools.cache
 def numpy_dtype(name: str) -> Any:
     import numpy
 
-    dtype = numpy.dtype(name)
+    if name.startswith(ML_DTYPES):
+        try:
+            importlib.import_module("ml_dtypes")  # It registers its types with NumPy.
+        except ImportError as error:
+            raise errors.StateMismatch(f"The checkpoint holds {name} values. Install ml_dtypes.") from error
+    dtype = numpy.dtype(name.removeprefix(ML_DTYPES))
     if dtype.hasobject:
         raise ValueError("a file cannot hold Python objects")
     return dtype

@@ -1,6 +1,7 @@
 """Writes and parses safetensors headers, so that tensor data can be written and read without copies."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from determined_lite._internal.state.staging import Slot
 
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
+_AS_TORCH = re.compile(r"^(jax|ml_dtypes)\.")  # These name their types as torch does.
 # Other types are stored as bytes, because some supported release of safetensors does not know them.
 _CODES = {
     name: code
@@ -37,7 +39,7 @@ def header(slots: Iterable[Slot], block: int = 64, shift: int = 0) -> bytes:
     described: dict[str, Any] = {_METADATA: {"format": "pt"}}
     end = 0
     for slot in slots:
-        code = _CODES.get(slot.dtype)
+        code = _CODES.get(_AS_TORCH.sub("torch.", slot.dtype))
         described[slot.name] = {
             "dtype": code or "U8",
             "shape": slot.shape if code else [slot.size],

@@ -6,9 +6,9 @@ import math
 import pathlib
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from determined_lite._internal.state import kinds
+from determined_lite._internal.state import instances, kinds
 
 Path = tuple[Any, ...]  # the keys and indices that lead to a value
 
@@ -32,19 +32,48 @@ class Unsupported(Exception):
         self.path: Path = ()
 
 
+class Instance(NamedTuple):
+    """A saved dataclass, named tuple or enum member, without its class."""
+
+    tag: str
+    module: str
+    name: str
+    content: Any  # the attributes by name, or the key of an enum's member
+    fields: list[str]  # those that the class declared
+    static: list[str]  # the fields that were not stored, because they hold functions
+
+
+class _Attributes(dict[str, Any]):
+    """Stands for an instance whose class is not at hand. It can be a key, as the instance may have been."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+
+def without_class(saved: Instance, path: Path) -> Any:
+    return f"{saved.name}.{saved.content}" if saved.tag == "enum" else _Attributes(saved.content)
+
+
 def show(path: Path) -> str:
     return "state" + "".join(f"[{key!r}]" for key in path)
+
+
+def children(value: Any) -> dict[Any, Any]:
+    """What a container or instance holds, by the keys that paths use."""
+    if isinstance(value, dict):
+        return value
+    if instances.tag_of(type(value)) in ("dataclass", "namedtuple"):
+        return instances.attributes(value)
+    return dict(enumerate(value)) if isinstance(value, list | tuple | collections.deque) else {}
 
 
 def find(value: Any, path: Path) -> Any:
     """What `value` holds at `path`, or None."""
     for key in path:
-        if isinstance(value, dict):
-            value = value.get(key)
-        elif isinstance(value, list | tuple | collections.deque) and type(key) is int:
+        if isinstance(value, list | tuple | collections.deque) and type(key) is int:
             value = value[key] if 0 <= key < len(value) else None
         else:
-            return None
+            value = children(value).get(key)
     return value
 
 
@@ -52,6 +81,7 @@ class Encoder:
     """Copies values into trees. `on_tensor(value, name)` gives the node of a tensor or array."""
 
     def __init__(self, tensor_types: tuple[type, ...], on_tensor: Callable[[Any, str], Any]) -> None:
+        self.format = 1  # the oldest one that has all the tags used so far
         self._tensor_types = tensor_types
         self._on_tensor = on_tensor
 
@@ -72,7 +102,22 @@ class Encoder:
             return {tag: self._items(value, name) if kind is tuple else self._keys(value)}
         if kind is collections.deque:
             return {"deque": self._items(value, name), "maxlen": value.maxlen}
-        return _encode_leaf(value)
+        if (instance_tag := instances.tag_of(kind)) and not kinds.is_stateful(value):
+            return self._instance(instance_tag, value, name)
+        node = _encode_leaf(value)
+        if node.get("dtype", "").startswith(kinds.ML_DTYPES):
+            self.format = 2
+        return node
+
+    def _instance(self, tag: str, value: Any, name: str) -> dict[str, Any]:
+        self.format, kind = 2, type(value)
+        origin = {"module": kind.__module__, "class": kind.__qualname__}
+        if tag == "enum":
+            return {tag: instances.member_key(value), **origin}
+        static, fields = instances.static_functions(value), instances.field_names(kind)
+        stored = {key: item for key, item in instances.attributes(value).items() if key not in static}
+        node = {tag: self._children(stored.items(), name), "keys": [*stored], **origin}
+        return node if node["keys"] == fields else node | {"fields": fields, "static": [*static]}
 
     def _items(self, values: Iterable[Any], name: str) -> list[Any]:
         kinds = set(map(type, values))
@@ -92,10 +137,13 @@ class Encoder:
         return nodes
 
     def _keys(self, keys: Iterable[Any]) -> list[Any]:
+        encoder = Encoder(self._tensor_types, _refuse_tensor)
         try:
-            return Encoder(self._tensor_types, _refuse_tensor)._items(keys, "")
+            nodes = encoder._items(keys, "")
         except Unsupported as error:
             raise Unsupported(f"keyed by {error.what}", "Use strings, numbers or tuples of them.") from None
+        self.format = max(self.format, encoder.format)
+        return nodes
 
     def _mapping(self, tag: str, mapping: Any, name: str) -> dict[str, Any]:
         node = {tag: self._children(mapping.items(), name), "keys": self._keys(mapping)}
@@ -124,8 +172,9 @@ def _encode_leaf(value: Any) -> dict[str, Any]:
         return {"range": [value.start, value.stop, value.step]}
     if kind is pathlib.PosixPath:
         return {"path": str(value)}
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic) and value.dtype.kind != "V":
-        return {"numpy_scalar": base64.b64encode(value.tobytes()).decode(), "dtype": value.dtype.str}
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic) and kind is not numpy.void:
+        data = base64.b64encode(value.tobytes()).decode()
+        return {"numpy_scalar": data, "dtype": kinds.numpy_dtype_name(value.dtype)}
     if torch := sys.modules.get("torch"):
         if kind is torch.Size:
             return {"torch_size": list(value)}
@@ -134,18 +183,20 @@ def _encode_leaf(value: Any) -> dict[str, Any]:
     if kinds.is_stateful(value):
         advice = "Give it a name of its own at the top of the state."
     else:
-        advice = (
-            "Convert it to tensors, arrays, numbers, strings, bytes, or lists, tuples and dicts of these."
-        )
+        advice = "Convert it to tensors, arrays, numbers, strings, or containers and dataclasses of these."
     raise Unsupported(f"an object of type {kind.__module__}.{kind.__qualname__}", advice)
 
 
-def decode(node: Any, on_tensor: Callable[[dict[str, Any], Path], Any], path: Path = ()) -> Any:
-    """The value of a tree, with `on_tensor(node, path)` in the place of each tensor."""
+OnTensor = Callable[[dict[str, Any], Path], Any]
+OnInstance = Callable[[Instance, Path], Any]
+
+
+def decode(node: Any, on_tensor: OnTensor, on_instance: OnInstance = without_class, path: Path = ()) -> Any:
+    """The value of a tree, with the results of the two functions in the places of tensors and instances."""
     if type(node) is list:
         if set(map(type, node)).isdisjoint((list, dict)):
             return list(node)
-        return [decode(item, on_tensor, (*path, index)) for index, item in enumerate(node)]
+        return [decode(item, on_tensor, on_instance, (*path, index)) for index, item in enumerate(node)]
     if type(node) is not dict:
         return node
     tag, content = next(iter(node.items()))
@@ -153,18 +204,29 @@ def decode(node: Any, on_tensor: Callable[[dict[str, Any], Path], Any], path: Pa
         return on_tensor(node, path)
     if tag in _MAPPINGS:
         mapping = _MAPPINGS[tag]()
-        for key, item in zip(decode(node["keys"], on_tensor), content, strict=True):
-            mapping[key] = decode(item, on_tensor, (*path, key))
+        mapping.update(_decode_items(node, tag, on_tensor, on_instance, path))
         if "metadata" in node:
-            mapping._metadata = decode(node["metadata"], on_tensor, (*path, "_metadata"))
+            mapping._metadata = decode(node["metadata"], on_tensor, on_instance, (*path, "_metadata"))
         if "factory" in node:
             mapping.default_factory = _FACTORIES[node["factory"]]
         return mapping
+    if tag in instances.TAGS:
+        if tag != "enum":
+            content = _decode_items(node, tag, on_tensor, on_instance, path)
+        fields, static = node.get("fields", node.get("keys", [])), node.get("static", [])
+        return on_instance(Instance(tag, node["module"], node["class"], content, fields, static), path)
     if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](decode(content, on_tensor, path))
+        return _COLLECTIONS[tag](decode(content, on_tensor, on_instance, path))
     if tag == "deque":
-        return collections.deque(decode(content, on_tensor, path), node["maxlen"])
+        return collections.deque(decode(content, on_tensor, on_instance, path), node["maxlen"])
     return _decode_leaf(tag, content, node)
+
+
+def _decode_items(
+    node: dict[str, Any], tag: str, on_tensor: OnTensor, on_instance: OnInstance, path: Path
+) -> dict[Any, Any]:
+    pairs = zip(decode(node["keys"], on_tensor, on_instance, path), node[tag], strict=True)
+    return {key: decode(item, on_tensor, on_instance, (*path, key)) for key, item in pairs}
 
 
 def _decode_leaf(tag: str, content: Any, node: dict[str, Any]) -> Any:

@@ -58,7 +58,7 @@ class Writer:
             for index, slot in enumerate(slots)
             if index not in kept
         ]
-        return Offer(unchanged, candidates, file_format.format_of(self._snapshot.entries.values()))
+        return Offer(unchanged, candidates, self._snapshot.format)
 
     def write(self, uuid: str, plan: Plan) -> list[FileEntry]:
         """Store this rank's files durably."""

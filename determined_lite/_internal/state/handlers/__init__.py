@@ -1,13 +1,15 @@
 """The kinds of object that a state can hold, with one handler each. `arrays.py` handles their tensors."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite._internal.state import generators, kinds, tree
+from determined_lite._internal.state.classes import Classes
 from determined_lite._internal.state.handlers import modules, optimizers, plain
-from determined_lite._internal.state.handlers.restore import CONTAINERS, Aliases, Restore, class_name
-from determined_lite._internal.state.handlers.stateful import StatefulRestore
+from determined_lite._internal.state.handlers.restore import Aliases, Restore, class_name
+from determined_lite._internal.state.handlers.stateful import StatefulRestore, current_value
 from determined_lite._internal.state.saved import SavedEntry
 
 
@@ -50,26 +52,32 @@ def describe(target: Any) -> dict[str, Any]:
 def prepare(entries: Sequence[tuple[Any, SavedEntry]], *, exact: bool) -> list[Restore]:
     """Check the entries without changing them. Unless `exact` is set, element types may be converted."""
     aliases, restores = Aliases(), {}
+    by_name = {saved.name: target for target, saved in entries}
+    live = functools.cache(lambda name: current_value(by_name[name]))
     # Containers come last, because a tensor inside one can be replaced if another entry uses its memory.
-    for target, saved in sorted(entries, key=lambda entry: isinstance(entry[0], CONTAINERS)):
-        restores[saved.name] = for_target(target).restore(target, saved, exact, aliases)
+    for target, saved in sorted(entries, key=lambda entry: plain.is_container(entry[0])):
+        classes = Classes(live, list(by_name), saved.name, saved.reader.name)
+        restore = for_target(target).restore
+        restores[saved.name] = restore(target, saved.with_classes(classes.build), exact, aliases)
+    plain.keep_apart([restore for restore in restores.values() if isinstance(restore, plain.PlainRestore)])
     return [restores[saved.name] for _, saved in entries]
 
 
 def _target(name: object, value: Any) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"The names in state must be strings, and one is {name!r}.")
-    if value is None or any(handler.accepts(value) for handler in HANDLERS):
-        return modules.unwrapped(value)
-    if adapter := generators.adapt(value):
-        return adapter
-    if kinds.is_instance(value, "torch.utils.data", "DataLoader"):
+    # Accelerate's loaders have a state_dict() even if the loader inside them has none.
+    if kinds.is_data_loader(value) and not kinds.is_stateful(getattr(value, "base_dataloader", value)):
         raise TypeError(
             f"{tree.show((name,))} is a DataLoader, which cannot save its position. Use "
             "determined_lite.data.ResumableLoader(dataset, batch_size=...), or leave it out of the state."
         )
+    if value is None or any(handler.accepts(value) for handler in HANDLERS):
+        return modules.unwrapped(value)
+    if adapter := generators.adapt(value):
+        return adapter
     raise TypeError(
         f"{tree.show((name,))} is of type {type(value).__name__}, which resume() cannot refill in place. "
-        f"Put plain values in a dict or list, as in state['progress'] = {{{name!r}: ...}}, and read them "
-        "from there. Other objects need state_dict() and load_state_dict()."
+        f"Put numbers, tuples, enums and JAX arrays in a dict or list, as in state['train'] = {{{name!r}: "
+        "...}, and read them from there. Other objects need state_dict() and load_state_dict()."
     )

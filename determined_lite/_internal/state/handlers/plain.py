@@ -1,9 +1,10 @@
-"""Tensors, arrays and containers, which are refilled in place."""
+"""Tensors, arrays, containers and dataclasses, which are refilled in place."""
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
-from determined_lite._internal.state import arrays, tree
+from determined_lite._internal.state import arrays, instances, jax_arrays, kinds, sparse, tree
 from determined_lite._internal.state.file_format import TensorRecord
 from determined_lite._internal.state.handlers.restore import (
     CONTAINERS,
@@ -13,10 +14,17 @@ from determined_lite._internal.state.handlers.restore import (
     kind_of,
 )
 from determined_lite._internal.state.saved import SavedTensor, TensorLoad
+from determined_lite._internal.state.tree import Path
+
+_ADVICE = f"{MISMATCH_ADVICE} Inside a dict or list, a tensor whose shape varies can start as None."
 
 
 def accepts(value: object) -> bool:
-    return isinstance(value, CONTAINERS + arrays.types())
+    return is_container(value) or (isinstance(value, arrays.types()) and not kinds.is_jax_array(value))
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, CONTAINERS) or (instances.is_dataclass(value) and not kinds.is_stateful(value))
 
 
 def value(target: Any) -> Any:
@@ -35,53 +43,148 @@ class PlainRestore(Restore):
 
     def _plan(self) -> list[TensorLoad]:
         self._check_kind((), self.target, self.saved.preview)
-        advice = f"{MISMATCH_ADVICE} Inside a dict or list, a tensor whose shape varies can start as None."
+        self.taken: set[int] = set()  # the ids of containers that another entry fills with something else
         loads: dict[tuple[TensorRecord, int | None], TensorLoad] = {}
         keys = []
         for tensor in self.saved.tensors:
-            live = tree.find(self.target, tensor.path)
-            in_place = not tensor.path or (arrays.has_elements(live) and not _is_placeholder(live, tensor))
-            if in_place:
-                self._check_tensor(live, tensor, dtype=self._exact, advice=advice)
-                in_place = arrays.for_dtype(tensor.record.dtype).is_writable(live)
-                in_place = in_place and self._claim(live, tensor, required=not tensor.path)
-            if not in_place and not tensor.path:
-                raise self._mismatch((), "cannot be written to", "has to be loaded into it", "Pass a copy.")
+            live, dtype, in_place = tree.find(self.target, tensor.path), "", False
+            if tensor.path and arrays.for_dtype(tensor.record.dtype) is arrays.JAX:
+                dtype = self._check_jax_array(live, tensor)
+            else:
+                in_place = self._fits_in_place(live, tensor)
             keys.append((tensor.record, id(live) if in_place else None))
             if keys[-1] not in loads:
-                loads[keys[-1]] = TensorLoad(self.saved, tensor, into=live if in_place else None, like=live)
+                into = live if in_place else None
+                loads[keys[-1]] = TensorLoad(self.saved, tensor, into=into, like=live, dtype=dtype)
         return [loads[key] for key in keys]
 
+    def _fits_in_place(self, live: Any, saved: SavedTensor) -> bool:
+        if saved.path and (not arrays.has_elements(live) or _is_placeholder(live, saved)):
+            return False
+        if kinds.is_jax_array(live):
+            self._check_shape(live, saved)
+            return False
+        self._check_tensor(live, saved, dtype=self._exact, advice=_ADVICE)
+        layout = saved.node.get("sparse", {}).get("layout")
+        fits = layout == (str(live.layout) if sparse.is_sparse(live) else None)
+        if not fits and not saved.path:
+            raise self._mismatch((), f"has the layout {live.layout}", f"has {layout or 'a dense tensor'}")
+        fits = fits and arrays.for_dtype(saved.record.dtype).is_writable(live)
+        if not fits and not saved.path:
+            raise self._mismatch((), "cannot be written to", "has to be loaded into it", "Pass a copy.")
+        return fits and self._claim(live, saved, required=not saved.path)
+
+    def _check_jax_array(self, live: Any, saved: SavedTensor) -> str:
+        """Return the element type that a warm start converts to, if any.
+
+        A step may turn a NumPy array into a JAX array or widen its type, so neither is a mismatch.
+        """
+        if arrays.has_elements(live) and not _is_placeholder(live, saved):
+            self._check_shape(live, saved)
+        if self._exact or not kinds.is_jax_array(live) or not live.shape:
+            return ""
+        return "" if "prng" in saved.node or jax_arrays.is_key(live) else arrays.JAX.dtype_name(live)
+
+    def _check_shape(self, live: Any, saved: SavedTensor) -> None:
+        if live.shape != saved.shape:
+            raise self._mismatch(saved.path, f"has shape {tuple(live.shape)}", f"has {saved.shape}", _ADVICE)
+
+    def yield_to(self, place: Path, live: Any, path: Path) -> None:
+        """Leave the container `live` to the entry at `place`, which was separate from it at the save."""
+        if not path:
+            here = f"is the same object as {tree.show(place)}"
+            raise self._mismatch((), here, "holds the two apart", "Give each a copy of its own.")
+        self.taken.add(id(live))
+
     def apply(self) -> None:
-        _refill(self.target, self._value(), set())
+        loaded = self._value()
+        if is_container(self.target):
+            _fill(self.target, loaded, {id(self.target), *self.taken})
+
+
+def keep_apart(restores: list[PlainRestore]) -> None:
+    """Keep entries that start out with the same container, such as `ema = params`, from overwriting it."""
+    found = [(each, *pair) for each in restores for pair in _pairs(each.target, each.saved.preview, ())]
+    owners: dict[int, tuple[PlainRestore, Path, Any]] = {}
+    for restore, path, live, saved in sorted(found, key=lambda item: bool(item[1])):  # Entries come first.
+        owner, place, owned = owners.setdefault(id(live), (restore, path, saved))
+        if owner is not restore and _content(owned) != _content(saved):
+            restore.yield_to((owner.saved.name, *place), live, path)
+
+
+def _pairs(live: Any, saved: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
+    """Each live container that a saved one would be filled into."""
+    if not path or _is_reused(live, saved):
+        if is_container(live):
+            yield path, live, saved
+        inside = tree.children(saved)
+        for key, child in tree.children(live).items():
+            if key in inside:
+                yield from _pairs(child, inside[key], (*path, key))
+
+
+def _content(saved: Any) -> Any:
+    """A form of a preview that can be compared."""
+    if isinstance(saved, SavedTensor):
+        return saved.record
+    return [(key, _content(child)) for key, child in tree.children(saved).items()] or repr(saved)
+
+
+def _is_reused(live: Any, value: Any) -> bool:
+    if not (is_container(live) or isinstance(live, tuple)) or kind_of(live) != kind_of(value):
+        return False
+    if instances.tag_of(type(live)) or instances.tag_of(type(value)):
+        return type(live) is type(value) and not _holds_only_jax_arrays(live)
+    return not _holds_only_jax_arrays(live)
+
+
+def _holds_only_jax_arrays(live: Any) -> bool:
+    """JAX code replaces such a tree and never changes it, so the script may still need the first one."""
+    inside = tree.children(live).values()
+    return bool(inside) and all(kinds.is_jax_array(each) or _holds_only_jax_arrays(each) for each in inside)
 
 
 def _refill(live: Any, value: Any, filled: set[int]) -> Any:
     """Return `value`, reusing the containers of `live` wherever their types match."""
-    if not isinstance(live, (*CONTAINERS, tuple)) or kind_of(live) != kind_of(value) or id(live) in filled:
+    if id(live) in filled or not _is_reused(live, value):
         return value
     filled.add(id(live))
+    if type(value) is tuple or instances.tag_of(type(value)) == "namedtuple" or instances.is_frozen(value):
+        items = _refill_children(live, value, filled)
+        return tuple(items.values()) if type(value) is tuple else instances.build(type(value), items)
+    return value if isinstance(live, tuple) else _fill(live, value, filled)
+
+
+def _fill(live: Any, value: Any, filled: set[int]) -> Any:
+    items = _refill_children(live, value, filled)
+    if instances.is_dataclass(live):
+        instances.assign(live, items)
+        return live
+    live.clear()
     if isinstance(live, set):
-        live.clear()
         live.update(value)
     elif isinstance(live, dict):
-        items = [(key, _refill(live.get(key), item, filled)) for key, item in value.items()]
-        live.clear()
-        for key, item in items:
+        for key, item in items.items():
             live[key] = item
         if hasattr(value, "_metadata") and isinstance(live, collections.OrderedDict):
             vars(live)["_metadata"] = value._metadata
     else:
-        items = [*(_refill(old, new, filled) for old, new in zip(live, value, strict=False))]
-        items += list(value)[len(items) :]
-        if isinstance(live, tuple):
-            return tuple(items) if type(value) is tuple else value
-        live.clear()
-        live.extend(items)
+        live.extend(items.values())
     return live
 
 
+def _refill_children(live: Any, value: Any, filled: set[int]) -> dict[Any, Any]:
+    old = tree.children(live)
+    return {
+        key: _refill(old[key], item, filled) if key in old else item
+        for key, item in tree.children(value).items()
+    }
+
+
 def _is_placeholder(live: Any, saved: SavedTensor) -> bool:
-    """Recognise an initial scalar such as `tensor(0)` that training replaced with another shape or type."""
-    differs = (live.shape, dtype_of(live)) != (saved.shape, saved.record.dtype)
-    return differs and not live.shape and not getattr(live, "requires_grad", False)
+    """Recognise an initial scalar such as `tensor(0)` that training replaced with another kind of tensor."""
+    if live.shape or getattr(live, "requires_grad", False):
+        return False
+    if (live.shape, dtype_of(live)) != (saved.shape, saved.record.dtype):
+        return True
+    return "device" in saved.node and live.device.type != arrays.saved_device(saved.node).type
