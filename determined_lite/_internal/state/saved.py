@@ -131,7 +131,7 @@ class TensorLoad:
         """With `borrow`, the result may be the file's own memory. Call it with gradients off."""
         record = self._saved.record
         if self._saved.indices:
-            return self._run_sparse()
+            return self._run_sparse(borrow)
         if borrow and self._into is None and self._parts is None:
             return self._reader.view(record)
         handler, result = arrays.for_dtype(record.dtype), self._into
@@ -147,11 +147,13 @@ class TensorLoad:
                 )
         return handler.finish(result, self._saved.node, self._like) if self._into is None else result
 
-    def _run_sparse(self) -> Any:
+    def _run_sparse(self, borrow: bool) -> Any:
         record, node = self._saved.record, self._saved.node
         values = arrays.TORCH.empty(record.dtype, record.shape, node, self._like)
         values.copy_(self._reader.view(record))
         result = sparse.join(values, [*map(self._reader.view, self._saved.indices)], node["sparse"])
+        if borrow:  # The module will copy the result into its own tensor.
+            sparse.make_room(self._like, result)
         if self._into is None:
             return arrays.TORCH.finish(result, node, self._like)
         arrays.TORCH.copy(self._into, result)
