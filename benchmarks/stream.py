@@ -2,9 +2,12 @@
 
 import argparse
 import dataclasses
+import functools
 import io
+import itertools
 import json
 import pathlib
+import random
 import resource
 import statistics
 import tarfile
@@ -22,6 +25,7 @@ from determined_lite import data
 SHARDS = 16
 TOKENS = 512
 BATCH_SIZE = 32
+SHUFFLE_BUFFER = 4096
 
 
 def write_jsonl(path, rows):
@@ -78,12 +82,30 @@ class InOrder(torch.utils.data.IterableDataset):
             yield from self.read(shard)
 
 
-def epoch_of_stock(shards, read, workers):
-    return sum(map(len, torch.utils.data.DataLoader(InOrder(shards, read), BATCH_SIZE, num_workers=workers)))
+class Shuffled(InOrder):
+    """Adds the usual shuffle buffer, which holds as many samples as the stream's."""
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        size, samples = SHUFFLE_BUFFER // (worker.num_workers if worker else 1), super().__iter__()
+        buffer = list(itertools.islice(samples, size))
+        for sample in samples:
+            index = random.randrange(size)
+            yield buffer[index]
+            buffer[index] = sample
+        random.shuffle(buffer)
+        yield from buffer
+
+
+def epoch_of_stock(kind, shards, read, workers):
+    return sum(map(len, torch.utils.data.DataLoader(kind(shards, read), BATCH_SIZE, num_workers=workers)))
 
 
 def epoch_of_ours(shards, read, workers):
-    batches, samples = data.ResumableStream(shards, read, BATCH_SIZE, num_workers=workers), 0
+    batches = data.ResumableStream(
+        shards, read, BATCH_SIZE, shuffle_buffer=SHUFFLE_BUFFER, num_workers=workers
+    )
+    samples = 0
     while batches.epoch == 0:
         samples += len(next(batches))
     batches.close()
@@ -105,11 +127,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 2])
-    parser.add_argument("--samples", type=int, default=4000, help="in each shard")
+    parser.add_argument("--samples", type=int, default=2000, help="in each shard")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that has other work")
     options = parser.parse_args()
     clock = cpu_seconds if options.cpu_time else time.perf_counter
+    epochs = [epoch_of_ours, *(functools.partial(epoch_of_stock, kind) for kind in (Shuffled, InOrder))]
     torch.set_num_threads(1)
     for name in options.formats:
         write, read = FORMATS[name]
@@ -120,15 +143,16 @@ def main():
             for workers in options.workers:
                 # The medians of alternating rounds, after one that warms both up.
                 rounds = [
-                    [
-                        samples_per_second(clock, epoch, shards, read, workers)
-                        for epoch in (epoch_of_ours, epoch_of_stock)
-                    ]
+                    [samples_per_second(clock, epoch, shards, read, workers) for epoch in epochs]
                     for _ in range(options.rounds + 1)
                 ][1:]
-                ours, stock = (statistics.median(column) for column in zip(*rounds, strict=True))
-                rates = f"{ours:,.0f} samples/s; DataLoader {stock:,.0f} samples/s"
-                print(f"{name}, {workers} workers: {rates}; ratio {ours / stock:.2f}", flush=True)
+                ours, *peers = (statistics.median(column) for column in zip(*rounds, strict=True))
+                shuffled, in_order = (f"{rate:,.0f}, ratio {ours / rate:.2f}" for rate in peers)
+                print(
+                    f"{name}, {workers} workers: {ours:,.0f} samples/s; "
+                    f"DataLoader with a shuffle buffer {shuffled}; without {in_order}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

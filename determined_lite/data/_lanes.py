@@ -81,7 +81,10 @@ class Rounds(torch.utils.data.IterableDataset[list[Share | Tail]]):
             for number, lane in list(lanes.items()):
                 if not self.only_tails and (samples := lane.take_round()):
                     own = samples[source.rank * source.batch_size : (source.rank + 1) * source.batch_size]
-                    generators.seed("collate", source.seed, self.epoch, lane.key, lane.place, source.rank)
+                    if source.collate_fn is not torch.utils.data.default_collate:  # That one draws nothing.
+                        generators.seed(
+                            "collate", source.seed, self.epoch, lane.key, *lane.place[:3], source.rank
+                        )
                     parts.append(Share(number, source.collate_fn(own), lane.place))
                 else:
                     tail = lanes.pop(number).take_tail()

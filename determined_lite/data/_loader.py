@@ -201,6 +201,11 @@ class ResumableLoader:
                 f"{len(self.dataset)}. Build a new loader for it."
             )
 
+    def _division(self) -> dict[str, Any]:
+        """What `resume()` compares among the ranks."""
+        sizes = {"batch_size": self._order.batch_size, "world_size": self._order.world_size}
+        return {**self._settings(), **sizes, "drop_last": self._order.drop_last}
+
     def _settings(self) -> dict[str, Any]:
         return {
             "dataset_length": self._order.length,

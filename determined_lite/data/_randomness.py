@@ -63,4 +63,7 @@ def _restorer(generator: Any) -> Callable[[], object]:
         return functools.partial(generator.set_state, generator.get_state())
     if hasattr(generator, "getstate"):
         return functools.partial(generator.setstate, generator.getstate())
-    return functools.partial(generator.set_state, generator.get_state(legacy=False))
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()  # NumPy loads a list several times as fast.
+    return functools.partial(generator.set_state, state)

@@ -176,3 +176,9 @@ class ResumableStream:
         if list(state["step"]) != [self._source.batch_size, self._source.world_size]:
             self._position = self._position.between_rounds(*state["step"])
         self._consumed = state["batches_consumed"]
+
+    def _division(self) -> dict[str, Any]:
+        """What `resume()` compares among the ranks."""
+        shards = self._shards.identity["files"] or self._shards.identity["names"]
+        division = {**self._settings, "list of shards": shards, "rank": None, "world_size": self._ranks.size}
+        return division | ({"batch_size": self._source.batch_size} if self._source.world_size > 1 else {})

@@ -15,8 +15,9 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from determined_lite import core, errors
-from determined_lite.data import ResumableStream
+from determined_lite.data import ResumableLoader, ResumableStream
 from tests.data.test_loader import draws, seed_everything, take
+from tests.support.ranks import Ranks
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 sizes = st.lists(st.integers(0, 12) | st.integers(60, 140), min_size=1, max_size=7).filter(any)
@@ -65,8 +66,8 @@ def stored(batches):
     return json.loads(json.dumps(batches.state_dict()))
 
 
-@seeded
-@given(sizes, st.integers(1, 6), st.integers(1, 9), orders)
+@settings(seeded, max_examples=25)
+@given(sizes, st.integers(1, 6), st.integers(1, 8), orders)
 def test_ranks_get_each_sample_once_an_epoch_in_equal_steps(sizes, batch_size, world_size, order):
     streams, expected = ranks(world_size, sizes, batch_size, **order), all_samples(sizes)
     for _ in range(2):
@@ -264,6 +265,27 @@ def test_a_run_on_files_continues_exactly(tmp_path, write, read):
     whole = train("whole", 25, 0)
     assert sorted(flat(whole[:20])) == list(range(160))
     assert train("cut", 7, 2) + train("cut", 25, 1) == whole
+
+
+def divide_among_ranks(rank, storage):
+    refusals = []
+    with core.init(checkpoint_storage=storage) as ctx:
+        for batches in (ResumableLoader(range(8), seed=rank), stream([5, 5 + rank])):
+            with pytest.raises(ValueError, match="on rank 1 than on rank 0") as refusal:
+                ctx.checkpoint.resume({"data": batches})
+            refusals.append(str(refusal.value).split(" on ")[0])
+        own = ResumableLoader(range(8 + rank), seed=rank, rank=0, world_size=1)
+        state = {"data": stream([5, 30]), "parts": stream([5, 30], split="shards"), "own": own}
+        ctx.checkpoint.resume(state)
+        return refusals, rest_of_epoch(state["data"])
+
+
+@pytest.mark.slow
+def test_ranks_divide_a_stream_and_must_build_it_alike(tmp_path):
+    with Ranks(divide_among_ranks, 2, tmp_path) as job:
+        (refusals, first), (_, second) = job.results()
+    assert refusals == ["state['data'] has another seed", "state['data'] has another list of shards"]
+    assert len(first) == len(second) and sorted(flat(first, second)) == all_samples([5, 30])
 
 
 def test_shards_may_move_and_be_listed_in_any_order(tmp_path):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint import divided_data
 from determined_lite._internal.checkpoint.read import CheckpointReader, StateFiles
 from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.checkpoint.save import Saver
@@ -69,6 +70,8 @@ def resume(
     if world.rank == 0:
         _warn_of_detached_states(state)
     own, warm_start = world.run_on_chief(_CALL, points.for_resume)
+    if not own:
+        divided_data.check(world, _CALL, request.targets)
     uuid = step = None
     with collector_paused(), contextlib.ExitStack() as stack:
         prepared = functools.partial(_prepared, points.reader, world, request)
