@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from determined_lite._internal.backends.base import Backend
 from determined_lite._internal.checkpoint.async_save import SaveHandle
 from determined_lite._internal.checkpoint.files import FileWriter
+from determined_lite._internal.checkpoint.open_files import OpenFiles
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.interruptions import Interruptions
@@ -54,6 +55,7 @@ class CheckpointContext:
         self._check_open = check_open
         self._on_saved = on_saved
         self._interruptions = interruptions
+        self._open_files = OpenFiles()
         self._last_save = time.monotonic()
         self._saver: Saver | None = None
 
@@ -291,12 +293,15 @@ class CheckpointContext:
     @contextlib.contextmanager
     def _writing(self, method: str, shard: bool) -> Iterator[FileWriter]:
         self._check()
-        writer = FileWriter(self._registry, self._groups, self._interruptions, method, shard)
+        writer = FileWriter(
+            self._registry, self._groups, self._interruptions, self._open_files, method, shard
+        )
         self.wait()  # Checkpoints are committed in the order in which they were asked for.
         self._reader.forget()
         began = time.monotonic()
         yield writer
         self._on_saved(self._note_saved(began))
+        self._open_files.check()
 
     def _note_saved(self, began: float) -> float:
         self._last_save = time.monotonic()
@@ -313,3 +318,4 @@ class CheckpointContext:
         self._reader.forget()
         if self._saver is not None:
             self._saver.close()
+        self._open_files.check(is_last=True)

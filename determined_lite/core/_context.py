@@ -135,7 +135,7 @@ class Context:
                 "A forked child cannot report or store anything. Send its results to the process that "
                 "called core.init()."
             )
-        self.preempt._signals.refresh()
+        self.preempt._refresh()
 
     def start(self) -> None:
         """Begin to handle signals and to sync TensorBoard files."""

@@ -10,6 +10,7 @@ from determined_lite._internal.backends.supervision import note_listening
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.deadline import configured_deadline
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
+from determined_lite._internal.stopping.loader_shield import LoaderShield
 from determined_lite._internal.stopping.lost_output import discard_unread_output
 from determined_lite._internal.stopping.signals import StopSignals, configured_signals
 from determined_lite._internal.stopping.spot import configured_cloud
@@ -56,6 +57,7 @@ class PreemptContext:
         self._interruptions = interruptions
         self._acknowledge = acknowledge
         self._signals = StopSignals(interruptions)
+        self._loaders = LoaderShield()
         self._started = False
         self._votes = mode is PreemptMode.WorkersAskChief and groups.world.size > 1
         self._relays = groups.world.size > 1 and not self._votes
@@ -81,6 +83,7 @@ class PreemptContext:
         if not self._started:
             self._started = True
             self._signals.install()
+            self._loaders.install()
             self._groups.on_stop(self._on_stop_notice)
             for watcher in self._watchers:
                 watcher.wake()
@@ -94,6 +97,7 @@ class PreemptContext:
             for watcher in self._watchers:
                 watcher.stop()
         finally:
+            self._loaders.remove()
             self._signals.restore()
 
     def __enter__(self) -> "PreemptContext":
@@ -125,7 +129,7 @@ class PreemptContext:
         """
         if not self._may_ask:
             self._begin_asking()
-        self._signals.refresh()
+        self._refresh()
         interruptions = self._interruptions
         interruptions.raise_pending()
         deadline = self._deadline
@@ -153,6 +157,11 @@ class PreemptContext:
         if not self._acknowledged:
             self._acknowledge()
         self._acknowledged = self._interruptions.reason or StopReason.SIGNAL
+
+    def _refresh(self) -> None:
+        """Catch up with what the script has set up since its last call."""
+        self._signals.refresh()
+        self._loaders.refresh()
 
     def _begin_asking(self) -> None:
         if not self._started:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from determined_lite.data import _workers
+from determined_lite._internal.stopping import loader_workers
 from determined_lite.data._attributes import Watch
 from determined_lite.data._order import Batch, Order, Position
 from determined_lite.data._randomness import Generators
@@ -86,7 +86,7 @@ def start(source: torch.utils.data.Dataset[Any], **options: Any) -> Iterator[Any
     if not loader.num_workers:
         return iter(loader)
     context = loader.multiprocessing_context or torch.multiprocessing
-    with _workers.stop_signals_blocked(context.get_start_method()):
+    with loader_workers.stop_signals_blocked(context.get_start_method()):
         return iter(loader)
 
 
@@ -101,7 +101,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(worker_id: int) -> None:
-    _workers.worker_init_fn(worker_id)
+    loader_workers.worker_init_fn(worker_id)
     info = torch.utils.data.get_worker_info()
     assert info is not None
     if isinstance(batches := info.dataset, SeededBatches):

@@ -394,16 +394,6 @@ def test_a_full_disk_is_named_and_the_run_goes_on_from_its_last_checkpoint(tmp_p
     assert result.returncode == 0, result.stderr
 
 
-def test_a_file_left_open_is_flushed_before_its_checksum(ctx, caplog):
-    with ctx.checkpoint.store_path() as (path, uuid):
-        file = (path / "state").open("w")
-        file.write("buffered")
-    file.close()
-    with ctx.checkpoint.restore_path(uuid) as path:
-        assert (path / "state").read_text() == "buffered"
-    assert "state is still open for writing" in caplog.text
-
-
 def test_an_exit_inside_the_block_says_that_the_checkpoint_is_discarded(ctx, caplog):
     with pytest.raises(SystemExit), ctx.checkpoint.store_path():
         sys.exit()

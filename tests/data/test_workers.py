@@ -27,7 +27,6 @@ SCRIPT = """
             if kind == "resumable":
                 batches = data.ResumableLoader(range(1000), **options)
             else:
-                options["worker_init_fn"] = data.worker_init_fn
                 batches = iter(torch.utils.data.DataLoader(range(1000), **options))
             next(batches), next(batches)
             assert not ctx.preempt.should_preempt()
@@ -57,7 +56,7 @@ def test_the_last_save_survives_signals_to_the_process_group(tmp_path, kind, met
     script = write_script(tmp_path / "train.py", SCRIPT)
     with Job(tmp_path, script, kind, method, tmp_path / "storage") as job:
         job.wait_for("ready", timeout=120)
-        for signum in (signal.SIGTERM, signal.SIGINT):
+        for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             os.killpg(job.process.pid, signum)
         job.release()
         assert job.wait() == 130, job.output

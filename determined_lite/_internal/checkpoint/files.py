@@ -8,7 +8,8 @@ import pathlib
 from collections.abc import Callable, Iterator, Mapping
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import open_files, shards
+from determined_lite._internal.checkpoint import shards
+from determined_lite._internal.checkpoint.open_files import OpenFiles, flush_open_files
 from determined_lite._internal.checkpoint.registry import (
     CheckpointRegistry,
     PendingCheckpoint,
@@ -37,6 +38,7 @@ class FileWriter:
         registry: CheckpointRegistry,
         groups: ProcessGroups,
         interruptions: Interruptions,
+        open_files: OpenFiles,
         method: str,
         shard: bool,
     ) -> None:
@@ -50,6 +52,7 @@ class FileWriter:
         self._registry = registry
         self._groups = groups
         self._interruptions = interruptions
+        self._open_files = open_files
         self._call = f"checkpoint.{method}(shard={bool(shard)})"
         self._group: Group = groups.world if shard else Solo()
         self._local: Group = groups.local if shard else Solo()
@@ -78,6 +81,7 @@ class FileWriter:
                 f"{folder} contains the checkpoint storage, {self._store.url}. Upload another folder, "
                 "or leave the storage out with selector=."
             )
+        flush_open_files(sources.values())
         return sources
 
     @contextlib.contextmanager
@@ -144,7 +148,7 @@ class FileWriter:
     def _scan_written(self, folder: pathlib.Path) -> dict[str, pathlib.Path]:
         def scan() -> dict[str, pathlib.Path]:
             sources = transfer.scan(folder)
-            open_files.flush_open_files(sources.values())
+            self._open_files.complete(sources.values())
             return sources
 
         return run_on_all(self._group, self._call, scan)

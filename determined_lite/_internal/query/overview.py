@@ -51,6 +51,10 @@ def overview(name: str, log: RunLog) -> Overview:
     last = state.attempts[-1]
     summary = _summary(log, name, last)
     step = _step_reached(state, last, summary)
+    # A completed run that is reopened and does not train keeps its earlier rows.
+    for entry in (state.attempts[n - 1] for n, point in history.lineage(state.attempts).items() if not point):
+        if entry.end and "steps_completed" in entry.end:
+            step = max(step or 0, entry.end["steps_completed"])
     metrics = {group: summary[group] for group in (TRAINING, VALIDATION) if group in summary}
     progress = summary.get("progress")
     for earlier in (entry.end for entry in reversed(state.attempts[:-1]) if entry.end):

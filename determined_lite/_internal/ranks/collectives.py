@@ -51,6 +51,10 @@ class SocketGroup(Group):
         self._label = ""  # of the round in progress
         self._started = self._next_report = 0.0
 
+    @property
+    def calls(self) -> int:
+        return self._channel.completed
+
     def gather(self, call: str, value: T) -> list[T] | None:
         received: list[Payload] = []
 

@@ -1,5 +1,6 @@
 """The connections between a chief and its ranks, and the thread that detects their failures."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import logging
@@ -8,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from determined_lite._internal.ranks.connection import BadSignature, Connection, Notice
 from determined_lite._internal.ranks.handshake import Acceptor, Membership, Settings, join_chief
@@ -75,13 +77,14 @@ class Communicator:
         self.chief_answers = True
         self._on_failure = on_failure
         self._on_stop = on_stop
-        self._on_message: Callable[[Notice], None] | None = None
+        self._on_message: dict[str, Callable[[Notice], Any]] = {}  # by topic
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._board = WaitBoard(members, settings.warning_interval)
         self._left: dict[int, None] = {}  # ranks, in the order of their leaving
         self._highest_stop = -1
-        self._messages_sent = self._messages_handled = 0
+        self._messages_sent = 0
+        self._replies: dict[int, Any] = {}
         self._unhandled: list[tuple[Connection, Notice]] = []
 
         membership = Membership("rank", members, position, _JOIN_ADVICE, connections=1 + len(channels))
@@ -126,18 +129,19 @@ class Communicator:
     def announce_stop(self, reason: int) -> None:
         self._spread({"kind": "stop", "reason": reason})
 
-    def send_to_chief(self, message: Notice) -> None:
+    def send_to_chief(self, message: Notice, topic: str) -> Any:
         with self._lock:
             number = self._messages_sent = self._messages_sent + 1
-            self._send({"kind": "message", "number": number, "message": message})
+            self._send({"kind": "message", "number": number, "topic": topic, "message": message})
             # The watcher reads the reply, so it must not wait for one.
-            while self._messages_handled < number and threading.current_thread() is not self._watcher:
+            while number not in self._replies and threading.current_thread() is not self._watcher:
                 if self.refusal or self.failure or self.members[0] in self._left:
-                    return
+                    break
                 self._changed.wait()
+            return self._replies.pop(number, None)
 
-    def on_message(self, callback: Callable[[Notice], None]) -> None:
-        self._on_message = callback
+    def on_message(self, callback: Callable[[Notice], Any], topic: str) -> None:
+        self._on_message[topic] = callback
         self._handle_messages()
 
     def report(self, wait: Wait) -> None:
@@ -226,10 +230,12 @@ class Communicator:
 
     def _handle_messages(self) -> None:
         with self._lock:
-            while self._on_message and self._unhandled:
-                connection, notice = self._unhandled.pop(0)
-                self._on_message(notice["message"])
-                connection.send({"kind": "handled", "number": notice["number"]})
+            waiting, self._unhandled = self._unhandled, []
+            for connection, notice in waiting:
+                if callback := self._on_message.get(notice["topic"]):
+                    _reply(connection, notice["number"], callback(notice["message"]))
+                else:
+                    self._unhandled.append((connection, notice))
 
     def _watch(self) -> None:
         with selectors.DefaultSelector() as selector:
@@ -253,11 +259,12 @@ class Communicator:
                     case "noted":
                         self.chief_answers = True
                     case "message":
-                        self._unhandled.append((connection, notice))
-                        self._handle_messages()
+                        with self._lock:
+                            self._unhandled.append((connection, notice))
+                            self._handle_messages()
                     case "handled":
                         with self._lock:
-                            self._messages_handled = notice["number"]
+                            self._replies[notice["number"]] = notice["reply"]
                             self._changed.notify_all()
                     case _:
                         self._spread(notice, source=position)
@@ -273,3 +280,10 @@ class Communicator:
             if self.position <= 1:  # Ranks that are stuck in the user's own collectives never raise.
                 logger.error("%s", text)
             self.fail(RankFailed(text))
+
+
+def _reply(connection: Connection, number: int, reply: Any) -> None:
+    if isinstance(reply, concurrent.futures.Future):
+        reply.add_done_callback(lambda done: _reply(connection, number, done.result()))
+    else:
+        connection.send({"kind": "handled", "number": number, "reply": reply})

@@ -87,13 +87,13 @@ class ConnectedGroups(ProcessGroups):
         if callback and earlier and not self._aborted:
             callback(earlier)
 
-    def send_to_chief(self, message: dict[str, Any]) -> None:
-        if self._active and not self.failure:
-            self._communicators[0].send_to_chief(message)
+    def send_to_chief(self, message: dict[str, Any], topic: str = "") -> Any:
+        is_usable = self._active and not self.failure
+        return self._communicators[0].send_to_chief(message, topic) if is_usable else None
 
-    def on_message(self, callback: Callable[[dict[str, Any]], None]) -> None:
+    def on_message(self, callback: Callable[[dict[str, Any]], Any], topic: str = "") -> None:
         if self._active:
-            self._communicators[0].on_message(_logged("handling another rank's message")(callback))
+            self._communicators[0].on_message(_logged("handling another rank's message")(callback), topic)
 
     def close(self) -> None:
         if not self._active:

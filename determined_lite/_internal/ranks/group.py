@@ -17,6 +17,11 @@ class Group(abc.ABC):
     rank: int
     size: int
 
+    @property
+    def calls(self) -> int:
+        """How many collectives this rank has completed with others."""
+        return 0
+
     @abc.abstractmethod
     def gather(self, call: str, value: T) -> list[T] | None:
         """Every rank's value in rank order on the chief, and None elsewhere."""

@@ -30,14 +30,17 @@ class ProcessGroups:
     def on_failure(self, callback: Callable[[Exception], None] | None) -> None:
         """Have `callback(error)` called, from another thread, when another rank aborts or dies."""
 
-    def send_to_chief(self, message: dict[str, Any]) -> None:
-        """Return once the chief's `on_message` callback has run, or the job has ended or failed.
+    def send_to_chief(self, message: dict[str, Any], topic: str = "") -> Any:
+        """Return the reply of the chief's `on_message` callback, or None if the job has ended or failed.
 
         Any thread of any rank but the chief may call this, outside the order of collectives.
         """
 
-    def on_message(self, callback: Callable[[dict[str, Any]], None]) -> None:
-        """On the chief: have `callback(message)` called from another thread. It must not wait."""
+    def on_message(self, callback: Callable[[dict[str, Any]], Any], topic: str = "") -> None:
+        """On the chief: have `callback(message)` called from another thread.
+
+        It must not wait. If the reply takes time, it returns a `Future`.
+        """
 
     def close(self) -> None:
         """Leave the job, and end every thread and socket. After `abort` it waits a second at most."""

@@ -11,6 +11,8 @@ from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import AttemptEntry, Point
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util.values import is_number
+from determined_lite.constants import VALIDATION
 
 # The last chunk is rewritten until it is this large, so that the number of objects depends on the amount of
 # data and not on the run's duration.
@@ -27,6 +29,18 @@ class MetricRow(NamedTuple):
     time: float
     metrics: dict[str, Any]
     batch_metrics: list[dict[str, Any]] | None
+
+
+# The least and the greatest value of each validation metric.
+Ranges = dict[str, tuple[float, float]]
+
+
+def widen(ranges: Ranges, row: MetricRow) -> None:
+    if row.group == VALIDATION:
+        for name, value in row.metrics.items():
+            if is_number(value) and value == value:  # NaN ranks nothing.
+                least, greatest = ranges.get(name, (value, value))
+                ranges[name] = (min(least, value), max(greatest, value))
 
 
 def _folder(run: str, attempt: int) -> str:
@@ -46,6 +60,9 @@ class HistoryWriter:
         self._encoded = 0
         self._stored = 0
         self._stored_pieces = 0  # of the open chunk
+        self._encoded_ranges: Ranges = {}
+        self._stored_ranges: Ranges = {}
+        self._before = b"{}"  # the ranges of the rows before the open chunk
 
     def add(self, row: MetricRow) -> int:
         """Queue a row, and return how many are waiting."""
@@ -62,7 +79,7 @@ class HistoryWriter:
                 size = sum(map(len, self._chunk))
                 while self._encoded < target and size < _CHUNK_BYTES:
                     size += self._encode(min(target - self._encoded, _ROWS_AT_ONCE))
-                body = b'{"rows":[%s]}' % b",".join(self._chunk)
+                body = b'{"before":%s,"rows":[%s]}' % (self._before, b",".join(self._chunk))
                 try:
                     self._store.put(f"{self._folder}/{self._chunk_start:012d}.json", codec.wrap(body))
                 except errors.StorageError:
@@ -71,19 +88,21 @@ class HistoryWriter:
                     self._close_chunk()
                     raise
                 self._stored, self._stored_pieces = self._encoded, len(self._chunk)
+                self._stored_ranges = dict(self._encoded_ranges)
                 if size >= _CHUNK_BYTES:
                     self._close_chunk()
 
     def _close_chunk(self) -> None:
         del self._chunk[: self._stored_pieces]
         self._chunk_start, self._stored_pieces = self._stored, 0
+        self._before = codec.to_json(self._stored_ranges)
 
     def _encode(self, count: int) -> int:
         piece = codec.to_json([self._queue[index] for index in range(count)])[1:-1]
         self._chunk.append(piece)
         self._encoded += count
         for _ in range(count):
-            self._queue.popleft()
+            widen(self._encoded_ranges, self._queue.popleft())
         return len(piece)
 
 
@@ -133,6 +152,23 @@ def read_history(
                     yield HistoryRow(number, not counts, row)
 
 
+def validation_ranges(store: ObjectStore, run: str, line: dict[int, Point | None]) -> Ranges:
+    """The ranges of the surviving rows of a `lineage()`. It reads only the chunks from each point on."""
+    ranges: Ranges = {}
+    for number, point in line.items():
+        chunks = _chunks(store, run, number)
+        first = max(sum(point is None or chunk.start <= point.position for chunk in chunks) - 1, 0)
+        before = _ranges_before(store, chunks[first]) if first else {}
+        for name, extremes in (before or {}).items():
+            for value in extremes:
+                widen(ranges, MetricRow(VALIDATION, 0, 0, {name: value}, None))
+        for chunk in chunks[0 if before is None else first :]:
+            for position, row in enumerate(_read_chunk(store, chunk), chunk.start):
+                if point is None or survives(position, row, point):
+                    widen(ranges, row)
+    return ranges
+
+
 def rows_near(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
     """The surviving rows that were reported around the time when a checkpoint was taken."""
     chunks = _chunks(store, run, point.attempt)
@@ -168,6 +204,13 @@ def _chunks(store: ObjectStore, run: str, attempt: int) -> list[_Chunk]:
     return [
         _Chunk(f"{folder}/{at:012d}.json", at, length) for at, length in zip(starts, lengths, strict=True)
     ]
+
+
+def _ranges_before(store: ObjectStore, chunk: _Chunk) -> Ranges | None:
+    """None if the chunk was written without them."""
+    before = (codec.read(store, chunk.key) or {}).get("before")
+    with codec.interpreting(store, chunk.key):
+        return before and {name: (least, greatest) for name, (least, greatest) in before.items()}
 
 
 def _read_chunk(store: ObjectStore, chunk: _Chunk) -> list[MetricRow]:

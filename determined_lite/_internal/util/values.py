@@ -9,7 +9,10 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-SCALAR_TYPES = frozenset({float, int, str, bool, type(None)})
+_ALWAYS_PLAIN = frozenset({float, str, bool, type(None)})
+# Python refuses to write or parse a longer integer.
+_MOST_DIGITS = 4300
+_TOO_LARGE = 10**_MOST_DIGITS
 
 _LARGEST_ARRAY = 1_000_000
 # Strict JSON has no NaN or infinity, so the record stores them as a dict with this one key.
@@ -18,7 +21,11 @@ FLOAT_TAG = "$float"
 
 def plain(value: Any, where: str) -> Any:
     """A deep copy made of dicts, lists, strings, numbers and None. `where` names the value in errors."""
-    if type(value) in SCALAR_TYPES:
+    if type(value) in _ALWAYS_PLAIN:
+        return value
+    if type(value) is int:
+        if abs(value) >= _TOO_LARGE:
+            raise ValueError(f"{where} has over {_MOST_DIGITS} digits, which cannot be recorded.")
         return value
     if isinstance(value, enum.Enum):
         return plain(value.value, where)
@@ -38,7 +45,7 @@ def plain(value: Any, where: str) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, numbers.Integral):
-        return int(value)
+        return plain(int(value), where)
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, datetime.date):
@@ -65,7 +72,8 @@ def _plain_mapping(mapping: Mapping[Any, Any], where: str) -> dict[str, Any]:
         name = key if type(key) is str else _key_text(key, where)
         if name in copy:
             raise ValueError(f"{where} has two keys that are both stored as {name!r}. Rename one.")
-        copy[name] = item if type(item) in SCALAR_TYPES else plain(item, f"{where}[{key!r}]")
+        is_plain = type(item) in _ALWAYS_PLAIN or (type(item) is int and abs(item) < _TOO_LARGE)
+        copy[name] = item if is_plain else plain(item, f"{where}[{key!r}]")
     if FLOAT_TAG in copy:
         refuse_float_tag(copy, where)
     return copy

@@ -7,20 +7,22 @@ import multiprocessing.util
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 # The parent ends a worker with this signal, since workers ignore SIGTERM. By default it has no effect.
 _EXIT_SIGNAL = signal.SIGURG
+_WATCHER = "det-lite: watch the parent"
 
 
 def worker_init_fn(worker_id: int) -> None:
     """Keep a `DataLoader` worker alive when a stop signal reaches the whole process group.
 
-    Pass it as `DataLoader(..., worker_init_fn=data.worker_init_fn)`, or call it from your own
-    function. Import `determined_lite.data` in the training process too: that is what ends the
-    workers at exit. A worker also ends when the training process is killed.
+    Workers that start inside a `with core.init()` block need none of this. For others, pass it as
+    `DataLoader(..., worker_init_fn=data.worker_init_fn)`, or call it from your own function.
+    Import `determined_lite.data` in the training process too: that is what ends the workers at exit.
+    A worker also ends when the training process is killed.
     """
     parent = multiprocessing.parent_process()
     if parent is None or not multiprocessing.current_process().daemon:
@@ -28,6 +30,8 @@ def worker_init_fn(worker_id: int) -> None:
             "worker_init_fn was called outside a DataLoader worker. "
             "Pass it uncalled: DataLoader(..., worker_init_fn=data.worker_init_fn)."
         )
+    if any(thread.name == _WATCHER for thread in threading.enumerate()):
+        return
     arrived, notify = os.pipe()
     os.set_blocking(notify, False)
     signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
@@ -40,9 +44,15 @@ def worker_init_fn(worker_id: int) -> None:
     threading.Thread(
         target=_end_with_parent,
         args=(arrived, parent.sentinel, os.getppid()),
-        name="det-lite: watch the parent",
+        name=_WATCHER,
         daemon=True,
     ).start()
+
+
+def shield_then(own_init: Callable[[int], None] | None, worker_id: int) -> None:
+    worker_init_fn(worker_id)
+    if own_init is not None:
+        own_init(worker_id)
 
 
 def _end_with_parent(arrived: int, sentinel: int, parent_pid: int) -> None:
