@@ -147,6 +147,24 @@ def test_entries_that_start_with_one_container_do_not_overwrite_each_other(tmp_p
     assert (params, best) == ({"w": 1}, {"of": {"w": 3}, "last": {"w": 1}})
 
 
+def test_a_subclass_of_a_container_keeps_its_running_values(tmp_path):
+    class Window(collections.deque):
+        def __init__(self):
+            super().__init__(maxlen=2)
+            self.count, self.total, self.report = 0, torch.zeros(2), print
+
+        def append(self, value):
+            super().append(value)
+            self.count, self.total = self.count + 1, self.total + value
+
+    saved, loaded = Window(), Window()
+    for value in (1, 2, 3):
+        saved.append(value)
+    save(tmp_path, {"window": saved})
+    resume(tmp_path, {"window": loaded})
+    assert (list(loaded), loaded.count, loaded.total.tolist(), loaded.report) == ([2, 3], 3, [6, 6], print)
+
+
 def test_a_tensor_that_was_trained_needs_gradients_again(tmp_path):
     saved = [torch.nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True), torch.ones(2)]
     save(tmp_path, {"added later": saved})

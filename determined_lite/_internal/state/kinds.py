@@ -16,6 +16,7 @@ _STATE_KEYS = {
     "scheduler": {"last_epoch", "_last_lr"},
     "GradScaler": {"scale", "growth_factor", "_growth_tracker"},
     "loader": {"epoch", "samples", "batches_consumed"},
+    "stream": {"shards", "settings", "batches_consumed"},
 }
 
 

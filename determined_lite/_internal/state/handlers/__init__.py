@@ -27,7 +27,7 @@ HANDLERS = (
     Handler(kinds.is_optimizer, optimizers.OptimizerRestore, describe=optimizers.describe),
     Handler(kinds.is_module, modules.restore),
     Handler(kinds.is_stateful, StatefulRestore),
-    Handler(plain.accepts, plain.PlainRestore, value=plain.value),
+    Handler(plain.accepts, plain.PlainRestore, value=plain.value, extra=plain.attributes),
 )
 
 

@@ -1,7 +1,7 @@
 """Tensors, arrays, containers and dataclasses, which are refilled in place."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from determined_lite._internal.state import arrays, instances, jax_arrays, kinds, sparse, tree
@@ -38,12 +38,28 @@ def value(target: Any) -> Any:
     return target
 
 
+def attributes(target: Any) -> dict[str, Any]:
+    """The running values that a subclass of a container keeps beside its items, such as their sum."""
+    if not isinstance(target, CONTAINERS):
+        return {}
+    kinds_of_number = (int, float, *arrays.types())
+    return {
+        name: item
+        for name, item in getattr(target, "__dict__", {}).items()
+        if isinstance(item, kinds_of_number) and not (isinstance(target, dict) and name in target)
+    }
+
+
 class PlainRestore(Restore):
     """Restores a tensor or a container in place, keeping its inner tensors and containers."""
 
     def _plan(self) -> list[TensorLoad]:
         self._check_kind((), self.target, self.saved.preview)
         self.taken: set[int] = set()  # the ids of containers that another entry fills with something else
+        self._attributes: PlainRestore | None = None
+        if hasattr(self.target, "__dict__") and is_container(self.target) and self.saved.extra.preview:
+            live = attributes(self.target)
+            self._attributes = PlainRestore(live, self.saved.extra, self._exact, self._aliases)
         loads: dict[tuple[TensorRecord, int | None], TensorLoad] = {}
         keys = []
         for tensor in self.saved.tensors:
@@ -57,6 +73,9 @@ class PlainRestore(Restore):
                 into = live if in_place else None
                 loads[keys[-1]] = TensorLoad(self.saved, tensor, into=into, like=live, dtype=dtype)
         return [loads[key] for key in keys]
+
+    def records(self) -> Iterable[TensorRecord]:
+        return [*super().records(), *(self._attributes.records() if self._attributes else ())]
 
     def _fits_in_place(self, live: Any, saved: SavedTensor) -> bool:
         if saved.path and (not arrays.has_elements(live) or _is_placeholder(live, saved)):
@@ -100,6 +119,9 @@ class PlainRestore(Restore):
         loaded = self._value()
         if is_container(self.target):
             _fill(self.target, loaded, {id(self.target), *self.taken})
+        if self._attributes:
+            self._attributes.apply()
+            vars(self.target).update(self._attributes.target)
 
 
 def keep_apart(restores: list[PlainRestore]) -> None:
