@@ -102,6 +102,30 @@ def test_text_stays_text(tmp_path):
     assert file.space.hparams([0, 0, 0]) == {**texts, "flag": False, "lr": 0.001}
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        "[16,32,64]",
+        "[0.1, auto, null, '10k', 1_000]",
+        "[None, relu, 3x3]",
+        "0,1",
+        "'0,001'",
+        "{min: 0, max: 1, other: }",
+        "{type: log, base: 2, minval: 4, maxval: 10}",
+        "{type: log, base: 10, minval: 0.5, maxval: 2}",
+        "{type: log, base: 10, minval: 18, maxval: 21}",
+    ],
+)
+def test_what_only_resembles_a_slip_is_accepted(tmp_path, value):
+    file = load_text(tmp_path, f"{SINGLE}hyperparameters:\n  beta1: {value}", "hyperparameters.beta2=0.9")
+    assert list(file.config.hyperparameters) == ["beta1", "beta2"]
+
+
+def test_a_grid_over_a_plain_list_is_refused(tmp_path):
+    with pytest.raises(BadExperiment, match=r"line 3: hyperparameters.lr is a constant"):
+        load_text(tmp_path, SINGLE + "hyperparameters: {lr: [0.1, 0.01]}", "searcher.name=grid")
+
+
 def test_overrides_set_replace_and_create(tmp_path):
     overrides = ["hyperparameters.lr=1e-4", "hyperparameters.decay=null", "data.a.b=[1, x=y]", "name=12"]
     file = load_text(tmp_path, CLEAN, *overrides)
@@ -119,6 +143,7 @@ def test_an_override_leaves_other_uses_of_an_anchor_alone(tmp_path):
     [
         ("searcher.max_trial=3", "--config searcher.max_trial: .* Did you mean 'max_trials'"),
         ("searcher.max_trials=many", "--config searcher.max_trials: .* a whole number, not 'many'"),
+        ("hyperparameters.agument=no", "Did you mean 'augment'"),
         ("max_restarts", "key.path=value"),
         ("name.first=x", "name has no keys"),
         ("data={", "--config data: this is not valid YAML"),
@@ -162,6 +187,25 @@ def test_cluster_keys_are_listed(tmp_path):
         ("1000", "true", "line 7: .* should be a number, not true"),
         ("1000", "0", "line 7: .* greater than or equal to 1"),
         ("1000", "1,000", "line 7: .* not '1,000'"),
+        ("  smaller_is_better: false\n", "", "line 5: searcher.metric looks like a score"),
+        ("0.001", "{type: log, base: 10, minval: 1e-5, maxval: 0.1}", "line 9: .* -5 and maxval: -1"),
+        ("0.001", "{type: log, base: 2, minval: 16, maxval: 256}", "line 9: .* 4 and maxval: 8"),
+        ("0.001", "{type: log, base: 1, minval: -3, maxval: 0}", "line 9: .*base is 1"),
+        ("0.001", "{type:log, base:10, minval:-4, maxval:-1}", "line 9: .* a space after the colon"),
+        ("0.001", "\n    type:const\n    val:1", "line 10: put a space after each colon"),
+        ("0.001", "\n  type: categorical\n  vals: [1, 2]", "line 10: .* Indent it"),
+        ("0.001", "{16, 32}", "line 9: .* lists between"),
+        ("0.001", "{values: [16, 32]}", "line 9: .* another tool's format"),
+        ("0.001", "0,001", "line 9: write numbers without commas"),
+        ("0.001", "1e\u22123", "line 9: write a minus sign"),
+        ("0.001", "010", "line 9: a whole number begins with 0"),
+        ("0.001", "{type: categorical, vals: [1,000]}", "line 9: .* without commas"),
+        ("0.001", "{type: categorical, vals: [1,500, 2,500]}", "line 9: only some commas"),
+        ("0.001", "{type: categorical, vals: [0,1, 0,5]}", "line 9: only some commas"),
+        ("0.001", "{type: categorical, vals: [0.1 0.5]}", "line 9: put a comma"),
+        ("0.001", "{type: categorical, vals: [0.1; 0.5]}", "line 9: put a comma"),
+        ("0.001", "{type: categorical, vals: [None, 0.5]}", "line 9: .* as null"),
+        ("0.001", "{type: categorical, vals: [500, 10k]}", "line 9: .* is not a number"),
         ("false", "maybe", "line 6: .* true or false"),
         ("  augment: true", "  lr: 2", "line 10: 'lr' is set twice"),
         ("  augment: true", "  <<: {a: 1}\n  lr: 2", "line 11: 'lr' is set twice"),

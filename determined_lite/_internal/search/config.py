@@ -8,7 +8,8 @@ import pydantic
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from typing_extensions import Self
 
-from determined_lite._internal.search.hyperparameters import Hyperparameter
+from determined_lite._internal.checkpoint.direction import plain_direction
+from determined_lite._internal.search.hyperparameters import Hyperparameter, check_indentation
 from determined_lite._internal.search.section import NUMERIC, Count, Positive, Real, Section, Text, problem
 from determined_lite._internal.storage.locate import check_config, parse_location
 
@@ -115,6 +116,12 @@ class Searcher(Section):
         for key in needed:
             if getattr(self, key) is None:
                 raise problem(f"is missing, and {self.name} needs it.", key)
+        if "smaller_is_better" not in self.model_fields_set and plain_direction(self.metric) is False:
+            raise problem(
+                "looks like a score, but by default the smallest value wins and the other checkpoints are "
+                "deleted. Add `smaller_is_better: false`, or `true` if smaller really is better.",
+                "metric",
+            )
         if self.source_trial_id is not None:
             advice = "Give that trial's checkpoint as source_checkpoint_uuid."
             raise problem(f"names a trial on a cluster. {advice}", "source_trial_id")
@@ -245,7 +252,7 @@ class ExperimentConfig(Section):
     ]
     """The command of a trial, run in the file's folder: text under `sh -c`, or a list of arguments."""
     searcher: Searcher
-    hyperparameters: dict[str, Hyperparameter] = Field({})
+    hyperparameters: Annotated[dict[str, Hyperparameter], BeforeValidator(check_indentation)] = Field({})
     checkpoint_storage: Annotated[CheckpointStorage, BeforeValidator(_storage_shortcut)] = Field(
         default_factory=lambda: CheckpointStorage.model_validate({})
     )

@@ -84,6 +84,13 @@ def _grid_problems(space: Space) -> list[tuple[Path, str]]:
         for dimension in space.dimensions
         if dimension.points is None
     ]
+    if not space.dimensions:
+        advice = "To try each item, write {type: categorical, vals: [...]}. For one trial, use single."
+        problems += [
+            (("hyperparameters", name), f"is a constant, which leaves the grid nothing to vary. {advice}")
+            for name, value in space.hparams([]).items()
+            if isinstance(value, list) and len(value) > 1
+        ]
     if space.grid_size() > MAX_GRID_POINTS:
         advice = "Lower the counts, or use the random searcher."
         problems.append((("hyperparameters",), f"make a grid of over {MAX_GRID_POINTS:,} points. {advice}"))

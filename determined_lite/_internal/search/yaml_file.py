@@ -1,10 +1,11 @@
 """Reading an experiment file into plain data, with the line of each value for error messages."""
 
+import difflib
 import json
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -12,6 +13,7 @@ from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
+from determined_lite._internal.search import slips
 from determined_lite._internal.search.errors import BadExperiment
 
 Path = tuple[str | int, ...]
@@ -81,6 +83,10 @@ class Document:
                 self._places[path[:depth]] = place
             if not isinstance(parent := parent[key], dict):
                 raise BadExperiment(f"{place}: {'.'.join(path[:depth])} has no keys. Set it as a whole.")
+        if path[0] == "hyperparameters" and path[-1] not in parent and (near := _meant(path[-1], parent)):
+            raise BadExperiment(
+                f"{place}: the file has no such key. Did you mean {near!r}? If not, add it to the file."
+            )
         parent[path[-1]] = self._parse(text, path)
 
     def place_of(self, path: Path) -> str:
@@ -102,7 +108,7 @@ class Document:
             root, *others = nodes
             if others:
                 raise self._error(others[0], "a second document begins. Keep one experiment in a file")
-            self._check(root, len(path))
+            self._check(root, path, text)
             if not path and isinstance(root, MappingNode):
                 self.anchored = {key.value for key, value in root.value if value.anchor}
             loaded = _Constructor(loader=self._yaml).construct_document(root)
@@ -141,14 +147,18 @@ class Document:
     def _error(self, node: Any, problem: str) -> BadExperiment:
         return BadExperiment(f"{self._place(node.start_mark.line)}: {problem}.")
 
-    def _check(self, node: Node, depth: int) -> None:
+    def _refuse(self, found: Iterable[slips.Slip]) -> None:
+        for node, problem in found:
+            raise self._error(node, problem)
+
+    def _check(self, node: Node, path: Path, text: str) -> None:
         """Enforce the limits before ruamel resolves merges, which can take quadratic time."""
         self._values += 1
         self._characters += len(node.value)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             limits = f"{MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB"
             raise self._error(node, f"with its aliases written out, the file has over {limits}")
-        if depth > MAX_DEPTH:
+        if len(path) > MAX_DEPTH:
             raise self._error(node, f"an alias contains itself, or nests more than {MAX_DEPTH} levels deep")
         tag, is_scalar = str(node.tag), isinstance(node, ScalarNode)
         known = _TAG if is_scalar else (f"{_TAG}map", f"{_TAG}seq")
@@ -158,11 +168,14 @@ class Document:
             for key, value in node.value:
                 if not isinstance(key, ScalarNode):
                     raise self._error(key, "a key must be a word. If this is a template, fill it in first")
-                self._check(key, depth)
-                self._check(value, depth + 1)
+                self._check(key, (), text)
+                self._check(value, (*path, key.value), text)
         elif not is_scalar:
-            for item in node.value:
-                self._check(item, depth + 1)
+            for index, item in enumerate(node.value):
+                self._check(item, (*path, index), text)
+        self._refuse(slips.in_structure(node, text))
+        if path[:1] == ("hyperparameters",):
+            self._refuse(slips.in_hyperparameter(node))
 
     def _to_plain(self, loaded: Any, path: Path) -> Any:
         """Copy each use of an alias, so that an override changes only one of them."""
@@ -189,6 +202,8 @@ class Document:
             return None
         if self._is_text(path):
             return text
+        if kind == "int":
+            self._refuse(slips.in_number(node))
         try:
             if kind in ("int", "float"):
                 return getattr(self._yaml.constructor, f"construct_yaml_{kind}")(node)
@@ -199,6 +214,13 @@ class Document:
         if kind == "bool" or bare:
             return float(text) if _EXPONENT_FORM.fullmatch(text) else _BOOLEANS.get(text.lower(), text)
         return text
+
+
+def _meant(key: str, known: Iterable[str]) -> str | None:
+    """The key of which `key` seems a misspelling. Names such as beta1 and beta2 differ on purpose."""
+    digits = str.maketrans("", "", "0123456789")
+    others = {it.lower(): it for it in known if it.translate(digits) != key.translate(digits)}
+    return next((others[it] for it in difflib.get_close_matches(key.lower(), others, n=1, cutoff=0.8)), None)
 
 
 def _read_text(file: str) -> str:
