@@ -43,6 +43,7 @@ def run_app(commands: Mapping[str, str], groups: Mapping[str, str]) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    secrets.remember_process()
     try:
         _build(commands, groups, sys.argv[1:])(prog_name="det-lite")
     except (errors.Error, ValueError, OSError) as error:

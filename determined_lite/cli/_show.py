@@ -10,7 +10,9 @@ from determined_lite._internal.query.names import find_run
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.provenance import read_provenance
+from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.record.runs.hparams import shortened
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
@@ -19,6 +21,7 @@ from determined_lite.cli import _naming, _options, _runs, _text
 logger = logging.getLogger(__name__)
 
 _NO_OUTCOME = "it recorded no outcome"
+_LONGEST_VALUE = 400
 
 Pairs = Sequence[tuple[str, object]]
 
@@ -29,17 +32,26 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     name, log = find_run(store, run)
     summary, attempts, state = overview(name, log), timeline(name, log), log.state
     provenances = lookup.for_each(store, lambda attempt: _provenance(store, name, attempt.number), attempts)
+    checks = lookup.for_each(store, lambda attempt: _resume_check(store, name, state, attempt), attempts)
     if as_json:
         described = [
-            {**attempt._asdict(), "started": _text.iso_time(attempt.started), "provenance": provenance}
-            for attempt, provenance in zip(attempts, provenances, strict=True)
+            {
+                **attempt._asdict(),
+                "started": _text.iso_time(attempt.started),
+                "provenance": provenance,
+                "resume_check": {
+                    "matched": check.matched,
+                    "first_difference": check.first_difference and check.first_difference._asdict(),
+                },
+            }
+            for attempt, provenance, check in zip(attempts, provenances, checks, strict=True)
         ]
         _text.write_json(
             {
                 **_runs.described(summary),
                 "storage": store.url,
                 "hparams": state.about["hparams"],
-                "metadata": secrets.mask(state.metadata),
+                "metadata": secrets.mask_report(state.metadata),
                 "links": state.about.get("links", {}),
                 "steps_redone": sum(attempt.steps_redone for attempt in attempts),
                 "save_seconds": sum(attempt.save_seconds or 0 for attempt in attempts),
@@ -50,13 +62,30 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     links = state.about.get("links", {})
     lines = _text.table((), _present(_headline(store, summary, state, attempts)))
     lines += _section("Hparams", list(_flattened(state.about["hparams"])))
-    lines += _section("Metadata", list(_flattened(secrets.mask(state.metadata))))
+    lines += _section("Metadata", list(_flattened(secrets.mask_report(state.metadata))))
     lines += _section("Links", [(title, link["url"] or link["id"]) for title, link in links.items()])
     if known := [
         (attempt.number, found) for attempt, found in zip(attempts, provenances, strict=True) if found
     ]:
         lines += _section(f"Provenance of attempt {known[-1][0]}", _present(_origin(known[-1][1])))
+    verdicts = [(f"Attempt {number}", _verdict(check)) for number, check in enumerate(checks, 1)]
+    lines += _section("Resume checks", _present(verdicts))
     _text.write([*lines, "", "Attempts", *(f"  {line}" for line in _attempts(attempts))])
+
+
+def _resume_check(store: ObjectStore, run: str, state: RunState, attempt: AttemptSummary) -> ResumeCheck:
+    try:
+        return check_resume(store, run, state.attempts, attempt.number)
+    except errors.RecordCorrupt as error:
+        logger.warning("%s", error)
+        return ResumeCheck()
+
+
+def _verdict(check: ResumeCheck) -> str | None:
+    matched = f"{_text.counted(check.matched, 'redone step')} matched"
+    if check.first_difference:
+        return f"differs: {check.first_difference} ({matched} before that)"
+    return matched if check.matched else None
 
 
 def _provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | None:
@@ -140,4 +169,6 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         if isinstance(value, dict) and value:
             yield from _flattened(value, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}", repr(value) if isinstance(value, float | None) or value == "" else value
+            text = repr(value) if isinstance(value, float | None) or value == "" else value
+            is_long = len(str(text)) > _LONGEST_VALUE
+            yield f"{prefix}{name}", f"{shortened(str(text))} (--json has it all)" if is_long else text

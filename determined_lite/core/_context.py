@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import functools
 import logging
 import os
@@ -12,7 +13,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
-from determined_lite._internal.backends.supervision import is_supervised_rank
+from determined_lite._internal.backends.supervision import is_supervised_rank, note_secrets
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.record.provenance import ProvenanceWriter
 from determined_lite._internal.record.runs.hparams import for_record
@@ -70,8 +71,10 @@ class Context:
         self.experimental = ExperimentalCoreContext(backend.reports)
         self._hooks: Dispatch | None = None
         self._provenance: ProvenanceWriter | None = None
+        hparams = for_record(backend.hparams)  # On every rank, since a search or a master may add secrets.
+        note_secrets()
         if distributed.rank == 0:
-            self._begin_as_chief(options)
+            self._begin_as_chief(options, hparams)
         self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check, self._hooks)
         self.checkpoint: CheckpointContext = checkpoint_type(
             backend, groups, interruptions, self._check_open, self.preempt._note_save
@@ -82,14 +85,16 @@ class Context:
         groups.on_failure(self._note_rank_failure)
         atexit.register(self._close_at_exit)
 
-    def _begin_as_chief(self, options: Options) -> None:
+    def _begin_as_chief(self, options: Options, hparams: dict[str, Any]) -> None:
         """Start the provenance writer and the hooks."""
         backend, info = self._backend, self.info
         try:
-            self._provenance = ProvenanceWriter(backend.store, info.run_name, info.attempt, backend.hparams)
+            self._provenance = ProvenanceWriter(
+                backend.store, info.run_name, info.attempt, hparams, self.distributed.size
+            )
             if options.hooks:
                 self._hooks = Dispatch(
-                    info.run_name, info.attempt, for_record(backend.hparams), backend.open_log()
+                    info.run_name, info.attempt, copy.deepcopy(hparams), backend.open_log()
                 )
                 self._hooks.attach(options.hooks, *backend.registry.resume_points.start())
                 backend.on_commit(self._hooks.checkpoint)

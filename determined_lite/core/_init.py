@@ -6,18 +6,19 @@ from typing import Any
 
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.standalone.backend import open_standalone
+from determined_lite._internal.backends.supervision import note_secrets
 from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.hooks.base import Hook
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.runs.claim import RESUME_MODES
-from determined_lite._internal.record.runs.hparams import to_dict
+from determined_lite._internal.record.runs.hparams import for_record, to_dict
 from determined_lite._internal.schedulers import determined
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.stop_file import watch_stop_file
 from determined_lite._internal.storage.store import check_name
 from determined_lite._internal.tensorboard.session import TensorboardMode
-from determined_lite._internal.util import values
+from determined_lite._internal.util import secrets, values
 from determined_lite.core import _distributed, _fault_injection, _preempt
 from determined_lite.core._context import Context
 from determined_lite.core._distributed import DistributedContext
@@ -99,6 +100,9 @@ def init(
         automatic_tensorboard=TensorboardMode(tensorboard_mode) is TensorboardMode.AUTO,
         hooks=attached.checked_types(hooks),
     )
+    secrets.remember_process(options.storage)
+    for_record(options.hparams)  # Every rank must know their secrets, and refuse what cannot be recorded.
+    note_secrets()
     preempt_mode = PreemptMode(preempt_mode)
     _preempt.check_settings()
     task = determined.find_task()

@@ -11,6 +11,7 @@ from determined_lite._internal.backends.base import Reports
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.tensorboard.session import EventSession
+from determined_lite._internal.util.secrets import mask_report, mask_text
 from determined_lite._internal.util.values import is_number, plain, plain_dict, step_count
 from determined_lite.constants import TRAINING, VALIDATION
 
@@ -103,7 +104,7 @@ class TrainContext:
     def _report(
         self, group: str, step: int, metrics: dict[str, Any], batches: list[dict[str, Any]] | None
     ) -> None:
-        row = MetricRow(group, step_count(step), time.time(), metrics, batches)
+        row = MetricRow(group, step_count(step), time.time(), mask_report(metrics), mask_report(batches))
         self._check()
         if self._is_chief:
             self._events.report(row)
@@ -146,13 +147,14 @@ class TrainContext:
         if not isinstance(status, str):
             raise TypeError(f"status must be a string, not {type(status).__name__}")
         self._check()
-        self._reports.set_status(status)
+        self._reports.set_status(mask_text(status))
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """Replace the run's metadata, which lasts across attempts, and return it. This waits for storage."""
         self._check()
-        self._reports.set_metadata(plain_dict(metadata, "metadata"))
-        return plain_dict(metadata, "metadata")
+        stored: dict[str, Any] = mask_report(plain_dict(metadata, "metadata"))
+        self._reports.set_metadata(stored)
+        return plain_dict(stored, "metadata")
 
     def get_metadata(self) -> dict[str, Any]:
         """The run's metadata."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
+from determined_lite._internal.util import secrets
 
 SUPERVISOR_VARIABLE = "DET_LITE_SUPERVISOR"
 
@@ -91,6 +92,7 @@ class ChildReports:
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
         self.failed_rank: tuple[int, int] | None = None  # the rank and its return code
         self.torchrun: int | None = None  # the process id of the supervisor's own
+        self.secrets: set[str] = set()  # those that it found in its hparams and settings
         for report in reports:
             self._apply(report)
 
@@ -113,6 +115,8 @@ class ChildReports:
                 self.ending = report
                 if self.attempts and report["orderly"] and report["outcome"] != "completed":
                     self.stopped[self.attempts[-1]] = report
+            case "secrets":
+                self.secrets.update(report["values"])
             case "listening":
                 self.listeners.add(report["pid"])
             case "refused":
@@ -129,6 +133,12 @@ def is_supervised_rank() -> bool:
     """Whether this process's parent is the supervisor's torchrun, so nothing else sees its exit code."""
     launch_config = LaunchConfig.received()
     return launch_config is not None and launch_config.read_reports().torchrun == os.getppid()
+
+
+def note_secrets() -> None:
+    """Report the secrets that this process knows, so that the supervisor hides them in the stored output."""
+    if secrets.known() and (launch_config := LaunchConfig.received()):
+        launch_config.report("secrets", values=secrets.known())
 
 
 def note_listening() -> None:

@@ -1,6 +1,7 @@
 """Turning what happens in an attempt into events for its hooks."""
 
 import contextlib
+import copy
 import threading
 import time
 import traceback
@@ -80,7 +81,7 @@ class Dispatch:
         if step is not None and step > (self._step or 0):
             self._step = step
         for mailbox in self._mailboxes:
-            mailbox.post("on_checkpoint", Checkpoint(self._position(), uuid, step, secrets.mask(metadata)))
+            mailbox.post("on_checkpoint", Checkpoint(self._position(), uuid, step, copy.deepcopy(metadata)))
         self._write_state_file()
         if self._epochs_announced:
             # Store the count, or an attempt that resumes here would announce the same epoch again.

@@ -10,6 +10,7 @@ from typing import Any
 
 from determined_lite._internal.hooks.base import End, Hook, Metrics
 from determined_lite._internal.util import secrets
+from determined_lite._internal.util.values import plain_dict
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class Mailbox:
                     self._dropped += 1  # `on_end` must still be delivered in time.
                     continue
                 if isinstance(event, Metrics):
-                    event = event._replace(metrics=secrets.mask(event.metrics))  # This also copies them.
+                    event = event._replace(metrics=plain_dict(event.metrics, "metrics"))  # Copy them.
                 self._call(method, event)
                 if now > ticked + _TICK:
                     ticked = now

@@ -11,7 +11,6 @@ from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 
-_PROFILER_GROUPS = ("cpu", "memory", "disk", "network", "gpu")
 _ABSENT = fingerprints.Fingerprint("", "nothing")
 
 Ignored = Callable[[str], bool]
@@ -47,7 +46,7 @@ class Trace(NamedTuple):
         state = RunLog(store, run).state
         metrics = {}
         for _, _, row in history.read_history(store, run, state.attempts):
-            if row.group not in _PROFILER_GROUPS or "time" not in row.metrics:
+            if not history.is_profiler_row(row):
                 batches = {"batch_metrics": row.batch_metrics} if row.batch_metrics else {}
                 for name, value in {**row.metrics, **batches}.items():
                     metrics[row.steps_completed, f"{row.group}/{name}"] = fingerprints.of_value(value)

@@ -19,6 +19,7 @@ from determined_lite.constants import VALIDATION
 _CHUNK_BYTES = 128 * 1024
 # Encoding holds the GIL and blocks the training thread, so one call encodes only this many rows.
 _ROWS_AT_ONCE = 128
+_PROFILER_GROUPS = ("cpu", "memory", "disk", "network", "gpu")
 
 
 class MetricRow(NamedTuple):
@@ -179,6 +180,17 @@ def rows_near(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
         for position, row in enumerate(_read_chunk(store, chunk), chunk.start)
         if survives(position, row, point)
     ]
+
+
+def rows_from(store: ObjectStore, run: str, attempt: int, position: int) -> Iterator[MetricRow]:
+    """Yield an attempt's rows from this position on, whether or not they were rolled back."""
+    for chunk in _chunks(store, run, attempt):
+        if chunk.length is None or chunk.start + chunk.length > position:
+            yield from _read_chunk(store, chunk)[max(position - chunk.start, 0) :]
+
+
+def is_profiler_row(row: MetricRow) -> bool:
+    return row.group in _PROFILER_GROUPS and "time" in row.metrics
 
 
 def last_rows(store: ObjectStore, run: str, attempt: int) -> list[MetricRow]:

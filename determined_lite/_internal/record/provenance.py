@@ -11,7 +11,6 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
-from determined_lite._internal.record.runs.hparams import for_record
 from determined_lite._internal.schedulers.job import recorded_variables
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
@@ -53,12 +52,16 @@ def installed_packages() -> dict[str, str]:
 class ProvenanceWriter:
     """Gathers and stores the provenance on its own thread. A storage failure is only logged."""
 
-    def __init__(self, store: ObjectStore, run: str, attempt: int, hparams: dict[str, Any]) -> None:
+    def __init__(
+        self, store: ObjectStore, run: str, attempt: int, hparams: dict[str, Any], ranks: int
+    ) -> None:
+        """`hparams` are in the form that the record stores."""
         self._store = store
         self._key = _key(run, attempt)
         self._git_deadline = time.monotonic() + _GIT_TIMEOUT
-        # These three are read at once, because the script may change them.
-        self._hparams = for_record(hparams)
+        self._hparams = hparams
+        self._ranks = ranks
+        # These two are read at once, because the script may change them.
         self._directory = _working_directory()
         self._command = list(sys.orig_argv)
         self._thread = threading.Thread(target=self._write, name="det-lite: provenance", daemon=True)
@@ -79,6 +82,7 @@ class ProvenanceWriter:
             "determined_lite": VERSION,
             "packages": installed_packages(),
             "git": self._describe_repository(),
+            "ranks": self._ranks,
             "host": system.nodename,
             "system": f"{system.sysname} {system.release} {system.machine}",
             "job": recorded_variables(),

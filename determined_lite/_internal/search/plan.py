@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from determined_lite._internal.record.runs import hparams
 from determined_lite._internal.search import asha
 from determined_lite._internal.search.asha import Bracket
-from determined_lite._internal.util import secrets
+from determined_lite._internal.util import secret_rules, secrets
 
 if TYPE_CHECKING:
     from determined_lite._internal.search.config import Searcher
@@ -135,7 +135,8 @@ def _masked_command(entrypoint: str | list[str]) -> str:
 def _fingerprint(experiment: str, name: str, values: list[str]) -> str:
     """Hash the value, as it may be a secret. One named like a secret is masked, so that it may change."""
     text = "\0".join(values)
-    if secrets.mask("text", name) == secrets.MASK:
+    if secret_rules.is_secret(name, text):
         return secrets.MASK
     salt = f"{experiment}\0{name}".encode()
-    return "hash " + hashlib.pbkdf2_hmac("sha256", secrets.mask_text(text).encode(), salt, 10_000, 3).hex()
+    public = secret_rules.mask_all_url_parts(text).encode()
+    return "hash " + hashlib.pbkdf2_hmac("sha256", public, salt, 10_000, 3).hex()

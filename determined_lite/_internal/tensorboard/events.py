@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from determined_lite._internal.util import secrets
+
 # About as much of an event file as we hold in memory, or send as one part.
 CHUNK_SIZE = 8 << 20
 
@@ -43,7 +45,10 @@ def _checksum(data: bytes) -> int:
 
 
 def _frame(event: Any) -> bytes:
-    data: bytes = event.SerializeToString()
+    return _frame_bytes(event.SerializeToString())
+
+
+def _frame_bytes(data: bytes) -> bytes:
     length = _LENGTH.pack(len(data))
     return b"".join((length, _CHECKSUM.pack(_checksum(length)), data, _CHECKSUM.pack(_checksum(data))))
 
@@ -78,6 +83,14 @@ def replacing(record: bytes, step: int) -> bytes:
     """
     later = _protos().Event(wall_time=time.time(), step=step + 1, summary={})
     return header(1) + _frame(later) + record + header()
+
+
+def without_secrets(record: bytes) -> bytes:
+    """Overwrite known secrets with as many stars, so that the lengths inside the event stay right."""
+    data = original = record[_HEAD.size : -_CHECKSUM.size]
+    for secret in (text.encode(errors="replace") for text in secrets.known()):
+        data = data.replace(secret, b"*" * len(secret))
+    return record if data == original else _frame_bytes(data)
 
 
 def scalars(wall_time: float, step: int, values: Iterable[tuple[str, float]]) -> bytes:

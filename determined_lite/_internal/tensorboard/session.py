@@ -309,7 +309,8 @@ class EventSession:
                     logger.warning("%s holds a damaged record, which is left out.", file.path)
                 # A writer's own restart marker would hide the valid points of the other writers.
                 elif not (event.file_version or (beside_metrics and event.HasField("session_log"))):
-                    sequence.add(record, event.step, (value.tag for value in event.summary.value))
+                    tags = (value.tag for value in event.summary.value)
+                    sequence.add(events.without_secrets(record), event.step, tags)
             self._read_up_to[source] = chunk.end
             sequence.store_backlog()
 

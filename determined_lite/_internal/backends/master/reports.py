@@ -63,7 +63,7 @@ class MasterReports:
 
     def set_status(self, status: str) -> None:
         if self._is_chief:
-            body = {"state": secrets.mask_text(status)}
+            body = {"state": status}
             self._outbox.post(PendingRequest(f"{self._path}/runner/metadata", body, optional=True))
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:

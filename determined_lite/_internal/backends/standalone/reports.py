@@ -12,11 +12,11 @@ from determined_lite._internal.checkpoint.registry import RunMetrics
 from determined_lite._internal.record import history
 from determined_lite._internal.record.history import MetricRow, rows_near
 from determined_lite._internal.record.log.run_state import Point
+from determined_lite._internal.record.redone import ResumeWatch
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import UNKNOWN_STEP, EventSession
-from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
 from determined_lite._internal.util.retry import NO_DELAY, retry
 from determined_lite._internal.util.values import is_number
@@ -125,7 +125,8 @@ class RunReports(FollowerReports, RunMetrics):
         self._events = events
         self._best: BestValues | None = None
         self._searcher_metric: float | None = None
-        self._flushing = Periodic("Storing metrics", self.history.flush, _FLUSH_SECONDS, rest=0.2)
+        self._resume_watch = ResumeWatch(attempt.store, attempt.run)
+        self._flushing = Periodic("Storing metrics", self._flush, _FLUSH_SECONDS, rest=0.2)
 
     @property
     def position(self) -> int:
@@ -136,6 +137,16 @@ class RunReports(FollowerReports, RunMetrics):
 
     def stop(self) -> None:
         self._flushing.stop()
+        self._check_resume(self.position, self.last_step, ended=True)
+
+    def _flush(self) -> None:
+        position, step = self.position, self.last_step
+        self.history.flush()
+        self._check_resume(position, step, ended=False)
+
+    def _check_resume(self, position: int, step: int | None, *, ended: bool) -> None:
+        if len(attempts := self._attempt.log.state.attempts[: self._attempt.number]) > 1:
+            self._resume_watch.poll(attempts, position, step, ended=ended)
 
     def report(self, row: MetricRow) -> None:
         waiting = self.history.add(row)
@@ -173,7 +184,7 @@ class RunReports(FollowerReports, RunMetrics):
         self._attempt.summary["progress"] = progress
 
     def set_status(self, status: str) -> None:
-        self._attempt.summary["status"] = secrets.mask_text(status)
+        self._attempt.summary["status"] = status
         self._attempt.beat_soon()
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from determined_lite import errors
 from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig
 from determined_lite._internal.record.output import OutputBuffer, OutputWriter
 from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
 from determined_lite._internal.util.redaction import StreamMasker
 
@@ -22,19 +23,43 @@ _TAIL = 4096
 _DRAIN_SECONDS = 5.0
 
 
+class _MaskingBuffer(OutputBuffer):
+    """Hides the secrets that the script reports. It may print them before that, so this is done last."""
+
+    def __init__(self, launch_config: LaunchConfig) -> None:
+        super().__init__()
+        self.is_complete = False
+        self._launch_config = launch_config
+        self._masker = StreamMasker(())
+
+    def take(self, limit: int) -> bytes:
+        data = super().take(limit)
+        secrets.remember(self._launch_config.read_reports().secrets)
+        self._masker.use(secrets.known())
+        masked = self._masker.feed(data) if data else b""
+        return masked + self._masker.feed(b"") if self.is_complete else masked
+
+
 class Capture:
-    def __init__(self, launch_config: LaunchConfig, node: int, secrets: Sequence[str]) -> None:
-        self.tail = b""
+    def __init__(self, launch_config: LaunchConfig, node: int, given_secrets: Sequence[str]) -> None:
+        self._tail = b""
         self._tail_lock = threading.Lock()
         self._launch_config = launch_config
         self._node = node
-        self._secrets = secrets
-        self._buffer = OutputBuffer()
+        self._secrets = given_secrets
+        self._buffer = _MaskingBuffer(launch_config)
         self._attempt: AttemptRef | None = None
         self._writer: OutputWriter | None = None
         self._pumps: list[threading.Thread] = []
         self._storing = Periodic("Storing the output", self._flush, _STORE_INTERVAL)
         self._storing.start()
+
+    @property
+    def tail(self) -> bytes:
+        """The end of the output, with secrets hidden."""
+        secrets.remember(self._launch_config.read_reports().secrets)
+        masker = StreamMasker(secrets.known())
+        return (masker.feed(self._tail) + masker.feed(b""))[-_TAIL:]
 
     def read(self, pipe: IO[bytes], echo_to: int | None) -> None:
         pump = threading.Thread(target=self._pump, args=(pipe, echo_to), name="det-lite: output", daemon=True)
@@ -50,6 +75,7 @@ class Capture:
         self._storing.stop()
         masker = StreamMasker(self._secrets)
         self._buffer.add(masker.feed(last_line.encode(errors="replace")) + masker.feed(b""))
+        self._buffer.is_complete = True
         try:
             self._switch_to_current_attempt()
             if self._writer:
@@ -69,7 +95,8 @@ class Capture:
     def _keep(self, data: bytes) -> None:
         self._buffer.add(data)
         with self._tail_lock:
-            self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
+            # Keep more than is shown, so that no secret is cut before it is hidden.
+            self._tail = (self._tail + data[-2 * _TAIL :])[-2 * _TAIL :]
 
     def _flush(self) -> None:
         self._switch_to_current_attempt()

@@ -13,6 +13,7 @@ from typing import BinaryIO
 import xxhash
 
 from determined_lite import errors
+from determined_lite._internal.storage.access import allowed_access
 from determined_lite._internal.storage.store import (
     TEMPORARY_PREFIX,
     ObjectStore,
@@ -70,11 +71,11 @@ def temporary_beside(path: pathlib.Path) -> pathlib.Path:
 
 
 @contextlib.contextmanager
-def swapping(path: pathlib.Path, *, sync: bool) -> Iterator[BinaryIO]:
+def swapping(path: pathlib.Path, *, sync: bool, copy_of: pathlib.Path | None = None) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block ends without an error."""
-    temporary = temporary_beside(path)
+    temporary, mode = temporary_beside(path), 0o666 & allowed_access(copy_of, path)
     try:
-        with temporary.open("xb") as file:
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
             if sync:
                 file.flush()
@@ -87,10 +88,10 @@ def swapping(path: pathlib.Path, *, sync: bool) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
+def replacing(path: pathlib.Path, copy_of: pathlib.Path | None = None) -> Iterator[BinaryIO]:
     """Like `swapping`, with parent folders made, and all of it durable."""
     make_folder(path.parent)
-    with swapping(path, sync=True) as file:
+    with swapping(path, sync=True, copy_of=copy_of) as file:
         yield file
     sync_folder(path.parent)
 
@@ -181,7 +182,7 @@ class FilesystemStore(ObjectStore):
 
     def put_file(self, path: pathlib.Path, key: str) -> None:
         target = self.local_path(key)
-        with path.open("rb") as source, explained("write", target), replacing(target) as file:
+        with path.open("rb") as source, explained("write", target), replacing(target, path) as file:
             shutil.copyfileobj(source, file, 1 << 20)
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import BinaryIO
 import xxhash
 
 from determined_lite import errors
+from determined_lite._internal.storage.access import allowed_access
 from determined_lite._internal.storage.parallel import DISK_WORKERS, NETWORK_WORKERS, Task
 from determined_lite._internal.storage.paths import parents_of
 from determined_lite._internal.storage.store import ObjectStore, check_key
@@ -58,7 +59,7 @@ def download(store: ObjectStore, prefix: str, entries: Iterable[FileEntry], fold
     if root is not None:
         _check_local_sizes(root, prefix, files)
     paths = [entry.path for entry in entries]
-    _make_folders(folder, parents_of(paths) | {path for path in paths if path.endswith("/")})
+    _make_folders(folder, parents_of(paths) | {path for path in paths if path.endswith("/")}, root)
     _read(store, prefix, files, folder)
 
 
@@ -125,17 +126,18 @@ def _check_local_sizes(root: pathlib.Path, prefix: str, files: Iterable[FileEntr
         _check_size(prefix, entry, size)
 
 
-def _make_folders(root: pathlib.Path, folders: Iterable[str]) -> None:
+def _make_folders(root: pathlib.Path, folders: Iterable[str], originals: pathlib.Path | None) -> None:
     with explained("write", root):
         root.mkdir(parents=True, exist_ok=True)
-    for folder in (root / path for path in sorted(folders)):
+    for path in sorted(folders):
+        folder = root / path
         with explained("write", folder):
             if folder.is_symlink() and not folder.resolve().is_relative_to(root.resolve()):
                 raise errors.StorageError(
                     f"Cannot download into {folder}: it is a link that leads out of {root}. "
                     "Remove the link, or choose another folder."
                 )
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(allowed_access(originals and originals / path, folder), exist_ok=True)
 
 
 def _read(store: ObjectStore, prefix: str, files: Sequence[FileEntry], folder: pathlib.Path | None) -> None:
@@ -175,7 +177,7 @@ def _read_local(
         copy = None
         if folder is not None:
             stack.enter_context(explained("write", folder / entry.path))
-            copy = stack.enter_context(filesystem.swapping(folder / entry.path, sync=False))
+            copy = stack.enter_context(filesystem.swapping(folder / entry.path, sync=False, copy_of=path))
         found = entry_for(entry.path, chunks(source, copy))
         _check_size(prefix, entry, found.size)
         _check_digest(prefix, entry, found.digest)

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable
 
 from determined_lite import errors
+from determined_lite._internal.storage.access import allowed_access
 from determined_lite._internal.storage.store import TEMPORARY_PREFIX
 from determined_lite._internal.storage.stores.filesystem import (
     explained,
@@ -78,20 +79,24 @@ def replace_links(folder: pathlib.Path) -> None:
                 if stat.S_ISLNK(status.st_mode):
                     _replace_folder_link(path)
             elif stat.S_ISLNK(status.st_mode) or status.st_nlink > 1:
-                with path.open("rb") as source, swapping(path, sync=False) as copy:
-                    shutil.copyfileobj(source, copy, 1 << 20)
+                _copy(path, path)
+
+
+def _copy(path: pathlib.Path, target: pathlib.Path) -> None:
+    with path.open("rb") as source, swapping(target, sync=False, copy_of=path) as copy:
+        shutil.copyfileobj(source, copy, 1 << 20)
 
 
 def _replace_folder_link(link: pathlib.Path) -> None:
     contents = scan(link)
     copy = temporary_beside(link)
     try:
-        copy.mkdir()
+        copy.mkdir(allowed_access(link, copy))
         for relative, path in contents.items():
             if relative.endswith("/"):
-                (copy / relative).mkdir()
+                (copy / relative).mkdir(allowed_access(path, copy / relative))
             else:
-                shutil.copyfile(path, copy / relative)
+                _copy(path, copy / relative)
         link.unlink()
         copy.rename(link)
     finally:

@@ -7,6 +7,7 @@ import pathlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import BinaryIO
 
+from determined_lite._internal.storage.access import allowed_access
 from determined_lite._internal.storage.parallel import DISK_WORKERS, NETWORK_WORKERS, Task, run_all
 from determined_lite._internal.storage.paths import parents_of
 from determined_lite._internal.storage.store import ObjectStore, check_key
@@ -35,7 +36,8 @@ def upload(store: ObjectStore, prefix: str, sources: Mapping[str, Source]) -> li
     if folder is None:
         _to_bucket(store, prefix, files, entries, progress)
     else:
-        _to_folder(store, prefix, folder, files, entries, progress)
+        originals = {path: source for path, source in sources.items() if isinstance(source, pathlib.Path)}
+        _to_folder(store, prefix, folder, files, originals, entries, progress)
     return [*entries.values()]
 
 
@@ -75,18 +77,25 @@ def _to_folder(
     prefix: str,
     root: pathlib.Path,
     files: Mapping[str, Content],
+    originals: Mapping[str, pathlib.Path],
     entries: dict[str, FileEntry],
     progress: Progress,
 ) -> None:
     def write(path: str) -> None:
-        with store.open_write(f"{prefix}/{path}") as file:
+        writing = (
+            filesystem.swapping(root / path, sync=True, copy_of=originals[path])
+            if path in originals
+            else store.open_write(f"{prefix}/{path}")
+        )
+        with explained("write", root / path), writing as file:
             entries[path] = entry_for(path, _written(file, files[path].chunks(), progress))
 
     folders = _folders(root, entries)
     with explained("write", root):
         filesystem.make_folder(root)
         for folder in folders:
-            folder.mkdir(exist_ok=True)
+            original = originals.get(f"{folder.relative_to(root).as_posix()}/")
+            folder.mkdir(allowed_access(original, folder), exist_ok=True)
     progress.run([Task(functools.partial(write, path)) for path in files], DISK_WORKERS)
     run_all(_syncs(folders), DISK_WORKERS)
 
