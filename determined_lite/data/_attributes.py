@@ -1,4 +1,4 @@
-"""What a dataset or a function refers to, and noticing when the training loop changes any of it."""
+"""What a dataset or a function refers to."""
 
 import collections
 import ctypes
@@ -17,8 +17,8 @@ import torch
 _MOST_OBJECTS = 200
 _MOST_ITEMS = 32
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, numpy.generic)
-_ABSENT = object()
+PLAIN = (type(None), bool, int, float, complex, str, bytes, numpy.generic)
+ABSENT = object()
 
 Members = Callable[[], Mapping[Any, Any]]
 
@@ -36,42 +36,13 @@ def reachable(*roots: object) -> Iterator[Found]:
     count = 0
     while waiting and count < _MOST_OBJECTS:
         path, value = waiting.popleft()
-        if id(value) in seen or issubclass(type(value), _PLAIN):
+        if id(value) in seen or issubclass(type(value), PLAIN):
             continue
         seen[id(value)], members = value, _members(value)
         yield Found(path, value, members)
         if members is not None and (held := dict(members())):
             waiting.extend((f"{path}.{name}", member) for name, member in held.items())
             count += 1
-
-
-class Watch:
-    """Tells whether anything that `roots` refer to has changed."""
-
-    def __init__(self, *roots: object) -> None:
-        self._watched = [(each.path, each.members) for each in reachable(*roots) if each.members is not None]
-        self.accept()
-
-    def accept(self) -> None:
-        self._before = [dict(members()) for _, members in self._watched]
-
-    def change(self) -> str | None:
-        """The path of something that has changed."""
-        for (path, members), before in zip(self._watched, self._before, strict=True):
-            now = members()
-            if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):
-                for name in (*before, *now):
-                    if not _same(now.get(name, _ABSENT), before.get(name, _ABSENT)):
-                        return f"{path}.{name}"
-        return None
-
-
-def _same(one: Any, other: Any) -> bool:
-    if one is other or type(one) is not type(other):
-        return one is other
-    if type(one) is tuple:
-        return len(one) == len(other) and all(map(_same, one, other))
-    return issubclass(type(one), _PLAIN) and bool(one == other)
 
 
 def _members(value: Any) -> Members | None:
@@ -151,7 +122,7 @@ def _or_absent(get: Callable[[Any], Any], value: object) -> Any:
     try:
         return get(value)
     except (AttributeError, ValueError):
-        return _ABSENT
+        return ABSENT
 
 
 def _is_users(module: str | None) -> bool:

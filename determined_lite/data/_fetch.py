@@ -1,7 +1,6 @@
 """Loading a batch so that its randomness depends on nothing that came before it."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 
 from determined_lite._internal.stopping import loader_workers
-from determined_lite.data._attributes import Watch
 from determined_lite.data._order import Batch, Order, Position
 from determined_lite.data._randomness import Generators
 
@@ -36,11 +34,20 @@ class SeededBatches(torch.utils.data.Dataset[Any]):
     collate_fn: Callable[[list[Any]], Any]
     worker_init_fn: Callable[[int], None] | None
 
-    @functools.cached_property
-    def generators(self) -> Generators:
-        return Generators(self.dataset, self.collate_fn)
+    def find_generators(self) -> None:
+        self.generators, self._is_first = Generators(self.dataset, self.collate_fn), True
 
     def __getitem__(self, batch: Batch) -> Any:
+        loaded = self._load(batch)
+        if self._is_first:
+            # The first sample may have made a generator, which was then not seeded.
+            known = self.generators
+            self.generators, self._is_first = Generators(self.dataset, self.collate_fn), False
+            if self.generators.owned != known.owned:
+                return self._load(batch)
+        return loaded
+
+    def _load(self, batch: Batch) -> Any:
         samples = []
         for index in batch.indices:
             self.generators.seed("sample", self.seed, batch.epoch, index)
@@ -49,28 +56,11 @@ class SeededBatches(torch.utils.data.Dataset[Any]):
         return self.collate_fn(samples)
 
 
-class Fetcher:
-    """One `DataLoader`, which serves the rest of an epoch unless it is `endless`."""
-
-    def __init__(
-        self, source: SeededBatches, order: Order, position: Position, options: dict[str, Any], endless: bool
-    ) -> None:
-        self._source = dataclasses.replace(source)  # The copy looks for the dataset's generators anew.
-        self._has_workers = bool(options["num_workers"])
-        self.watch = Watch(source.dataset, source.collate_fn)
-        sampler = _Sampler(order, position, endless)
-        self._batches = start(self._source, sampler=sampler, **options)
-
-    def fetch(self) -> Any:
-        if self._has_workers:
-            return next(self._batches)
-        with self._source.generators.kept():
-            batch = next(self._batches)
-        self.watch.accept()  # The dataset may have changed itself, as by filling a cache.
-        return batch
-
-    def close(self) -> None:
-        shut_down(self._batches)
+def start_batches(
+    source: SeededBatches, order: Order, position: Position, endless: bool, options: dict[str, Any]
+) -> Iterator[Any]:
+    """The batches from `position` on, to the end of its epoch unless they are `endless`."""
+    return start(source, sampler=_Sampler(order, position, endless), **options)
 
 
 def start(source: torch.utils.data.Dataset[Any], **options: Any) -> Iterator[Any]:
@@ -109,3 +99,4 @@ def _start_worker(worker_id: int) -> None:
         object.__setattr__(info, "dataset", batches.dataset)
         if batches.worker_init_fn is not None:
             batches.worker_init_fn(worker_id)
+        batches.find_generators()

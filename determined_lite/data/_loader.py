@@ -1,21 +1,14 @@
 """An endless loader whose whole state is a position."""
 
+import contextlib
 import dataclasses
-import logging
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.util.extras import missing_extra
 from determined_lite.data._arguments import Ranks, whole_number
 from determined_lite.data._order import LONGEST_PERMUTATION, Order, Position
-
-if TYPE_CHECKING:
-    from determined_lite.data._fetch import Fetcher
-
-logger = logging.getLogger(__name__)
-
-_RESTARTS_BEFORE_WARNING = 5
 
 
 class ResumableLoader:
@@ -68,7 +61,7 @@ class ResumableLoader:
             import torch
         except ImportError as error:
             raise missing_extra("ResumableLoader", "torch") from error
-        from determined_lite.data import _fetch
+        from determined_lite.data import _fetch, _watch
 
         if isinstance(dataset, torch.utils.data.IterableDataset) or not (
             hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
@@ -103,12 +96,14 @@ class ResumableLoader:
             "timeout": timeout,
             "multiprocessing_context": multiprocessing_context,
         }
-        self._persistent = bool(persistent_workers)
-        self._new_fetcher = _fetch.Fetcher
+        self._has_workers = has_workers = bool(num_workers)
+        self._persistent = has_workers and bool(persistent_workers)
+        loads_ahead = has_workers and self.batches_per_epoch > 1
+        self._watch = _watch.Watch(dataset, collate_fn, loads_ahead=loads_ahead)
+        self._start, self._shut_down = _fetch.start_batches, _fetch.shut_down
         self._position = Position(0, 0)
         self._consumed = 0
-        self._fetcher: Fetcher | None = None
-        self._restarts_in_a_row = 0
+        self._batches: Iterator[Any] | None = None
 
     @property
     def epoch(self) -> int:
@@ -130,7 +125,10 @@ class ResumableLoader:
 
     def __next__(self) -> Any:
         try:
-            batch = self._current_fetcher().fetch()
+            batches = self._current_batches()
+            with contextlib.nullcontext() if self._has_workers else self._source.generators.kept():
+                batch = next(batches)
+            self._watch.after_batch(from_worker=self._has_workers)
         except BaseException as error:
             # The DataLoader has skipped the failed batch. Close it, so that the next call retries that batch.
             self.close()
@@ -143,9 +141,9 @@ class ResumableLoader:
 
     def close(self) -> None:
         """End the workers. The position is kept, and the next batch starts new ones."""
-        fetcher, self._fetcher = self._fetcher, None
-        if fetcher is not None:
-            fetcher.close()
+        batches, self._batches = self._batches, None
+        if batches is not None:
+            self._shut_down(batches)
 
     def state_dict(self) -> dict[str, Any]:
         """The position, which is the same on every rank."""
@@ -171,28 +169,24 @@ class ResumableLoader:
         self._position = self._order.settled(Position(state["epoch"], state["samples"]))
         self._consumed = state["batches_consumed"]
 
-    def _current_fetcher(self) -> "Fetcher":
+    def _current_batches(self) -> Iterator[Any]:
         """Workers have a copy of the dataset, so new ones start whenever that may be out of date."""
-        if self._fetcher is not None:
-            change = self._fetcher.watch.change()
-            has_workers = bool(self._options["num_workers"])
-            self._restarts_in_a_row = self._restarts_in_a_row + 1 if change and has_workers else 0
-            if self._restarts_in_a_row == _RESTARTS_BEFORE_WARNING and self.batches_per_epoch > 1:
-                logger.warning(
-                    "%s changes before every batch, so the loader starts new workers for each, which is "
-                    "slow. Change it less often, or use num_workers=0.",
-                    change,
-                )
-            if change or not (self._position.samples or (has_workers and self._persistent)):
-                self.close()
-        if self._fetcher is None or not self._position.samples:
+        begins_epoch = not self._position.samples
+        has_changed = self._batches is not None and self._watch.has_changed()
+        if (has_changed and self._has_workers) or (begins_epoch and not self._persistent):
+            self.close()
+        if has_changed or begins_epoch or self._batches is None:
             self._check_length()
-        if self._fetcher is None:
+        if has_changed or self._batches is None:
+            self._watch.begin()
+            if not self._has_workers:
+                self._source.find_generators()
+        if self._batches is None:
             self._ranks.check()
-            self._fetcher = self._new_fetcher(
-                self._source, self._order, self._position, self._options, endless=self._persistent
+            self._batches = self._start(
+                self._source, self._order, self._position, self._persistent, self._options
             )
-        return self._fetcher
+        return self._batches
 
     def _check_length(self) -> None:
         if len(self.dataset) != self._order.length:
@@ -201,7 +195,7 @@ class ResumableLoader:
                 f"{len(self.dataset)}. Build a new loader for it."
             )
 
-    def _division(self) -> dict[str, Any]:
+    def _division_among_ranks(self) -> dict[str, Any]:
         """What `resume()` compares among the ranks."""
         sizes = {"batch_size": self._order.batch_size, "world_size": self._order.world_size}
         return {**self._settings(), **sizes, "drop_last": self._order.drop_last}

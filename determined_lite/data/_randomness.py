@@ -19,7 +19,7 @@ class Generators:
     """The global generators, and those that `owners` hold, as augmentation libraries do."""
 
     def __init__(self, *owners: object) -> None:
-        self._owned = {
+        self.owned = {
             each.path: each.value
             for each in reachable(*owners)
             if issubclass(type(each.value), _KINDS) and not isinstance(each.value, random.SystemRandom)
@@ -31,13 +31,13 @@ class Generators:
         random.seed(seed + 1)
         numpy.random.seed(seed_words(seed))
         torch.default_generator.manual_seed(seed >> 64)  # torch.manual_seed would reseed the GPUs too
-        for path, generator in self._owned.items():
+        for path, generator in self.owned.items():
             _seed(generator, derive_seed(seed, path))
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
         restores = [_restorer(each) for each in (random, numpy.random, torch.default_generator)]
-        restores += map(_restorer, self._owned.values())
+        restores += map(_restorer, self.owned.values())
         try:
             yield
         finally:

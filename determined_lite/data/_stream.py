@@ -72,6 +72,7 @@ class ResumableStream:
             raise missing_extra("ResumableStream", "torch") from error
         from determined_lite.data._epochs import Epochs
         from determined_lite.data._lanes import Source
+        from determined_lite.data._watch import Watch
 
         if not callable(read):
             raise TypeError(f"read must be a function that yields the samples of one shard, not {read!r}")
@@ -111,6 +112,7 @@ class ResumableStream:
             "multiprocessing_context": multiprocessing_context,
         }
         self._epochs = Epochs(self._source, self._shards.all, part, parts, options)
+        self._watch = Watch(read, collate_fn, loads_ahead=True)
         self._position = StreamPosition.start(0, lanes)
         self._consumed = 0
         self._steps: Generator[tuple[Any, StreamPosition], None, None] | None = None
@@ -129,14 +131,19 @@ class ResumableStream:
         return self
 
     def __next__(self) -> Any:
-        if self._steps is None:
+        if self._steps is None or self._watch.has_changed():
+            self.close()
             self._ranks.check()
+            self._watch.begin()
             self._steps = self._epochs.steps(self._position)
+        epoch = self.epoch
         try:
             batch, self._position = next(self._steps)
         except BaseException:
             self.close()  # The next call tries the same batch again.
             raise
+        in_tail = self._position.tail or self.epoch != epoch  # This process collates an epoch's last batches.
+        self._watch.after_batch(from_worker=self._epochs.options["num_workers"] > 0 and not in_tail)
         self._consumed += 1
         return batch
 
@@ -177,7 +184,7 @@ class ResumableStream:
             self._position = self._position.between_rounds(*state["step"])
         self._consumed = state["batches_consumed"]
 
-    def _division(self) -> dict[str, Any]:
+    def _division_among_ranks(self) -> dict[str, Any]:
         """What `resume()` compares among the ranks."""
         shards = self._shards.identity["files"] or self._shards.identity["names"]
         division = {**self._settings, "list of shards": shards, "rank": None, "world_size": self._ranks.size}

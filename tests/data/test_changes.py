@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import random
 
@@ -9,7 +10,7 @@ import numpy
 import pytest
 import torch
 
-from determined_lite.data import ResumableLoader
+from determined_lite.data import ResumableLoader, ResumableStream
 from tests.data.test_loader import take
 
 LEVEL = 0
@@ -99,6 +100,30 @@ def test_workers_stay_while_nothing_that_they_use_changes(monkeypatch, persisten
     assert len(seen) == workers
 
 
+def test_a_count_that_workers_keep_in_shared_memory_is_no_change():
+    count = multiprocessing.Value("i")
+
+    def collate(samples):
+        count.value += 1
+        return os.getpid()
+
+    loader = ResumableLoader(range(20), collate_fn=collate, num_workers=1)
+    assert len(set(take(loader, 20))) == 1 and count.value == 20
+    loader.close()
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_stream_sees_a_change_at_the_next_batch(num_workers):
+    config, seen = {"length": 0}, []
+    options = {"collate_fn": lambda samples: config["length"], "num_workers": num_workers}
+    batches = ResumableStream([30, 31, 32, 33], range, **options)
+    for step in range(9):
+        config["length"] = step // 3
+        seen.append(next(batches))
+    batches.close()
+    assert seen == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
 def test_a_change_before_every_batch_is_named(caplog):
     dataset = Levels()
     loader = ResumableLoader(dataset, num_workers=1)
@@ -119,13 +144,14 @@ def test_a_dataset_that_has_grown_is_refused_at_the_next_epoch():
 
 class Augmented:
     def __init__(self):
-        self.python, self.torch = random.Random(), torch.Generator()
+        self.python, self.torch = random.Random(), None
         self.transforms = [{"new": numpy.random.default_rng(), "old": numpy.random.RandomState()}]
 
     def __len__(self):
         return 5
 
     def __getitem__(self, index):
+        self.torch = self.torch or torch.Generator()
         arrays = [generator.random() for generator in self.transforms[0].values()]
         return self.python.random(), torch.rand((), generator=self.torch).item(), *arrays
 

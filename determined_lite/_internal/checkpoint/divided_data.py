@@ -11,7 +11,11 @@ def check(world: Group, call: str, targets: Mapping[str, Any]) -> None:
     """With a seed for each rank, for example, an epoch would repeat some samples and miss others."""
     if world.size == 1:
         return
-    own = {name: each._division() for name, each in targets.items() if hasattr(type(each), "_division")}
+    own = {
+        name: each._division_among_ranks()
+        for name, each in targets.items()
+        if hasattr(type(each), "_division_among_ranks")
+    }
     gathered = world.allgather(call, own)
     for name in own:
         of_ranks = [each.get(name) for each in gathered]
