@@ -49,6 +49,7 @@ nav:
       - guides/save-and-resume.md
       - guides/file-checkpoints.md
       - guides/data.md
+      - guides/streams.md
       - guides/check-resume.md
       - guides/metrics.md
       - guides/distributed.md
