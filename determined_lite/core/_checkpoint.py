@@ -130,6 +130,7 @@ class CheckpointContext:
             points=self._registry.resume_points,
             saver=self._ready_saver(),
             world=self._groups.world,
+            hparams=self._backend.hparams,
             changed_hparams=self._backend.changed_hparams,
         )
         if self._groups.world.rank != 0:  # On the chief, the registry has already done this.

@@ -172,37 +172,3 @@ def test_quantization_aware_training_whose_buffers_grow(tmp_path):
         return {"model": model, "optimizer": optimizer}, lambda: descend(model, optimizer)
 
     assert_resumes_exactly(tmp_path, build)
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("clear_first", [True, False])
-@pytest.mark.parametrize("stop", [2, 3])
-def test_a_save_between_accumulated_batches_is_warned_of(tmp_path, caplog, stop, clear_first, set_to_none):
-    def train(run, stop):
-        model = network()
-        state = {"model": model, "optimizer": (optimizer := torch.optim.Adam(model.parameters()))}
-        with start(tmp_path, run) as ctx:
-            for batch in range(ctx.checkpoint.resume(state), stop):
-                if clear_first and batch % 2 == 0:
-                    optimizer.zero_grad(set_to_none)
-                loss_of(model).backward()
-                if batch % 2:
-                    optimizer.step()
-                    if not clear_first:
-                        optimizer.zero_grad(set_to_none)
-            ctx.checkpoint.save(state, stop)
-        return bits(state)
-
-    train("stopped", stop)
-    exact = train("stopped", STEPS) == train("whole", STEPS)
-    assert exact == (stop == 2)
-    assert caplog.text.count("held accumulated gradients") == (0 if exact else 1)
-
-
-def test_a_backbone_that_was_unfrozen_meanwhile_is_warned_of(tmp_path, caplog):
-    model = network()
-    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
-    save(tmp_path, state)
-    model[0].requires_grad_(False)
-    resume(tmp_path, state)
-    assert "2 parameter(s) of state['optimizer'] have another requires_grad" in caplog.text

@@ -237,14 +237,6 @@ def test_a_warm_start_loads_only_what_is_asked_for_and_only_once(tmp_path, by):
     assert resume(tmp_path, state, **options) == 1 and not model.bias.any()
 
 
-def test_a_warm_start_that_overwrites_the_learning_rate_warns(tmp_path, caplog):
-    uuid = save(tmp_path, {"optimizer": trained(nn.Linear(1, 1), lr=0.1)}, run="source")
-    resume(tmp_path, {"optimizer": trained(nn.Linear(1, 1), lr=0.1)}, warm_start=uuid)
-    assert "overwrites" not in caplog.text
-    resume(tmp_path, {"optimizer": trained(nn.Linear(1, 1), lr=0.5)}, warm_start=uuid)
-    assert "['lr'], now 0.5, with the saved 0.1" in caplog.text
-
-
 def test_a_modules_own_load_state_dict_may_adapt_only_a_warm_start(tmp_path):
     class Lenient(nn.Sequential):
         def load_state_dict(self, state):
@@ -310,36 +302,16 @@ def test_bad_name_lists_are_refused_even_with_nothing_to_resume(tmp_path):
             ctx.checkpoint.resume({"model": []}, warm=["modle"])
 
 
-@pytest.mark.parametrize(
-    ("changed", "warned_of"),
-    [
-        ({"optim": {"learning_rate": 0.5}}, "state['optimizer']['param_groups'][0]['lr']"),
-        ({"gamma": 0.7}, "state['scheduler']['gamma']"),
-        ({"betas": [0.5, 0.6]}, "state['optimizer']['param_groups'][0]['betas']"),
-        ({"steps": 20}, None),
-    ],
-)
-def test_overwriting_a_changed_hparam_is_warned_of(tmp_path, caplog, changed, warned_of):
-    def build(hparams):
-        optimizer = trained(nn.Linear(1, 1), lr=2 * hparams["optim"]["learning_rate"], betas=hparams["betas"])
-        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, hparams["gamma"])
-        return {"optimizer": optimizer, "scheduler": scheduler, "progress": {"steps": 0}}
-
-    hparams = {"optim": {"learning_rate": 0.1}, "gamma": 0.9, "betas": [0.8, 0.9], "steps": 10}
-    state = build(hparams)
-    state["optimizer"].step(), state["scheduler"].step()
-    state["progress"]["steps"] = 10
-    save(tmp_path, state, hparams=hparams)
-    resume(tmp_path, build(hparams | changed), hparams=hparams | changed, allow_changed_hparams=True)
-    warnings = [message for message in caplog.messages if "resuming overwrites" in message]
-    assert [warned_of in message for message in warnings] == ([True] if warned_of else [])
-
-
-def test_a_state_dict_given_in_place_of_its_object_is_warned_of_from_the_first_start(tmp_path, caplog):
+def test_a_state_dict_given_in_place_of_its_object_is_refused_at_the_first_start(tmp_path):
     model = nn.Linear(2, 2)
     optimizer = torch.optim.Adam(model.parameters())
     objects = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
-    resume(tmp_path, {**objects, "model": model.state_dict(), "progress": {"state": "warm"}})
-    assert not caplog.messages
-    resume(tmp_path, {name: value.state_dict() for name, value in objects.items()})
-    assert [message.split()[0] for message in caplog.messages] == ["state['optimizer']", "state['scheduler']"]
+    others = {
+        "model": model.state_dict(),
+        "progress": {"state": "warm"},
+        "own": {"it": optimizer.state_dict()},
+    }
+    assert resume(tmp_path, objects | others) == 0
+    for name, value in objects.items():
+        with pytest.raises(TypeError, match=f"Put the {name} itself in the state"):
+            resume(tmp_path, {name: value.state_dict()})

@@ -17,19 +17,13 @@ from determined_lite._internal.checkpoint.save import Saver
 from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
 from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.record.runs.hparams import Changes
-from determined_lite._internal.state import (
-    file_format,
-    generators,
-    gradients,
-    handlers,
-    kinds,
-    overwrites,
-    tree,
-)
+from determined_lite._internal.state import capture, file_format, generators, handlers, tree
 from determined_lite._internal.state.file_format import Index
 from determined_lite._internal.state.handlers.restore import Restore, listed
 from determined_lite._internal.state.reader import Reader
 from determined_lite._internal.state.saved import SavedEntry
+from determined_lite._internal.state.training import settings
+from determined_lite._internal.state.training.loop import Loop
 from determined_lite._internal.state.writer import Previous
 from determined_lite._internal.util.collector import collector_paused
 
@@ -52,6 +46,7 @@ def resume(
     points: ResumePoints,
     saver: Saver,
     world: Group,
+    hparams: Mapping[str, Any],
     changed_hparams: Changes,
 ) -> int | None:
     """Return the step that the run continues from, or None if it starts from the beginning."""
@@ -59,16 +54,16 @@ def resume(
     def check_arguments() -> Request:
         saver.check_ready()
         targets = handlers.targets(state)
+        capture.check(targets)
+        saver.loop.begin(targets, hparams)
         return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
 
     def apply(loading: Loading) -> None:
         saver.is_partly_loaded = True
-        run_and_allgather(world, _CALL, lambda: loading.apply(changed_hparams))
+        run_and_allgather(world, _CALL, lambda: loading.apply(saver.loop, changed_hparams))
         saver.is_partly_loaded = False
 
     request = run_on_all(world, _CALL, check_arguments)
-    if world.rank == 0:
-        _warn_of_detached_states(state)
     own, warm_start = world.run_on_chief(_CALL, points.for_resume)
     if not own:
         divided_data.check(world, _CALL, request.targets)
@@ -146,8 +141,8 @@ class Loading:
                 generators.check(self._generators)
         reader.fetch(record for restore in self._restores for record in restore.records())
 
-    def apply(self, changed_hparams: Changes) -> None:
-        self._warn_of_overwrites(changed_hparams)
+    def apply(self, loop: Loop, changed_hparams: Changes) -> None:
+        changes = loop.keep_hparams(self._restores, changed_hparams)
         for restore in self._restores:
             try:
                 restore.apply()
@@ -157,9 +152,11 @@ class Loading:
                     f"with {type(error).__name__}: {error}. The state is now partly loaded and cannot be "
                     "saved. The checkpoint is intact: correct the cause and start again."
                 ) from error
-        if self._own and self._same_world:
-            optimizers = (restore for restore in self._restores if kinds.is_optimizer(restore.target))
-            gradients.watch((each.saved.name, each.target, each.saved.content) for each in optimizers)
+        changes += loop.apply_settings(self._restores, changed_hparams, warm=not self._own)
+        if self._group.rank == 0 and (line := settings.announcement(changes)):
+            logger.warning("%s", line)
+        if self._own:
+            loop.restore(self._restores)
         # Restore the generators last, because loading an entry may draw random numbers.
         if self._generators is not None:
             generators.restore(self._generators)
@@ -175,16 +172,6 @@ class Loading:
 
     def close(self) -> None:
         self._reader.close()
-
-    def _warn_of_overwrites(self, changed_hparams: Changes) -> None:
-        if self._group.rank != 0:
-            return
-        if self._own:
-            messages = overwrites.warnings(self._restores, changed_hparams)
-        else:
-            messages = overwrites.warm_start_warnings(self._restores)
-        for message in messages:
-            logger.warning("%s", message)
 
     def _names(self) -> list[str]:
         targets, reshard, warm = self._request
@@ -213,17 +200,6 @@ class Loading:
                 "resume() lacks. Pass the same names as to save(). To drop an entry, pass None for it."
             )
         return [name for name in names if targets[name] is not None]
-
-
-def _warn_of_detached_states(state: Mapping[str, Any]) -> None:
-    """Warn instead of raising, because the script may load the refilled dict itself."""
-    for name, value in state.items():
-        if kinds.is_detached_state(value):
-            logger.warning(
-                "state[%r] looks like the result of a state_dict() call. resume() refills that dict, and "
-                "DOES NOT RESTORE the optimizer or scheduler. Put the object itself in the state.",
-                name,
-            )
 
 
 def _names(argument: str, names: Iterable[str] | None, targets: Mapping[str, Any]) -> list[str] | None:

@@ -16,6 +16,7 @@ from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.state import capture, file_format, file_plan
 from determined_lite._internal.state.capture import Snapshot
 from determined_lite._internal.state.staging import Staging
+from determined_lite._internal.state.training.loop import Loop
 from determined_lite._internal.state.writer import Previous, Writer
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage import transfer
@@ -38,6 +39,7 @@ class Saver:
         """`on_committed` receives the total seconds that each save took."""
         self.previous: Previous | None = None  # the checkpoint whose unchanged files the next save may copy
         self.is_partly_loaded = False  # resume() failed while it changed the state
+        self.loop = Loop()
         self._registry = registry
         self._store = registry.store
         self._groups = groups
@@ -82,6 +84,7 @@ class Saver:
         if self._running is not None:
             self._running.finish()
         self._staging.release()
+        self.loop.close()
         self.previous = None
         self._raise_failure()
 
@@ -101,7 +104,8 @@ class Saver:
             pending = self._registry.new("state", _with_step(metadata, steps_completed))
             find_frozen = self.previous is None and self._store.server_side_copy
             with collector_paused():
-                taken.append((pending, capture.capture(state, self._staging, find_frozen=find_frozen)))
+                snapshot = capture.capture(state, self._staging, self.loop, find_frozen=find_frozen)
+            taken.append((pending, snapshot))
             return pending.uuid, pending.metadata["steps_completed"]
 
         uuids, steps = zip(*run_and_allgather(self._groups.world, _CALL, take), strict=True)

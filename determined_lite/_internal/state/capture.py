@@ -15,6 +15,7 @@ from determined_lite._internal.state import (
     tree,
 )
 from determined_lite._internal.state.staging import Description, Slot, Staging
+from determined_lite._internal.state.training.loop import Loop
 from determined_lite._internal.state.tree import Unsupported
 
 
@@ -29,17 +30,17 @@ class Snapshot(NamedTuple):
     format: int  # the oldest one that describes it
 
 
-def capture(state: object, staging: Staging, *, find_frozen: bool) -> Snapshot:
+def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool) -> Snapshot:
     targets = {name: target for name, target in handlers.targets(state).items() if target is not None}
     # Call state_dict() before arrays.types(), because it may import torch.
     values = {name: handlers.for_target(target).value(target) for name, target in targets.items()}
     tensors = _Collector()
     encoder = tree.Encoder(arrays.types(), tensors.add)
-    entries = {}
+    entries = loop.describe(targets)
     for name, target in targets.items():
         tensors.entry = name
         with _saving(name):
-            entries[name] = {"value": encoder.encode(values[name]), **handlers.describe(target)}
+            entries[name] |= {"value": encoder.encode(values[name]), **handlers.describe(target)}
             if extra := handlers.for_target(target).extra(target):
                 entries[name] |= {"extra": encoder.encode(extra), "format": 2}
     random_state = encoder.encode(generators.capture())

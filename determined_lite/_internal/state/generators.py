@@ -7,6 +7,8 @@ from typing import Any
 
 from determined_lite import errors
 
+_OFFSET = slice(-8, None)  # A GPU's state ends with the count of what has been drawn from its seed.
+
 
 def capture() -> dict[str, Any]:
     """The global generators of the libraries that this process has imported."""
@@ -17,7 +19,9 @@ def capture() -> dict[str, Any]:
         states["torch"] = _to_bytes(torch.get_rng_state())
         if torch.cuda.is_initialized():
             # The current GPU comes first: after a restart the rank may have another.
-            states["cuda"] = [_to_bytes(torch.cuda.get_rng_state(gpu)) for gpu in _gpus(torch)]
+            states["cuda_device"] = current = torch.cuda.current_device()
+            gpus = _gpus(current, torch.cuda.device_count())
+            states["cuda"] = [_to_bytes(torch.cuda.get_rng_state(gpu)) for gpu in gpus]
         if torch.backends.mps.is_available():
             states["mps"] = _to_bytes(torch.mps.get_rng_state())
     return states
@@ -56,10 +60,42 @@ def restore(states: dict[str, Any]) -> None:
 
             torch.set_rng_state(_from_bytes(states["torch"]))
             if "cuda" in states and torch.cuda.is_available():
-                for gpu, state in zip(_gpus(torch), states["cuda"], strict=False):
+                current, count = torch.cuda.current_device(), torch.cuda.device_count()
+                for gpu, state in by_gpu(states["cuda"], states.get("cuda_device"), current, count).items():
                     torch.cuda.set_rng_state(_from_bytes(state), gpu)
             if "mps" in states and torch.backends.mps.is_available():
                 torch.mps.set_rng_state(_from_bytes(states["mps"]))
+
+
+def by_gpu(states: list[bytes], saved: int | None, current: int, count: int) -> dict[int, bytes]:
+    """Give each GPU its state. `saved` was the current GPU at the save, and its state is the first."""
+    if not saved or current != 0 or saved >= count:
+        return dict(zip(_gpus(current, count), states, strict=False))
+    # GPU 0 is also current in a process that has yet to call set_device(), so either may be this rank's.
+    found = dict(zip(_gpus(saved, count), states, strict=False))
+    is_used = any(found.get(0, b"")[_OFFSET])
+    return found if is_used else found | {0: states[0]}
+
+
+def follow_rnn_dropout(model: Any) -> list[Any]:
+    """Make cuDNN's dropout in recurrent layers follow the GPU's generator. Returns the hooks' handles.
+
+    cuDNN has a generator of its own that cannot be read. torch seeds it from the GPU's generator each time
+    that one is set. Seeding takes time, so it is done only for scripts that ask for deterministic kernels.
+    """
+    torch = sys.modules["torch"]
+    if not torch.backends.cudnn.deterministic and not torch.are_deterministic_algorithms_enabled():
+        return []
+    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.RNNBase) and layer.dropout]
+    if not layers or not torch.cuda.is_available():
+        return []
+    return [layer.register_forward_pre_hook(_reseed_cudnn) for layer in layers]
+
+
+def _reseed_cudnn(layer: Any, _: Any) -> None:
+    cuda, device = sys.modules["torch"].cuda, next(layer.parameters()).device
+    if layer.training and device.type == "cuda" and not cuda.is_current_stream_capturing():
+        cuda.set_rng_state(cuda.get_rng_state(device), device)
 
 
 class Adapter:
@@ -83,9 +119,8 @@ def adapt(value: Any) -> Adapter | None:
     return None
 
 
-def _gpus(torch: Any) -> list[int]:
-    current = torch.cuda.current_device()
-    return [current, *(gpu for gpu in range(torch.cuda.device_count()) if gpu != current)]
+def _gpus(current: int, count: int) -> list[int]:
+    return [current, *(gpu for gpu in range(count) if gpu != current)]
 
 
 def _to_bytes(tensor: Any) -> bytes:

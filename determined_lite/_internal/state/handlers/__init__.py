@@ -11,6 +11,7 @@ from determined_lite._internal.state.handlers import modules, optimizers, plain
 from determined_lite._internal.state.handlers.restore import Aliases, Restore, class_name
 from determined_lite._internal.state.handlers.stateful import StatefulRestore, current_value
 from determined_lite._internal.state.saved import SavedEntry
+from determined_lite._internal.state.training import names, wrappers
 
 
 class Handler(NamedTuple):
@@ -24,8 +25,14 @@ class Handler(NamedTuple):
 
 # The first handler that accepts an object handles it.
 HANDLERS = (
-    Handler(kinds.is_optimizer, optimizers.OptimizerRestore, describe=optimizers.describe),
-    Handler(kinds.is_module, modules.restore),
+    Handler(
+        kinds.is_optimizer,
+        optimizers.OptimizerRestore,
+        optimizers.value,
+        optimizers.describe,
+        optimizers.extra,
+    ),
+    Handler(kinds.is_module, modules.restore, modules.value, modules.describe, modules.extra),
     Handler(kinds.is_stateful, StatefulRestore),
     Handler(plain.accepts, plain.PlainRestore, value=plain.value, extra=plain.attributes),
 )
@@ -51,8 +58,8 @@ def describe(target: Any) -> dict[str, Any]:
 
 def prepare(entries: Sequence[tuple[Any, SavedEntry]], *, exact: bool) -> list[Restore]:
     """Check the entries without changing them. Unless `exact` is set, element types may be converted."""
-    aliases, restores = Aliases(), {}
     by_name = {saved.name: target for target, saved in entries}
+    aliases, restores = Aliases(names.parameters_in(by_name)), {}
     live = functools.cache(lambda name: current_value(by_name[name]))
     # Containers come last, because a tensor inside one can be replaced if another entry uses its memory.
     for target, saved in sorted(entries, key=lambda entry: plain.is_container(entry[0])):
@@ -73,7 +80,7 @@ def _target(name: object, value: Any) -> Any:
             "determined_lite.data.ResumableLoader(dataset, batch_size=...), or leave it out of the state."
         )
     if value is None or any(handler.accepts(value) for handler in HANDLERS):
-        return modules.unwrapped(value)
+        return wrappers.inner_module(value)
     if adapter := generators.adapt(value):
         return adapter
     raise TypeError(

@@ -1,38 +1,48 @@
 """Restores torch modules."""
 
+import collections
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from determined_lite._internal.state import arrays, kinds, tree
-from determined_lite._internal.state.handlers.restore import Aliases, Restore, listed
+from determined_lite._internal.state.handlers.restore import Aliases, Restore, listed, load_into
 from determined_lite._internal.state.handlers.stateful import StatefulRestore
 from determined_lite._internal.state.saved import SavedEntry, SavedTensor, TensorLoad
+from determined_lite._internal.state.training import metrics, wrappers
 
 
-def unwrapped(value: Any) -> Any:
-    """The module inside wrappers that only prefix its keys, so that it loads with or without them."""
-    if any(
-        kinds.is_instance(value, "torch.nn.parallel", name)
-        for name in ("DistributedDataParallel", "DataParallel")
-    ):
-        return unwrapped(value.module)
-    if kinds.is_instance(value, "torch._dynamo.eval_frame", "OptimizedModule") and kinds.is_module(
-        value._orig_mod
-    ):
-        return unwrapped(value._orig_mod)
-    return value
+def value(module: Any) -> Any:
+    """The module's state, with the keys that it would have without wrappers."""
+    state, prefixes = module.state_dict(), _wrapped_prefixes(module)
+    return _renamed(state, prefixes) if prefixes and isinstance(state, dict) else state
+
+
+def describe(module: Any) -> dict[str, Any]:
+    return {"format": 2} if _wrapped_prefixes(module) else {}
+
+
+def extra(module: Any) -> dict[str, Any]:
+    running = metrics.running_values(module)
+    return {"metrics": running} if running else {}
 
 
 def restore(target: Any, saved: SavedEntry, exact: bool, aliases: Aliases) -> Restore:
     # A module's own load_state_dict may exist to adapt other models' keys, which a warm start needs.
     is_usual = _loads_as_usual(target) or (exact and isinstance(saved.preview, dict))
-    return (ModuleRestore if is_usual else StatefulRestore)(target, saved, exact, aliases)
+    return (ModuleRestore if is_usual else AdaptingRestore)(target, saved, exact, aliases)
 
 
 class ModuleRestore(Restore):
     def _plan(self) -> list[TensorLoad]:
         live, saved = self.target.state_dict(), self.saved.preview
         self._check_kind((), live, saved)
+        self._prefixes = _wrapped_prefixes(self.target)
+        if live.keys() == saved.keys():  # Format 1 kept the prefixes of inner wrappers.
+            self._prefixes = {}
+        live = _renamed(live, self._prefixes) if self._prefixes else live
+        if self._exact:
+            self._other_loads = self._extra_loads(None for _ in self.saved.extra.tensors)
         if missing := live.keys() - saved.keys():
             raise self._mismatch((), f"has {listed(missing)}", "does not")
         if unexpected := saved.keys() - live.keys():
@@ -55,6 +65,11 @@ class ModuleRestore(Restore):
                     self._borrowing.add(loads[-1])
         return loads
 
+    def apply(self) -> None:
+        self.target.load_state_dict(_wrapped(self._value(), self._prefixes))
+        if self._exact and self.saved.extra.preview:
+            metrics.restore(self.target, load_into(self.saved.extra, self._other_loads)["metrics"])
+
     def _check_has_data(self, live: Any, saved: SavedTensor) -> None:
         if getattr(live, "is_meta", False):
             raise self._mismatch(
@@ -65,6 +80,38 @@ class ModuleRestore(Restore):
         return load.run(borrow=load in self._borrowing)
 
 
+class AdaptingRestore(StatefulRestore):
+    def apply(self) -> None:
+        self.target.load_state_dict(_wrapped(self._value(), _wrapped_prefixes(self.target)))
+
+
+def _wrapped_prefixes(module: Any) -> dict[str, str]:
+    """For each module inside a wrapper, the prefix of its keys without wrappers, by the one with them."""
+    return {wrapped: plain for _, plain, wrapped in wrappers.submodules(module) if wrapped != plain}
+
+
+def _wrapped(state: Any, prefixes: Mapping[str, str]) -> Any:
+    if not prefixes or not isinstance(state, dict):
+        return state
+    return _renamed(state, {plain: wrapped for wrapped, plain in prefixes.items()})
+
+
+def _renamed(state: Mapping[str, Any], prefixes: Mapping[str, str]) -> Any:
+    def rename(key: str) -> str:
+        prefix = key
+        while (prefix := prefix[: prefix.rfind(".", 0, -1) + 1]) and prefix not in prefixes:
+            pass
+        return prefixes.get(prefix, "") + key[len(prefix) :]
+
+    renamed: Any = collections.OrderedDict((rename(key), value) for key, value in state.items())
+    # This has the version of each module's state. A module comes after its wrapper, and so replaces it.
+    versions = getattr(state, "_metadata", {}).items()
+    renamed._metadata = collections.OrderedDict(
+        (prefixes.get(f"{name}.", f"{name}.")[:-1], version) for name, version in versions
+    )
+    return renamed
+
+
 def _loads_as_usual(module: Any) -> bool:
     usual = sys.modules["torch"].nn.Module.load_state_dict
     return getattr(module.load_state_dict, "__func__", None) is usual
@@ -72,7 +119,8 @@ def _loads_as_usual(module: Any) -> bool:
 
 def _resizes_on_load(module: Any, key: str) -> bool:
     """Recognise quantization observers, which take their shape from the first batch or a saved state."""
-    owner = dict(module.named_modules(remove_duplicate=False)).get(key.rpartition(".")[0])
+    prefix = key[: key.rfind(".") + 1]
+    owner = next((each for each, *prefixes in wrappers.submodules(module) if prefix in prefixes), None)
     return any(kind.__module__.startswith(("torch.ao.quantization", "torchao")) for kind in type(owner).mro())
 
 

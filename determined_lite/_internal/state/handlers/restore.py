@@ -4,13 +4,14 @@ import abc
 import collections
 import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.state import arrays, kinds, tree
 from determined_lite._internal.state.file_format import TensorRecord
 from determined_lite._internal.state.saved import SavedEntry, SavedTensor, TensorLoad
+from determined_lite._internal.state.training import wrappers
 from determined_lite._internal.state.tree import Path
 
 CONTAINERS = (dict, list, set, collections.deque)
@@ -18,13 +19,14 @@ MISMATCH_ADVICE = "Build it as the saving script did, or start a new run and tak
 
 
 class Aliases:
-    """Which saved tensor each piece of live memory is going to hold.
+    """What the entries of a state share, and which saved tensor each piece of live memory is going to hold.
 
     `best = model.state_dict()` begins as the model's own tensors, and is replaced by a copy later. Loading
     that copy in place would overwrite the model.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self.parameters = parameters  # by name, for the optimizers
         # Keep a reference to each tensor, so that its address is not reused.
         self._claims: dict[object, tuple[Any, TensorRecord, Path]] = {}
 
@@ -41,11 +43,13 @@ class Aliases:
 class Restore(abc.ABC):
     def __init__(self, target: Any, saved: SavedEntry, exact: bool, aliases: Aliases) -> None:
         self.target, self.saved, self._exact, self._aliases = target, saved, exact, aliases
+        self.kept: dict[Path, Any] = {}  # numbers that replace the saved ones
         self._check_class()
+        self._other_loads: list[TensorLoad] = []  # of tensors outside this rank's value
         self._loads = self._plan()
 
     def records(self) -> Iterable[TensorRecord]:
-        return (record for load in self._loads for record in load.records())
+        return (record for load in (*self._loads, *self._other_loads) for record in load.records())
 
     @abc.abstractmethod
     def _plan(self) -> list[TensorLoad]:
@@ -61,7 +65,17 @@ class Restore(abc.ABC):
             for load in self._loads:
                 if load not in results:
                     results[load] = self._run(load)
-        return self.saved.value([results[load] for load in self._loads])
+        value = self.saved.value([results[load] for load in self._loads])
+        for path, number in self.kept.items():
+            if isinstance(owner := tree.find(value, path[:-1]), dict):
+                owner[path[-1]] = number
+            else:
+                object.__setattr__(owner, path[-1], number)  # The dataclass may be frozen.
+        return value
+
+    def _extra_loads(self, likes: Iterable[Any]) -> list[TensorLoad]:
+        extra = self.saved.extra
+        return [TensorLoad(extra, each, like=like) for each, like in zip(extra.tensors, likes, strict=True)]
 
     def _run(self, load: TensorLoad) -> Any:
         return load.run()
@@ -92,7 +106,7 @@ class Restore(abc.ABC):
 
     def _check_class(self) -> None:
         live, saved = class_name(self.target), self.saved.content.get("class")
-        if live and saved and live != saved:
+        if live and saved and saved not in (live, type(self.target).__name__):
             raise self._mismatch((), f"is of type {live}", f"holds the state of {saved}")
 
     def _check_kind(self, path: Path, live: Any, saved: Any) -> None:
@@ -109,6 +123,12 @@ class Restore(abc.ABC):
             raise self._mismatch(saved.path, f"is {dtype_of(live)}", f"has {saved.record.dtype}", advice)
 
 
+def load_into(entry: SavedEntry, loads: Iterable[TensorLoad | None]) -> Any:
+    """The value of `entry`, with None for each tensor that has no load."""
+    with kinds.import_torch().no_grad():
+        return entry.value([load and load.run() for load in loads])
+
+
 def listed(names: Iterable[Any]) -> str:
     shown = sorted(map(repr, names))
     return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
@@ -116,9 +136,10 @@ def listed(names: Iterable[Any]) -> str:
 
 def class_name(target: Any) -> str | None:
     """Name an optimizer's or scheduler's class, because both silently load another class's state."""
-    if kinds.is_optimizer(target) and kinds.is_optimizer(inner := vars(target).get("optimizer")):
-        return class_name(inner)  # A wrapper, such as Accelerate's.
-    return type(target).__name__ if kinds.is_optimizer(target) or kinds.is_scheduler(target) else None
+    if kinds.is_optimizer(target):
+        return type(wrappers.local_optimizer(target)).__name__
+    scheduler = wrappers.inner_scheduler(target)
+    return type(scheduler).__name__ if kinds.is_scheduler(scheduler) else None
 
 
 def kind_of(value: Any) -> str:

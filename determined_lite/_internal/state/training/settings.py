@@ -70,9 +70,26 @@ class Built:
         Raises:
             StateMismatch: What follows from a change cannot be worked out.
         """
-        names = self.record.keys() if loaded is None else loaded
-        changes = [text for plan in self._plans.values() if (text := plan.apply(earlier, names, warm))]
-        return f"Changed settings take effect: {'; '.join(changes)}." if changes else None
+        return announcement(
+            self.changes(earlier, self.record.keys() if loaded is None else loaded, warm=warm)
+        )
+
+    def changes(self, earlier: Mapping[str, Any], loaded: Collection[str], *, warm: bool) -> list[str]:
+        """Do as `apply`, and return the parts of its line."""
+        return [text for plan in self._plans.values() if (text := plan.apply(earlier, loaded, warm))]
+
+    def may_follow(self, name: str, hparams: Mapping[str, tuple[Any, Any]]) -> bool:
+        """Whether changed hparams may have changed an object whose earlier settings were not recorded."""
+        values = _decoded(self.record[name])
+        if not isinstance(values, list):  # A schedule's length is often computed from several hparams.
+            return bool(hparams)
+        words = {hparam.rpartition(".")[2].replace("learning_rate", "lr") for hparam in hparams}
+        numbers = [new for _, new in hparams.values() if isinstance(new, float) and new]
+        return any(key in words or value in numbers for group in values for key, value in group.items())
+
+
+def announcement(changes: list[str]) -> str | None:
+    return f"Changed settings take effect: {'; '.join(changes)}." if changes else None
 
 
 class _Plan:

@@ -1,9 +1,11 @@
 """Looks through the wrappers of modules, optimizers and schedulers, so that a state loads with or without."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from determined_lite._internal.state import kinds
+
+# Activation checkpointing and FSDP keep a module under these names, and leave them out of its keys.
+_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class Submodule(NamedTuple):
@@ -18,28 +20,36 @@ def inner_module(value: Any) -> Any:
     return inner_module(getattr(value, name)) if name else value
 
 
-def submodules(module: Any, prefix: str = "", wrapped_prefix: str = "") -> Iterator[Submodule]:
+def submodules(root: Any) -> list[Submodule]:
     """A module and all those within it, except for wrappers."""
-    if name := _wrapped_name(module):
-        yield from submodules(getattr(module, name), prefix, f"{wrapped_prefix}{name}.")
-        return
-    # Activation checkpointing and FSDP take their own part out of the keys.
-    for name in ("_checkpoint_wrapped_module", "_fsdp_wrapped_module"):
-        if name in module._modules:
-            yield from submodules(module._modules[name], prefix, wrapped_prefix)
-            return
-    yield Submodule(module, prefix, wrapped_prefix)
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from submodules(child, f"{prefix}{name}.", f"{wrapped_prefix}{name}.")
+    found, waiting = [], [Submodule(root, "", "")]
+    while waiting:
+        module, prefix, wrapped_prefix = item = waiting.pop()
+        children = module._modules
+        if not len(children):
+            found.append(item)
+        elif name := _wrapped_name(module):
+            waiting.append(Submodule(children[name], prefix, f"{wrapped_prefix}{name}."))
+        elif name := next((name for name in _HIDDEN if name in children), None):
+            waiting.append(Submodule(children[name], prefix, wrapped_prefix))
+        else:
+            found.append(item)
+            waiting += [
+                Submodule(child, f"{prefix}{name}.", f"{wrapped_prefix}{name}.")
+                for name, child in children.items()
+                if child is not None
+            ]
+    return found
 
 
-def named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
+def named_parameters(module: Any) -> dict[str, Any]:
     """A tied parameter comes once for each of its names."""
-    for inner, prefix, _ in submodules(module):
-        for name, parameter in inner._parameters.items():
-            if parameter is not None:
-                yield prefix + name, parameter
+    return {
+        prefix + name: parameter
+        for inner, prefix, _ in submodules(module)
+        for name, parameter in inner._parameters.items()
+        if parameter is not None
+    }
 
 
 def inner_optimizer(optimizer: Any) -> Any:

@@ -1,0 +1,151 @@
+"""Follows one script's training objects from `resume()` to each `save()`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from determined_lite._internal.state import generators, kinds, tree
+from determined_lite._internal.state.handlers.restore import Restore
+from determined_lite._internal.state.handlers.stateful import current_value
+from determined_lite._internal.state.training import (
+    ddp,
+    first_format,
+    gradients,
+    hparams,
+    names,
+    settings,
+    wrappers,
+)
+from determined_lite._internal.state.training.modes import Modes
+
+Changes = Mapping[str, tuple[Any, Any]]  # the old and new value of each hparam that changed
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._built = settings.Built({})
+        self._copies: dict[str, hparams.Copies] = {}
+        self._modes: dict[str, Modes] = {}
+        self._markers: dict[Any, gradients.Marker] = {}
+        self._undo: list[Callable[[], None]] = []
+
+    def begin(self, targets: Mapping[str, Any], run_hparams: Mapping[str, Any]) -> None:
+        """Note how the script built its objects. Call this at every start, before anything is loaded."""
+        for name, target in targets.items():
+            if wrappers.is_zero(target) and target._overlap_with_ddp:
+                raise TypeError(
+                    f"{tree.show((name,))} has overlap_with_ddp=True. It then skips its first steps in every "
+                    "process, and has no state to load until after them. Build it without that option."
+                )
+            if run_hparams and name not in self._copies and _may_copy_hparams(target):
+                self._copies[name] = hparams.find_copies(current_value(target), run_hparams)
+            if kinds.is_module(target):
+                self._undo += [hook.remove for hook in generators.follow_rnn_dropout(target)]
+        self._built = settings.Built(targets)
+        self._watch(targets, _parameters(targets), is_untrained=True)
+
+    def describe(self, targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """JSON to store beside the value of each entry."""
+        by_entry = _parameters(targets)
+        self._watch(targets, by_entry, is_untrained=False)
+        everything = {name: each for parameters in by_entry.values() for name, each in parameters.items()}
+        described = {}
+        for name, target in targets.items():
+            parameters = by_entry[name]
+            fields = {"built": self._built.record.get(name), "hparams": self._copies.get(name)}
+            if kinds.is_optimizer(target):
+                fields["names"] = names.of_optimizer(target, everything)
+                marker = self._markers.get(wrappers.inner_optimizer(target))
+                fields["gradients_outlast_steps"] = (marker and marker.outlast_steps) or None
+            if name in self._modes:
+                fields["modes"] = self._modes[name].describe(parameters)
+            if kinds.is_module(target):
+                fields["ddp"] = ddp.describe(parameters) or None
+            described[name] = {key: value for key, value in fields.items() if value is not None}
+        return described
+
+    def keep_hparams(self, restores: Sequence[Restore], changed: Changes) -> list[str]:
+        """Call this before the entries are loaded. Returns what it keeps, in words."""
+        kept = []
+        for restore in restores:
+            saved, now = restore.saved, self._copies.get(restore.saved.name, [])
+            earlier = saved.content.get("hparams", hparams.assume_copies(now, changed))
+            for path, (old, new) in hparams.changed_copies(earlier, now, saved.preview).items():
+                restore.kept[path] = new
+                kept.append(f"{'.'.join(path)} of {saved.name} from {old!r} to {new!r}")
+        return kept
+
+    def apply_settings(self, restores: Sequence[Restore], changed: Changes, *, warm: bool) -> list[str]:
+        """Call this after the entries are loaded. Returns the changes in words."""
+        earlier = {}
+        for restore in restores:
+            name, content = restore.saved.name, restore.saved.content
+            if "built" in content:
+                earlier[name] = content["built"]
+            elif warm or (name in self._built.record and self._built.may_follow(name, changed)):
+                earlier[name] = None
+        return self._built.changes(earlier, [restore.saved.name for restore in restores], warm=warm)
+
+    def restore(self, restores: Sequence[Restore]) -> None:
+        """Restore what lies outside the entries' values. A warm start takes none of it."""
+        optimizers = [restore for restore in restores if kinds.is_optimizer(restore.target)]
+        for restore in restores:
+            saved = restore.saved
+            parameters = names.parameters_in({saved.name: restore.target})
+            for name in saved.content.get("ddp", {}).keys() & parameters.keys():
+                # The ranks of a DDP must agree on its buckets, whatever order each of them saw.
+                rank = ddp.first_rank(parameters[name]) % saved.reader.index.world_size
+                orders = saved.reader.rank(rank).entries.get(saved.name, {}).get("ddp", {})
+                ddp.restore({name: parameters[name]}, orders)
+            if "modes" in saved.content and saved.name in self._modes:
+                self._modes[saved.name].restore(parameters, saved.content["modes"])
+        for restore in optimizers:
+            saved = restore.saved
+            if marker := self._markers.get(wrappers.inner_optimizer(restore.target)):
+                marker.outlast_steps = bool(saved.content.get("gradients_outlast_steps"))
+            first_format.warn_of_losses(
+                saved.name, restore.target, saved.content, is_alone=len(optimizers) == 1
+            )
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self._built = settings.Built({})
+        self._modes.clear()
+        self._markers.clear()
+
+    def _watch(
+        self, targets: Mapping[str, Any], parameters: Mapping[str, Mapping[str, Any]], *, is_untrained: bool
+    ) -> None:
+        for name, target in targets.items():
+            is_new = name not in self._modes or self._modes[name].target is not target
+            if is_new and (parameters[name] or kinds.is_module(target)):
+                self._modes[name] = Modes(target, parameters[name], is_untrained=is_untrained)
+            if kinds.is_optimizer(target):
+                self._watch_steps(wrappers.inner_optimizer(target))
+
+    def _watch_steps(self, optimizer: Any) -> None:
+        # Some wrappers derive from torch's class without calling its constructor.
+        if optimizer in self._markers or "_optimizer_step_post_hooks" not in vars(optimizer):
+            return
+        self._markers[optimizer] = marker = gradients.Marker()
+        hook = kinds.import_torch().compiler.disable(functools.partial(self._after_step, marker))
+        self._undo += [optimizer.register_step_post_hook(hook).remove, marker.close]
+
+    def _after_step(self, marker: gradients.Marker, optimizer: Any, *_: Any) -> None:
+        marker(optimizer)
+        for modes in self._modes.values():
+            modes.note_step()
+
+
+def _parameters(targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: names.parameters_in({name: target}) for name, target in targets.items()}
+
+
+def _may_copy_hparams(target: Any) -> bool:
+    """An object with `check_state_dict` decides for itself which of its settings may change."""
+    has_own_rules = settings.has_settings(target) or hasattr(target, "check_state_dict")
+    is_loader = kinds.is_instance(
+        target, "torch.utils.data", "DataLoader"
+    )  # Its state_dict() starts workers.
+    return not (has_own_rules or is_loader or kinds.is_module(target))

@@ -1,0 +1,85 @@
+"""DDP and `ZeroRedundancyOptimizer` on three ranks, where the order of a sum shows in its rounding."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.state.support import bits, start
+from tests.support.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+STEPS = 6
+SETUPS = {
+    "default": {},
+    "small buckets": {"bucket_cap_mb": 0.004, "gradient_as_bucket_view": True},
+    "static graph": {"static_graph": True},
+    "unused parameters": {"find_unused_parameters": True},
+    "hook": {},
+    "wrapped later": {},
+    "accumulating": {},
+    "zero": {},
+}
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(19, 41), nn.Tanh(), nn.Linear(41, 37), nn.Linear(37, 5))
+
+
+def train(storage, setup, run, stop):
+    model = network()
+    wrapper = None if setup == "wrapped later" else DistributedDataParallel(model, **SETUPS[setup])
+    if setup == "hook":
+        wrapper.register_comm_hook(None, bf16_compress_hook)
+    if setup == "zero":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+    else:
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    state = {
+        "model": wrapper if setup == "default" else model,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+    }
+    torch.manual_seed(torch.distributed.get_rank())
+    with start(storage, f"{setup.replace(' ', '-')}-{run}") as ctx:
+        done = ctx.checkpoint.resume(state)
+        wrapper = wrapper or DistributedDataParallel(model)
+        for step in range(done, stop):
+            accumulates = setup == "accumulating" and step % 2 == 0
+            with wrapper.no_sync() if accumulates else contextlib.nullcontext():
+                wrapper(torch.randn(4, 19)).square().mean().backward()
+            if not accumulates:
+                optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        ctx.checkpoint.save(state, stop)
+    return bits(model), optimizer
+
+
+def inexact_setups(rank, storage):
+    torch.distributed.init_process_group("gloo", f"file://{storage}/group", rank=rank, world_size=3)
+    found = []
+    for setup in SETUPS:
+        for stop in (1, 2, 2, 3):
+            train(storage, setup, "stopped", stop)
+        resumed, optimizer = train(storage, setup, "stopped", STEPS)
+        if resumed != train(storage, setup, "whole", STEPS)[0]:
+            found.append(setup)
+    own = optimizer.optim.state
+    parameters = enumerate(optimizer.param_groups[0]["params"])
+    return found, {place: bits(own[each]) for place, each in parameters if each in own}
+
+
+def test_three_ranks_resume_exactly_and_their_optimizer_shards_load_on_one(tmp_path):
+    results = run_ranks(inexact_setups, 3, tmp_path, timeout=150)
+    assert [found for found, _ in results] == [[], [], []]
+    optimizer = torch.optim.Adam((model := network()).parameters(), lr=0.01)
+    with start(tmp_path, "zero-stopped") as ctx:
+        ctx.checkpoint.resume({"model": model, "optimizer": optimizer}, reshard=["model", "optimizer"])
+    loaded = {place: bits(state) for place, state in optimizer.state_dict()["state"].items()}
+    assert loaded == {place: state for _, own in results for place, state in own.items()}
