@@ -147,6 +147,16 @@ def test_entries_that_start_with_one_container_do_not_overwrite_each_other(tmp_p
     assert (params, best) == ({"w": 1}, {"of": {"w": 3}, "last": {"w": 1}})
 
 
+def test_a_container_stays_at_two_places_only_if_it_was_saved_so(tmp_path):
+    losses = [1]
+    save(tmp_path, {"log": {"all": losses, "train": losses, "best": [2], "last": [2]}})
+    losses, first = [], []
+    log = {"all": losses, "train": losses, "best": first, "last": first}
+    resume(tmp_path, {"log": log})
+    losses.append(3), first.append(4)
+    assert log == {"all": [1, 3], "train": [1, 3], "best": [2, 4], "last": [2]}
+
+
 def test_a_subclass_of_a_container_keeps_its_running_values(tmp_path):
     class Window(collections.deque):
         def __init__(self):

@@ -213,7 +213,7 @@ def decode(node: Any, on_tensor: OnTensor, on_instance: OnInstance = without_cla
     if tag in instances.TAGS:
         if tag != "enum":
             content = _decode_items(node, tag, on_tensor, on_instance, path)
-        fields, static = node.get("fields", node.get("keys", [])), node.get("static", [])
+        fields, static = node.get("fields") or node.get("keys") or [], node.get("static", [])
         return on_instance(Instance(tag, node["module"], node["class"], content, fields, static), path)
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](decode(content, on_tensor, on_instance, path))

@@ -34,7 +34,9 @@ HANDLERS = (
     ),
     Handler(kinds.is_module, modules.restore, modules.value, modules.describe, modules.extra),
     Handler(kinds.is_stateful, StatefulRestore),
-    Handler(plain.accepts, plain.PlainRestore, value=plain.value, extra=plain.attributes),
+    Handler(
+        plain.accepts, plain.PlainRestore, value=plain.value, describe=plain.describe, extra=plain.attributes
+    ),
 )
 
 

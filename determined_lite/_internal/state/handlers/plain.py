@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from determined_lite._internal.state import arrays, instances, jax_arrays, kinds, sparse, tree
 from determined_lite._internal.state.file_format import TensorRecord
@@ -16,6 +16,7 @@ from determined_lite._internal.state.handlers.restore import (
 from determined_lite._internal.state.saved import SavedTensor, TensorLoad
 from determined_lite._internal.state.tree import Path
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _ADVICE = f"{MISMATCH_ADVICE} Inside a dict or list, a tensor whose shape varies can start as None."
 
 
@@ -48,6 +49,23 @@ def attributes(target: Any) -> dict[str, Any]:
         for name, item in getattr(target, "__dict__", {}).items()
         if isinstance(item, kinds_of_number) and not (isinstance(target, dict) and name in target)
     }
+
+
+def describe(target: Any) -> dict[str, Any]:
+    """Record the containers that are at several places, which equal contents alone would not show."""
+    places: dict[int, list[Path]] = {}
+    unvisited: list[tuple[Path, Any]] = [((), target)]
+    while unvisited:
+        path, found = unvisited.pop()
+        if is_container(found):
+            places.setdefault(id(found), []).append(path)
+            if len(places[id(found)]) > 1:
+                continue
+        if not (isinstance(found, list) and _SCALARS.issuperset(map(type, found))):
+            inside = tree.children(found).items()
+            unvisited += [((*path, key), child) for key, child in inside if type(child) not in _SCALARS]
+    shared = [[*map(repr, paths)] for paths in places.values() if len(paths) > 1]
+    return {"shared": shared} if shared else {}
 
 
 class PlainRestore(Restore):
@@ -115,10 +133,18 @@ class PlainRestore(Restore):
             raise self._mismatch((), here, "holds the two apart", "Give each a copy of its own.")
         self.taken.add(id(live))
 
+    def _still_shared(self) -> set[int]:
+        """The ids of live containers whose places also held one and the same container at the save."""
+        groups = [set(group) for group in self.saved.content.get("shared", ())]
+        places: dict[int, set[str]] = {}
+        for path, live, _ in _pairs(self.target, self.saved.preview, ()) if groups else ():
+            places.setdefault(id(live), set()).add(repr(path))
+        return {key for key, paths in places.items() if any(paths <= group for group in groups)} - self.taken
+
     def apply(self) -> None:
         loaded = self._value()
         if is_container(self.target):
-            _fill(self.target, loaded, {id(self.target), *self.taken})
+            _Refill({id(self.target), *self.taken}, self._still_shared()).fill(self.target, loaded)
         if self._attributes:
             self._attributes.apply()
             vars(self.target).update(self._attributes.target)
@@ -166,41 +192,43 @@ def _holds_only_jax_arrays(live: Any) -> bool:
     return bool(inside) and all(kinds.is_jax_array(each) or _holds_only_jax_arrays(each) for each in inside)
 
 
-def _refill(live: Any, value: Any, filled: set[int]) -> Any:
-    """Return `value`, reusing the containers of `live` wherever their types match."""
-    if id(live) in filled or not _is_reused(live, value):
-        return value
-    filled.add(id(live))
-    if type(value) is tuple or instances.tag_of(type(value)) == "namedtuple" or instances.is_frozen(value):
-        items = _refill_children(live, value, filled)
-        return tuple(items.values()) if type(value) is tuple else instances.build(type(value), items)
-    return value if isinstance(live, tuple) else _fill(live, value, filled)
+class _Refill(NamedTuple):
+    filled: set[int]  # the ids of containers that already have their content
+    shared: set[int]  # those of them that stay at several places
 
-
-def _fill(live: Any, value: Any, filled: set[int]) -> Any:
-    items = _refill_children(live, value, filled)
-    if instances.is_dataclass(live):
-        instances.assign(live, items)
+    def fill(self, live: Any, value: Any) -> Any:
+        items = self._children(live, value)
+        if instances.is_dataclass(live):
+            instances.assign(live, items)
+            return live
+        live.clear()
+        if isinstance(live, set):
+            live.update(value)
+        elif isinstance(live, dict):
+            for key, item in items.items():
+                live[key] = item
+            if hasattr(value, "_metadata") and isinstance(live, collections.OrderedDict):
+                vars(live)["_metadata"] = value._metadata
+        else:
+            live.extend(items.values())
         return live
-    live.clear()
-    if isinstance(live, set):
-        live.update(value)
-    elif isinstance(live, dict):
-        for key, item in items.items():
-            live[key] = item
-        if hasattr(value, "_metadata") and isinstance(live, collections.OrderedDict):
-            vars(live)["_metadata"] = value._metadata
-    else:
-        live.extend(items.values())
-    return live
 
+    def _children(self, live: Any, value: Any) -> dict[Any, Any]:
+        old, new = tree.children(live), tree.children(value)
+        return {key: self._reuse(old[key], item) if key in old else item for key, item in new.items()}
 
-def _refill_children(live: Any, value: Any, filled: set[int]) -> dict[Any, Any]:
-    old = tree.children(live)
-    return {
-        key: _refill(old[key], item, filled) if key in old else item
-        for key, item in tree.children(value).items()
-    }
+    def _reuse(self, live: Any, value: Any) -> Any:
+        """Return `value`, reusing the containers of `live` wherever their types match."""
+        if not _is_reused(live, value):
+            return value
+        if type(value) is tuple:
+            return tuple(self._children(live, value).values())
+        if instances.tag_of(type(value)) == "namedtuple" or instances.is_frozen(value):
+            return instances.build(type(value), self._children(live, value))
+        if isinstance(live, tuple) or id(live) in self.filled:
+            return live if id(live) in self.shared else value
+        self.filled.add(id(live))
+        return self.fill(live, value)
 
 
 def _is_placeholder(live: Any, saved: SavedTensor) -> bool:
