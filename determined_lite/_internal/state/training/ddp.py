@@ -119,7 +119,7 @@ def _order(wrapper: Any) -> list[int] | None:
 
 def _replace_reducer(wrapper: Any, order: list[int]) -> None:
     """Do as `DistributedDataParallel.__setstate__` does. DDP has no call that sets its buckets."""
-    parameters, sparse = wrapper._build_parameters_for_reducer()
+    parameters, sparse = wrapper._build_params_for_reducer()
     logged = wrapper._get_ddp_logging_data()
     is_same = len(parameters) == len(order) == logged["num_parameter_tensors"]
     if not _is_rebuilt(wrapper) or not is_same or wrapper._has_rebuilt_buckets:
