@@ -96,6 +96,7 @@ def beaker(
     Each -- begins another command. To pass -- to a command, write '\\--'.
     """
     # Imported here because pydantic would slow `det-lite --help`, which loads every command.
+    from determined_lite._internal.launch.beaker_naming import RunNames
     from determined_lite._internal.launch.beaker_settings import load_settings
     from determined_lite._internal.launch.beaker_tasks import Supervision, plan_tasks
 
@@ -126,16 +127,23 @@ def beaker(
     }
     settings = load_settings(config, options)
     supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace)
-    tasks = plan_tasks(commands, settings, supervision, dry_run=dry_run)
 
     from determined_lite._internal.launch import beaker_submit
 
+    names = RunNames(settings, dry_run=dry_run)
+    try:
+        tasks = plan_tasks(commands, settings, supervision, names)
+        url = None if dry_run else beaker_submit.submit(settings, tasks)
+    except Exception as error:
+        if not isinstance(error, beaker_submit.Unconfirmed):
+            names.withdraw()
+        raise
     if dry_run:
         print(json.dumps(beaker_submit.experiment_spec(settings, tasks, settings.secret), indent=2))
         if optional := beaker_submit.optional_secrets(settings):
             print(f"A launch adds these secrets, if they exist: {', '.join(optional)}", file=sys.stderr)
         return
-    print(f"Experiment: {beaker_submit.submit(settings, tasks)}")
+    print(f"Experiment: {url}")
     for task in tasks:
         print(f"Task {task.name}: run {task.run}")
 

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     max_length: tuple[str | None, int] | None  # unit and length
     automatic_tensorboard: bool
     hooks: tuple[Any, ...]
+    run_argument: str | None = None  # the script's own `run=`, whatever a launcher or DET_LITE_RUN says
 
 
 class Reports(Protocol):

@@ -120,6 +120,12 @@ class RunRegistry(CheckpointRegistry):
         self._roll_back()
         self.retention.start()
 
+    def new(self, kind: Kind, metadata: object) -> PendingCheckpoint:
+        # A stop's last save is never refused. `settle` then keeps it from setting the run back.
+        if kind == "state" and not self._attempt.is_stopping:
+            self.resume_points.check_resumed()
+        return super().new(kind, metadata)
+
     def note_intent(self, pending: PendingCheckpoint) -> None:
         if not self._has_saved:
             self.resume_points.settle()

@@ -9,6 +9,7 @@ log must name it. An attempt first logs the choice of `resume()`, and corrects t
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -24,11 +25,28 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# The pin on a checkpoint that an attempt started over without.
+IGNORED_PIN = re.compile(r"ignored by attempt (\d+)")
+
 
 def candidates(state: RunState, kind: Kind | None = None) -> list[Commit]:
-    """Return the checkpoints, newest first. Damaged ones are included in case somebody repaired them."""
-    commits = reversed(state.checkpoints.values())
-    return [commit for commit in commits if not commit.partial and kind in (None, commit.kind)]
+    """Return the checkpoints, newest first. Damaged ones are included in case somebody repaired them.
+
+    What an attempt saved after it had started over comes last, until it reaches the step that it ignored.
+    """
+    commits = [commit for commit in reversed(state.checkpoints.values()) if not commit.partial]
+    ignored_steps = {
+        (int(found[1]), commit.kind): commit.step
+        for commit in commits
+        for pin in commit.pins
+        if (found := IGNORED_PIN.fullmatch(pin))
+    }
+
+    def is_behind(commit: Commit) -> bool:
+        ignored = ignored_steps.get((commit.attempt, commit.kind))
+        return ignored is not None and commit.step is not None and commit.step < ignored
+
+    return sorted((commit for commit in commits if kind in (None, commit.kind)), key=is_behind)
 
 
 def expected(state: RunState) -> Commit | None:
@@ -199,6 +217,20 @@ class RunResumePoints(ResumePoints):
             if [uuid] == self._latest[:1]:
                 self._set_base(uuid)
 
+    def check_resumed(self) -> None:
+        """Raise if `save()` would follow a checkpoint of `save()` that the script has not restored."""
+        if self._resume_was_called or self._read:
+            return
+        with self._log.lock:
+            earlier = (self._log.state.checkpoints.get(uuid) for uuid in self._latest)
+            ignored = next((c for c in earlier if c and c.kind == "state" and c.usable), None)
+        if ignored:
+            raise errors.Error(
+                f"Run {self._log.name!r} has a checkpoint at step {ignored.step} that this script has not "
+                "restored, so save() would set the run back. Nothing was saved. Call ctx.checkpoint.resume() "
+                'first. To start over, give the run a new name, or no name and resume="never".'
+            )
+
     def settle(self) -> None:
         """Fix the attempt's base at its first save, by which time the script has restored any checkpoint."""
         if self._is_settled:
@@ -208,10 +240,10 @@ class RunResumePoints(ResumePoints):
             self._set_base(restored)
         elif base is not None and not self._read:
             logger.warning(
-                "RUN %r HAS STARTED OVER: the script saves without having restored checkpoint %s "
-                "(step %s). That checkpoint is now pinned, and the earlier metrics are set aside. "
-                "To continue a run, call ctx.checkpoint.resume(), or restore ctx.info.latest_checkpoint. "
-                "get_cluster_info() has it only under `det-lite run`.",
+                "RUN %r HAS STARTED OVER: the script stores a checkpoint without having restored %s "
+                "(step %s). That one is now pinned, and stays the resume point until this attempt reaches "
+                "its step. To continue a run, call ctx.checkpoint.resume(), or restore "
+                "ctx.info.latest_checkpoint. get_cluster_info() has it only under `det-lite run`.",
                 self._log.name,
                 base.uuid,
                 base.step,
@@ -222,9 +254,8 @@ class RunResumePoints(ResumePoints):
 
     def _pin_newest(self) -> None:
         with self._log.lock:
-            newest = {
-                commit.kind: commit.uuid for commit in self._log.state.checkpoints.values() if commit.usable
-            }
+            oldest_first = reversed(candidates(self._log.state))
+            newest = {commit.kind: commit.uuid for commit in oldest_first if commit.usable}
         for uuid in newest.values():
             with contextlib.suppress(errors.CheckpointNotFound, errors.CheckpointCorrupt):
                 self.reader.catalog.pin(uuid, f"ignored by attempt {self._attempt.number}")

@@ -24,6 +24,10 @@ _DEADLINE_SECONDS = 30
 _HOOK_SECRETS = {"beaker": "BEAKER_TOKEN", "slack": "SLACK_WEBHOOK_URL", "comet": "COMET_API_KEY"}
 
 
+class Unconfirmed(errors.Error):
+    """Beaker may have created the experiment."""
+
+
 def optional_secrets(settings: Settings) -> list[str]:
     """The variables that are set from secrets, where the workspace has them."""
     hooks = [hook.partition(":")[0].lower() for hook in settings.hook]
@@ -95,7 +99,7 @@ def submit(settings: Settings, tasks: Sequence[Task]) -> str:
         except BeakerError as error:
             raise errors.Error(f"Beaker refused the experiment: {error}") from None
         except requests.RequestException as error:
-            raise errors.Error(
+            raise Unconfirmed(
                 f"Beaker did not confirm the experiment ({mask_text(str(error))}). It may have been "
                 "created, so look in the workspace before you launch again."
             ) from None

@@ -1,29 +1,22 @@
 """What each task of a Beaker launch runs, where, and under which run name."""
 
-import json
 import logging
 import os
 import pathlib
 import re
 import shlex
 import sys
-import time
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import xxhash
-
-from determined_lite import errors
 from determined_lite._internal.hooks import attached
+from determined_lite._internal.launch.beaker_naming import RunNames
 from determined_lite._internal.launch.beaker_settings import Mount, Settings, reveals_secret
 from determined_lite._internal.launch.job import Job, as_options
 from determined_lite._internal.launch.supervisor.nodes import holds_secret
-from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import launches
 from determined_lite._internal.storage.locate import (
     check_config,
-    open_store,
     parse_location,
     shared_fs_folder,
 )
@@ -56,9 +49,9 @@ class Task(NamedTuple):
 
 
 def plan_tasks(
-    commands: Sequence[Sequence[str]], settings: Settings, supervision: Supervision, *, dry_run: bool
+    commands: Sequence[Sequence[str]], settings: Settings, supervision: Supervision, names: RunNames
 ) -> list[Task]:
-    """Raises `ValueError` for a launch that cannot work. A dry run does not read the storage."""
+    """Raises `ValueError` for a launch that cannot work."""
     if supervision.nproc_per_node is None and settings.nodes > 1:
         supervision = supervision._replace(nproc_per_node=str(settings.gpus or 1))
     _check_commands(commands, settings, supervision)
@@ -77,7 +70,7 @@ def plan_tasks(
         if supervision.run is not None:
             run = supervision.run if len(commands) == 1 else f"{supervision.run}__{index}"
         else:
-            run = _run_name(name, command, settings, None if dry_run else storage)
+            run = names.choose(name, command, storage)
         script = _script(settings, supervision._replace(run=run), mounts, folder)
         tasks.append(Task(name, run, script, command, {**environment, "DET_LITE_RUN": run}))
     return tasks
@@ -163,30 +156,6 @@ def _environment(settings: Settings) -> dict[str, str]:
         variables |= {"PATH": os.environ.get("PATH", ""), **git}
     variables = {name: value for name, value in variables.items() if value and name not in settings.secret}
     return {**variables, **attached.environment(settings.hook), **settings.env}
-
-
-def _run_name(task: str, command: Sequence[str], settings: Settings, storage: str | None) -> str:
-    """The same launch continues its run until that completes, or a file that the command names changes."""
-    launch = launches.launch_identity(command, os.getcwd())
-    facts = [launch.user, command, settings.env, settings.image if settings.pure_docker_mode else launch]
-    facts.append(sorted(map(repr, settings.mounts())))  # With other mounts, it reads other data.
-    prefix = f"{task}-{xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())[:6]}-"
-    if storage is None:
-        return f"{prefix}1"
-    try:
-        store, serial = open_store(storage), 1
-        if settings.pure_docker_mode and store.root_is_missing():
-            raise errors.StorageError(f"{storage} is not on this machine")
-        while True:
-            state = RunLog(store, name := f"{prefix}{serial}").state
-            if not state.attempts or not (state.completed or launches.seems_live(store, name, state)):
-                return name
-            serial += 1
-    except errors.Error as error:
-        logger.warning(
-            "Starting a new run, since earlier ones cannot be seen (%s). To continue one, pass --run.", error
-        )
-        return prefix + time.strftime("%Y%m%d-%H%M%S")
 
 
 def _script(settings: Settings, supervision: Supervision, mounts: Sequence[Mount], folder: str | None) -> str:

@@ -15,7 +15,7 @@ from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import read_history
 from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import heartbeat
+from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.constants import TRAINING
@@ -212,15 +212,19 @@ def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> 
         ```
     """
     store = open_store(checkpoint_storage)
-    runs = []
-    for name in store.list_names(layout.RUNS):
-        if name.startswith("."):
-            continue  # File browsers leave hidden files here.
+
+    def open_log(name: str) -> RunLog | None:
         try:
-            log = RunLog(store, name)
-        except (errors.RecordCorrupt, errors.NewerFormat, ValueError) as error:
+            return RunLog(store, name)
+        except (*lookup.UNREADABLE, ValueError) as error:
             logger.warning("Leaving out run %r: %s", name, error)
-            continue
-        if log.state.attempts and experiment in (None, log.state.about.get("experiment")):
-            runs.append(Run(name, log))
+            return None
+
+    # File browsers leave hidden files here.
+    names = [name for name in store.list_names(layout.RUNS) if not name.startswith(".")]
+    runs = [
+        Run(log.name, log)
+        for log in lookup.for_each(store, open_log, names)
+        if log and log.state.attempts and experiment in (None, log.state.about.get("experiment"))
+    ]
     return sorted(runs, key=lambda run: run._log.state.attempts[0].started)

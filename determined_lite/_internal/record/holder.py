@@ -26,6 +26,11 @@ class Holder(NamedTuple):
     def stored(cls, fields: dict[str, Any]) -> "Holder":
         return cls(*(fields[name] for name in cls._fields))
 
+    @property
+    def process_id(self) -> str:
+        """Text that no other process has, on any machine."""
+        return f"{self.pid_space} {self.pid} {self.process_start}"
+
     def is_running_here(self) -> bool | None:
         """Return whether the process still exists, or None if it ran on another machine or container."""
         if self.pid_space != _pid_space():

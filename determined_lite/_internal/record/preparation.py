@@ -11,6 +11,8 @@ _COMMON_FOLDERS = (
     layout.RUNS,
     layout.EXPERIMENTS,
     layout.MANIFESTS,
+    layout.INDEX,
+    layout.SUBMITTED,
     layout.UNSENT,
     layout.TENSORBOARDS,
     trackers.UNSYNCED,

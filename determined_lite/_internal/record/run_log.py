@@ -11,7 +11,7 @@ from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import entries
-from determined_lite._internal.record.log.append_log import Log
+from determined_lite._internal.record.log.append_log import Entry, Log
 from determined_lite._internal.record.log.entries import Kind, RunEntry
 from determined_lite._internal.record.log.run_state import AttemptEntry, RunState
 from determined_lite._internal.storage.store import ObjectStore
@@ -128,6 +128,16 @@ class RunLog(Log[RunState]):
 
     def _append_if(self, condition: Condition, entry: RunEntry) -> bool:
         return self.append(lambda state: entry if condition(state) else None)
+
+    def _write(self, data: bytes, entry: Entry) -> Entry:
+        # The notice outdates the run's summary in the index. It goes first, so that a crash cannot lose it.
+        if (
+            self.length
+            and "identity" in entry.get("about", {})
+            and (prefix := layout.command_prefix(self.name))
+        ):
+            self.store.put(f"{layout.index(prefix)}/{self.name}.{self.length}", b"")
+        return super()._write(data, entry)
 
 
 class AttemptLog:

@@ -28,9 +28,13 @@ def workload_id() -> str | None:
     return os.environ.get("BEAKER_WORKLOAD_ID") or os.environ.get("BEAKER_EXPERIMENT_ID") or None
 
 
+def in_session() -> bool:
+    return os.environ.get("BEAKER_JOB_KIND", "batch") != "batch"
+
+
 def in_batch_job() -> bool:
     """False in an interactive session, which also has a workload."""
-    return workload_id() is not None and os.environ.get("BEAKER_JOB_KIND", "batch") == "batch"
+    return workload_id() is not None and not in_session()
 
 
 def client_settings() -> ClientSettings:

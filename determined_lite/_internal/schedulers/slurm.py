@@ -66,6 +66,12 @@ def node_name() -> str:
     return os.environ["SLURMD_NODENAME"]
 
 
+def was_submitted_elsewhere() -> bool:
+    """Whether the job is known to have been submitted on another machine than this one."""
+    here = os.uname().nodename
+    return os.environ.get("SLURM_SUBMIT_HOST", here).partition(".")[0] != here.partition(".")[0]
+
+
 def task_rank() -> int:
     return int(os.environ["SLURM_PROCID"])
 

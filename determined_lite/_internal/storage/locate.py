@@ -12,7 +12,7 @@ import appdirs
 
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
-from determined_lite._internal.util import secrets
+from determined_lite._internal.util import hydra_job, secrets
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(/+)(.*)", re.DOTALL)
 _BUCKET_TYPES = {"s3": "s3", "gs": "gcs", "az": "azure"}
@@ -173,7 +173,7 @@ def open_config(config: Mapping[str, Any], container_path: str | os.PathLike[str
     if kind == "shared_fs":
         return FilesystemStore(shared_fs_folder(settings, container_path), settings.get("temp_dir"))
     if kind == "directory":
-        return FilesystemStore(settings["container_path"], settings.get("temp_dir"))
+        return FilesystemStore(hydra_job.lasting_path(settings["container_path"]), settings.get("temp_dir"))
     if kind == "s3":
         from determined_lite._internal.storage.stores.s3 import S3Store
 

@@ -1,6 +1,7 @@
 """The backend that needs no master. The chief claims a run and sends its details to the other ranks."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -11,6 +12,7 @@ from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.backends.standalone import search_trial, supervised
+from determined_lite._internal.backends.standalone.lasting_storage import check_storage_lasts
 from determined_lite._internal.backends.standalone.reports import FollowerReports, Objective, RunReports
 from determined_lite._internal.backends.standalone.search_trial import (
     SearchTrial,
@@ -27,11 +29,10 @@ from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import hparams, hydra
+from determined_lite._internal.record.runs import hparams
 from determined_lite._internal.record.runs.attempt import Attempt
-from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
+from determined_lite._internal.record.runs.claim import Claim, Request, claim_run, is_for_another_call
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.search.trial import TrialLog
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions
@@ -160,8 +161,7 @@ class _ChiefBackend(_StandaloneBackend):
 
     def _begin(self, interruptions: Interruptions, config: LaunchConfig | None) -> _Decision:
         options, trial = self._options, self._trial
-        _warn_if_storage_may_vanish(options, self.store)
-        hydra.warn_if_inside_output(self.store.local_root)
+        check_storage_lasts(options, self.store)
         # Open the search's log first. If another worker now owns the trial, this raises before the claim can
         # evict that worker.
         search = TrialLog(self.store, trial.spec) if trial else None
@@ -200,6 +200,8 @@ class _ChiefBackend(_StandaloneBackend):
             about=self._trial.about if self._trial else {},
             check=functools.partial(attached.check_run, options.hooks),
         )
+        if options.run != options.run_argument and is_for_another_call(self.store, request):
+            request = dataclasses.replace(request, name=options.run_argument)
         if config is None:
             return claim_run(self.store, request)
         claim = supervised.claim(self.store, request, config)
@@ -281,17 +283,6 @@ def _info(decision: _Decision, options: Options, groups: ProcessGroups, points: 
         ),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
-
-
-def _warn_if_storage_may_vanish(options: Options, store: ObjectStore) -> None:
-    job = Holder.current().job
-    if job and options.storage is None and not os.environ.get("DET_LITE_STORAGE"):
-        logger.warning(
-            "No storage is configured, so %s uses %s, which may not outlast the job. "
-            "Set checkpoint_storage= or DET_LITE_STORAGE to a shared folder or a bucket.",
-            job,
-            store.url,
-        )
 
 
 def _announce(line: str) -> None:

@@ -16,11 +16,12 @@ from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, candidates
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import launches
+from determined_lite._internal.record.runs import launches, restarts
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
 from determined_lite._internal.stopping.interruptions import Ending, StopReason
 from determined_lite._internal.storage.locate import location_text, open_store
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util import hydra_job
 from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
 
 logger = logging.getLogger(__name__)
@@ -73,9 +74,11 @@ def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> 
         # Only the script's first core.init() gets the launcher's run.
         if launch_config.read_reports().attempts:
             return claim_run(store, request)
-        if request.name is None and launch_config.known_run is None:
+        name = request.name or _known_run(store, request, launch_config)
+        if name is None and hydra_job.in_multirun():  # The sweep chooses the run of each of its jobs.
+            return claim_run(store, request)
+        if name is None:
             return _claim_for_command(store, request, launch_config)
-        name = request.name or launch_config.known_run
         if launch_config.restarted and name == launch_config.known_run:
             request = _continuing(request)
         return _claim_named(store, dataclasses.replace(request, name=name), launch_config)
@@ -84,10 +87,17 @@ def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> 
         raise
 
 
+def _known_run(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> str | None:
+    """The run that an earlier child of this launch chose, unless the script has moved on to another."""
+    name = launch_config.known_run
+    if name and launch_config.restarted and (log := RunLog(store, name)).state.attempts:
+        return name if restarts.own_run([log], request.hparams, fresh=request.resume == "never") else None
+    return name
+
+
 def _continuing(request: Request) -> Request:
-    """Relax the request, so that a restart continues its run even where a first start would be refused."""
-    allowed = request.allow_changed_hparams or request.name is None
-    return dataclasses.replace(request, resume="auto", allow_changed_hparams=allowed)
+    """A restart continues its run, even where `resume=` would refuse a first start."""
+    return dataclasses.replace(request, resume="auto")
 
 
 def _claim_for_command(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
@@ -98,9 +108,6 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
         chosen = request
         if choice.requeued:
             chosen = _continuing(request)
-            if changed := launches.changed_files(RunLog(store, choice.name).state):
-                message = "The scheduler restarted this job, so run %r continues although %s changed."
-                logger.warning(message, choice.name, ", ".join(changed))
         elif choice.is_new and request.resume != "must":
             # Fail if another launch has just taken this name.
             chosen = dataclasses.replace(request, resume="never")
@@ -109,7 +116,8 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
         except (errors.RunInUse, errors.RunExists):
             taken.add(choice.name)
             continue
-        if choice.is_new and not fresh and (near := launches.near_match(store, launch, choice.name)):
+        restarts.announce_edits(choice.name, choice.changed)
+        if near := choice.near_match:
             cause = "is live" if near in taken else "is unfinished, but its files or hparams differ"
             logger.warning("Starting a new run. Run %r %s. To continue it, pass --run %s.", near, cause, near)
         return claimed
@@ -125,11 +133,9 @@ def _claim_named(store: ObjectStore, request: Request, launch_config: LaunchConf
             f"latest_checkpoint was read before core.init() chose run {request.name!r} in {store.url}, "
             "so the script has to start again. Pass --run and --storage to det-lite to save this step."
         )
-    about: dict[str, Any] = {
-        "launch": launch_config.launch,
-        **({} if state.attempts else {"seed": launch_config.seed}),
-    }
-    return claim_run(store, dataclasses.replace(request, about={**about, **request.about}))
+    about: dict[str, Any] = {} if state.attempts else {"seed": launch_config.seed}
+    launch = launch_config.identity.with_current_digests()  # Files may have changed before a restart.
+    return claim_run(store, dataclasses.replace(request, launch=launch, about={**about, **request.about}))
 
 
 def report_held(launch_config: LaunchConfig, store: ObjectStore, run: str, attempt: int) -> None:

@@ -17,6 +17,8 @@ Entry = dict[str, Any]
 
 # Opening a log costs about this many requests at most.
 SNAPSHOT_EVERY = 32
+# A log that a writer has left is read many times, so it gets a snapshot after fewer entries.
+_SNAPSHOT_ON_LEAVING = 8
 
 # Another writer's entry may take this long to become visible, as it can on NFS.
 _VISIBILITY_SECONDS = 70
@@ -99,10 +101,15 @@ class Log(Generic[State]):
                 stored = self._write(data, entry)
                 self._apply(stored)
                 if stored["nonce"] == entry["nonce"]:
-                    self._save_snapshot_if_due()
+                    self._save_snapshot_after(SNAPSHOT_EVERY)
                     return True
                 self.refresh()
             return False
+
+    def leave(self) -> None:
+        """Make the log quick to open, now that this writer has finished."""
+        with self.lock:
+            self._save_snapshot_after(_SNAPSHOT_ON_LEAVING)
 
     def _key(self, number: int) -> str:
         return f"{self.prefix}/log/{number:010d}.json"
@@ -182,8 +189,8 @@ class Log(Generic[State]):
             raise codec.damaged(self.store, self._key(self.length - 1), cause)
         return bool(last.get("nonce") == nonce)
 
-    def _save_snapshot_if_due(self) -> None:
-        if self.length - self._snapshot_length >= SNAPSHOT_EVERY:
+    def _save_snapshot_after(self, entries: int) -> None:
+        if self.length - self._snapshot_length >= entries:
             snapshot = self._encoder.encode(
                 self.length, {**self.state.to_snapshot(), "nonce": self._last_nonce}, self._newest_format
             )

@@ -37,12 +37,14 @@ _identity = exactly(
         **all_optional(folder=or_none(is_text), call=is_count),
     }
 )
+_sweep = having({"id": is_text, **all_optional(job=or_none(is_count), jobs=or_none(is_count))})
 _about = having(
     all_optional(
         hparams=is_mapping,
         seed=of(int),
         identity=or_none(_identity),
         launch=or_none(_identity),
+        sweep=_sweep,
         experiment=or_none(is_text),
         trial=or_none(is_count),
         imported=is_mapping,
@@ -143,6 +145,18 @@ COMMIT_IN_SNAPSHOT: Shape = {
     "pins": list_of(is_text),
     "damaged": is_flag,
     "partial": is_flag,
+}
+
+RUN_SUMMARY: Shape = {
+    "name": is_text,
+    "length": is_count,
+    "started": is_time,
+    "holder": or_none(is_holder),
+    "completed": is_flag,
+    "may_resume": is_flag,
+    "sweep": or_none(_sweep),
+    "files": or_none(dict_of(is_text)),
+    "hparams": or_none(is_mapping),
 }
 
 MANIFEST: Shape = {

@@ -28,6 +28,10 @@ class Attempt(AttemptLog):
         interval = self.entry.lease / RENEWALS_PER_LEASE
         self._beating = Periodic("Writing the heartbeat", self._beat, interval, rest=min(interval / 4, 1))
 
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self._interruptions.reason)
+
     def start(self) -> None:
         self._beating.start()
 
@@ -46,6 +50,7 @@ class Attempt(AttemptLog):
     def end(self, ending: Ending) -> None:
         self._beating.stop()
         self.record_end(lambda: self._describe(ending))
+        self.log.leave()
 
     def _describe(self, ending: Ending) -> dict[str, Any]:
         # After `det-lite stop`, the supervisor signals a script that never calls should_preempt(). Record

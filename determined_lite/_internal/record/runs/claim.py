@@ -1,12 +1,15 @@
 """Choosing the run that a process belongs to, and beginning a new attempt of it."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
+import itertools
 import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite import errors
@@ -17,9 +20,15 @@ from determined_lite._internal.record.log.entries import Hold
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.preparation import probe_exclusive_writes
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import heartbeat, hydra
+from determined_lite._internal.record.runs import heartbeat, lookup, outputs, restarts, sweeps
 from determined_lite._internal.record.runs.hparams import Changes, describe, differences
-from determined_lite._internal.record.runs.identity import Identity
+from determined_lite._internal.record.runs.identity import (
+    FileDigests,
+    Identity,
+    recorded_files,
+    stored_identity,
+)
+from determined_lite._internal.record.runs.index import CommandRuns, serial
 from determined_lite._internal.storage.store import ObjectStore
 
 logger = logging.getLogger(__name__)
@@ -28,15 +37,18 @@ RESUME_MODES = ("auto", "must", "never", "take_over")
 
 MOST_CHECKPOINTS = 100_000
 
-_NEAR_MATCHES_EXAMINED = 20
+# How many logs are opened for a hint: of this command, and of the script's other commands.
+_NEAR_MATCHES_EXAMINED = 3
 
 _begun_in_this_process: collections.Counter[tuple[str, str]] = collections.Counter()
+_claimed_in_this_process: set[tuple[str, str]] = set()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
     name: str | None
     identity: Identity | None
+    launch: Identity | None = None  # of the command that a launcher was given
     hparams: dict[str, Any]  # in the form that the record stores
     choose_base: Callable[[RunState], str | None]  # the checkpoint that the attempt expects to continue from
     resume: str = "auto"
@@ -53,14 +65,46 @@ class Claim(NamedTuple):
 
 
 def claim_run(store: ObjectStore, request: Request) -> Claim:
-    alike = (store.url, json.dumps(request.hparams, sort_keys=True))
     if request.identity:
-        identity = request.identity._replace(call=_begun_in_this_process[alike])
+        identity = request.identity._replace(call=_begun_in_this_process[_alike(store, request)])
         request = dataclasses.replace(request, identity=identity)
     claimant = _Claimant(store, request)
     claim = claimant.unnamed() if request.name is None else claimant.named(request.name)
-    _begun_in_this_process[alike] += 1
+    _begun_in_this_process[_alike(store, request)] += 1
+    _claimed_in_this_process.add((store.url, claim.name))
+    outputs.on_write(functools.partial(_forget_outputs, store, claim.name))
     return claim
+
+
+def is_for_another_call(store: ObjectStore, request: Request) -> bool:
+    """Whether the name was generated for another call of `core.init()`, as in a loop over folds.
+
+    A launcher or `DET_LITE_RUN` gives its name to every call, but a generated name stands for only one.
+    """
+    name, identity = request.name, request.identity
+    if name is None or identity is None or layout.command_prefix(name) is None:
+        return False
+    if (store.url, name) in _claimed_in_this_process:
+        return True
+    stored = stored_identity(RunLog(store, name).state)
+    if stored is None or not stored._replace(call=identity.call).same_command(identity):
+        return False
+    return stored.call > _begun_in_this_process[_alike(store, request)]
+
+
+def _alike(store: ObjectStore, request: Request) -> tuple[str, str]:
+    return store.url, json.dumps(request.hparams, sort_keys=True)
+
+
+def _forget_outputs(store: ObjectStore, name: str) -> None:
+    """Take the script's outputs out of the run's identity. This can happen after the attempt has ended."""
+
+    def change(about: dict[str, Any]) -> dict[str, Any]:
+        keys = [key for key in ("identity", "launch") if about.get(key)]
+        return {key: Identity(**about[key]).without_outputs()._asdict() for key in keys}
+
+    with contextlib.suppress(errors.Error):  # The next start then names the file, and the run to continue.
+        lookup.open_for_writing(store, name).update_about(change)
 
 
 class _Claimant:
@@ -106,7 +150,10 @@ class _Claimant:
                 f'resume="never", but run {name!r} exists in {self._store.url}, and is never erased. '
                 'Choose another name, or continue it with resume="auto".'
             )
-        if (changes := self._changed_hparams(state)) and not request.allow_changed_hparams:
+        self._check_hparams(name, state)
+
+    def _check_hparams(self, name: str, state: RunState) -> None:
+        if (changes := self._changed_hparams(state)) and not self._request.allow_changed_hparams:
             raise errors.HparamsChanged(
                 f"Run {name!r} was started with other hparams ({describe(changes)}). Restore them, "
                 "choose another name (with warm_start= to begin from one of its checkpoints), or pass "
@@ -117,76 +164,75 @@ class _Claimant:
         request, identity = self._request, self._request.identity
         if identity is None:
             self._refuse_if_must("a notebook, a test or `python -c` has no script to match")
-            return self._begin_new(f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}-", [])
+            return self._begin_new(f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}-1")
 
         script, command, exact = identity.name_prefixes(request.hparams)
-        names = [name for name in self._store.list_names(layout.RUNS) if name.startswith(script)]
-        names.sort(key=_serial, reverse=True)
-        of_command = [name for name in names if name.startswith(command)]
-        if claim := self._continue_restarted(identity, of_command):
-            return claim
-        if request.resume != "never":
-            alike = [name for name in names if name.startswith(exact)]
-            for name, log in self._open_each(alike):
-                if claim := self._continue_if_same(identity, name, log):
-                    return claim
-            if hydra.in_multirun() and (claim := self._reopen_in_sweep(identity, alike, of_command)):
-                return claim
-            hint = self._near_match(identity, sorted(names, key=lambda name: not name.startswith(command)))
-            self._refuse_if_must(f"no unfinished run with a checkpoint matches this command. {hint}")
-            if hint:
-                logger.warning("Starting a new run. %s", hint)
-        return self._begin_new(exact, names)
+        fresh = request.resume == "never"
+        runs = CommandRuns(
+            self._store,
+            command,
+            exclusive=self._exclusive,
+            may_skip=lambda name: fresh or not name.startswith(exact),
+        )
+        if sweep := sweeps.current_job(runs, (self._store.url, command), fresh=fresh):
+            self._request = dataclasses.replace(request, about={**request.about, "sweep": sweep})
+        claim = self._continue_restarted(identity, runs)
+        if not claim and not fresh:
+            claim = self._continue_unfinished(identity, runs) or self._reopen_in_sweep(identity, runs, sweep)
+            if not claim:
+                self._explain_new_run(identity, runs, script, command)
+        runs.save()
+        return claim or self._begin_new(runs.next_name(exact))
 
-    def _continue_restarted(self, identity: Identity, names: list[str]) -> Claim | None:
-        """Continue the run of a job that the scheduler restarted, even if its files were edited meanwhile."""
-        if self._holder.job is None or self._holder.job_start == "0":
+    def _continue_restarted(self, identity: Identity, runs: CommandRuns) -> Claim | None:
+        """Continue the run of a job that the scheduler restarted, even if its code was edited meanwhile."""
+        if self._holder.job_start == "0":
             return None
-        own = [
-            (name, log, stored)
-            for name, log in self._open_each(names)
-            if (stored := _stored_identity(log.state)) and stored.same_command(identity)
-            if self._was_restarted(log.state)
-        ]
-        # One job may make several runs that differ only in hparams; an edit may change them too.
-        matching = [item for item in own if not self._changed_hparams(item[1].state)]
-        edited = [item for item in own if not item[1].state.completed and item[2].changed_files()]
-        for name, log, stored in reversed(matching or edited):
-            changed = stored.changed_files()
-            if claim := self._begin(name, log):
-                if changed:
-                    message = "The scheduler restarted this job, so run %r continues although %s changed."
-                    logger.warning(message, name, ", ".join(changed))
-                return claim
-        return None
 
-    def _continue_if_same(self, identity: Identity, name: str, log: RunLog) -> Claim | None:
+        def is_own(state: RunState) -> bool:
+            stored = stored_identity(state)
+            if stored and self._changed_hparams(state):  # Calls are counted for each set of hparams.
+                stored = stored._replace(call=identity.call)
+            return stored is not None and stored.same_command(identity)
+
+        earlier = [log for log in runs.of_earlier_starts(self._holder) if is_own(log.state)]
+        log = restarts.own_run(earlier, self._request.hparams, fresh=self._request.resume == "never")
+        if log is None:
+            return None
+        self._check_hparams(log.name, log.state)
+        changed = FileDigests().changed(recorded_files(log.state))
+        if claim := self._begin(log.name, log):
+            restarts.announce_edits(log.name, changed)
+        return claim
+
+    def _continue_unfinished(self, identity: Identity, runs: CommandRuns) -> Claim | None:
+        logs = runs.unfinished(self._request.hparams, FileDigests())
+        return next((claim for log in logs if (claim := self._continue_if_same(identity, log))), None)
+
+    def _continue_if_same(self, identity: Identity, log: RunLog) -> Claim | None:
         while not log.state.completed and not self._differences(identity, log.state):
             if self._request.resume == "must" and not log.state.can_resume:
                 break
             if self._is_held(log):
-                logger.warning("Run %r is live in another process, so this one does not continue it.", name)
+                logger.warning(
+                    "Run %r is live in another process, so this one does not continue it.", log.name
+                )
                 break
-            if not log.state.completed and (claim := self._begin(name, log)):
+            if not log.state.completed and (claim := self._begin(log.name, log)):
                 return claim
         return None
 
-    def _reopen_in_sweep(self, identity: Identity, alike: list[str], sweep: list[str]) -> Claim | None:
+    def _reopen_in_sweep(
+        self, identity: Identity, runs: CommandRuns, sweep: dict[str, Any] | None
+    ) -> Claim | None:
         """Reopen a completed job of an unfinished Hydra sweep, so that it is not trained again."""
-        for name, log in self._open_each(alike):
-            state = log.state
-            if not state.completed or not state.can_resume or self._differences(identity, state):
-                continue
-            processes = {Holder.stored(attempt.holder) for attempt in state.attempts}
-            for _, other in self._open_each(sweep):
-                holders = {Holder.stored(attempt.holder) for attempt in other.state.attempts}
-                # Hydra goes on after a failed job, so this process may have just finished the last such one.
-                if holders & processes and (not other.state.completed or self._holder in holders):
-                    return self._begin(name, log)
+        for log in sweeps.completed_runs(runs, sweep) if sweep else ():
+            if log.state.can_resume and not self._differences(identity, log.state):
+                return self._begin(log.name, log)
         return None
 
     def _differences(self, identity: Identity, state: RunState) -> list[str]:
-        stored = _stored_identity(state)
+        stored = stored_identity(state)
         if stored is None:
             return ["it was not started by this script"]
         found = [f"{path} changed" for path in stored.changed_files()]
@@ -198,22 +244,34 @@ class _Claimant:
             found.append(f"hparams differ ({describe(changes)})")
         return found
 
-    def _near_match(self, identity: Identity, names: list[str]) -> str:
-        for name in names[:_NEAR_MATCHES_EXAMINED]:
-            try:
-                state = self._open(name).state
-            except (errors.RecordCorrupt, errors.NewerFormat):
-                continue  # This only looks for a hint, so an unreadable run is skipped.
-            stored = _stored_identity(state)
-            if state.completed or not state.checkpoints or not stored:
-                continue
-            if stored.array_task == identity.array_task and (found := self._differences(identity, state)):
-                allow = " and pass allow_changed_hparams=True" if self._changed_hparams(state) else ""
-                return (
-                    f"Run {name!r} is unfinished, but {', and '.join(found)}. "
-                    f"To continue it, set DET_LITE_RUN={name}{allow}."
-                )
-        return ""
+    def _explain_new_run(self, identity: Identity, runs: CommandRuns, script: str, command: str) -> None:
+        own = [run.name for run in runs.summaries if run.may_resume and not run.completed]
+        others = [
+            name for name in runs.names_in_store if name.startswith(script) and not name.startswith(command)
+        ]
+        others.sort(key=serial, reverse=True)
+        logs = itertools.chain(
+            map(runs.open, own[:_NEAR_MATCHES_EXAMINED]), map(self._open, others[:_NEAR_MATCHES_EXAMINED])
+        )
+        hint = ""
+        with contextlib.suppress(*lookup.UNREADABLE):  # This only looks for a hint.
+            hint = next((hint for log in logs if (hint := self._near_match(identity, log))), "")
+        self._refuse_if_must(f"no unfinished run with a checkpoint matches this command. {hint}")
+        if hint:
+            logger.warning("Starting a new run. %s", hint)
+
+    def _near_match(self, identity: Identity, log: RunLog) -> str:
+        state, stored = log.state, stored_identity(log.state)
+        if state.completed or not state.checkpoints or not stored or stored.array_task != identity.array_task:
+            return ""
+        # Another call of core.init() continues that run by itself.
+        if stored.call != identity.call or not (found := self._differences(identity, state)):
+            return ""
+        allow = " and pass allow_changed_hparams=True" if self._changed_hparams(state) else ""
+        return (
+            f"Run {log.name!r} is unfinished, but {', and '.join(found)}. "
+            f"To continue it, set DET_LITE_RUN={log.name}{allow}."
+        )
 
     def _refuse_if_must(self, cause: str) -> None:
         if self._request.resume == "must":
@@ -222,13 +280,13 @@ class _Claimant:
                 'Name the run with run=, or use resume="auto".'
             )
 
-    def _begin_new(self, prefix: str, names: list[str]) -> Claim:
-        serial = max((_serial(name) for name in names if name.startswith(prefix)), default=0)
+    def _begin_new(self, name: str) -> Claim:
+        """Begin a run of this name or, if another process takes it first, of a later serial number."""
         while True:
-            serial += 1
-            log = self._open(f"{prefix}{serial}")
-            if not log.state.attempts and (claim := self._begin(f"{prefix}{serial}", log)):
+            log = self._open(name)
+            if not log.state.attempts and (claim := self._begin(name, log)):
                 return claim
+            name = f"{name.rpartition('-')[0]}-{serial(name) + 1}"
 
     def _begin(self, name: str, log: RunLog) -> Claim | None:
         """Append the next attempt, unless somebody else does so first."""
@@ -242,14 +300,11 @@ class _Claimant:
             )
         request.check(name, log)
         log.check_complete()
-        identity, stored = request.identity, _stored_identity(log.state)
-        if identity and stored and stored.same_command(identity):
-            identity = identity.with_files(stored.files)
         changes = self._changed_hparams(log.state) if earlier else {}
-        about: dict[str, Any] = {
-            "hparams": request.hparams,
-            "identity": identity and identity._asdict(),
-        }
+        about: dict[str, Any] = {"hparams": request.hparams, "identity": None}
+        for key, identity in (("identity", request.identity), ("launch", request.launch)):
+            if identity:
+                about[key] = identity.continuing(stored_identity(log.state, key)).without_outputs()._asdict()
         if not earlier:
             about["seed"] = int.from_bytes(os.urandom(4), "big") >> 1
 
@@ -263,9 +318,6 @@ class _Claimant:
     def _open(self, name: str) -> RunLog:
         return RunLog(self._store, name, exclusive=self._exclusive)
 
-    def _open_each(self, names: list[str]) -> Iterator[tuple[str, RunLog]]:
-        return ((name, log) for name in names if (log := self._open(name)).state.attempts)
-
     def _is_held(self, log: RunLog) -> bool:
         log.check_complete()  # If the `end` entry were missing, we would watch for a whole lease.
         return self._request.resume != "take_over" and heartbeat.is_held(log, self._holder)
@@ -277,13 +329,3 @@ class _Claimant:
         if state.about.get("imported", {}).get("attempt") == len(state.attempts):
             return {}  # An imported checkpoint's hparams are unknown.
         return differences(state.about["hparams"], self._request.hparams)
-
-
-def _stored_identity(state: RunState) -> Identity | None:
-    fields = state.about.get("identity")
-    return Identity(**fields) if fields else None
-
-
-def _serial(name: str) -> int:
-    tail = name.rpartition("-")[2]
-    return int(tail) if tail.isdecimal() else 0

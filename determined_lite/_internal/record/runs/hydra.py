@@ -1,13 +1,8 @@
-"""Keeping Hydra's timestamps and sweeps from making every start a new run."""
+"""Keeping Hydra's timestamps from making every start a new run."""
 
 import copy
-import logging
-import pathlib
 import re
-import sys
 from typing import Any
-
-logger = logging.getLogger(__name__)
 
 _TIMESTAMP = re.compile(r"\$\{(now:[^${}]*|hydra:(?:runtime\.output_dir|run\.dir|sweep\.dir))\}")
 
@@ -56,32 +51,3 @@ def _note_differences(value: Any, frozen: Any) -> None:
             _note_differences(*pair)
     elif value != frozen and re.search("@(now|hydra)", str(frozen)):
         _stable_forms[str(value)] = str(frozen)
-
-
-def in_multirun() -> bool:
-    return (job := _running_job()) is not None and bool(job.mode.name == "MULTIRUN")
-
-
-def warn_if_inside_output(storage: pathlib.Path | None) -> None:
-    """Warn if storage is in Hydra's timestamped folder, where the next start would not find it."""
-    if storage is None or (job := _running_job()) is None:
-        return
-    from omegaconf import OmegaConf
-
-    named: Any = OmegaConf.to_container(job.sweep if in_multirun() else job.run)
-    output = pathlib.Path(job.runtime.output_dir).resolve()
-    if "${now:" in str(named["dir"]) and storage.resolve().is_relative_to(output):
-        logger.warning(
-            "THE NEXT START WILL NOT RESUME THIS RUN: its storage, %s, lies in Hydra's timestamped folder. "
-            "Give an absolute path outside it.",
-            storage,
-        )
-
-
-def _running_job() -> Any:
-    """Hydra's own part of the config, while it runs a job."""
-    module = sys.modules.get("hydra.core.hydra_config")
-    if module is None or not module.HydraConfig.initialized():
-        return None
-    job = module.HydraConfig.get()
-    return job if job.mode is not None and "output_dir" in job.runtime else None

@@ -1,21 +1,26 @@
 """What makes two starts of a script the same unnamed run."""
 
 import builtins
+import functools
 import json
 import os
 import pathlib
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
 
 from determined_lite import constants
+from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.runs import outputs
 from determined_lite._internal.schedulers import slurm
-from determined_lite._internal.util import secrets
+from determined_lite._internal.util import hydra_job, secrets
 
-_CONFIG_SUFFIXES = (".cfg", ".conf", ".gin", ".ini", ".json", ".jsonnet", ".py", ".toml", ".yaml", ".yml")
+# A file that an argument names with one of these may be a config or an output.
+_DATA_SUFFIXES = (".cfg", ".conf", ".gin", ".ini", ".json", ".jsonnet", ".toml", ".yaml", ".yml")
+_CONFIG_SUFFIXES = (*_DATA_SUFFIXES, ".py")
 # Anything larger is data, and reading it would slow every start.
 _LARGEST_CONFIG = 16 << 20
 
@@ -31,16 +36,34 @@ class Identity(NamedTuple):
 
     @classmethod
     def of_command(cls, script: str, arguments: Sequence[str], modules: Iterable[str] = ()) -> "Identity":
-        words = [part for argument in arguments for part in (argument, argument.rpartition("=")[2])]
-        configs = [word.lstrip("@") for word in words if word.lower().endswith(_CONFIG_SUFFIXES)]
-        is_relative = any(not os.path.isabs(word) and os.path.exists(word) for word in words)
-        array_task = slurm.array_task()
-        masked, folder = secrets.mask_arguments(arguments), os.getcwd() if is_relative else None
-        return cls(_user(), script, masked, array_task, {}, folder).with_files([script, *modules, *configs])
+        here = hydra_job.original_folder()
+        relative = (word for word in _words(arguments) if word and not os.path.isabs(word))
+        folder = here if any(os.path.exists(os.path.join(here, word)) for word in relative) else None
+        identity = cls(_user(), script, secrets.mask_arguments(arguments), slurm.array_task(), {}, folder)
+        return identity.with_files([script, *modules, *_named_files(arguments, _CONFIG_SUFFIXES)])
 
     def with_files(self, paths: Iterable[str]) -> "Identity":
         added = {path: digest for path in paths if path not in self.files and (digest := _digest(path))}
         return self._replace(files={**self.files, **added})
+
+    def with_current_digests(self) -> "Identity":
+        return self._replace(files={path: _digest(path) or digest for path, digest in self.files.items()})
+
+    def without_outputs(self) -> "Identity":
+        """Leave out the files that this process has written."""
+        return self._replace(files={path: d for path, d in self.files.items() if path not in outputs.written})
+
+    def continuing(self, stored: "Identity | None") -> "Identity":
+        """The identity to record for a later attempt of the run that `stored` describes."""
+        if stored is None or not stored.same_command(self):
+            return self
+        # A data file that the run has not recorded is one of its outputs.
+        kept = {
+            path: digest
+            for path, digest in self.files.items()
+            if path in stored.files or not is_data_file(path)
+        }
+        return self._replace(files=kept).with_files(stored.files)
 
     def with_later_imports(self) -> "Identity":
         return self.with_files(_project_modules())
@@ -52,7 +75,9 @@ class Identity(NamedTuple):
         in_pytest = "_pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
         if not script or not os.path.isfile(script) or in_pytest or hasattr(builtins, "__IPYTHON__"):
             return None
-        return cls.of_command(os.path.abspath(script), sys.argv[1:], _project_modules())
+        _watch_for_outputs()
+        script = os.path.abspath(os.path.join(hydra_job.original_folder(), script))
+        return cls.of_command(script, sys.argv[1:], _project_modules())
 
     def same_command(self, other: "Identity") -> bool:
         # A path may be an output, which does not exist yet at the first start.
@@ -60,12 +85,7 @@ class Identity(NamedTuple):
         return same_folder and self._replace(files={}, folder=None) == other._replace(files={}, folder=None)
 
     def changed_files(self) -> list[str]:
-        """Which of a stored identity's files differ now.
-
-        Only these are compared, because what else a process has imported by now can vary. One that
-        is gone was either generated, or removed by a change to another.
-        """
-        return [path for path, digest in self.files.items() if _digest(path) not in (digest, None)]
+        return FileDigests().changed(self.files)
 
     def name_prefixes(self, hparams: dict[str, Any]) -> tuple[str, str, str]:
         """Return the name prefixes for this script, for its arguments too, and for `hparams` too.
@@ -77,6 +97,56 @@ class Identity(NamedTuple):
         script = f"{re.sub(r'[^A-Za-z0-9_-]', '_', stem)[:40]}-{_tag(self.user, self.script)}"
         command = script + _tag(self.arguments, self.array_task)
         return script, command, f"{command}{_tag(hparams)}-"
+
+
+class FileDigests:
+    """Compares recorded digests with the files on disk. Each file is read once."""
+
+    def __init__(self, locate: Callable[[str], str] = str) -> None:
+        """`locate` gives the place on this machine of a recorded path."""
+        self._digest = functools.cache(lambda path: _digest(locate(path)))
+
+    def changed(self, recorded: Mapping[str, str]) -> list[str]:
+        """Which of the recorded files differ now.
+
+        Only these are compared, because what else a process has imported by now can vary. One that
+        is gone was either generated, or removed by a change to another. One that this process has written
+        is an output.
+        """
+        return [
+            path
+            for path, digest in recorded.items()
+            if path not in outputs.written and self._digest(path) not in (digest, None)
+        ]
+
+
+def stored_identity(state: RunState, key: str = "identity") -> Identity | None:
+    """The script's identity or, with the key "launch", that of the command that a launcher was given."""
+    fields = state.about.get(key)
+    return Identity(**fields) if fields else None
+
+
+def recorded_files(state: RunState) -> dict[str, str]:
+    """The files of both identities. The script's digests win, because every attempt renews them."""
+    identities = (stored_identity(state, key) for key in ("launch", "identity"))
+    return {path: digest for identity in identities if identity for path, digest in identity.files.items()}
+
+
+def is_data_file(path: str) -> bool:
+    return path.lower().endswith(_DATA_SUFFIXES)
+
+
+def _words(arguments: Sequence[str]) -> list[str]:
+    return [part for argument in arguments for part in (argument, argument.rpartition("=")[2])]
+
+
+def _named_files(arguments: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
+    return [word.lstrip("@") for word in _words(arguments) if word.lower().endswith(suffixes)]
+
+
+def _watch_for_outputs() -> None:
+    if paths := _named_files(sys.argv[1:], _DATA_SUFFIXES):
+        outputs.watch(paths, hydra_job.original_folder())
 
 
 def _tag(*parts: object) -> str:
@@ -94,6 +164,8 @@ def _user() -> str:
 
 def _digest(path: str) -> str | None:
     try:
+        if not os.path.isabs(path):
+            path = os.path.join(hydra_job.original_folder(), path)
         if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_CONFIG:
             return xxhash.xxh3_64_hexdigest(pathlib.Path(path).read_bytes())
     except OSError:
@@ -121,3 +193,6 @@ def _namespace(module: object) -> dict[str, Any]:
     except AttributeError:
         return {}
     return namespace
+
+
+_watch_for_outputs()  # The script may write one before it calls core.init().
