@@ -45,10 +45,9 @@ class RunNames:
             with _task_umask():
                 return self._choose_in(self._open(storage), prefixes)
         except errors.StorageError as error:
-            message = (
-                "Starting a new run, since earlier ones cannot be seen (%s). To continue one, pass --run."
+            logger.warning(
+                "The task will look for an unfinished run itself, since this machine cannot: %s", error
             )
-            logger.warning(message, error)
             return _unique_name(prefixes[0])
 
     def withdraw(self) -> None:
@@ -121,18 +120,13 @@ class RunNames:
                     )
             return log.name
         if files and (name := runs.left_unfinished()):
-            changed = files.changed(recorded_files(runs.open(name).state))
-            message = "Starting a new run. Run %r %s. To continue it, pass --run %s."
-            logger.warning(
-                message,
-                name,
-                f"is unfinished, but {', '.join(changed)} changed" if changed else "is live",
-                name,
-            )
+            changed = ", ".join(files.changed(recorded_files(runs.open(name).state)))
+            cause = f"is unfinished, but {changed} changed" if changed else "is live"
+            logger.warning("Starting a new run. Run %r %s. To continue it, pass --run %s.", name, cause, name)
         return None
 
     def _new_name(self, store: ObjectStore, prefix: str, runs: CommandRuns) -> str:
-        noted = (note.rpartition(".")[0] for note in store.list_names(f"{layout.SUBMITTED}/{prefix}"))
+        noted = (note.rpartition(".")[0] for note in store.list_names(layout.submitted(prefix)))
         number = max(map(serial, [*runs.names, *noted]), default=0) + 1
         while not self._note(store, f"{prefix}-{number}", "0-1"):
             number += 1
@@ -141,7 +135,7 @@ class RunNames:
     def _note(self, store: ObjectStore, name: str, attempt: str) -> bool:
         """Note that a task is queued for this attempt of the run. False if another launch has done so."""
         share_folders(store)
-        key = f"{layout.SUBMITTED}/{layout.command_prefix(name)}/{name}.{attempt}"
+        key = f"{layout.submitted(name.rpartition('-')[0])}/{name}.{attempt}"
         note = codec.encode({"time": time.time(), "nonce": os.urandom(12).hex()})
         # A request that was retried can find its own note.
         if is_ours := store.create(key, note) or store.get(key) == note:

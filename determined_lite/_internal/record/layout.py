@@ -31,6 +31,15 @@ def command_prefix(name: str) -> str | None:
     return found[1] or found[2] if found else None
 
 
+def is_task_name(name: str) -> bool:
+    """Whether the Beaker launcher generated this name."""
+    return bool((found := _GENERATED_NAME.fullmatch(name)) and found[2])
+
+
+def submitted(prefix: str) -> str:
+    return f"{SUBMITTED}/{prefix}"
+
+
 def index(prefix: str) -> str:
     return f"{INDEX}/{prefix}"
 

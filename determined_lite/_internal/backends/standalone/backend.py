@@ -30,7 +30,7 @@ from determined_lite._internal.hooks import attached
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import hparams
+from determined_lite._internal.record.runs import hparams, launches
 from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run, is_for_another_call
 from determined_lite._internal.record.runs.identity import Identity
@@ -200,8 +200,11 @@ class _ChiefBackend(_StandaloneBackend):
             about=self._trial.about if self._trial else {},
             check=functools.partial(attached.check_run, options.hooks),
         )
-        if options.run != options.run_argument and is_for_another_call(self.store, request):
-            request = dataclasses.replace(request, name=options.run_argument)
+        if options.run and options.run != options.run_argument:  # The name came from outside the script.
+            name = launches.run_of_task(self.store, options.run, request.hparams)
+            request = dataclasses.replace(request, name=name)
+            if is_for_another_call(self.store, request):
+                request = dataclasses.replace(request, name=options.run_argument)
         if config is None:
             return claim_run(self.store, request)
         claim = supervised.claim(self.store, request, config)

@@ -172,10 +172,12 @@ def cluster_info() -> ClusterInfo | None:
 def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
     held = next(iter(launch_config.read_reports().attempts), None)  # The chief may have claimed the run.
     store = open_store(held.storage if held else launch_config.storage or launch_config.known_storage)
-    name = (
-        held.run if held else launch_config.run or launch_config.known_run or os.environ.get("DET_LITE_RUN")
-    )
-    run = name or launches.choose_run(store, launch_config.identity).name
+    if name := held.run if held else launch_config.known_run:
+        run = name
+    elif name := launch_config.run or os.environ.get("DET_LITE_RUN"):
+        run = launches.run_of_task(store, name, None)
+    else:
+        run = launches.choose_run(store, launch_config.identity).name
     log = RunLog(store, run)
     attempt = held.attempt if held else len(log.state.attempts) + 1
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from determined_lite._internal.record import layout
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.run_log import RunLog
@@ -94,6 +95,29 @@ def choose_run(
     if hparams is not None:
         runs.save()
     return choice
+
+
+def run_of_task(store: ObjectStore, name: str, hparams: dict[str, Any] | None) -> str:
+    """The run of a Beaker task that was launched under `name`.
+
+    If the launcher could not look into this storage, the task looks for its command's unfinished run itself.
+    """
+    job, prefix = Holder.current().job, name.rpartition("-")[0]
+    if job is None or not layout.is_task_name(name) or RunLog(store, name).state.attempts:
+        return name
+    if any(note.startswith(f"{name}.") for note in store.list_names(layout.submitted(prefix))):
+        return name
+    runs, files = CommandRuns(store, prefix), FileDigests()
+    own = (run.name for run in runs.summaries if Holder.stored(run.holder or {}).job == job)
+    free = (
+        log.name
+        for log in runs.unfinished(hparams, files)
+        if not seems_live(store, log.name, log.state) and not files.changed(recorded_files(log.state))
+    )
+    chosen = next(own, None) or next(free, name)
+    if hparams is not None:
+        runs.save()
+    return chosen
 
 
 def script_stem(launch: Identity) -> str:
