@@ -51,10 +51,48 @@ def test_a_preempted_task_resumes_and_so_does_the_same_launch(fake, launch, shar
         job.send(signal.SIGTERM)
         assert job.wait() == 75, job.output
     assert submitted()[0] == run
+    assert f"pass --run {run}" in launch("--", "python", "train.py", expect=1).err  # It is queued.
     with start(task, tmp_path, BEAKER_TASK_ID="task", BEAKER_JOB_ID="job-2") as job:
         assert job.wait() == 0 and "resuming at step 7" in job.output, job.output
     assert determined_lite.open_run(run, shared / "runs").state == "completed"
     assert submitted()[0] != run
+
+
+PAUSES = """
+    import os, sys, model
+    from determined_lite import core
+
+    with core.init(checkpoint_storage=os.environ.get("OWN_STORAGE")) as ctx:
+        done = ctx.checkpoint.resume({})
+        ctx.checkpoint.save({}, done + 1)
+        with open("results.json", "w") as file:
+            file.write(str(done))
+        print("began at", done)
+        ctx.preempt.acknowledge_preemption_signal()
+"""
+
+
+@pytest.mark.parametrize("own_storage", [False, True])
+def test_a_launch_continues_through_rewritten_outputs_but_not_edited_modules(
+    fake, launch, tmp_path, own_storage
+):
+    write_script(pathlib.Path("train.py"), PAUSES)
+    variables = {"PYTHONDONTWRITEBYTECODE": 1, **({"OWN_STORAGE": tmp_path / "own"} if own_storage else {})}
+    for number, (width, step) in enumerate([(1, 0), (1, 1), (2, 0)]):
+        pathlib.Path("model.py").write_text(f"WIDTH = {width}")
+        launch("--no-supervise", "--", "python", "train.py", "results.json")
+        with start(
+            fake.submissions[-1]["spec"]["tasks"][0], tmp_path, BEAKER_TASK_ID=number, **variables
+        ) as job:
+            assert job.wait() == 75 and f"began at {step}" in job.output, job.output
+
+
+def test_a_queued_launch_keeps_its_name_and_a_refused_one_does_not(fake, launch):
+    first = launch("--", "python", "train.py").out.split()[-1]
+    fake.refusal = (400, "no such budget")
+    launch("--", "python", "train.py", expect=1)
+    fake.refusal = None
+    assert (first[-2:], launch("--", "python", "train.py").out.split()[-1]) == ("-1", f"{first[:-1]}2")
 
 
 @pytest.mark.parametrize("supervise", ["--supervise", "--no-supervise"])

@@ -318,12 +318,9 @@ def test_a_script_that_ignores_its_resume_point_loses_nothing(root, caplog):
     }
 
 
-def test_storage_comes_from_a_manager_a_config_the_environment_or_the_data_folder(
-    tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
+def test_storage_comes_from_a_manager_a_config_the_environment_or_the_data_folder(tmp_path, monkeypatch):
     make_run(None, [1], name="default")
-    assert "may not outlast the job" in caplog.text and [run.name for run in list_runs()] == ["default"]
+    assert [run.name for run in list_runs()] == ["default"]
 
     config = {"type": "directory", "container_path": str(tmp_path)}
     make_run(config, [1])

@@ -89,14 +89,12 @@ def test_arguments_hparams_user_and_array_task_tell_runs_apart(project):
     assert [project.start(*arguments, **env) for arguments, env in variants] == [(name, 2) for name in names]
 
 
-def test_a_restarted_job_continues_its_run_whatever_was_edited(project):
+def test_a_restarted_job_continues_its_run_through_edits_of_its_code(project):
     name, _ = project.start(SLURM_JOB_ID=7)
     project.edit("model.py")
     assert project.start(SLURM_JOB_ID=7, SLURM_RESTART_COUNT=1, DET_LITE_RESUME="never") == (name, 2)
     assert "continues although" in project.output and "model.py changed" in project.output
-    (project.folder / "config.json").write_text('{"depth": 2}')
     assert project.start(SLURM_JOB_ID=7, SLURM_RESTART_COUNT=2, FINISH=1) == (name, 3)
-    assert "depth: (not set) -> 2" in project.output
     assert project.start(SLURM_JOB_ID=7, SLURM_RESTART_COUNT=3, FINISH=1) == (name, 4)
     assert project.start(SLURM_JOB_ID=8, SLURM_RESTART_COUNT=1)[0] != name
 

@@ -1,10 +1,13 @@
 """The checkpoint that is announced is the one that is resumed, also where a run exports files too."""
 
+import os
+import signal
+
 import pytest
 
 from determined_lite import core, errors, open_run
 from tests.hooks.support import Recorder, patient
-from tests.support.training import make_run, restore, save
+from tests.support.training import make_run, restore, resumed_step, save, saved_steps
 
 
 @pytest.fixture
@@ -52,6 +55,33 @@ def test_must_raises_where_resume_has_only_exports(init, folder_storage):
         ctx.checkpoint.resume({"progress": {}})
     with init(resume="must") as ctx:
         assert restore(ctx) == 4
+
+
+def test_a_save_without_a_resume_is_refused_except_at_a_stop_and_never_sets_the_run_back(
+    init, folder_storage
+):
+    state = {"progress": {}}
+    with init() as ctx:
+        ctx.checkpoint.save(state, 1000)
+    with pytest.raises(errors.Error, match="step 1000 that this script has not restored"), init() as ctx:
+        ctx.checkpoint.save(state, 10)
+    assert saved_steps(folder_storage) == [1000]
+    with init() as ctx:
+        ctx.preempt.should_preempt()
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert ctx.preempt.should_preempt()
+        ctx.checkpoint.save(state, 20)
+    with init() as ctx:
+        assert ctx.checkpoint.resume(state) == 1000
+    assert saved_steps(folder_storage) == [1000, 20]
+
+
+def test_files_of_an_attempt_that_started_over_are_resumed_only_once_they_are_as_far(init, folder_storage):
+    make_run(folder_storage, [900, 1000])
+    for step, resumed in ((10, 1000), (20, 1000), (1100, 1100)):
+        with init() as ctx:
+            save(ctx, step)
+        assert resumed_step(folder_storage) == resumed
 
 
 def test_a_script_that_called_resume_is_not_told_to_call_it(init, folder_storage, caplog):

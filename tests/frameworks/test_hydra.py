@@ -25,6 +25,22 @@ FAILS_ONCE = """
     main()
 """
 
+KILLED_BETWEEN_JOBS = """
+    import os, hydra
+    from determined_lite import core
+
+    @hydra.main(version_base=None)
+    def main(cfg):
+        if os.environ["DIE_AT"] == f"{cfg.a}{cfg.b}":
+            os._exit(9)
+        with core.init(hparams=cfg) as ctx:
+            if not ctx.checkpoint.resume({}):
+                print("training anew", flush=True)
+                ctx.checkpoint.save({}, 1)
+
+    main()
+"""
+
 
 @pytest.mark.xdist_group("frameworks")
 class TestExample:
@@ -61,10 +77,20 @@ class TestExample:
         assert "training anew" not in server.run(tmp_path, *command)
         assert [run.state for run in determined_lite.list_runs(tmp_path / "storage")] == ["completed"] * 3
 
-    def test_storage_in_the_timestamped_folder_is_warned_of(self, server, tmp_path):
-        command, relative = [SCRIPT, "steps=1", "hydra.job.chdir=true"], {"DET_LITE_STORAGE": "runs"}
-        assert "WILL NOT RESUME" in server.run(tmp_path, *command, env=relative)
-        assert "WILL NOT RESUME" not in server.run(tmp_path, *command, "hydra.run.dir=fixed", env=relative)
+    def test_a_sweep_that_stopped_between_jobs_trains_each_job_once(self, server, tmp_path):
+        script = write_script(tmp_path / "sweep.py", KILLED_BETWEEN_JOBS)
+        command = [script, "--multirun", "+a=range(2)", "+b=x,y"]
+        for die_at, code, trained in (("0y", 9, 1), ("1y", 9, 2), ("", 0, 1), ("", 0, 4)):
+            output = server.run(tmp_path, *command, env={"DIE_AT": die_at}, expect=code)
+            assert output.count("training anew") == trained
+
+    def test_storage_stays_out_of_the_timestamped_folder(self, server, tmp_path):
+        command = [SCRIPT, "steps=1", "hydra.job.chdir=true"]
+        server.run(tmp_path, *command, env={"DET_LITE_STORAGE": "storage"})
+        assert only_run(tmp_path).state == "completed"
+        inside = {"DET_LITE_STORAGE": tmp_path / "out/runs"}
+        output = server.run(tmp_path, *command, "hydra.run.dir=${now:out}", env=inside, expect=1)
+        assert "lies in Hydra's timestamped output folder" in output
 
     def test_a_cluster_config_makes_a_job_of_the_other_overrides(self, server, tmp_path):
         cluster = ["cluster=slurm", "cluster.gpus=2", "cluster.dry_run=true"]

@@ -77,6 +77,21 @@ def test_the_same_command_twice_at_once_makes_two_runs(tmp_path):
     assert [states(run) for run in list_runs(tmp_path / "storage")] == [["preempted"]] * 2
 
 
+def test_a_restart_after_a_crash_refuses_edited_hparams(tmp_path):
+    source = """
+        import pathlib
+        from determined_lite import core
+        with core.init(hparams={"edited": pathlib.Path("edit").exists()}) as ctx:
+            ctx.checkpoint.save({}, ctx.checkpoint.resume({}) + 1).wait()
+            pathlib.Path("edit").touch()
+            raise RuntimeError
+    """
+    write_script(tmp_path / "train.py", source)
+    assert "edited: False -> True" in det_lite(tmp_path, "run", *TRAIN, expect=1)
+    (run,) = list_runs(tmp_path / "storage")
+    assert (run.hparams, states(run)) == ({"edited": False}, ["failed"])
+
+
 def test_a_script_may_make_several_runs(tmp_path):
     source = """
         from determined_lite import core

@@ -161,7 +161,7 @@ def a_requeued_job_keeps_its_run_through_an_edit(cluster, folder, _):
     script = write_counter(folder, arguments="hparams={'lr': 1}", done=SECOND_ATTEMPT)
     job = Submitted(cluster, folder, "--", PYTHON, script)
     job.wait_for("listening")
-    write_counter(folder, arguments="hparams={'lr': 2}", done=SECOND_ATTEMPT)
+    write_counter(folder, before="# edited", arguments="hparams={'lr': 1}", done=SECOND_ATTEMPT)
     cluster.call("scontrol", "requeue", job.id)
     assert states(job.finish(restarts=1)) == ["preempted", "completed"]
     assert "continues although" in job.output()

@@ -115,7 +115,7 @@ class RunNames:
             with contextlib.suppress(errors.StorageError):
                 if not self._note(store, log.name, _next_attempt(log)):
                     raise errors.RunInUse(
-                        f"An earlier launch queued a task to continue run {log.name!r}, and it has not begun. "
+                        f"An earlier launch queued a task for run {log.name!r}, and it has not begun. "
                         f"If that task is gone, pass --run {log.name}. To train again, give --run a new name."
                     )
             return log.name
