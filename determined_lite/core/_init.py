@@ -86,11 +86,11 @@ def init(
         raise ValueError("Pass either storage_manager or checkpoint_storage, not both.")
     if keep is not None and not isinstance(keep, Keep):
         raise TypeError(f"keep must be a core.Keep, such as core.Keep(latest=2), not {keep!r}")
-    if run is None:
-        run = os.environ.get("DET_LITE_RUN") or None
+    name = (os.environ.get("DET_LITE_RUN") or None) if run is None else run
     options = Options(
         storage=checkpoint_storage if storage_manager is None else storage_manager,
-        run=None if run is None else check_name(run, "run name"),
+        run=None if name is None else check_name(name, "run name"),
+        run_argument=run,
         hparams=to_dict(hparams),
         allow_changed_hparams=allow_changed_hparams,
         resume=_resume_mode(resume),
