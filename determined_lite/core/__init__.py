@@ -2,7 +2,10 @@
 
 import typing
 
+from determined_lite._internal.record.runs import outputs as _outputs
 from determined_lite._internal.util import lazy as _lazy
+
+_outputs.watch_arguments()  # The script may write an output before it calls init().
 
 if typing.TYPE_CHECKING:
     from determined_lite.core._api import *  # noqa: F403

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from determined_lite import core, errors, open_run
-from tests.hooks.support import Recorder, patient
+from tests.hooks.support import Recorder, with_long_timeout
 from tests.support.training import make_run, restore, resumed_step, save, saved_steps
 
 
@@ -31,7 +31,7 @@ def metric_steps(storage):
 
 
 def test_start_up_and_hooks_announce_the_step_that_resume_returns(init, export, folder_storage, capsys):
-    heard = patient(Recorder())
+    heard = with_long_timeout(Recorder())
     with init(hooks=[heard]) as ctx:
         assert ctx.checkpoint.resume({"progress": {}}) == 2
         assert ctx.info.latest_checkpoint == export

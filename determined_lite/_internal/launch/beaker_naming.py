@@ -17,8 +17,9 @@ from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.preparation import share_folders
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches
-from determined_lite._internal.record.runs.identity import FileDigests, is_data_file, recorded_files
+from determined_lite._internal.record.runs.identity import FileDigests, recorded_files
 from determined_lite._internal.record.runs.index import CommandRuns, serial
+from determined_lite._internal.record.runs.outputs import is_data_file
 from determined_lite._internal.storage.locate import open_store, parse_location
 from determined_lite._internal.storage.store import ObjectStore
 

@@ -18,7 +18,7 @@ Entry = dict[str, Any]
 # Opening a log costs about this many requests at most.
 SNAPSHOT_EVERY = 32
 # A log that a writer has left is read many times, so it gets a snapshot after fewer entries.
-_SNAPSHOT_ON_LEAVING = 8
+_SNAPSHOT_ON_LEAVING = 16
 
 # Another writer's entry may take this long to become visible, as it can on NFS.
 _VISIBILITY_SECONDS = 70

@@ -18,9 +18,6 @@ from determined_lite._internal.record.runs import outputs
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.util import hydra_job, secrets
 
-# A file that an argument names with one of these may be a config or an output.
-_DATA_SUFFIXES = (".cfg", ".conf", ".gin", ".ini", ".json", ".jsonnet", ".toml", ".yaml", ".yml")
-_CONFIG_SUFFIXES = (*_DATA_SUFFIXES, ".py")
 # Anything larger is data, and reading it would slow every start.
 _LARGEST_CONFIG = 16 << 20
 
@@ -37,10 +34,12 @@ class Identity(NamedTuple):
     @classmethod
     def of_command(cls, script: str, arguments: Sequence[str], modules: Iterable[str] = ()) -> "Identity":
         here = hydra_job.original_folder()
-        relative = (word for word in _words(arguments) if word and not os.path.isabs(word))
+        words = outputs.possible_paths(arguments)
+        configs = [word.lstrip("@") for word in words if outputs.is_data_file(word) or word.endswith(".py")]
+        relative = (word for word in words if word and not os.path.isabs(word))
         folder = here if any(os.path.exists(os.path.join(here, word)) for word in relative) else None
         identity = cls(_user(), script, secrets.mask_arguments(arguments), slurm.array_task(), {}, folder)
-        return identity.with_files([script, *modules, *_named_files(arguments, _CONFIG_SUFFIXES)])
+        return identity.with_files([script, *modules, *configs])
 
     def with_files(self, paths: Iterable[str]) -> "Identity":
         added = {path: digest for path in paths if path not in self.files and (digest := _digest(path))}
@@ -61,7 +60,7 @@ class Identity(NamedTuple):
         kept = {
             path: digest
             for path, digest in self.files.items()
-            if path in stored.files or not is_data_file(path)
+            if path in stored.files or not outputs.is_data_file(path)
         }
         return self._replace(files=kept).with_files(stored.files)
 
@@ -75,7 +74,7 @@ class Identity(NamedTuple):
         in_pytest = "_pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
         if not script or not os.path.isfile(script) or in_pytest or hasattr(builtins, "__IPYTHON__"):
             return None
-        _watch_for_outputs()
+        outputs.watch_arguments()
         script = os.path.abspath(os.path.join(hydra_job.original_folder(), script))
         return cls.of_command(script, sys.argv[1:], _project_modules())
 
@@ -132,23 +131,6 @@ def recorded_files(state: RunState) -> dict[str, str]:
     return {path: digest for identity in identities if identity for path, digest in identity.files.items()}
 
 
-def is_data_file(path: str) -> bool:
-    return path.lower().endswith(_DATA_SUFFIXES)
-
-
-def _words(arguments: Sequence[str]) -> list[str]:
-    return [part for argument in arguments for part in (argument, argument.rpartition("=")[2])]
-
-
-def _named_files(arguments: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
-    return [word.lstrip("@") for word in _words(arguments) if word.lower().endswith(suffixes)]
-
-
-def _watch_for_outputs() -> None:
-    if paths := _named_files(sys.argv[1:], _DATA_SUFFIXES):
-        outputs.watch(paths, hydra_job.original_folder())
-
-
 def _tag(*parts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())[:3]
 
@@ -193,6 +175,3 @@ def _namespace(module: object) -> dict[str, Any]:
     except AttributeError:
         return {}
     return namespace
-
-
-_watch_for_outputs()  # The script may write one before it calls core.init().

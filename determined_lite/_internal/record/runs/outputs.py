@@ -7,8 +7,11 @@ only if an argument looks like such a file.
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
+from determined_lite._internal.util import hydra_job
+
+_DATA_SUFFIXES = (".cfg", ".conf", ".gin", ".ini", ".json", ".jsonnet", ".toml", ".yaml", ".yml")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 _watched: dict[str, str] = {}  # each path as it was typed, by its real path
@@ -18,11 +21,21 @@ _listeners: list[tuple[int, Callable[[], None]]] = []  # each with the id of the
 written: set[str] = set()  # as typed
 
 
-def watch(paths: Iterable[str], folder: str) -> None:
-    for path in paths:
+def is_data_file(path: str) -> bool:
+    """Whether this may be a config file or an output."""
+    return path.lower().endswith(_DATA_SUFFIXES)
+
+
+def possible_paths(arguments: Sequence[str]) -> list[str]:
+    """Each argument, and its value if it has the form `--name=value`."""
+    return [part for argument in arguments for part in (argument, argument.rpartition("=")[2])]
+
+
+def watch_arguments() -> None:
+    for path in (word.lstrip("@") for word in possible_paths(sys.argv[1:]) if is_data_file(word)):
         if not _watched:
             sys.addaudithook(_audit)
-        real = os.path.realpath(os.path.join(folder, path))
+        real = os.path.realpath(os.path.join(hydra_job.original_folder(), path))
         _watched[real] = path
         _file_names.update((os.path.basename(path), os.path.basename(real)))
 
