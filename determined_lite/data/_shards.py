@@ -47,7 +47,7 @@ def _name(shard: Any) -> str:
         return json.dumps(sorted((str(key), _name(value)) for key, value in shard.items()))
     if isinstance(shard, list | tuple):
         return json.dumps([_name(part) for part in shard])
-    if dataclasses.is_dataclass(shard) or type(shard).__repr__ is object.__repr__:
+    if dataclasses.is_dataclass(shard) or repr(shard) == object.__repr__(shard):
         fields = getattr(shard, "__dict__", {}).items()
         if plain := {key: value for key, value in fields if isinstance(value, str | int | os.PathLike)}:
             return _name(plain)

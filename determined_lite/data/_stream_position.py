@@ -27,7 +27,9 @@ class StreamPosition(NamedTuple):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "StreamPosition":
-        places = tuple(Place(*numbers, int(taken, 16)) for *numbers, taken in state["places"])
+        places = tuple(
+            Place(shard, offset, used, int(taken, 16)) for shard, offset, used, taken in state["places"]
+        )
         return cls(state["epoch"], places, tuple(state["lanes"]), state["turn"], state["tail"])
 
     def to_state(self) -> dict[str, Any]:

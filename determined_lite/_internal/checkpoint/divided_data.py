@@ -18,9 +18,9 @@ def check(world: Group, call: str, targets: Mapping[str, Any]) -> None:
     }
     gathered = world.allgather(call, own)
     for name in own:
-        of_ranks = [each.get(name) for each in gathered]
+        of_ranks = [each.get(name, {}) for each in gathered]
         # Under model parallelism fewer ranks divide the data, and it is not known here which do.
-        if not all(each and each["world_size"] == world.size for each in of_ranks):
+        if not all(each.get("world_size") == world.size for each in of_ranks):
             continue
         for rank, each in enumerate(of_ranks):
             if differing := [key for key, value in of_ranks[0].items() if each.get(key) != value]:
