@@ -391,10 +391,9 @@ def test_a_full_disk_is_named_and_the_run_goes_on_from_its_last_checkpoint(tmp_p
     assert result.returncode == 0, result.stderr
 
 
-def test_an_exit_inside_the_block_says_that_the_checkpoint_is_discarded(ctx, caplog):
-    with pytest.raises(SystemExit), ctx.checkpoint.store_path():
+def test_an_exit_inside_the_block_says_that_the_checkpoint_is_discarded(ctx):
+    with pytest.raises(RuntimeError, match="discards its checkpoint"), ctx.checkpoint.store_path():
         sys.exit()
-    assert "discards its checkpoint" in caplog.text
 
 
 def test_an_export_before_the_first_save_does_not_end_the_warm_start(root):

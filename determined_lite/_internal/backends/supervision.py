@@ -113,7 +113,7 @@ class ChildReports:
                 self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != attempt[:2]}
             case "ended":
                 self.ending = report
-                if self.attempts and report["orderly"] and report["outcome"] != "completed":
+                if self.attempts and report["outcome"] in ("preempted", "cancelled"):
                     self.stopped[self.attempts[-1]] = report
             case "secrets":
                 self.secrets.update(report["values"])

@@ -27,6 +27,8 @@ from determined_lite.constants import RECORD_ROOT
 
 logger = logging.getLogger(__name__)
 
+_DISCARDED = "sys.exit() inside a store_path block discards its checkpoint. Exit after the block."
+
 WriteStep = Callable[[], list[FileEntry]]
 
 
@@ -128,7 +130,9 @@ class FileWriter:
                 self._groups.abort(error)
             staging.discard(folder)
             if type(error) is SystemExit:
-                logger.warning("sys.exit() inside a store_path block discards its checkpoint. Exit after it.")
+                if not (error.code or self._interruptions.reason):  # The run would count as completed.
+                    raise RuntimeError(_DISCARDED) from error
+                logger.warning(_DISCARDED)
             if earlier and isinstance(error, FileNotFoundError):  # The rank that failed removed the folder.
                 raise errors.RankFailed(str(earlier)) from error
             if type(error) is OSError and error.errno in (errno.ENOSPC, errno.EDQUOT):

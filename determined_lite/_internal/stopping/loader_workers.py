@@ -72,12 +72,14 @@ def stop_signals_blocked(start_method: str) -> Iterator[None]:
         # The server would pass the blocked signals on to every later process.
         yield
         return
-    if start_method == "spawn":
-        from multiprocessing import resource_tracker
-
-        resource_tracker.ensure_running()  # Start it now, because starting it unblocks the signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
+        if start_method == "spawn":
+            from multiprocessing import resource_tracker
+
+            # It keeps SIGHUP blocked, and so outlives a terminal. Starting it unblocks some signals here.
+            resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
