@@ -75,7 +75,15 @@ class Context:
         note_secrets()
         if distributed.rank == 0:
             self._begin_as_chief(options, hparams)
-        self.train = TrainContext(backend.reports, backend.events, distributed.rank, self._check, self._hooks)
+        self.train = TrainContext(
+            backend.reports,
+            backend.events,
+            distributed.rank,
+            self._check,
+            self._hooks,
+            groups,
+            bool(self.info.master_url),
+        )
         self.checkpoint: CheckpointContext = checkpoint_type(
             backend, groups, interruptions, self._check_open, self.preempt._note_save
         )
@@ -218,6 +226,10 @@ class Context:
         attempt(backend.flush)
         if not failures and self._is_clean_exit(error):
             attempt(self._wait_for_other_ranks)
+        if collector := self.train._collector:
+            attempt(lambda: collector.close(is_complete=not failures and self._is_clean_exit(error)))
+            if collector.has_reported:
+                attempt(backend.flush)
         if isinstance(error, errors.InvalidHP):
             attempt(lambda: self.train.report_early_exit(EarlyExitReason.INVALID_HP))
         ending = self._ending(failures[0] if failures and not _is_failure(error) else error)

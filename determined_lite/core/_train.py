@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from determined_lite._internal.backends.base import Reports
+from determined_lite._internal.backends.rank_reports import Collector, Offers
 from determined_lite._internal.hooks.dispatch import Dispatch
+from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.secrets import mask_report, mask_text
@@ -29,7 +31,9 @@ class EarlyExitReason(enum.Enum):
 
 
 class TrainContext:
-    """Reports how training goes. No call here waits for other ranks, and only the chief's reports are kept.
+    """Reports how training goes. No call here is a collective.
+
+    With several ranks, each metric is kept from the lowest rank that reports it.
 
     A metric may be a Python or NumPy number, a tensor, a string, or a list or dict of those. It is
     copied during the call, and stored in the background.
@@ -42,12 +46,19 @@ class TrainContext:
         rank: int,
         check: Callable[[], None],
         hooks: Dispatch | None = None,
+        groups: ProcessGroups | None = None,
+        has_master: bool = False,
     ) -> None:
         self._reports = reports
         self._events = events
         self._is_chief = rank == 0
         self._check = check
         self._hooks = hooks
+        self._has_master = has_master
+        self._offers = Offers(groups) if groups and rank else None
+        self._collector: Collector | None = None
+        if groups and groups.world.size > 1 and self._is_chief:
+            self._collector = Collector(groups, self._store, reports.best_validation)
 
     def report_training_metrics(
         self,
@@ -106,6 +117,14 @@ class TrainContext:
     ) -> None:
         row = MetricRow(group, step_count(step), time.time(), mask_report(metrics), mask_report(batches))
         self._check()
+        if self._collector:
+            self._collector.note_own(row)
+        # A master takes the other groups from every rank.
+        if self._offers and (group in (TRAINING, VALIDATION) or not self._has_master):
+            self._offers.offer(row)
+        self._store(row)
+
+    def _store(self, row: MetricRow) -> None:
         if self._is_chief:
             self._events.report(row)
         self._reports.report(row)
@@ -168,8 +187,13 @@ class TrainContext:
         """The best value so far of the metric that ranks the run, or None if there is none yet.
 
         That metric is the searcher's or `Keep.metric`; failing those, the only validation metric
-        with "loss" in its name, else what `report_completed()` was given.
+        with "loss" in its name, else what `report_completed()` was given. Ranks that have
+        made a collective call since the last report get the same answer.
         """
+        if self._collector:
+            return self._collector.best_validation()
+        if self._offers and not self._has_master:
+            return self._offers.best_validation(self._reports.best_validation)
         return self._reports.best_validation()
 
     def get_tensorboard_path(self) -> pathlib.Path:

@@ -93,6 +93,10 @@ class Collector:
         groups.on_message(self._take_offer, _ROWS)
         groups.on_message(self._take_question, _BEST)
 
+    @property
+    def has_reported(self) -> bool:
+        return bool(self._accepted)
+
     def note_own(self, row: MetricRow) -> None:
         self._own[row.group].update(row.metrics)
 

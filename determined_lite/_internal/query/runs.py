@@ -135,24 +135,23 @@ class Run:
     def metrics(self, group: str = TRAINING, *, all_attempts: bool = False) -> list[dict[str, Any]]:
         """One dict for each step, in order, with `steps_completed` and any `batch_metrics`.
 
+        If the steps start again within an attempt, the new rows follow the earlier ones.
         With `all_attempts`, one for each report ever made, with `attempt` and `abandoned` too.
         """
         history = read_history(self._log.store, self.name, self._attempt_entries(), abandoned=all_attempts)
-        reports = []
+        reports, attempts = [], []
         for attempt, abandoned, row in history:
             if row.group == group:
                 report = {**row.metrics, "steps_completed": row.steps_completed}
                 if row.batch_metrics is not None:
                     report["batch_metrics"] = row.batch_metrics
+                attempts.append(attempt)
                 reports.append(
                     {**report, "attempt": attempt, "abandoned": abandoned} if all_attempts else report
                 )
         if all_attempts:
             return reports
-        by_step: dict[int, dict[str, Any]] = {}
-        for report in reports:
-            by_step.setdefault(report["steps_completed"], report).update(report)
-        return [by_step[step] for step in sorted(by_step)]
+        return _merged_by_step(reports, attempts)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first, without deleted ones."""
@@ -172,6 +171,20 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self.name!r})"
+
+
+def _merged_by_step(reports: list[dict[str, Any]], attempts: list[int]) -> list[dict[str, Any]]:
+    """If an attempt's steps begin again, as with a count for each epoch, the new rows follow the old."""
+    passes: list[dict[int, dict[str, Any]]] = [{}]
+    previous = (0, 0)
+    for report, attempt in zip(reports, attempts, strict=True):
+        step = report["steps_completed"]
+        went_back = previous[0] == attempt and step < previous[1]
+        if went_back and (report.keys() & passes[-1].get(step, {}).keys()) - {"steps_completed"}:
+            passes.append({})
+        passes[-1].setdefault(step, report).update(report)
+        previous = attempt, step
+    return [by_step[step] for by_step in passes for step in sorted(by_step)]
 
 
 def _moment(seconds: float) -> datetime.datetime:

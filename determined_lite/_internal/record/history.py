@@ -44,6 +44,14 @@ def widen(ranges: Ranges, row: MetricRow) -> None:
                 ranges[name] = (min(least, value), max(greatest, value))
 
 
+def merged(first: Ranges, second: Ranges) -> Ranges:
+    both = {**first, **second}
+    for name in first.keys() & second.keys():
+        values = (*first[name], *second[name])
+        both[name] = (min(values), max(values))
+    return both
+
+
 def _folder(run: str, attempt: int) -> str:
     return f"{layout.attempt(run, attempt)}/metrics"
 
@@ -160,9 +168,7 @@ def validation_ranges(store: ObjectStore, run: str, line: dict[int, Point | None
         chunks = _chunks(store, run, number)
         first = max(sum(point is None or chunk.start <= point.position for chunk in chunks) - 1, 0)
         before = _ranges_before(store, chunks[first]) if first else {}
-        for name, extremes in (before or {}).items():
-            for value in extremes:
-                widen(ranges, MetricRow(VALIDATION, 0, 0, {name: value}, None))
+        ranges = merged(ranges, before or {})
         for chunk in chunks[0 if before is None else first :]:
             for position, row in enumerate(_read_chunk(store, chunk), chunk.start):
                 if point is None or survives(position, row, point):
@@ -222,7 +228,12 @@ def _ranges_before(store: ObjectStore, chunk: _Chunk) -> Ranges | None:
     """None if the chunk was written without them."""
     before = (codec.read(store, chunk.key) or {}).get("before")
     with codec.interpreting(store, chunk.key):
-        return before and {name: (least, greatest) for name, (least, greatest) in before.items()}
+        if before is None:
+            return None
+        ranges = {name: (least, greatest) for name, (least, greatest) in before.items()}
+        if not all(map(is_number, itertools.chain(*ranges.values()))):
+            raise ValueError("its ranges are not numbers")
+        return ranges
 
 
 def _read_chunk(store: ObjectStore, chunk: _Chunk) -> list[MetricRow]:

@@ -20,6 +20,7 @@ from determined_lite._internal.tensorboard.metric_writers import by_step, tag_fo
 from determined_lite._internal.tensorboard.paths import get_rank_aware_path
 from determined_lite._internal.tensorboard.sequence import EventSequence, attempt_of
 from determined_lite._internal.util import background, secrets
+from determined_lite._internal.util.backlog import Backlog
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class EventSession:
         self._pid = os.getpid()
         self._thread = background.Periodic("Syncing TensorBoard files", self._tick, _TICK, rest=0.1)
         self._inbox: collections.deque[MetricRow | _ResumePoint] = collections.deque()
+        self._backlog = Backlog(self._thread.wake)
         self._sync_requested = False
         self._ended = False
         self._folder: pathlib.Path | None = None
@@ -105,6 +107,7 @@ class EventSession:
     def report(self, row: MetricRow) -> None:
         if self._automatic:
             self._inbox.append(row)
+            self._backlog.pace(len(self._inbox))
 
     def sync(self) -> None:
         """Store everything that was reported or written so far."""

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +17,8 @@ from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import UNKNOWN_STEP, EventSession
 from determined_lite._internal.util.background import Periodic
+from determined_lite._internal.util.backlog import Backlog
 from determined_lite._internal.util.retry import NO_DELAY, retry
-from determined_lite._internal.util.values import is_number
 from determined_lite.constants import TRAINING, VALIDATION
 
 logger = logging.getLogger(__name__)
@@ -39,40 +38,24 @@ _ALERT_LEVELS = {
 }
 
 
-class BestValues:
-    """The least and the greatest value of each validation metric."""
-
-    def __init__(self) -> None:
-        self._ranges: dict[str, tuple[float, float]] = {}
-
-    def add(self, metrics: dict[str, Any]) -> None:
-        for name, value in metrics.items():
-            if is_number(value) and not math.isnan(value):
-                least, greatest = self._ranges.get(name, (value, value))
-                self._ranges[name] = (min(least, value), max(greatest, value))
-
-    def best(self, objective: Objective) -> float | None:
-        metric, smaller_is_better = objective
-        if metric is None:
-            losses = [name for name in self._ranges if "loss" in name.lower()]
-            metric = losses[0] if len(losses) == 1 else None
-        return float(self._ranges[metric][not smaller_is_better]) if metric in self._ranges else None
+def _best_of(ranges: history.Ranges, objective: Objective) -> float | None:
+    metric, smaller_is_better = objective
+    if metric is None:
+        losses = [name for name in ranges if "loss" in name.lower()]
+        metric = losses[0] if len(losses) == 1 else None
+    return float(ranges[metric][not smaller_is_better]) if metric in ranges else None
 
 
 class FollowerReports:
-    """Serves the ranks other than the chief. They can read the run, but their reports are dropped."""
+    """Serves the ranks other than the chief. They only read the run."""
 
     def __init__(self, store: ObjectStore, run: str, objective: Objective) -> None:
         self._store = store
         self._run = run
         self._objective = objective
-        # These groups get no warning, because scripts commonly report them on every rank.
-        self._groups_dropped = {TRAINING, VALIDATION}
 
     def report(self, row: MetricRow) -> None:
-        if row.group not in self._groups_dropped:
-            self._groups_dropped.add(row.group)
-            logger.warning("Only rank 0's metrics are kept. Gather those of group %r to it.", row.group)
+        """The chief stores what it accepts of this rank's offers."""
 
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
         """Only the chief's machine is profiled."""
@@ -96,15 +79,8 @@ class FollowerReports:
         return RunLog(self._store, self._run).state.metadata
 
     def best_validation(self) -> float | None:
-        return self._stored_values().best(self._objective)
-
-    def _stored_values(self) -> BestValues:
-        values = BestValues()
-        attempts = RunLog(self._store, self._run).state.attempts
-        for _, _, row in history.read_history(self._store, self._run, attempts):
-            if row.group == VALIDATION:
-                values.add(row.metrics)
-        return values
+        line = history.lineage(RunLog(self._store, self._run).state.attempts)
+        return _best_of(history.validation_ranges(self._store, self._run, line), self._objective)
 
     def alert(self, title: str | None, description: str | None, level: str) -> None:
         logger.log(
@@ -123,10 +99,12 @@ class RunReports(FollowerReports, RunMetrics):
         self.on_validation: Callable[[MetricRow], None] = lambda row: None
         self._attempt = attempt
         self._events = events
-        self._best: BestValues | None = None
+        self._ranges: history.Ranges = {}  # of this attempt
+        self._earlier_ranges: history.Ranges | None = None
         self._searcher_metric: float | None = None
         self._resume_watch = ResumeWatch(attempt.store, attempt.run)
         self._flushing = Periodic("Storing metrics", self._flush, _FLUSH_SECONDS, rest=0.2)
+        self._backlog = Backlog(self._flushing.wake)
 
     @property
     def position(self) -> int:
@@ -156,13 +134,13 @@ class RunReports(FollowerReports, RunMetrics):
         elif row.group == VALIDATION:
             self._attempt.summary[VALIDATION] = row.metrics
             self.on_validation(row)
-            if self._best is not None:
-                self._best.add(row.metrics)
+            history.widen(self._ranges, row)
         if row.steps_completed <= self._saved_step:
             self._flushing.wake()
             self._events.sync_soon()
         elif waiting >= _FLUSH_ROWS:
             self._flushing.wake()
+        self._backlog.pace(waiting)
 
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
         base, now = self._attempt.entry.base, time.time()
@@ -200,14 +178,15 @@ class RunReports(FollowerReports, RunMetrics):
         self._searcher_metric = self._attempt.summary["searcher_metric"] = metric
 
     def best_validation(self) -> float | None:
-        if (values := self._best) is None:
-            self.history.flush()
-            values = self._best = self._stored_values()
-        best = values.best(self._objective)
+        if (earlier := self._earlier_ranges) is None:
+            line = history.lineage(self._attempt.log.state.attempts[: self._attempt.number])
+            del line[self._attempt.number]
+            earlier = self._earlier_ranges = history.validation_ranges(self._store, self._run, line)
+        best = _best_of(history.merged(earlier, self._ranges), self._objective)
         return self._searcher_metric if best is None else best
 
     def continue_from(self, base: Point | None) -> list[MetricRow]:
-        self._best = None
+        self._earlier_ranges = None
         if self.last_step is not None:
             # Training has already reported a step, and a TensorBoard restart marker now would hide it.
             return []

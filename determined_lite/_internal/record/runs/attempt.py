@@ -12,9 +12,14 @@ from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
-from determined_lite.constants import TRAINING
+from determined_lite.constants import TRAINING, VALIDATION
 
 _LONGEST_REASON = 2000
+_LONGEST_METRIC = 200
+
+
+def _is_short(value: object) -> bool:
+    return len(value) <= _LONGEST_METRIC if isinstance(value, str) else not isinstance(value, list | dict)
 
 
 class Attempt(AttemptLog):
@@ -60,16 +65,23 @@ class Attempt(AttemptLog):
         early_exit = self.summary.get("early_exit")
         reason = ending.reason or (early_exit and f"early exit: {early_exit}")
         return {
-            **self.summary,
+            **self._short_summary(),
             "outcome": ending.outcome,
             "reason": reason and secrets.mask_text(reason)[:_LONGEST_REASON],
             "trained": TRAINING in self.summary,
         }
 
+    def _short_summary(self) -> dict[str, Any]:
+        """Every start reads each attempt's summary, so arrays and long texts stay in the history only."""
+        summary = dict(self.summary)
+        for group in summary.keys() & {TRAINING, VALIDATION}:
+            summary[group] = {name: value for name, value in summary[group].items() if _is_short(value)}
+        return summary
+
     def _beat(self) -> None:
         if isinstance(self._interruptions.error, errors.Superseded):
             return
-        heartbeat.write_heartbeat(self.store, self.run, self.number, dict(self.summary))
+        heartbeat.write_heartbeat(self.store, self.run, self.number, self._short_summary())
         # A slow append on another thread must not delay the next beat.
         if self.log.lock.acquire(blocking=False):
             try:
