@@ -60,6 +60,7 @@ nav:
       - guides/searches.md
       - guides/frameworks.md
       - guides/hooks.md
+      - guides/secrets.md
       - guides/cleaning-up.md
       - guides/testing.md
       - guides/troubleshooting.md
