@@ -33,6 +33,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     summary, attempts, state = overview(name, log), timeline(name, log), log.state
     provenances = lookup.for_each(store, lambda attempt: _provenance(store, name, attempt.number), attempts)
     checks = lookup.for_each(store, lambda attempt: _resume_check(store, name, state, attempt), attempts)
+    hparams = secrets.mask(state.about["hparams"])  # The first release masked less.
     if as_json:
         described = [
             {
@@ -50,7 +51,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
             {
                 **_runs.described(summary),
                 "storage": store.url,
-                "hparams": state.about["hparams"],
+                "hparams": hparams,
                 "metadata": secrets.mask_report(state.metadata),
                 "links": state.about.get("links", {}),
                 "steps_redone": sum(attempt.steps_redone for attempt in attempts),
@@ -61,7 +62,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
         return
     links = state.about.get("links", {})
     lines = _text.table((), _present(_headline(store, summary, state, attempts)))
-    lines += _section("Hparams", list(_flattened(state.about["hparams"])))
+    lines += _section("Hparams", list(_flattened(hparams)))
     lines += _section("Metadata", list(_flattened(secrets.mask_report(state.metadata))))
     lines += _section("Links", [(title, link["url"] or link["id"]) for title, link in links.items()])
     if known := [

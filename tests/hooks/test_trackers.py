@@ -2,6 +2,7 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -102,10 +103,13 @@ def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_p
 
 def test_comet_continues_online_what_began_offline(init, comet, storage, tmp_path):
     elsewhere = tmp_path / "scratch"
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", "https://me:made-up@git.invalid/lm"], check=True)
     first = hooks.Comet("p", "team", mode="offline", dir=elsewhere)
     crash_and_resume(init, first, hooks.Comet(mode="online"))
     assert len(list(elsewhere.rglob("*.zip"))) == 1
     assert comet.values("loss") == BOTH_ATTEMPTS[6:]
+    assert "made-up" not in repr(comet.requests)
 
     assert states(sync()) == [(1, "uploaded")]
     assert sync() == []

@@ -34,6 +34,7 @@ class Client:
             log_graph=False,
             parse_args=False,
             auto_output_logging=False,  # type: ignore[arg-type]
+            log_git_metadata=False,  # It would send the remote's URL with any token in it.
             log_git_patch=False,
             display_summary_level=0,
         )

@@ -17,6 +17,7 @@ from determined_lite._internal.launch.supervisor.exit_status import STOPPED_BY_S
 from determined_lite._internal.launch.supervisor.torchrun import ONE_MACHINE
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.stop_file import write_stop_file
+from determined_lite._internal.util import secrets
 from determined_lite._internal.util.redaction import secrets_given
 
 
@@ -38,6 +39,7 @@ class Child:
         self._tree = tree
         if job.trial is not None:
             launch_config.write_trial(job.trial)
+            secrets.remember(secrets.found_in(job.trial))  # The script can print them before core.init().
         environment = {
             "PYTHONUNBUFFERED": "1",
             **os.environ,
