@@ -1,11 +1,12 @@
-"""DDP and `ZeroRedundancyOptimizer` on three ranks, where the order of a sum shows in its rounding."""
+"""DDP, FSDP2 and `ZeroRedundancyOptimizer` on three ranks, where the order of a sum shows in its rounding."""
 
 import contextlib
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -36,7 +37,7 @@ def train(storage, setup, run, stop):
     model = network()
     wrapper = None if setup == "wrapped later" else DistributedDataParallel(model, **SETUPS[setup])
     if setup == "hook":
-        wrapper.register_comm_hook(None, bf16_compress_hook)
+        wrapper.register_comm_hook(None, fp16_compress_hook)
     if setup == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
     else:
@@ -61,15 +62,36 @@ def train(storage, setup, run, stop):
     return bits(model), optimizer
 
 
+def train_sharded(storage, run, stop):
+    """Of each three batches, the second is accumulated in the shards and the first is not reduced at all."""
+    model = network()
+    fully_shard(model[0]), fully_shard(model)
+    state = {"model": model, "optimizer": (optimizer := torch.optim.Adam(model.parameters(), lr=0.01))}
+    torch.manual_seed(torch.distributed.get_rank())
+    with start(storage, f"fsdp-{run}") as ctx:
+        for step in range(ctx.checkpoint.resume(state), stop):
+            model.set_requires_gradient_sync(step % 3 > 0)
+            model(torch.randn(4, 19)).square().mean().backward()
+            if step % 3 == 2:
+                optimizer.step(), optimizer.zero_grad()
+        ctx.checkpoint.save(state, stop)
+    return bits(model)
+
+
 def inexact_setups(rank, storage):
     torch.distributed.init_process_group("gloo", f"file://{storage}/group", rank=rank, world_size=3)
     found = []
     for setup in SETUPS:
         for stop in (1, 2, 2, 3):
             train(storage, setup, "stopped", stop)
+        train(storage, setup, "once", 1)
         resumed, optimizer = train(storage, setup, "stopped", STEPS)
-        if resumed != train(storage, setup, "whole", STEPS)[0]:
+        if not resumed == train(storage, setup, "once", STEPS)[0] == train(storage, setup, "whole", STEPS)[0]:
             found.append(setup)
+    for stop in (1, 2, 3):
+        train_sharded(storage, "stopped", stop)
+    if train_sharded(storage, "stopped", STEPS) != train_sharded(storage, "whole", STEPS):
+        found.append("fsdp")
     own = optimizer.optim.state
     parameters = enumerate(optimizer.param_groups[0]["params"])
     return found, {place: bits(own[each]) for place, each in parameters if each in own}

@@ -166,7 +166,7 @@ def test_what_does_not_fit_is_named_before_anything_changes(tmp_path):
         del state["optimizer"]
         with pytest.raises(errors.StateMismatch, match="also holds 'optimizer'"):
             ctx.checkpoint.resume(state)
-        with pytest.raises(errors.StateMismatch, match="meta"):
+        with pytest.raises(TypeError, match="meta"):
             ctx.checkpoint.resume(build() | {"model": nn.Sequential(nn.Linear(2, 3, device="meta"))})
         assert ctx.checkpoint.resume(state | {"optimizer": None}) == 1
 

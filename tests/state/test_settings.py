@@ -171,6 +171,26 @@ def test_a_scheduler_gives_its_rate_to_an_optimizer_that_is_not_saved(tmp_path):
     assert rates(3) == rates(3)
 
 
+def test_an_object_that_saves_its_own_optimizer_follows_a_change_too(tmp_path):
+    class Learner:
+        def __init__(self, **settings):
+            _, self.optimizer, self.scheduler = build("exponential", **settings).values()
+
+        def state_dict(self):
+            return {name: each.state_dict() for name, each in vars(self).items()}
+
+        def load_state_dict(self, state):
+            for name, each in vars(self).items():
+                each.load_state_dict(state[name])
+
+    for steps, lr in enumerate([0.1, 0.1, 0.3], 1):
+        with start(tmp_path) as ctx:
+            ctx.checkpoint.resume(state := {"learner": Learner(lr=lr)})
+            state["learner"].scheduler.step()
+            ctx.checkpoint.save(state, steps)
+        assert state["learner"].optimizer.param_groups[0]["lr"] == pytest.approx(lr * (14 / 15) ** steps)
+
+
 def test_a_copy_of_an_hparam_follows_it_and_a_counter_does_not(tmp_path):
     def run(hparams, *, saves):
         state = {"average": {"decay": hparams["decay"], "updates": 0}}

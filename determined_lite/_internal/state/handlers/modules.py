@@ -8,8 +8,8 @@ from typing import Any
 from determined_lite._internal.state import arrays, kinds, tree
 from determined_lite._internal.state.handlers.restore import Aliases, Restore, listed, load_into
 from determined_lite._internal.state.handlers.stateful import StatefulRestore
-from determined_lite._internal.state.saved import SavedEntry, SavedTensor, TensorLoad
-from determined_lite._internal.state.training import metrics, wrappers
+from determined_lite._internal.state.saved import SavedEntry, TensorLoad
+from determined_lite._internal.state.training import fsdp, metrics, wrappers
 
 
 def value(module: Any) -> Any:
@@ -23,8 +23,8 @@ def describe(module: Any) -> dict[str, Any]:
 
 
 def extra(module: Any) -> dict[str, Any]:
-    running = metrics.running_values(module)
-    return {"metrics": running} if running else {}
+    found = {"metrics": metrics.running_values(module), "gradients": fsdp.unreduced_gradients(module)}
+    return {name: values for name, values in found.items() if values}
 
 
 def restore(target: Any, saved: SavedEntry, exact: bool, aliases: Aliases) -> Restore:
@@ -58,7 +58,6 @@ class ModuleRestore(Restore):
             if arrays.has_elements(like) and len(tensor.path) == 1 and not _is_extra_state(tensor.path[0]):
                 if like.shape == tensor.shape or not _resizes_on_load(self.target, tensor.path[0]):
                     self._check_tensor(like, tensor, dtype=self._exact)
-                self._check_has_data(like, tensor)
                 self._claim(like, tensor, required=self._exact)
                 # torch copies parameters and buffers, so it can read straight from the file's memory.
                 if copies:
@@ -68,13 +67,9 @@ class ModuleRestore(Restore):
     def apply(self) -> None:
         self.target.load_state_dict(_wrapped(self._value(), self._prefixes))
         if self._exact and self.saved.extra.preview:
-            metrics.restore(self.target, load_into(self.saved.extra, self._other_loads)["metrics"])
-
-    def _check_has_data(self, live: Any, saved: SavedTensor) -> None:
-        if getattr(live, "is_meta", False):
-            raise self._mismatch(
-                saved.path, "is a meta tensor", "has data", "Call to_empty() before resume()."
-            )
+            extra = load_into(self.saved.extra, self._other_loads)
+            metrics.restore(self.target, extra.get("metrics", {}))
+            fsdp.restore(self.target, extra.get("gradients", {}))
 
     def _run(self, load: TensorLoad) -> Any:
         return load.run(borrow=load in self._borrowing)

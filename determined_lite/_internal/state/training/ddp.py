@@ -32,7 +32,7 @@ def describe(parameters: Mapping[str, Any]) -> dict[str, list[int]]:
     for wrapper in _find_wrappers():
         first = _first_parameter(wrapper.module)
         name = next((name for name, parameter in parameters.items() if parameter is first), None)
-        if name is not None and (order := _order(wrapper)):
+        if name is not None and (order := _order(wrapper)) is not None:
             found[name] = order
     return found
 
@@ -45,7 +45,10 @@ def restore(parameters: Mapping[str, Any], saved: Mapping[str, list[int]]) -> No
             continue
         own = [wrapper for wrapper in wrappers if _first_parameter(wrapper.module) is parameter]
         for wrapper in own:
-            _replace_reducer(wrapper, order)
+            if order:
+                _replace_reducer(wrapper, order)
+            else:
+                _learn_order(wrapper)
         if not own:
             _waiting.append((weakref.ref(parameter), order))
 
@@ -87,6 +90,8 @@ def _follow_wrappers() -> None:
                 del owner._ddp_init_helper
                 with _laid_out(owner, orders[-1]):
                     owner._ddp_init_helper(*arguments, **named)
+                if not orders[-1]:
+                    _learn_order(owner)
 
             owner._ddp_init_helper = build_reducer
 
@@ -104,7 +109,10 @@ def _is_rebuilt(wrapper: Any) -> bool:
 
 
 def _order(wrapper: Any) -> list[int] | None:
-    """Read the order from DDP's log, which takes no collective."""
+    """Read the order from DDP's log, which takes no collective.
+
+    A static graph shows its order only in its second step. After its first, the result is empty.
+    """
     if not _is_rebuilt(wrapper):
         return None
     key = "rebuilt_per_bucket_param_indices"
@@ -112,9 +120,42 @@ def _order(wrapper: Any) -> list[int] | None:
         wrapper.logger.set_runtime_stats_and_log()  # The next forward pass would do this.
     logged = wrapper._get_ddp_logging_data()
     text = logged.get(key) or logged.get("prev_iteration_grad_ready_order_indices", "")
-    # A parameter that is used twice in a static graph is ready at its last use.
-    order = list(dict.fromkeys(map(int, reversed(re.findall(r"\d+", text)))))[::-1]
-    return order or _orders.get(wrapper)
+    if order := [int(index) for index in re.findall(r"\d+", text)] or _orders.get(wrapper):
+        return _completed(order, logged["num_parameter_tensors"])
+    has_stepped = wrapper in _orders or (
+        wrapper.static_graph and wrapper._static_graph_delay_allreduce_enqueued
+    )
+    return [] if has_stepped else None
+
+
+def _completed(order: list[int], count: int) -> list[int]:
+    """In a static graph, a parameter is ready at its last use, and unused ones come at the end."""
+    used = list(dict.fromkeys(reversed(order)))[::-1]
+    return used + sorted(set(range(count)) - set(used))
+
+
+def _learn_order(wrapper: Any) -> None:
+    """Observe the next backward pass, and change the layout after it, as the saving process would have."""
+    parameters, _ = wrapper._build_params_for_reducer()
+    order = _orders[wrapper] = []
+
+    def note(index: int, _: Any) -> None:
+        order.append(index)
+
+    hooks = [
+        parameter.register_post_accumulate_grad_hook(functools.partial(note, index))
+        for index, parameter in enumerate(parameters)
+    ]
+
+    def before_forward(*arguments: Any, **named: Any) -> Any:
+        if order:
+            del wrapper._pre_forward
+            for hook in hooks:
+                hook.remove()
+            _replace_reducer(wrapper, _completed(order, len(parameters)))
+        return type(wrapper)._pre_forward(wrapper, *arguments, **named)
+
+    wrapper._pre_forward = before_forward
 
 
 def _replace_reducer(wrapper: Any, order: list[int]) -> None:

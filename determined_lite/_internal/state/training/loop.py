@@ -18,12 +18,18 @@ from determined_lite._internal.state.training import (
 )
 from determined_lite._internal.state.training.modes import Modes
 
+_MOST_MEMBERS = 16
+
 Changes = Mapping[str, tuple[Any, Any]]  # the old and new value of each hparam that changed
 
 
 class Loop:
+    """Its hooks on the script's objects last until `close()`."""
+
     def __init__(self) -> None:
         self._built = settings.Built({})
+        self._members: dict[str, dict[str, Any]] = {}  # optimizers and schedulers inside other entries
+        self._groups_before: dict[str, Any] = {}
         self._copies: dict[str, hparams.Copies] = {}
         self._modes: dict[str, Modes] = {}
         self._markers: dict[Any, gradients.Marker] = {}
@@ -41,7 +47,10 @@ class Loop:
                 self._copies[name] = hparams.find_copies(current_value(target), run_hparams)
             if kinds.is_module(target):
                 self._undo += [hook.remove for hook in generators.follow_rnn_dropout(target)]
-        self._built = settings.Built(targets)
+        self._members = {name: _members(name, targets) for name in targets}
+        members = {name: each for found in self._members.values() for name, each in found.items()}
+        self._groups_before = {name: _groups_of(each) for name, each in members.items()}
+        self._built = settings.Built({**targets, **members})
         self._watch(targets, _parameters(targets), is_untrained=True)
 
     def describe(self, targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -53,6 +62,9 @@ class Loop:
         for name, target in targets.items():
             parameters = by_entry[name]
             fields = {"built": self._built.record.get(name), "hparams": self._copies.get(name)}
+            fields["members"] = {
+                each: self._built.record.get(each) for each in self._members.get(name, ())
+            } or None
             if kinds.is_optimizer(target):
                 fields["names"] = names.of_optimizer(target, everything)
                 marker = self._markers.get(wrappers.inner_optimizer(target))
@@ -77,14 +89,18 @@ class Loop:
 
     def apply_settings(self, restores: Sequence[Restore], changed: Changes, *, warm: bool) -> list[str]:
         """Call this after the entries are loaded. Returns the changes in words."""
-        earlier = {}
+        earlier, loaded = {}, []
         for restore in restores:
             name, content = restore.saved.name, restore.saved.content
             if "built" in content:
                 earlier[name] = content["built"]
             elif warm or (name in self._built.record and self._built.may_follow(name, changed)):
                 earlier[name] = None
-        return self._built.changes(earlier, [restore.saved.name for restore in restores], warm=warm)
+            earlier |= content.get("members", {})
+            # An optimizer gets a new list of groups when it is loaded, which its owner may not have done.
+            members = self._members[name].items()
+            loaded += [name, *(n for n, each in members if _groups_of(each) is not self._groups_before[n])]
+        return self._built.changes(earlier, loaded, warm=warm)
 
     def restore(self, restores: Sequence[Restore]) -> None:
         """Restore what lies outside the entries' values. A warm start takes none of it."""
@@ -111,8 +127,8 @@ class Loop:
         while self._undo:
             self._undo.pop()()
         self._built = settings.Built({})
-        self._modes.clear()
-        self._markers.clear()
+        for held in (self._members, self._groups_before, self._modes, self._markers):
+            held.clear()
 
     def _watch(
         self, targets: Mapping[str, Any], parameters: Mapping[str, Mapping[str, Any]], *, is_untrained: bool
@@ -140,6 +156,28 @@ class Loop:
 
 def _parameters(targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {name: names.parameters_in({name: target}) for name, target in targets.items()}
+
+
+def _members(name: str, targets: Mapping[str, Any]) -> dict[str, Any]:
+    """The optimizers and schedulers that an object of the script's own keeps as attributes."""
+    target = targets[name]
+    if not kinds.is_stateful(target) or kinds.is_module(target) or settings.has_settings(target):
+        return {}
+    found = {}
+    for attribute, value in getattr(target, "__dict__", {}).items():
+        if isinstance(value, list | tuple):
+            found |= {f"{name}.{attribute}[{n}]": each for n, each in enumerate(value[:_MOST_MEMBERS])}
+        else:
+            found[f"{name}.{attribute}"] = value
+    # An object that is reached in two ways counts once.
+    known = {id(each) for each in targets.values()}
+    members = {id(each): (key, each) for key, each in found.items() if settings.has_settings(each)}
+    return dict(member for identity, member in members.items() if identity not in known)
+
+
+def _groups_of(member: Any) -> Any:
+    optimizer = member if kinds.is_optimizer(member) else wrappers.inner_scheduler(member).optimizer
+    return optimizer.param_groups
 
 
 def _may_copy_hparams(target: Any) -> bool:
