@@ -409,9 +409,14 @@ def test_an_export_before_the_first_save_does_not_end_the_warm_start(root):
 def test_starting_over_pins_the_saved_state_as_well_as_a_later_export(root):
     for step in (100, 1):
         with core.init(checkpoint_storage=root, run="job", keep=core.Keep(latest=1)) as ctx:
-            ctx.checkpoint.save({"weights": [step]}, step)
+            if step == 100:
+                ctx.checkpoint.save({"weights": [step]}, step)
             save(ctx, step)
-    assert saved_steps(root) == [100, 100, 1, 1]
+    assert [(c.steps_completed, c.pinned) for c in open_run("job", root).checkpoints()] == [
+        (100, True),
+        (100, True),
+        (1, False),
+    ]
 
 
 def test_latest_checkpoint_can_be_read_after_retention_has_taken_it(root):

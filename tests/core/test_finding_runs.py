@@ -39,11 +39,11 @@ def script(tmp_path):
 def start(script, folder_storage, monkeypatch):
     """Act as one start of the script. Return its run, the step it resumed at, and the reads it took."""
 
-    def start(*, finish=False, saves=1, **options):
+    def start(*, finish=False, saves=1, arguments=(), **options):
         store = CountingStore(folder_storage)
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, "__main__", argparse.Namespace(__file__=str(script)))
-            patch.setattr(sys, "argv", [str(script)])
+            patch.setattr(sys, "argv", [str(script), *arguments])
             patch.delenv("PYTEST_CURRENT_TEST")
             patch.setattr(claim, "_begun_in_this_process", collections.Counter())
             patch.setattr("determined_lite._internal.record.runs.identity._project_modules", list)
@@ -93,6 +93,19 @@ def test_the_index_is_only_a_cache(start, folder_storage, loss):
     (summaries,) = pathlib.Path(folder_storage).glob(".det-lite/index/*/summaries.json")
     shutil.rmtree(summaries.parent) if loss == "deleted" else summaries.write_text("{")
     assert start(hparams={"lr": 1}).run == run
+
+
+@pytest.mark.parametrize(
+    ("argument", "stored"),
+    [("--gitlab_token=glpat-0123456789abcdefghij", None), ("--user_token=<|user|>", "--user_token=********")],
+)
+def test_a_run_is_found_although_the_first_release_masked_its_arguments_otherwise(
+    start, monkeypatch, argument, stored
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("determined_lite._internal.util.secrets.mask_arguments", lambda _: [stored or argument])
+        run = start(arguments=[argument]).run
+    assert [start(arguments=[argument]).run for _ in range(2)] == [run, run]
 
 
 def test_a_restart_with_edited_hparams_is_refused_and_leaves_its_run_resumable(start, monkeypatch):

@@ -28,6 +28,7 @@ class LaunchConfig(NamedTuple):
     known_run: str | None = None  # these two are what an earlier child of this launch chose
     known_storage: str | None = None
     restarted: bool = False  # an earlier child began an attempt of `known_run`
+    earlier_prefix: str | None = None  # of the names that the first release gave the command's runs
 
     @classmethod
     def received(cls) -> "LaunchConfig | None":

@@ -58,12 +58,11 @@ class RunNames:
                 store.delete(key)
 
     def _choose_in(self, store: ObjectStore, prefixes: list[str]) -> str:
-        found = [CommandRuns(store, prefix) for prefix in prefixes]
-        name = next((name for runs in found if (name := self._unfinished(store, runs))), None)
-        for runs in found:
-            runs.save()
+        runs = CommandRuns(store, *prefixes)
+        name = self._unfinished(store, runs)
+        runs.save()
         try:
-            return name or self._new_name(store, prefixes[0], found[0])
+            return name or self._new_name(store, prefixes[0], runs)
         except errors.StorageError:  # This machine may only read the storage.
             return _unique_name(prefixes[0])
 
@@ -73,12 +72,12 @@ class RunNames:
         # An argument may name an output, which appears and changes between launches.
         code = {path: digest for path, digest in launch.files.items() if not is_data_file(path)}
         mounts = sorted(map(repr, settings.mounts()))  # With other mounts, it reads other data.
-        prefixes = {}
+        prefixes = []
         for identity in (launch._replace(files=code, folder=os.getcwd()), launch):
             program = settings.image if settings.pure_docker_mode else identity
             facts = json.dumps([launch.user, command, settings.env, program, mounts], sort_keys=True)
-            prefixes[f"{task}-{xxhash.xxh3_64_hexdigest(facts.encode())[:6]}"] = None
-        return list(prefixes)
+            prefixes.append(f"{task}-{xxhash.xxh3_64_hexdigest(facts.encode())[:6]}")
+        return prefixes
 
     def _open(self, storage: str) -> ObjectStore:
         config = parse_location(storage)

@@ -25,7 +25,7 @@ from determined_lite._internal.launch.slurm_script import (
 )
 from determined_lite._internal.launch.supervisor.nodes import holds_secret
 from determined_lite._internal.launch.supervisor.processes import MARK_PREFIX
-from determined_lite._internal.record.runs import launches
+from determined_lite._internal.record.runs import first_release, launches
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
 from determined_lite._internal.schedulers.slurm import raw_job_id, without_job
@@ -153,7 +153,7 @@ def slurm(
     if run is None and wanted.array:
         run = f"{launch.name_prefixes({})[0]}{ARRAY_TASK}"
     elif run is None and not dry_run:
-        run = ambient or _predict_run(storage, launch)
+        run = ambient or _predict_run(storage, launch, command)
     job = submit(
         ["run", *arguments, "--", *command],
         wanted,
@@ -165,9 +165,11 @@ def slurm(
     return dataclasses.replace(job, run=run and run.replace(ARRAY_TASK, "*"))
 
 
-def _predict_run(storage: Any, launch: Identity) -> str | None:
+def _predict_run(storage: Any, launch: Identity, command: Sequence[str]) -> str | None:
     try:
-        return launches.choose_run(open_store(storage), launch).name
+        return launches.choose_run(
+            open_store(storage), launch, first_release.command_prefix(launch, command)
+        ).name
     except errors.StorageError as error:  # The nodes may have credentials that this machine lacks.
         logger.warning("Storage cannot be read from here, so only the log will name the run: %s", error)
         return None

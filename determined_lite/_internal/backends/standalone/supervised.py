@@ -104,7 +104,9 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
     launch, fresh = launch_config.identity, request.resume == "never"
     taken: set[str] = set()
     while True:
-        choice = launches.choose_run(store, launch, hparams=request.hparams, fresh=fresh, taken=taken)
+        choice = launches.choose_run(
+            store, launch, launch_config.earlier_prefix, hparams=request.hparams, fresh=fresh, taken=taken
+        )
         chosen = request
         if choice.requeued:
             chosen = _continuing(request)
@@ -177,7 +179,7 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
     elif name := launch_config.run or os.environ.get("DET_LITE_RUN"):
         run = launches.run_of_task(store, name, None)
     else:
-        run = launches.choose_run(store, launch_config.identity).name
+        run = launches.choose_run(store, launch_config.identity, launch_config.earlier_prefix).name
     log = RunLog(store, run)
     attempt = held.attempt if held else len(log.state.attempts) + 1
 

@@ -27,6 +27,7 @@ from determined_lite._internal.launch.supervisor.exit_status import (
 from determined_lite._internal.launch.supervisor.nodes import Event, NodeExit, Peers
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
 from determined_lite._internal.record.run_log import RunLog
+from determined_lite._internal.record.runs import first_release
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 from determined_lite._internal.record.runs.launches import launch_identity
 from determined_lite._internal.record.runs.stops import StopRequestWatcher
@@ -226,10 +227,12 @@ class Supervisor:
 
 
 def initial_launch_config(job: Job) -> LaunchConfig:
+    launch = launch_identity(job.command, os.path.abspath(job.folder or "."))
     return LaunchConfig(
         folder="",
         slurm_job=slurm.raw_job_id(),
-        launch=launch_identity(job.command, os.path.abspath(job.folder or "."))._asdict(),
+        launch=launch._asdict(),
+        earlier_prefix=first_release.command_prefix(launch, job.command),
         seed=int.from_bytes(os.urandom(4), "big") >> 1 if job.seed is None else job.seed,
         run=job.run,
         storage=None if job.storage is None else location_text(job.storage),

@@ -8,6 +8,7 @@ import itertools
 import json
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from determined_lite._internal.record.log.entries import Hold
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.preparation import probe_exclusive_writes
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import heartbeat, lookup, outputs, restarts, sweeps
+from determined_lite._internal.record.runs import first_release, heartbeat, lookup, outputs, restarts, sweeps
 from determined_lite._internal.record.runs.hparams import Changes, describe, differences
 from determined_lite._internal.record.runs.identity import (
     FileDigests,
@@ -171,6 +172,7 @@ class _Claimant:
         runs = CommandRuns(
             self._store,
             command,
+            first_release.command_prefix(identity, sys.argv),
             exclusive=self._exclusive,
             may_skip=lambda name: fresh or not name.startswith(exact),
         )

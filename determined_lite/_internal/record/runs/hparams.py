@@ -175,12 +175,6 @@ def _is_same(old: Any, new: Any) -> bool:
     return isinstance(new, str) and (secrets.alike(old, new) or new.startswith(old + _DIGEST))
 
 
-def may_be_recorded_otherwise(recorded: Any) -> bool:
-    """Whether another release or process may have recorded the same hparams or arguments in another form."""
-    signs = (secrets.MASK, _CLASS, _DIGEST, "@", "key=")
-    return any(sign in repr(recorded) for sign in signs) or bool(re.search(r"(?i)token\b", repr(recorded)))
-
-
 def describe(changes: Changes) -> str:
     shown = [_change(name, *pair) for name, pair in itertools.islice(changes.items(), _MOST_CHANGES_SHOWN)]
     more = len(changes) - len(shown)

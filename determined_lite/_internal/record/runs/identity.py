@@ -81,7 +81,10 @@ class Identity(NamedTuple):
     def same_command(self, other: "Identity") -> bool:
         # A path may be an output, which does not exist yet at the first start.
         same_folder = None in (self.folder, other.folder) or self.folder == other.folder
-        return same_folder and self._replace(files={}, folder=None) == other._replace(files={}, folder=None)
+        first, second = (identity._replace(arguments=[], files={}, folder=None) for identity in (self, other))
+        if not same_folder or first != second or len(self.arguments) != len(other.arguments):
+            return False
+        return all(map(secrets.alike, self.arguments, other.arguments))
 
     def changed_files(self) -> list[str]:
         return FileDigests().changed(self.files)

@@ -5,6 +5,7 @@ The index is a cache, and a run is only ever claimed on what its log says. A sum
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,8 +18,6 @@ from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.record.runs.hparams import differences
 from determined_lite._internal.record.runs.identity import FileDigests, stored_identity
 from determined_lite._internal.storage.store import ObjectStore
-
-_SUMMARIES = "summaries.json"
 
 
 class Summary(NamedTuple):
@@ -52,12 +51,13 @@ class Summary(NamedTuple):
 
 
 class CommandRuns:
-    """The runs whose generated names begin with `prefix`."""
+    """The runs whose generated names begin with `prefix`, or with the prefix that an earlier release made."""
 
     def __init__(
         self,
         store: ObjectStore,
         prefix: str,
+        earlier_prefix: str | None = None,
         *,
         exclusive: bool = True,
         may_skip: Callable[[str], bool] = lambda name: False,
@@ -66,9 +66,10 @@ class CommandRuns:
         self.names_in_store = list(store.list_names(layout.RUNS))
         self._store = store
         self._exclusive = exclusive
-        self._folder = layout.index(prefix)
+        self._key = f"{layout.index(prefix)}/summaries.json"
+        self._prefixes = {prefix, earlier_prefix or prefix}
         self._logs: dict[str, RunLog] = {}
-        self.names = [name for name in self.names_in_store if layout.command_prefix(name) == prefix]
+        self.names = [name for name in self.names_in_store if layout.command_prefix(name) in self._prefixes]
         self._stored = self._read()
         notices = self._read_notices() if self._stored else {}
         self._summaries = {
@@ -130,13 +131,12 @@ class CommandRuns:
         if self._summaries != self._stored:
             with contextlib.suppress(errors.StorageError):
                 document = {"runs": list(self._summaries.values())}
-                self._store.put(f"{self._folder}/{_SUMMARIES}", codec.encode(document))
+                self._store.put(self._key, codec.encode(document))
 
     def _read(self) -> dict[str, Summary]:
-        key = f"{self._folder}/{_SUMMARIES}"
         try:
-            with codec.interpreting(self._store, key):
-                rows = (codec.read(self._store, key) or {"runs": []})["runs"]
+            with codec.interpreting(self._store, self._key):
+                rows = (codec.read(self._store, self._key) or {"runs": []})["runs"]
                 summaries = [checks.row(Summary, row, shapes.RUN_SUMMARY) for row in rows]
         except lookup.UNREADABLE:
             return {}
@@ -145,7 +145,8 @@ class CommandRuns:
     def _read_notices(self) -> dict[str, int]:
         """For each run, the number of the last entry that changed its attempt or identity."""
         newest: dict[str, int] = {}
-        for notice in self._store.list_names(self._folder):
+        folders = (self._store.list_names(layout.index(prefix)) for prefix in self._prefixes)
+        for notice in itertools.chain.from_iterable(folders):
             name, _, number = notice.rpartition(".")
             if number.isdecimal():
                 newest[name] = max(int(number), newest.get(name, 0))

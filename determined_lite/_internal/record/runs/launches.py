@@ -58,6 +58,7 @@ def launch_identity(command: Sequence[str], folder: str) -> Identity:
 def choose_run(
     store: ObjectStore,
     launch: Identity,
+    earlier_prefix: str | None,
     *,
     hparams: dict[str, Any] | None = None,
     fresh: bool = False,
@@ -68,7 +69,7 @@ def choose_run(
     Without `hparams`, which only the script knows, the result is a prediction, and nothing is written.
     """
     _, prefix, new_prefix = launch.name_prefixes({})
-    runs, files = CommandRuns(store, prefix), FileDigests()
+    runs, files = CommandRuns(store, prefix, earlier_prefix), FileDigests()
 
     def is_own(log: RunLog) -> bool:
         identities = (stored_identity(log.state, key) for key in ("launch", "identity"))
