@@ -103,7 +103,10 @@ def test_a_run_is_found_although_the_first_release_masked_its_arguments_otherwis
     start, monkeypatch, argument, stored
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("determined_lite._internal.util.secrets.mask_arguments", lambda _: [stored or argument])
+        patch.setattr(
+            "determined_lite._internal.util.secrets.mask_arguments",
+            lambda words: [stored or argument for _ in words],
+        )
         run = start(arguments=[argument]).run
     assert [start(arguments=[argument]).run for _ in range(2)] == [run, run]
 
