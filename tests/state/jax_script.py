@@ -90,6 +90,24 @@ def optax_states_keep_their_classes():
     ) == bits(saved)
 
 
+def an_injected_hparam_takes_its_new_value():
+    def start(rate, step):
+        optimizer = optax.chain(optax.clip(1), optax.inject_hyperparams(optax.adam)(rate))
+        state = {"train": {"opt_state": optimizer.init(jnp.ones(2))}}
+        hparams = {"lr": rate, "seed": 10**12}
+        with core.init(
+            run="a", checkpoint_storage="rates", hparams=hparams, allow_changed_hparams=True
+        ) as ctx:
+            ctx.checkpoint.resume(state)
+            _, state["train"]["opt_state"] = optimizer.update(jnp.ones(2), state["train"]["opt_state"])
+            ctx.checkpoint.save(state, step)
+        return state["train"]["opt_state"][1]
+
+    start(1 / 3, 1)
+    injected = start(1 / 7, 2)
+    assert injected.count == 2 and injected.hyperparams["learning_rate"] == jnp.float32(1 / 7)
+
+
 def static_functions_come_from_the_script():
     @dataclasses.dataclass(frozen=True)
     class TrainState:

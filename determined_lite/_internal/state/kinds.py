@@ -61,10 +61,6 @@ def is_scheduler(value: object) -> bool:
     return is_instance(value, "torch.optim.lr_scheduler", "LRScheduler")
 
 
-def is_detached_state(value: object) -> bool:
-    return owner_of_state(value) is not None
-
-
 def owner_of_state(value: object) -> str | None:
     """The kind of object whose `state_dict()` returned `value`, if it is one that shares nothing with it."""
     keys = value.keys() if isinstance(value, dict) else set()

@@ -68,7 +68,8 @@ class Restore(abc.ABC):
         value = self.saved.value([results[load] for load in self._loads])
         for path, number in self.kept.items():
             if isinstance(owner := tree.find(value, path[:-1]), dict):
-                owner[path[-1]] = number
+                is_array = kinds.is_jax_array(old := owner[path[-1]])
+                owner[path[-1]] = sys.modules["jax"].numpy.full_like(old, number) if is_array else number
             else:
                 object.__setattr__(owner, path[-1], number)  # The dataclass may be frozen.
         return value

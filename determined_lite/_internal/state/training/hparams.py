@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from determined_lite._internal.state import tree
+from determined_lite._internal.state import kinds, tree
+from determined_lite._internal.state.saved import SavedEntry, SavedTensor
 from determined_lite._internal.state.tree import Path
 
 _DEPTH = 4
@@ -17,7 +19,10 @@ def find_copies(value: Any, hparams: Mapping[str, Any]) -> Copies:
     names: dict[Any, list[str]] = {}
     for path, number in _numbers(hparams):
         names.setdefault(number, []).append(".".join(path))
-    return [(path, name, number) for path, number in _numbers(value) for name in names.get(number, ())]
+    copies = [(path, name, number) for path, number in _numbers(value) for name in names.get(number, ())]
+    for path, scalar in _injected(value) if "optax" in sys.modules else ():
+        copies += [(path, name, n) for n in names if _rounds_to(n, scalar) for name in names[n]]
+    return copies
 
 
 def assume_copies(now: Copies, changed: Mapping[str, tuple[Any, Any]]) -> Copies:
@@ -29,16 +34,36 @@ def assume_copies(now: Copies, changed: Mapping[str, tuple[Any, Any]]) -> Copies
     ]
 
 
-def changed_copies(earlier: Copies, now: Copies, saved: Any) -> dict[Path, tuple[Any, Any]]:
+def changed_copies(earlier: Copies, now: Copies, saved: SavedEntry) -> dict[Path, tuple[Any, Any]]:
     """The old and new value of each copy that followed its hparam, and that training has left alone."""
     before = {(tuple(path), name): number for path, name, number in earlier}
     return {
         path: (old, number)
         for path, name, number in now
-        if (old := before.get((path, name), number)) != number
-        and _is_number(found := tree.find(saved, path))
-        and found == old
+        if (old := before.get((path, name), number)) != number and _holds(saved, path, old)
     }
+
+
+def _holds(saved: SavedEntry, path: Path, number: Any) -> bool:
+    found = tree.find(saved.preview, path)
+    if isinstance(found, SavedTensor) and found.record.dtype.startswith("jax.") and not found.record.shape:
+        return _rounds_to(number, saved.reader.view(found.record))
+    return _is_number(found) and bool(found == number)
+
+
+def _injected(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The settings that `optax.inject_hyperparams` has moved into an optimizer's state."""
+    if path[-2:-1] == ("hyperparams",) and kinds.is_jax_array(value) and not value.shape:
+        yield path, value
+    for key, child in tree.children(value).items():
+        if type(key) in (str, int):
+            yield from _injected(child, (*path, key))
+
+
+def _rounds_to(number: Any, scalar: Any) -> bool:
+    found = scalar.item()
+    is_float = isinstance(found, float) and _is_number(number)
+    return bool(found == (scalar.dtype.type(float(number)).item() if is_float else number))
 
 
 def _numbers(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

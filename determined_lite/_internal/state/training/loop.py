@@ -82,9 +82,9 @@ class Loop:
         for restore in restores:
             saved, now = restore.saved, self._copies.get(restore.saved.name, [])
             earlier = saved.content.get("hparams", hparams.assume_copies(now, changed))
-            for path, (old, new) in hparams.changed_copies(earlier, now, saved.preview).items():
+            for path, (old, new) in hparams.changed_copies(earlier, now, saved).items():
                 restore.kept[path] = new
-                kept.append(f"{'.'.join(path)} of {saved.name} from {old!r} to {new!r}")
+                kept.append(f"{'.'.join(map(str, path))} of {saved.name} from {old!r} to {new!r}")
         return kept
 
     def apply_settings(self, restores: Sequence[Restore], changed: Changes, *, warm: bool) -> list[str]:
