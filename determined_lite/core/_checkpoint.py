@@ -68,7 +68,8 @@ class CheckpointContext:
         raises the error.
 
         Args:
-            state: Names for objects with `state_dict` and `load_state_dict`, tensors, dicts and lists.
+            state: Names for objects with `state_dict` and `load_state_dict`, tensors, containers and
+                dataclasses.
             steps_completed: What `resume()` will return.
             metadata: Plain data for `get_metadata()`.
 
@@ -109,6 +110,7 @@ class CheckpointContext:
             The checkpoint's step, or 0 after a warm start or with nothing to resume.
 
         Raises:
+            TypeError: A value in `state` cannot be saved, or cannot be restored in place.
             StateMismatch: The checkpoint does not fit the objects in `state`.
             CheckpointCorrupt: The run has checkpoints, and all of them are damaged.
             RunNotFound: `resume="must"` was given, and `save()` has made no checkpoint.

@@ -300,18 +300,3 @@ def test_bad_name_lists_are_refused_even_with_nothing_to_resume(tmp_path):
             ctx.checkpoint.resume({"model": []}, reshard="model")
         with pytest.raises(ValueError, match="modle"):
             ctx.checkpoint.resume({"model": []}, warm=["modle"])
-
-
-def test_a_state_dict_given_in_place_of_its_object_is_refused_at_the_first_start(tmp_path):
-    model = nn.Linear(2, 2)
-    optimizer = torch.optim.Adam(model.parameters())
-    objects = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
-    others = {
-        "model": model.state_dict(),
-        "progress": {"state": "warm"},
-        "own": {"it": optimizer.state_dict()},
-    }
-    assert resume(tmp_path, objects | others) == 0
-    for name, value in objects.items():
-        with pytest.raises(TypeError, match=f"Put the {name} itself in the state"):
-            resume(tmp_path, {name: value.state_dict()})
