@@ -15,6 +15,7 @@ from determined_lite._internal.state import (
     tree,
 )
 from determined_lite._internal.state.staging import Description, Slot, Staging
+from determined_lite._internal.state.training import wrappers
 from determined_lite._internal.state.training.loop import Loop
 from determined_lite._internal.state.tree import Unsupported
 
@@ -30,6 +31,7 @@ class Snapshot(NamedTuple):
     format: int  # the oldest one that describes it
 
 
+@wrappers.walking_once()
 def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool) -> Snapshot:
     targets = {name: target for name, target in handlers.targets(state).items() if target is not None}
     # Call state_dict() before arrays.types(), because it may import torch.

@@ -1,5 +1,8 @@
 """Looks through the wrappers of modules, optimizers and schedulers, so that a state loads with or without."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from determined_lite._internal.state import kinds
@@ -20,8 +23,28 @@ def inner_module(value: Any) -> Any:
     return inner_module(getattr(value, name)) if name else value
 
 
+_walked: contextvars.ContextVar[dict[int, tuple[Any, list[Submodule]]]] = contextvars.ContextVar("walked")
+
+
+@contextlib.contextmanager
+def walking_once() -> Iterator[None]:
+    """Reuse the results of `submodules` within this block, since the training loop waits for a save."""
+    token = _walked.set({})
+    try:
+        yield
+    finally:
+        _walked.reset(token)
+
+
 def submodules(root: Any) -> list[Submodule]:
     """A module and all those within it, except for wrappers."""
+    walked = _walked.get({})
+    if id(root) not in walked:
+        walked[id(root)] = root, _walk(root)
+    return walked[id(root)][1]
+
+
+def _walk(root: Any) -> list[Submodule]:
     found, waiting = [], [Submodule(root, "", "")]
     while waiting:
         module, prefix, wrapped_prefix = item = waiting.pop()
