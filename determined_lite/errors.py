@@ -63,7 +63,7 @@ class RunInUse(Error):
 
 
 class HparamsChanged(Error, ValueError):
-    """A named run was started again with other hyperparameters."""
+    """A named run was started again, or a job was restarted, with other hyperparameters."""
 
 
 class Superseded(Error):

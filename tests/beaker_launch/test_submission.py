@@ -102,6 +102,7 @@ def test_hooks_bring_their_secrets(fake, launch):
         ([*COMMAND, "--api-key", "hunter2"], "looks like a secret"),
         (["--storage", '{"type": "s3", "bucket": "b", "secret_key": "hunter2"}', *COMMAND], "credentials"),
         (["--nodes", "2", "--", "torchrun", "train.py"], "leave torchrun out"),
+        ([*COMMAND, "&&", "publish"], "would never run"),
         (["--hook", "slak", *COMMAND], "Did you mean 'slack'"),
     ],
 )

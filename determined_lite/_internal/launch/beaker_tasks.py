@@ -25,7 +25,8 @@ from determined_lite._internal.util import secrets
 logger = logging.getLogger(__name__)
 
 _LAUNCHERS = ("torchrun", "deepspeed", "mpirun", "det-lite")
-_SHELL_OPERATORS = ("&&", "||", "|", ">", ">>")
+# Unlike &&, each of these can also be a value, such as a separator.
+_SHELL_OPERATORS = ("||", "|", ">", ">>")
 # Replicas share their machine's ports with other jobs.
 _PORTS = range(29400, 30000)
 
@@ -93,6 +94,11 @@ def _check_commands(commands: Sequence[Sequence[str]], settings: Settings, super
                     f"Word {position + 1} of the command ({masked}) looks like a secret, and all who see the "
                     "experiment could read it. Pass --secret NAME, and read the variable NAME in the script."
                 )
+        if "&&" in command:
+            raise ValueError(
+                f"&& would reach {program} as an argument, and what follows it would never run. "
+                "For a shell to read it, write: -- bash -c '...'"
+            )
         if operator := next((word for word in command if word in _SHELL_OPERATORS), None):
             logger.warning(
                 "%s reaches %s as an argument. For a shell to read it, write: -- bash -c '...'",
