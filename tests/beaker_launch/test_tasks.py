@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import determined_lite
+from determined_lite import core
 from tests.support.processes import Job, write_script
 from tests.support.ranks import NO_DNS
 
@@ -85,6 +86,15 @@ def test_a_launch_continues_through_rewritten_outputs_but_not_edited_modules(
             fake.submissions[-1]["spec"]["tasks"][0], tmp_path, BEAKER_TASK_ID=number, **variables
         ) as job:
             assert job.wait() == 75 and f"began at {step}" in job.output, job.output
+
+
+def test_the_launcher_finds_runs_on_a_folder_that_is_mounted_under_another_name(launch, tmp_path):
+    (tmp_path / "host").mkdir()
+    words = ["--mount", f"{tmp_path}/host:/mounted", "--storage", "/mounted/runs", "--", "python", "train.py"]
+    run = launch(*words).out.split()[-1]
+    with core.init(checkpoint_storage=tmp_path / "host/runs", run=run) as ctx:
+        ctx.preempt.acknowledge_preemption_signal()
+    assert launch(*words).out.split()[-1] == run
 
 
 def test_a_queued_launch_keeps_its_name_and_a_refused_one_does_not(fake, launch):

@@ -13,6 +13,7 @@ import pytest
 from determined_lite import core, errors, list_runs
 from determined_lite._internal.record.runs import claim
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+from tests.frameworks.command import det_lite
 from tests.support.processes import run_script, write_script
 
 STATE = {"progress": {}}
@@ -188,6 +189,14 @@ def test_a_generated_name_goes_only_to_the_call_that_it_was_made_for(tmp_path):
     write_script(script, source + "    # edited")
     output = run_script(tmp_path, script, env={**env, "DET_LITE_RUN": run})
     assert re.findall(r"began at (\d)", output) == ["0", "5", "0"]
+
+
+def test_a_search_in_a_container_needs_a_storage_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [])
+    monkeypatch.setenv("BEAKER_TASK_ID", "1")
+    file = tmp_path / "search.yaml"
+    file.write_text("name: one\nentrypoint: python train.py\nsearcher: {name: single, metric: loss}")
+    assert "No storage is set" in det_lite("run", file, expect=1).err
 
 
 @pytest.mark.parametrize(

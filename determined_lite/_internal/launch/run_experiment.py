@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
+from determined_lite._internal.backends.standalone.lasting_storage import check_default_lasts
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch import devices, slurm_allocation, slurm_submit, trial_job
 from determined_lite._internal.launch.job import as_options
@@ -49,7 +50,10 @@ def run_experiment(
 ) -> tuple[Experiment, int]:
     """Work on the experiment from the main thread. Also returns the exit code for this process."""
     shares = devices.divide(devices.visible_gpus(), workers, file.config.resources.slots_per_trial)
-    experiment = Experiment(file, file.open_store(storage), workers)
+    store = file.open_store(storage)
+    if storage is None and not file.config.checkpoint_storage.location:
+        check_default_lasts(store)
+    experiment = Experiment(file, store, workers)
     if experiment.state.finish is not None:
         return experiment, 0
     plan = experiment.state.plan

@@ -21,7 +21,14 @@ def check_storage_lasts(options: Options, store: ObjectStore) -> None:
             f"The storage {folder} lies in Hydra's timestamped output folder, where the next start would not "
             'find this run. Give a path outside it, or pass resume="never" if the run need not continue.'
         )
-    if options.storage is None and not os.environ.get("DET_LITE_STORAGE") and (cause := _why_lost(folder)):
+    if options.storage is None:
+        check_default_lasts(store)
+
+
+def check_default_lasts(store: ObjectStore) -> None:
+    """Check a store that was opened without a location."""
+    folder = None if os.environ.get("DET_LITE_STORAGE") else store.local_root
+    if folder and (cause := _why_lost(folder)):
         raise errors.Error(
             f"No storage is set, and the default folder {folder} {cause}. Set checkpoint_storage= or "
             "DET_LITE_STORAGE to a shared folder or a bucket."
