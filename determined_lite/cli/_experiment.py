@@ -12,7 +12,7 @@ from determined_lite._internal.launch.job import DEFAULT_GRACE
 from determined_lite._internal.record.runs import hparams
 from determined_lite._internal.search import names, retention
 from determined_lite._internal.search.experiment import Experiment
-from determined_lite.cli import _trials
+from determined_lite.cli import _text, _trials
 
 
 def run(
@@ -51,7 +51,7 @@ def run(
 
 def _result(experiment: Experiment) -> dict[str, Any]:
     state, best = experiment.state, None
-    if state.leaders:
+    if state.leaders and not state.faults:
         leader = state.leaders[0]
         run = names.run_name(experiment.name, leader.number)
         best = {
@@ -60,7 +60,9 @@ def _result(experiment: Experiment) -> dict[str, Any]:
             "value": leader.best,
             "hparams": hparams.for_record(experiment.file.space.hparams(leader.point)),
             # Looked up again, because it may have been deleted since the end.
-            "checkpoint": state.finish and retention.best_checkpoint(experiment.store, run, state.plan),
+            "checkpoint": retention.best_checkpoint(experiment.store, run, state.plan)
+            if state.is_over
+            else None,
         }
     return {
         "experiment": experiment.name,
@@ -69,7 +71,12 @@ def _result(experiment: Experiment) -> dict[str, Any]:
         "trials": state.ended,
         "metric": state.plan.metric,
         "best": best,
-        "warnings": list(state.warnings.values()),
+        "deleted_checkpoints": (state.finish or {}).get("deleted", 0),
+        "errors": [
+            *state.faults.values(),
+            *(f"The entrypoint of trial {error.trial.number} failed: {error.text}" for error in state.errors),
+        ],
+        "warnings": [text for kind, text in state.warnings.items() if kind not in state.faults],
     }
 
 
@@ -82,13 +89,16 @@ def _describe(result: dict[str, Any], *, was_stopped: bool) -> list[str]:
     name, metric, best = _trials.shown(result["experiment"]), _trials.shown(result["metric"]), result["best"]
     counts = _trials.counts(result["trials"])
     lines = [f"Warning: {text}" for text in result["warnings"]]
+    lines += [f"Error: {_trials.shown(text)}" for text in result["errors"]]
     if result["state"] == "failed":
-        return [*lines, f"Experiment {name} failed: {counts}. Fix the script, and run this again."]
-    if result["state"] == "unfinished":
+        lines.append(f"Experiment {name} failed: {counts}. Fix the cause, and run this again.")
+    elif result["state"] == "unfinished":
         rest = "Run this again to continue." if was_stopped else "Other workers are running the last trials."
         lines.append(f"Experiment {name} is unfinished: {counts}. {rest}")
     else:
         lines.append(f"Experiment {name} completed: {counts}.")
+        if count := result["deleted_checkpoints"]:
+            lines[-1] += f" It deleted {_text.counted(count, 'checkpoint')} that no rule keeps."
     if best is None:
         return (
             [*lines, f"No trial has reported a number for {metric}."]

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint import direction
 from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.maintenance import gc_plan
 from determined_lite._internal.maintenance.gc import carry_out
@@ -40,16 +41,24 @@ def gc(
         str | None, typer.Option("--metric", metavar="NAME", help="The validation metric for --keep-best.")
     ] = None,
     larger_is_better: Annotated[
-        bool, typer.Option("--larger-is-better", help="The direction of --metric.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--larger-is-better/--smaller-is-better",
+            help="The direction of --metric. It is needed unless that is plainly a loss.",
+            show_default=False,
+        ),
+    ] = None,
     keep_every: Annotated[
-        int | None, typer.Option(min=1, metavar="STEPS", help="Also keep those at multiples of STEPS.")
+        int | None, typer.Option(min=1, metavar="STEPS", help="Also keep one for every STEPS steps.")
     ] = None,
     remove: Annotated[
         bool, typer.Option("--remove", help="Remove the named runs, or the experiment, whole.")
     ] = False,
     ignore_pins: Annotated[
         bool, typer.Option("--ignore-pins", help="With --remove: delete pinned checkpoints too.")
+    ] = False,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Finish a removal whose gc has died on another machine.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and stop.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
@@ -60,11 +69,14 @@ def gc(
     It covers the named runs, or else all. It prints its plan and asks before it deletes, and is safe beside
     live runs.
     """
-    if bool(keep_best) != bool(metric) or (larger_is_better and not metric):
-        raise ValueError("--keep-best and --metric go together, and --larger-is-better needs both.")
-    keep = None
+    if bool(keep_best) != bool(metric) or (larger_is_better is not None and not metric):
+        raise ValueError("--keep-best and --metric go together, and a direction needs both.")
+    keep, smaller = None, None if larger_is_better is None else not larger_is_better
+    if metric:
+        way_out = "Give --larger-is-better or --smaller-is-better."
+        smaller = direction.smaller_is_better(metric, smaller, way_out)
     if keep_latest or keep_best or keep_every:
-        keep = Keep(keep_latest or 1, keep_best or 0, metric, not larger_is_better, keep_every)
+        keep = Keep(keep_latest or 1, keep_best or 0, metric, smaller, keep_every)
     if remove and (keep or not (runs or experiment)):
         raise ValueError("--remove needs the runs' names or --experiment, and takes no --keep rule.")
     if ignore_pins and not remove:
@@ -73,10 +85,10 @@ def gc(
     store = open_store(storage)
     to_remove = _removable_experiment(store, experiment) if remove and experiment is not None else None
     names = _scope(store, runs, experiment, remove=remove, exact=remove or bool(keep and yes))
-    plan = gc_plan.make_plan(store, names, GcOptions(keep, remove, ignore_pins))
+    plan = gc_plan.make_plan(store, names, GcOptions(keep, remove, ignore_pins, take_over))
     if metric:
-        end, reversal = ("largest", "") if larger_is_better else ("smallest", " (see --larger-is-better)")
-        plan.notes.append(f"The best checkpoints are taken to be those with the {end} {metric}{reversal}.")
+        end = "smallest" if smaller else "largest"
+        plan.notes.append(f"The best checkpoints are those with the {end} {metric}.")
     of_experiment = [Item(None, "experiment", to_remove.name, 0)] if to_remove else []
     items, deleted, problems = of_experiment + plan.items, None, plan.unreadable
     if not as_json:

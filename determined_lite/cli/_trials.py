@@ -61,7 +61,10 @@ class Lines:
             if kind not in self._warned:
                 self._warned.add(kind)
                 logger.warning("%s", text)
-        if ended is None or (self.only_trouble and ended.outcome != "failed"):
+        if ended is None:
+            return
+        is_trouble = ended.outcome == "failed" or ended.error is not None
+        if self.only_trouble and not is_trouble:
             return
         trial = ended.trial
         line = f"Trial {trial.number} {ended.outcome}"
@@ -73,7 +76,9 @@ class Lines:
             line += f" ({' '.join(f'{name}={value}' for name, value in values.items())})"
         if ended.outcome in ("failed", "invalid") and ended.reason:
             line += f": {ended.reason}"
-        if ended.outcome == "failed" and self._tails_left:
+        if ended.error:
+            line += f", but its entrypoint failed: {shown(ended.error)}"
+        if is_trouble and self._tails_left:
             self._tails_left -= 1
             tail = secrets.mask_text(ended.tail).splitlines()[-_TAIL_LINES:]
             line += "".join(f"\n    {shown(text.expandtabs())}" for text in tail)
@@ -105,6 +110,7 @@ class _TrialTable:
         with experiment.log.lock:
             state = experiment.state
             running, leaders, ended = list(state.open.values()), list(state.leaders), dict(state.ended)
+            failed_later = {error.trial.number for error in state.errors}
             title = f"{shown(experiment.name)}: {state.done} of {state.plan.trials} trials"
         room = max(height - _FRAME_LINES, 2)
         running = running[: max(room // 2, room - len(leaders))]
@@ -128,7 +134,8 @@ class _TrialTable:
                 doing += f", rung {len(trial.scores)}/{rungs}"
             add(trial.point, trial.number, doing, self._step(trial.number), trial.best)
         for result in leaders[: room - len(running)]:
-            add(result.point, result.number, result.outcome, None, result.best)
+            outcome = result.outcome + (", then failed" if result.number in failed_later else "")
+            add(result.point, result.number, outcome, None, result.best)
         return table
 
 

@@ -88,8 +88,33 @@ def test_a_log_with_lost_entries_is_left_alone(storage):
 
 def test_a_misspelt_metric_deletes_nothing(storage):
     make_run(storage, [1, 2, 3])
-    made = plan(GcOptions(core.Keep(latest=1, best=1, metric="los")))
+    made = plan(GcOptions(core.Keep(latest=1, best=1, metric="los", smaller_is_better=True)))
     assert not made.items and "'los'" in made.notes[0]
+
+
+def test_a_score_needs_its_direction(storage):
+    with core.init(run="job") as ctx:
+        for step, accuracy in enumerate([0.1, 0.9, 0.5, 0.6], 1):
+            ctx.train.report_validation_metrics(step, {"accuracy": accuracy})
+            save(ctx, step)
+    rules = ["gc", "--keep-best", 1, "--metric", "accuracy", "--yes"]
+    assert "--larger-is-better" in det_lite(*rules, expect=2).stderr
+    assert saved_steps(storage) == [1, 2, 3, 4]
+    det_lite(*rules, "--smaller-is-better")
+    assert saved_steps(storage) == [1, 4]
+
+
+def test_checkpoints_wait_for_late_scores_and_a_removed_run_pins_nothing(storage):
+    first, *_ = make_run(storage, [1, 2, 3, 4, 5, 6])
+    make_run(storage, [], "tuned", warm_start=first)
+    with core.init(run="job") as ctx:
+        for step, loss in enumerate([0.5, 0.1, 0.3], 1):
+            ctx.train.report_validation_metrics(step, {"loss": loss})
+    options = GcOptions(core.Keep(latest=1, best=1, metric="loss"))
+    assert [item.step for item in plan(options).items] == [3] and "late" in plan(options).notes[0]
+    gc.carry_out(plan(REMOVE, ["tuned"]))
+    gc.carry_out(plan(options))
+    assert saved_steps(storage) == [2, 4, 5, 6]
 
 
 def test_a_killed_run_leaves_nothing_after_gc(storage, tmp_path):
@@ -278,14 +303,17 @@ def test_a_name_stays_taken_while_any_collector_may_delete_its_folders(storage, 
     assert resumed_step(storage) == 0
 
 
-def test_a_late_collector_leaves_the_next_run_of_the_name_alone(storage):
+def test_a_silent_collector_elsewhere_keeps_the_name_taken_and_a_late_one_spares_the_next_run(storage):
     make_run(storage, [1])
     log = RunLog(open_store(), "job")
     elsewhere = Holder.current()._replace(pid_space="a machine that has died")._asdict()
     log.append(lambda _: {"type": "remove", "about": {}})
     log.append(lambda _: {"type": "clearing", "by": {"holder": elsewhere, "lease": 0.2}})
     late = plan(REMOVE)
-    det_lite("gc", "--yes")
+    assert "--take-over" in det_lite("gc", "--yes", expect=1).stderr
+    with pytest.raises(errors.RunExists, match="being removed"):
+        resumed_step(storage)
+    det_lite("gc", "--yes", "--take-over")
     with core.init(run="job") as ctx:
         ctx.train.report_training_metrics(1, {"new": 1})
         save(ctx, 1)

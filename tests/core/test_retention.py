@@ -39,6 +39,7 @@ def kept(root, keep, losses, *, validate_first=True):
         (core.Keep(latest=1, best=1, metric="loss", smaller_is_better=False), [1, 3, 2, 0], [2, 4]),
         (core.Keep(latest=1, best=1, metric="loss"), [math.nan, None, math.inf, math.nan], [3, 4]),
         (core.Keep(latest=1, every=2), [1, 1, 1, 1, 1], [2, 4, 5]),
+        (core.Keep(latest=1, best=1, metric="loss"), [0.1, 0.5, None, None, None], [1, 5]),
     ],
 )
 def test_what_a_policy_keeps(folder_storage, keep, losses, steps, validate_first):
@@ -54,7 +55,9 @@ def test_scores_last_across_attempts_and_other_runs_are_untouched(folder_storage
 
 
 def test_nothing_is_deleted_while_the_metric_is_unreported(folder_storage, caplog):
-    assert kept(folder_storage, core.Keep(latest=1, best=1, metric="los"), [3, 2, 1]) == [1, 2, 3]
+    assert kept(
+        folder_storage, core.Keep(latest=1, best=1, metric="los", smaller_is_better=True), [3, 2, 1]
+    ) == [1, 2, 3]
     assert caplog.text.count("'los' has been reported") == 1 and "so far: 'loss'" in caplog.text
 
 
@@ -125,7 +128,7 @@ def commit(step, chance):
 @pytest.mark.parametrize("keep", [Keep(), Keep(latest=1, every=3), Keep(best=2, metric="loss", every=4)])
 def test_the_tracker_deletes_what_the_policy_does_and_never_more(keep, meddling):
     chance, tracker, checkpoints = random.Random(1), RetentionTracker(keep), {}
-    for step in range(1, 300):
+    for step in sorted(chance.sample(range(1, 450), 300)):
         checkpoints[f"id-{step}"] = commit(step, chance)
         if meddling:
             other = checkpoints[chance.choice(list(checkpoints))]

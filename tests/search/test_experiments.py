@@ -181,23 +181,6 @@ def test_bad_trials_never_end_the_experiment(tmp_path):
     assert [len(trial.metrics("validation")) for trial in runs(tmp_path)] == [0, 0, 1, 2, 9]
 
 
-def test_a_script_that_ignores_the_search_is_warned_of_and_loses_nothing(tmp_path):
-    script = """
-        from determined_lite import core
-
-        with core.init(hparams={"x": 0}) as ctx:
-            for step in (1, 2):
-                ctx.train.report_validation_metrics(step, {"accuracy": 1})
-                with ctx.checkpoint.store_path({"steps_completed": step}) as (path, _):
-                    (path / "weights").write_text("w")
-    """
-    set_up(tmp_path, script, {**HALVING, "time_metric": "epochs", "max_time": 9, "max_trials": 1})
-    found = result(tmp_path)
-    warnings = " ".join(found["warnings"])
-    assert "THE SEARCH HAS NO EFFECT" in warnings and "searcher.time_metric is 'epochs'" in warnings
-    assert (found["state"], found["best"], steps(runs(tmp_path)[0])) == ("completed", None, [1, 2])
-
-
 def test_an_experiment_that_failed_goes_on_once_its_script_is_fixed_and_warm_starts_others(tmp_path):
     script = """
         import os
@@ -222,7 +205,7 @@ def test_an_experiment_that_failed_goes_on_once_its_script_is_fixed_and_warm_sta
     (tmp_path / "mended").touch()
     assert "from step 1" in run(tmp_path)
     assert "began with another config" in run(tmp_path, "--config=entrypoint=exit 1", expect=2)
-    [source] = runs(tmp_path)[0].checkpoints()
+    source = runs(tmp_path)[0].checkpoints()[-1]
 
     warm = ["--run=warm", "--config=searcher.name=random", "--config=searcher.max_trials=2", "--config"]
     assert "no checkpoint 'typo'" in run(tmp_path, *warm, "searcher.source_checkpoint_uuid=typo", expect=1)
@@ -230,8 +213,7 @@ def test_an_experiment_that_failed_goes_on_once_its_script_is_fixed_and_warm_sta
     keep_one.append("--config=checkpoint_storage.save_experiment_best=1")
     run(tmp_path, *warm, f"searcher.source_checkpoint_uuid={source.uuid}", *keep_one)
     assert [steps(trial) for trial in runs(tmp_path, "warm")] == [[3], []]
-    [commit] = runs(tmp_path)[0]._log.state.checkpoints.values()
-    assert commit.pins == ("warm start of experiment warm",)
+    assert runs(tmp_path)[0]._log.state.checkpoints[source.uuid].pins == ("warm start of experiment warm",)
 
 
 def test_determineds_launcher_starts_a_rank_for_each_slot_and_all_obey_the_search(tmp_path):

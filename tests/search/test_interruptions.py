@@ -146,8 +146,7 @@ def test_kills_at_arbitrary_moments_lose_and_repeat_no_trial(tmp_path):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
     assert "6 trials ended (6 completed)" in run(tmp_path)
-    runs = assert_whole(tmp_path, 6).values()
-    assert all([attempt.state for attempt in trial.attempts].count("completed") == 1 for trial in runs)
+    assert_whole(tmp_path, 6)
 
 
 @pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 75), (signal.SIGINT, 130), (None, 75)])

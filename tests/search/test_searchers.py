@@ -144,7 +144,7 @@ def test_concurrency_is_limited(tmp_path, keys, most):
         ({"type": "log", "base": 10, "minval": -3, "maxval": -1, "count": 3}, [0.001, 0.01, 0.1]),
         ({"type": "categorical", "vals": ["a", None, {"type": "b"}]}, ["a", None, {"type": "b"}]),
         ({"type": "const", "val": {"type": "adam"}}, [{"type": "adam"}]),
-        ([1, 2], [[1, 2]]),
+        ({"type": "const", "val": [1, 2]}, [[1, 2]]),
     ],
 )
 def test_grid_values(tmp_path, leaf, values):
@@ -272,7 +272,7 @@ def test_snapshots_equal_the_replay_and_stay_small(tmp_path):
 
 def _trial(name, losses, *, completed=True, start=0):
     state = RunState()
-    state.apply({"type": "attempt", "base": None, "time": 0, "holder": {}, "lease": 1, "about": {}})
+    state.apply({"type": "attempt", "base": None, "time": 0, "holder": {}, "lease": 1, "about": {"trial": 1}})
     state.apply(
         {"type": "end", "attempt": 1, "time": 0, "end": {"outcome": "completed" if completed else "failed"}}
     )

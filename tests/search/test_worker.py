@@ -41,7 +41,7 @@ def take_the_trial_and_give_it_back(folder, experiment):
 def test_a_trial_can_come_free_while_its_worker_looks_away(tmp_path, meanwhile):
     write_script(tmp_path / "train.py", FIRST_ATTEMPT_WAITS)
     searcher = {"name": "random", "max_trials": 2, "max_concurrent_trials": 1}
-    experiment = begin(tmp_path, searcher, max_restarts=0)
+    experiment = begin(tmp_path, searcher, hyperparameters={}, max_restarts=0)
     seen = []
 
     def watch(ended):

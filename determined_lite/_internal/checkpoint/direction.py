@@ -2,7 +2,9 @@
 
 import re
 
-_SMALLER = re.compile(r"\w*(?<!g)loss(es)?|err|errors?|perplexity|ppl|nll|xent|r?mse|mae|mape|[wc]er|bp[bc]")
+_SMALLER = re.compile(
+    r"(?!gloss)\w*loss(es)?|err|errors?|perplexity|ppl|nll|xent|r?mse|mae|mape|[wc]er|bp[bc]"
+)
 _LARGER = re.compile(
     r"acc|\w*accuracy|f|f?score|\w*auc|auroc|auprc|\w*bleu|chrf|rouge\w*|meteor|precision|recall|m?iou|dice"
     r"|m?ap|mrr|ndcg|em|match|pass|rewards?|returns?|success|win|psnr|ssim|mcc|kappa|corr|correlation"

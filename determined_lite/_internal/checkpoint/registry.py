@@ -97,7 +97,7 @@ class RunMetrics:
         return []
 
     def continue_from(self, base: Point | None) -> list[MetricRow]:
-        """Roll the curves back to a checkpoint, and return the validations of its step."""
+        """Roll the curves back to a checkpoint, and return the last validations up to it."""
         return []
 
 
@@ -111,7 +111,7 @@ class RunRegistry(CheckpointRegistry):
     ) -> None:
         reader = CheckpointReader(Catalog(attempt.store, {attempt.run: attempt.log}), holds)
         super().__init__(RunResumePoints(reader, attempt, self._roll_back, required=must_resume), attempt.run)
-        self.retention = Retention(attempt, keep, holds)
+        self.retention = Retention(attempt, keep, holds, lambda: metrics.last_step)
         self._attempt = attempt
         self._metrics = metrics
         self._has_saved = False
@@ -146,7 +146,7 @@ class RunRegistry(CheckpointRegistry):
             step=step,
             steps_completed=steps_completed,
             size=sum(entry.size for entry in manifest.files),
-            validation=self.retention.scores.at(step),
+            validation=self.retention.scores.for_commit(step),
         )
         if problems:  # The commit succeeded, so storage may be working again.
             for problem in self._metrics.flush_for_commit(step):
@@ -164,5 +164,4 @@ class RunRegistry(CheckpointRegistry):
         return self._metrics.position
 
     def _roll_back(self) -> None:
-        for row in self._metrics.continue_from(self._attempt.entry.base):
-            self.retention.note_validation(row)
+        self.retention.scores.recover(self._metrics.continue_from(self._attempt.entry.base))

@@ -3,12 +3,10 @@
 import dataclasses
 import itertools
 import logging
-import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete
-from determined_lite._internal.checkpoint.scores import Scores
+from determined_lite._internal.checkpoint import delete, direction, scores
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import AttemptLog
@@ -28,11 +26,12 @@ class Keep:
             apart from those made by `store_path()` and `upload()`.
         best: How many of the best by `metric` to keep.
         metric: A validation metric, reported with the checkpoint's `steps_completed`.
-        smaller_is_better: The direction of `metric`.
-        every: Also keep those whose `steps_completed` is a multiple of this.
+        smaller_is_better: The direction of `metric`. You can leave it out if the name is plainly a
+            loss, an error or a perplexity.
+        every: Also keep the first checkpoint at or after each multiple of this many steps.
 
     Raises:
-        ValueError: A count is negative, or `best` is given without `metric`.
+        ValueError: A count is negative, `best` is given without `metric`, or the direction is needed.
 
     Example:
         ```python
@@ -43,7 +42,7 @@ class Keep:
     latest: int | None = 2
     best: int = 0
     metric: str | None = None
-    smaller_is_better: bool = True
+    smaller_is_better: bool | None = None
     every: int | None = None
 
     def __post_init__(self) -> None:
@@ -57,27 +56,32 @@ class Keep:
             raise ValueError(
                 "Keep.best needs metric=, the name of the validation metric that ranks checkpoints"
             )
+        if self.smaller_is_better not in (None, True, False):
+            raise TypeError(f"Keep.smaller_is_better must be True or False, not {self.smaller_is_better!r}")
+        objective(self)
 
 
-def awaits_scores(keep: Keep, commits: Sequence[Commit]) -> bool:
+def objective(keep: Keep | None) -> tuple[str | None, bool]:
+    """Return the policy's metric, if it has one, and whether smaller is better."""
+    if keep is None or keep.metric is None:
+        return None, True
+    way_out = "Give Keep smaller_is_better=False if larger values are better, and otherwise True."
+    return keep.metric, direction.smaller_is_better(keep.metric, keep.smaller_is_better, way_out)
+
+
+def lacks_scores(keep: Keep, commits: Sequence[Commit]) -> bool:
     """Return True if no checkpoint has the metric. It may be misspelt, so nothing is deleted then."""
     return keep.best > 0 and not any(keep.metric in commit.validation for commit in commits)
 
 
-def rank_by_score(commits: Sequence[Commit], metric: str, smaller_is_better: bool) -> list[Commit]:
-    """Sort best first. The earlier one wins a tie. Missing and NaN scores come last, newest first."""
-    sign = 1 if smaller_is_better else -1
-    scores = {commit.uuid: sign * commit.validation.get(metric, math.nan) for commit in commits}
-    scored = [commit for commit in commits if not math.isnan(scores[commit.uuid])]
-    unscored = [commit for commit in reversed(commits) if math.isnan(scores[commit.uuid])]
-    return sorted(scored, key=lambda commit: scores[commit.uuid]) + unscored
+def expendable(keep: Keep, commits: Sequence[Commit], lag: int = 0) -> list[str]:
+    """Return the ids that `keep` would delete, ignoring pins.
 
-
-def expendable(keep: Keep, commits: Sequence[Commit]) -> list[str]:
-    """Return the ids that `keep` would delete, ignoring pins. `commits` are one run's, in commit order."""
-    if keep.latest is None or awaits_scores(keep, commits):
+    `commits` are one run's, in commit order, and `lag` is that run's `scores.lag`.
+    """
+    if keep.latest is None or lacks_scores(keep, commits):
         return []
-    kept: set[str] = set()
+    kept = _milestones(commits, keep.every)
     for kind in {commit.kind for commit in commits}:
         wanted = max(keep.latest, 1)
         # A damaged checkpoint does not count, and stays until enough good ones are newer than it.
@@ -85,23 +89,22 @@ def expendable(keep: Keep, commits: Sequence[Commit]) -> list[str]:
             if commit.kind == kind and wanted:
                 kept.add(commit.uuid)
                 wanted -= commit.usable
-    if keep.every:
-        steps = ((commit.uuid, commit.steps_completed) for commit in commits)
-        kept.update(uuid for uuid, step in steps if step is not None and step % keep.every == 0)
-    if keep.best and keep.metric:
-        ranked = rank_by_score([c for c in commits if not c.damaged], keep.metric, keep.smaller_is_better)
-        kept.update(leaders(ranked, keep.best))
+    metric, smaller_is_better = objective(keep)
+    if keep.best and metric:
+        kept.update(scores.best(commits, keep.best, metric, smaller_is_better))
+        kept.update(scores.awaited(commits, metric, lag))
     return [commit.uuid for commit in commits if commit.uuid not in kept]
 
 
-def leaders(ranked: Sequence[Commit], count: int) -> list[str]:
-    """Return the ids in the top `count` places. A save and an export of the same step share a place."""
-    places: dict[object, dict[str, str]] = {}
-    for commit in ranked:
-        place = commit.uuid if commit.steps_completed is None else (commit.attempt, commit.steps_completed)
-        if place in places or len(places) < count:
-            places.setdefault(place, {}).setdefault(commit.kind, commit.uuid)
-    return [uuid for by_kind in places.values() for uuid in by_kind.values()]
+def _milestones(commits: Iterable[Commit], every: int | None) -> set[str]:
+    """Return the ids that `Keep.every` keeps. A script that saves by the clock hits no multiple exactly."""
+    if every is None:
+        return set()
+    steps = {commit.uuid: commit.steps_completed for commit in commits if commit.steps_completed is not None}
+    firsts = {0: 0}
+    for step in steps.values():
+        firsts[step // every] = min(step, firsts.get(step // every, step))
+    return {uuid for uuid, step in steps.items() if step == firsts[step // every]}
 
 
 class RetentionTracker:
@@ -116,8 +119,9 @@ class RetentionTracker:
         self._other_rules = dataclasses.replace(keep, every=None)
         self._open: dict[str, None] = {}
         self._settled: set[str] = set()
+        self._settled_by_interval: dict[int, str] = {}
 
-    def expendable(self, checkpoints: dict[str, Commit]) -> list[str]:
+    def expendable(self, checkpoints: dict[str, Commit], lag: int = 0) -> list[str]:
         """`checkpoints` are one run's, in commit order."""
         if self._other_rules.latest is None:
             return []
@@ -125,26 +129,38 @@ class RetentionTracker:
             lambda uuid: uuid not in self._open and uuid not in self._settled, reversed(checkpoints)
         )
         commits = [checkpoints[uuid] for uuid in (*self._open, *reversed([*new])) if uuid in checkpoints]
-        unwanted = expendable(self._other_rules, commits)
-        for uuid in unwanted:
-            step = checkpoints[uuid].steps_completed
-            if self._every and step is not None and step % self._every == 0:
-                self._settled.add(uuid)
+        unwanted = expendable(self._other_rules, commits, lag)
+        rivals = (self._settled_by_interval.get(self._interval(commit)) for commit in commits)
+        settled = [checkpoints[uuid] for uuid in rivals if uuid in checkpoints]
+        for uuid in _milestones([*settled, *commits], self._every).intersection(unwanted):
+            self._settled.add(uuid)
+            self._settled_by_interval[self._interval(checkpoints[uuid])] = uuid
         self._open = {commit.uuid: None for commit in commits if commit.uuid not in self._settled}
         return [uuid for uuid in unwanted if uuid not in self._settled]
+
+    def _interval(self, commit: Commit) -> int:
+        return (commit.steps_completed or 0) // (self._every or 1)
 
 
 class Retention:
     """Applies a live attempt's `Keep`. Deletions are logged at once, and files are removed on a thread."""
 
-    def __init__(self, attempt: AttemptLog, keep: Keep | None, holds: Container[str]) -> None:
-        self.scores = Scores(attempt)
+    def __init__(
+        self,
+        attempt: AttemptLog,
+        keep: Keep | None,
+        holds: Container[str],
+        trained_step: Callable[[], int | None],
+    ) -> None:
+        self.scores = scores.Scores(attempt, trained_step)
+        # In a trial, what the experiment wants at its end. The script's policy must not delete that first.
+        self.experiment_keep: Keep | None = None
         self._attempt = attempt
         self._log = attempt.log
         self._keep = keep
         self._tracker = None if keep is None else RetentionTracker(keep)
         self._holds = holds
-        self._warned_of_metric = False
+        self._is_ending = self._warned_of_metric = False
         self._thread = Periodic("Removing old checkpoints", self._tidy, _RETRY_SECONDS, rest=0.1)
 
     def start(self) -> None:
@@ -162,7 +178,7 @@ class Retention:
     def apply(self) -> None:
         """Apply the policy. A failure is only logged, because the commit has already succeeded."""
         try:
-            self.scores.log_late_ones()
+            self.scores.log_late_ones(is_settled=True)
             if self._keep is not None:
                 delete.log_deletion(self._log, self._unwanted, holds=self._holds, by=self._attempt)
         except errors.Error as error:
@@ -170,6 +186,7 @@ class Retention:
         self._thread.wake()
 
     def apply_at_end(self) -> None:
+        self._is_ending = True
         self.apply()
         with self._log.lock:
             self._warn_if_unscored(self._log.state, least=1)
@@ -182,13 +199,32 @@ class Retention:
             logger.warning("Some files are left for the run's next start to remove: %s", error)
 
     def _unwanted(self, state: RunState) -> list[str]:
+        assert self._keep and self._tracker
         # Wait for a second checkpoint before warning, because validation may come after the save.
         self._warn_if_unscored(state, least=2)
-        return self._tracker.expendable(state.checkpoints) if self._tracker else []
+        unwanted = self._tracker.expendable(state.checkpoints, scores.lag(state, self._keep.metric))
+        unwanted = self._not_awaited(self._keep, [state.checkpoints[uuid] for uuid in unwanted])
+        if unwanted and (keep := self.experiment_keep):
+            commits, lag = list(state.checkpoints.values()), scores.lag(state, keep.metric)
+            # A trial need not report the searcher's metric at any checkpoint's step.
+            rules = dataclasses.replace(keep, best=0) if lacks_scores(keep, commits) and not lag else keep
+            both = set(unwanted).intersection(expendable(rules, commits, lag))
+            return self._not_awaited(keep, [commit for commit in commits if commit.uuid in both])
+        return unwanted
+
+    def _not_awaited(self, keep: Keep, commits: Sequence[Commit]) -> list[str]:
+        """Leave out those that may get a score although no score has been late so far."""
+        if not (keep.best and keep.metric):
+            waiting = []
+        elif not self.scores.has_saved:  # This start only evaluates, and the next may score the others.
+            waiting = [commit.uuid for commit in commits if keep.metric not in commit.validation]
+        else:
+            waiting = [] if self._is_ending else self.scores.overdue(commits, keep.metric)
+        return [commit.uuid for commit in commits if commit.uuid not in waiting]
 
     def _tidy(self) -> None:
         try:
-            self.scores.log_late_ones()
+            self.scores.log_late_ones(is_settled=False)
         except errors.Superseded:
             return
         self._remove_files()
@@ -210,7 +246,7 @@ class Retention:
     def _warn_if_unscored(self, state: RunState, *, least: int) -> None:
         if self._keep is None or self._warned_of_metric or len(state.checkpoints) < least:
             return
-        if self._keep.best and awaits_scores(self._keep, list(state.checkpoints.values())):
+        if self._keep.best and lacks_scores(self._keep, list(state.checkpoints.values())):
             self._warned_of_metric = True
             logger.warning(
                 "No checkpoint is deleted until the validation metric %r has been reported for the "

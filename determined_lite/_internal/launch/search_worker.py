@@ -16,9 +16,9 @@ from determined_lite._internal.launch.trial_job import trial_job
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.search import names
+from determined_lite._internal.search import names, trial_runs
 from determined_lite._internal.search.experiment import Experiment
-from determined_lite._internal.search.state import OpenTrial
+from determined_lite._internal.search.state import Checks, OpenTrial
 from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none
@@ -41,6 +41,14 @@ class Ended(NamedTuple):
     outcome: str
     reason: str | None
     tail: str  # the last of its output
+    error: str | None  # how its entrypoint failed after its run had completed
+
+
+class _Verdict(NamedTuple):
+    outcome: str | None  # None for a trial that will continue later
+    reason: str | None = None
+    checks: Checks | None = None
+    error: str | None = None
 
 
 class _Slot(NamedTuple):
@@ -175,7 +183,7 @@ class SearchWorker:
 
     def _start(self, trial: OpenTrial) -> None:
         job = trial_job(self._experiment, trial, self._free[0], self._environment)
-        earlier = self._run_state(trial) if trial.claims > 1 else RunState()
+        earlier = self._run_log(trial).state if trial.claims > 1 else RunState()
         failures = sum(attempt.outcome == "failed" for attempt in earlier.attempts)
         restarts = max(job.max_restarts - failures, 0)
         supervisor = Supervisor(
@@ -184,7 +192,7 @@ class SearchWorker:
 
         def supervise() -> None:
             try:
-                self._finished.put((slot, Result("completed", 0) if earlier.completed else supervisor.run()))
+                self._finished.put((slot, supervisor.run()))
             except BaseException as error:
                 self._finished.put((slot, error))
 
@@ -210,29 +218,41 @@ class SearchWorker:
             logger.warning("The end of trial %d is not recorded yet: %s", slot.trial.number, error)
             return None
 
-    def _run_state(self, trial: OpenTrial) -> RunState:
-        return RunLog(self._experiment.store, names.run_name(self._experiment.name, trial.number)).state
+    def _run_log(self, trial: OpenTrial) -> RunLog:
+        return RunLog(self._experiment.store, names.run_name(self._experiment.name, trial.number))
 
     def _record(self, trial: OpenTrial, result: Result) -> Ended | None:
-        outcome, reason = self._outcome(trial, result)
-        if outcome is None:
+        try:
+            verdict = self._judge(self._run_log(trial), result)
+        except errors.RecordCorrupt as error:
+            verdict = _Verdict("failed", str(error))
+        if verdict.outcome is None:
             if self.stop:
                 self.interrupted.append(result)
             self._experiment.release(trial)
             return None
-        ended = self._experiment.end(trial, outcome)
-        return ended and Ended(*ended, reason, result.tail)
+        ended = self._experiment.end(trial, verdict.outcome, verdict.checks, verdict.error)
+        return ended and Ended(*ended, verdict.reason, result.tail, verdict.error)
 
-    def _outcome(self, trial: OpenTrial, result: Result) -> tuple[str | None, str | None]:
-        """The outcome and its reason. The outcome is None for a trial that will continue later."""
-        try:
-            run = self._run_state(trial)
-        except errors.RecordCorrupt as error:
-            return "failed", str(error)
-        end = run.attempts[-1].end if run.attempts else None
-        if end and run.completed and (result.attempt or result.outcome == "completed"):
-            is_invalid = end.get("early_exit") == "INVALID_HP"
-            return "invalid" if is_invalid else "completed", result.reason or end["reason"]
+    def _judge(self, log: RunLog, result: Result) -> _Verdict:
+        """A trial is over when its entrypoint is. If that is interrupted after its run, it runs again."""
+        end = log.state.attempts[-1].end if log.state.completed else None
+        if (
+            end
+            and end.get("early_exit") == "INVALID_HP"
+            and (result.attempt or result.outcome == "completed")
+        ):
+            return _Verdict("invalid", end["reason"])
+        if not end or (result.outcome != "completed" and (self.stop or result.stop)):
+            return _Verdict(*self._outcome(log.state, result))
+        checks = trial_runs.checks_of(log, self._experiment.state.plan)
+        if unread := checks.get("hparams"):
+            return _Verdict("failed", unread, checks)
+        error = None if result.outcome == "completed" else result.reason or result.outcome
+        return _Verdict("completed", end["reason"], checks, error)
+
+    def _outcome(self, run: RunState, result: Result) -> tuple[str | None, str | None]:
+        """The outcome of a trial that did not run to its end, and its reason."""
         if self.stop and result.outcome != "completed":
             return None, None
         if result.outcome in ("completed", "failed"):

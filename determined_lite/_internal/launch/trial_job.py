@@ -33,6 +33,7 @@ def trial_job(experiment: Experiment, trial: OpenTrial, share: Share, added: Map
     config["searcher"] = file.config.searcher.model_dump(exclude_none=True)
     command, ranks = command_of(file)
     length = plan.length or max(experiment.state.times_of(trial), default=None)
+    saves = file.config.checkpoint_storage
     spec = TrialSpec(
         experiment=experiment.name,
         number=trial.number,
@@ -44,6 +45,8 @@ def trial_job(experiment: Experiment, trial: OpenTrial, share: Share, added: Map
         max_length=(plan.unit, length) if length else None,
         gpu_uuids=share.gpu_uuids,
         exclusive=experiment.exclusive,
+        keep_latest=saves.save_trial_latest,
+        keep_best=max(saves.save_trial_best, saves.save_experiment_best),
     )
     return Job(
         command=command,

@@ -125,7 +125,7 @@ class _Collector:
         self._report(set(orphaned), gc_plan.UNFINISHED_SAVE)
 
         if run.ids(gc_plan.WHOLE_RUN):
-            gc_removal.finish_removal(log, self.name)
+            gc_removal.finish_removal(log, self.name, take_over=self._plan.options.take_over)
             self._report({self.name}, gc_plan.WHOLE_RUN)
         self._discard_temporaries()
 

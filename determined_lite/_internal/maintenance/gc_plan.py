@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete, retention
+from determined_lite._internal.checkpoint import delete, retention, scores
 from determined_lite._internal.maintenance import gc_rules
 from determined_lite._internal.maintenance.gc_rules import Garbage, GcOptions
 from determined_lite._internal.record import layout
@@ -133,12 +133,22 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
             f"Checkpoint {uuid} of run {name!r} stays, and keeps that name taken, because it is pinned: "
             f"{'; '.join(pins)}. To delete it, unpin it or give --remove --ignore-pins."
         )
-    scored = list(state.checkpoints.values())
-    if options.keep and scored and retention.awaits_scores(options.keep, scored):
-        plan.notes.append(
-            f"Run {name!r} keeps all its checkpoints: none has the validation metric {options.keep.metric!r}."
-        )
+    if options.keep:
+        plan.notes += _score_notes(name, state, options.keep)
     return RunPlan(name, state, heartbeat, garbage, items)
+
+
+def _score_notes(name: str, state: RunState, keep: retention.Keep) -> Iterator[str]:
+    commits = list(state.checkpoints.values())
+    if not (commits and keep.best and keep.metric):
+        return
+    if retention.lacks_scores(keep, commits):
+        yield f"Run {name!r} keeps all its checkpoints: none has the validation metric {keep.metric!r}."
+    elif waiting := scores.awaited(commits, keep.metric, scores.lag(state, keep.metric)):
+        yield (
+            f"Run {name!r} reports {keep.metric!r} late, so these checkpoints stay until they have a value: "
+            f"{', '.join(waiting)}."
+        )
 
 
 def _checkpoint_items(plan: Plan, name: str, log: RunLog, garbage: Garbage) -> list[Item]:

@@ -1,7 +1,8 @@
 """The last step of a run's removal: deleting its folders, and freeing its name.
 
 A later run of that name writes to the same keys. So one collector at a time does this, under a lease in
-the log, and only that one frees the name.
+the log, and only that one frees the name. A collector that was only suspended would delete the later run's
+files when it woke. So silence is not enough to take the lease from it: it must be known to be dead.
 """
 
 import contextlib
@@ -17,9 +18,9 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.util.background import Periodic
 
 
-def finish_removal(log: RunLog, name: str) -> None:
+def finish_removal(log: RunLog, name: str, *, take_over: bool) -> None:
     """Delete the run's folders and free its name, unless another collector has already done so."""
-    lease = _Lease(log)
+    lease = _Lease(log, take_over)
     if not lease.take():
         return
     folders = gc_plan.run_folders(name, log.state)
@@ -38,7 +39,8 @@ def finish_removal(log: RunLog, name: str) -> None:
 
 
 class _Lease:
-    def __init__(self, log: RunLog) -> None:
+    def __init__(self, log: RunLog, take_over: bool) -> None:
+        self._take_over = take_over
         self.seconds = configured_lease()
         self._log = log
         self._me = Holder.current()
@@ -66,9 +68,14 @@ class _Lease:
 
         if LeaseWatcher(holder, other["lease"], read, (length, time.monotonic())).wait():
             return False
-        if holder.is_running_here():
+        if is_running := holder.is_running_here():
             raise errors.RunInUse(
                 f"Another `det-lite gc`, {holder}, is removing it and seems suspended. Continue or end that."
+            )
+        if is_running is None and not self._take_over:
+            raise errors.RunInUse(
+                f"Another `det-lite gc`, {holder}, began to remove it, and may only be suspended. Run "
+                "`det-lite gc` on that machine or, if that process is gone for good, give --take-over."
             )
         return True
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from determined_lite._internal.checkpoint import retention
-from determined_lite._internal.checkpoint.delete import PinTest, deletable, has_pins
+from determined_lite._internal.checkpoint import retention, scores
+from determined_lite._internal.checkpoint.delete import PinTest, deletable
 from determined_lite._internal.record.log.run_state import Commit, RunState
 
 _OWN_PIN = re.compile(r"ignored by attempt \d+|best model of its trainer")
@@ -16,6 +16,7 @@ class GcOptions(NamedTuple):
     keep: retention.Keep | None = None
     remove: bool = False  # whether to remove each run entirely
     ignore_pins: bool = False  # whether a removal also deletes pinned checkpoints
+    take_over: bool = False  # whether a silent collector on another machine is known to be dead
 
 
 class Garbage(NamedTuple):
@@ -50,20 +51,21 @@ def expired(state: RunState, keep: retention.Keep | None) -> list[str]:
     # An attempt may be reading its resume point until it has a checkpoint of its own.
     restoring = not last.end and last.base and not any(commit.attempt == last.number for commit in commits)
     in_use = last.base.uuid if restoring and last.base else None
-    return [uuid for uuid in retention.expendable(keep, commits) if uuid != in_use]
+    unwanted = retention.expendable(keep, commits, scores.lag(state, keep.metric))
+    return [uuid for uuid in unwanted if uuid != in_use]
 
 
 def pin_test(options: GcOptions, is_removal: bool, is_gone: Callable[[str], bool]) -> PinTest:
     if not is_removal:
-        return has_pins
+        return lambda commit: any(not _has_lapsed(pin, is_gone) for pin in commit.pins)
     return lambda commit: not options.ignore_pins and bool(binding_pins(commit, is_gone))
 
 
 def binding_pins(commit: Commit, is_gone: Callable[[str], bool]) -> list[str]:
     """Return the pins that protect a checkpoint even when its own run is removed."""
+    return [pin for pin in commit.pins if not (_OWN_PIN.fullmatch(pin) or _has_lapsed(pin, is_gone))]
 
-    def binds(pin: str) -> bool:
-        warm_start = _WARM_START_PIN.fullmatch(pin)
-        return not (_OWN_PIN.fullmatch(pin) or (warm_start and is_gone(warm_start[1])))
 
-    return [pin for pin in commit.pins if binds(pin)]
+def _has_lapsed(pin: str, is_gone: Callable[[str], bool]) -> bool:
+    warm_start = _WARM_START_PIN.fullmatch(pin)
+    return bool(warm_start and is_gone(warm_start[1]))

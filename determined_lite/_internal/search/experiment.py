@@ -1,5 +1,6 @@
 """A worker's side of an experiment's log: joining it, and taking and ending trials."""
 
+import contextlib
 import logging
 import os
 import re
@@ -20,14 +21,19 @@ from determined_lite._internal.search.errors import BadExperiment, ExperimentCha
 from determined_lite._internal.search.loading import ExperimentFile
 from determined_lite._internal.search.plan import make_plan, recorded_config
 from determined_lite._internal.search.space import Point
-from determined_lite._internal.search.state import ExperimentState, OpenTrial, Result
+from determined_lite._internal.search.state import Checks, ExperimentState, OpenTrial, Result
 from determined_lite._internal.storage.store import ObjectStore
 
 logger = logging.getLogger(__name__)
 
 _MAX_TRIALS = "searcher.max_trials"
-# These keys affect no trial's hparams, so they may change when every trial has failed.
+# These keys affect no trial's hparams, so they may change when the experiment has failed.
 _MAY_CHANGE_AFTER_FAILURE = ("entrypoint", "environment", "resources", "max_restarts", "data")
+# These keys may be corrected for as long as no trial has passed the check.
+_MAY_CHANGE_UNTIL_PASSED = {
+    "metric": ("searcher.metric", "searcher.smaller_is_better"),
+    "time_metric": ("searcher.time_metric", "searcher.max_time"),
+}
 _ARRAY_TASK = re.compile(r"(?<=^Slurm job )(\d+)_\d+")
 
 
@@ -52,10 +58,14 @@ class Experiment:
         self._is_of_stopped_job = any(
             _is_scheduler_restart_of(Holder.stored(holder)) for holder in self.state.stopped
         )
+        self._was_corrected = False
         self.log.append(self._propose_plan)
         self._check_points()
-        if self.log.append(lambda state: {"type": "retry"} if state.has_failed else None):
-            logger.warning("No trial of experiment %r has succeeded, so they are tried again.", self.name)
+        if not self.state.finish:
+            with contextlib.suppress(errors.CheckpointNotFound):
+                self._pin_warm_start()  # An interrupted removal may have released the pin.
+        if self.log.append(self._propose_another_try):
+            logger.warning("Experiment %r has not succeeded so far, so it is tried again.", self.name)
 
     @property
     def state(self) -> ExperimentState:
@@ -113,28 +123,49 @@ class Experiment:
             return None
         return {"type": "plan", "plan": plan._asdict(), "about": {**about, "config": self._recorded}}
 
+    def _propose_another_try(self, state: ExperimentState) -> Entry | None:
+        """A retry continues the trials' runs. After a restart, new runs take their place.
+
+        The runs of a script that did not fit its search are useless, unless only the file was wrong.
+        """
+        if not (self._was_corrected or state.has_failed):
+            return None
+        if "hparams" in state.faults or (state.faults and not self._was_corrected):
+            return {"type": "restart"}
+        return {"type": "retry" if self._was_corrected or state.has_no_result else "reopen"}
+
     def _pin_warm_start(self) -> str | None:
         """Pin once for all trials. One pin each would grow the source's log and slow later trials."""
         source = self.file.config.searcher.source_checkpoint_uuid
         if source is not None:
-            catalog.Catalog(self.store).pin(source, f"warm start of experiment {self.name}")
+            catalog.Catalog(self.store).pin(source, names.warm_start_pin(self.name))
         return source
 
     def _has_allowed_change(self, state: ExperimentState) -> bool:
         changes = hparams.differences(state.about["config"], self._recorded)
+        self._was_corrected = False
         if not changes:
             return False
-        if state.has_failed and all(key.partition(".")[0] in _MAY_CHANGE_AFTER_FAILURE for key in changes):
+        is_idle = not any(trial.worker for trial in state.open.values())
+        unproven = [kind for kind in _MAY_CHANGE_UNTIL_PASSED if is_idle and not state.has_passed(kind)]
+        if state.plan.time_metric is None or not (state.faults or state.has_no_result):
+            unproven = [kind for kind in unproven if kind == "metric"]
+        corrections = changes.keys() & {key for kind in unproven for key in _MAY_CHANGE_UNTIL_PASSED[kind]}
+
+        def may_change(key: str) -> bool:
+            before, now = changes[key]
+            if key == _MAX_TRIALS:
+                return isinstance(before, int) and isinstance(now, int) and now > before
+            return key in corrections or (state.has_failed and key.split(".")[0] in _MAY_CHANGE_AFTER_FAILURE)
+
+        if all(map(may_change, changes)):
+            self._was_corrected = bool(corrections)
             return True
-        if changes.keys() == {_MAX_TRIALS}:
-            before, now = changes[_MAX_TRIALS]
-            if isinstance(before, int) and isinstance(now, int) and now > before:
-                return True
         lines = "".join(f"\n  {hparams.describe({key: change})}" for key, change in changes.items())
         raise ExperimentChanged(
             f"Experiment {self.name!r} in {self.store.url} began with another config:{lines}\n"
-            f"Restore that, or choose another name, as with --config name=NEW. Only {_MAX_TRIALS} may "
-            "change, and only upwards."
+            f"Restore that, or choose another name, as with --config name=NEW. You may raise {_MAX_TRIALS}, "
+            "and correct a searcher.metric that no trial has reported, once the workers have stopped."
         )
 
     def _append(self, propose: Callable[[ExperimentState], Entry | None]) -> bool:
@@ -165,18 +196,23 @@ class Experiment:
     def _point(self, state: ExperimentState, trial: int) -> Point:
         space = self.file.space
         if self.file.config.searcher.name == "grid":
-            return space.grid_point(trial)
+            return space.grid_point(trial - state.skipped)
         if state.plan.observes:
             return tpe.suggest(space, state, trial)
-        return space.random_point(state.about["seed"], trial)
+        return space.random_point(state.about["seed"], trial - state.skipped)
 
     def release(self, trial: OpenTrial) -> None:
         """Leave an unfinished trial to the next worker."""
         entry = {"type": "release", "trial": trial.number}
         self._append(lambda state: entry if _is_current(state, trial) else None)
 
-    def end(self, trial: OpenTrial, outcome: str) -> tuple[OpenTrial, str] | None:
-        """Returns the trial as it last was and its outcome, or None if another worker has taken it."""
+    def end(
+        self, trial: OpenTrial, outcome: str, checks: Checks | None = None, error: str | None = None
+    ) -> tuple[OpenTrial, str] | None:
+        """Returns the trial as it last was and its outcome, or None if another worker has taken it.
+
+        `error` says how the entrypoint failed after the run had completed.
+        """
         ended = trial, outcome
 
         def propose(state: ExperimentState) -> Entry | None:
@@ -185,7 +221,13 @@ class Experiment:
                 return None
             last = state.open[trial.number]
             ended = last, "stopped" if outcome == "completed" and state.was_stopped_early(last) else outcome
-            return {"type": "end", "trial": trial.number, "outcome": ended[1]}
+            return {
+                "type": "end",
+                "trial": trial.number,
+                "outcome": ended[1],
+                "checks": checks or {},
+                "error": error,
+            }
 
         return ended if self._append(propose) else None
 
@@ -195,13 +237,15 @@ class Experiment:
             state, length = self.state, self.log.length
             if not state.is_over or state.has_failed or state.finish is not None:
                 return
-            runs = [names.run_name(self.name, number) for number in range(1, state.created + 1)]
+            runs = [
+                names.run_name(self.name, number) for number in range(state.skipped + 1, state.created + 1)
+            ]
             best_run = names.run_name(self.name, state.leaders[0].number) if state.leaders else None
-        policy = self.file.config.checkpoint_storage
-        saves = retention.Saves(policy.save_experiment_best, policy.save_trial_best, policy.save_trial_latest)
-        retention.apply(self.store, runs, saves, state.plan, exclusive=self.exclusive)
+        deleted = 0
+        if saves := retention.saves_of(self.file.config):
+            deleted = retention.apply(self.store, runs, saves, state.plan, exclusive=self.exclusive)
         best = retention.best_checkpoint(self.store, best_run, state.plan) if best_run else None
-        entry = {"type": "finish", "finish": {"checkpoint": best}}
+        entry = {"type": "finish", "finish": {"checkpoint": best, "deleted": deleted}}
         self._append(lambda _: entry if self.log.length == length else None)
 
 

@@ -56,7 +56,7 @@ def load_experiment(file: str | os.PathLike[str], overrides: Sequence[str] = ())
     except pydantic.ValidationError as error:
         raise _refusal(document, [_explain(details) for details in error.errors()]) from None
     space = Space(config.model_dump(include={"hyperparameters"})["hyperparameters"])
-    if config.searcher.name == "grid" and (problems := _grid_problems(space)):
+    if config.searcher.name == "grid" and (problems := _grid_problems(space, given.get("hyperparameters"))):
         raise _refusal(document, problems)
     path = pathlib.Path(os.path.abspath(file))
     return ExperimentFile(
@@ -78,7 +78,7 @@ def _is_text(path: Path) -> bool:
     return path in _TEXT_KEYS or path[:1] == ("entrypoint",)
 
 
-def _grid_problems(space: Space) -> list[tuple[Path, str]]:
+def _grid_problems(space: Space, as_typed: dict[str, Any] | None) -> list[tuple[Path, str]]:
     problems: list[tuple[Path, str]] = [
         (("hyperparameters", *dimension.path, "count"), "is missing, and a grid search needs it.")
         for dimension in space.dimensions
@@ -88,7 +88,7 @@ def _grid_problems(space: Space) -> list[tuple[Path, str]]:
         advice = "To try each item, write {type: categorical, vals: [...]}. For one trial, use single."
         problems += [
             (("hyperparameters", name), f"is a constant, which leaves the grid nothing to vary. {advice}")
-            for name, value in space.hparams([]).items()
+            for name, value in (as_typed or {}).items()
             if isinstance(value, list) and len(value) > 1
         ]
     if space.grid_size() > MAX_GRID_POINTS:

@@ -1,10 +1,12 @@
 """Stopping and removing an experiment from outside, with only its name and its storage."""
 
+import contextlib
 import logging
 import time
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
@@ -88,11 +90,23 @@ class StoredExperiment:
         """Free its name, and fence its workers. Its trials' runs are not touched."""
         # List them before the removal, or they could include those of a new experiment with this name.
         heartbeats = [item.key for item in self._store.list(names.workers_folder(self.name))]
+        # Release the pin first. Afterwards, nothing would remember it if this process died in between.
+        self._set_pinned(False)
         if not self._log.append(lambda _: {"type": "remove"} if self._log.length == self._length else None):
+            self._set_pinned(True)
             raise errors.RunInUse(
                 f"Experiment {self.name!r} has changed since the plan was made, so nothing was deleted."
             )
         self._store.delete_many(heartbeats)
+
+    def _set_pinned(self, is_pinned: bool) -> None:
+        source, pin = self.state.about.get("warm_start"), names.warm_start_pin(self.name)
+        catalog = Catalog(self._store)
+        with contextlib.suppress(errors.CheckpointNotFound, errors.CheckpointCorrupt):
+            if source and is_pinned:
+                catalog.pin(source, pin)
+            elif source and (run := catalog.manifest(source).run):
+                catalog.log(run).change_pins(source, lambda pins: [other for other in pins if other != pin])
 
 
 def _workers(state: ExperimentState) -> list[dict[str, Any]]:

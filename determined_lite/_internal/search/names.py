@@ -7,6 +7,7 @@ import xxhash
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log.append_log import Entry, Log
+from determined_lite._internal.search import shapes
 from determined_lite._internal.search.state import ExperimentState
 from determined_lite._internal.storage.store import ObjectStore
 
@@ -43,7 +44,9 @@ def open_log(
         if is_fenced and entry["type"] == "remove":
             raise errors.Superseded(f"Experiment {experiment!r} has been removed from {store.url}.")
 
-    log = Log(store, prefix(experiment), ExperimentState, exclusive=exclusive, check=check)
+    log = Log(
+        store, prefix(experiment), ExperimentState, exclusive=exclusive, check=check, formats=shapes.FORMATS
+    )
     is_fenced = not outlives_removal
     return log
 
@@ -55,6 +58,10 @@ def run_name(experiment: str, trial: int) -> str:
 def is_run_of(experiment: str, run: str) -> bool:
     number = run.rpartition("-")[2]
     return number.isdecimal() and run == run_name(experiment, int(number))
+
+
+def warm_start_pin(experiment: str) -> str:
+    return f"warm start of experiment {experiment}"
 
 
 def trial_seed(experiment_seed: int, trial: int) -> int:

@@ -4,15 +4,19 @@ import heapq
 import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete, retention
+from determined_lite._internal.checkpoint import delete, retention, scores
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
+from determined_lite._internal.search import trial_runs
 from determined_lite._internal.search.plan import Plan
 from determined_lite._internal.storage.store import ObjectStore
+
+if TYPE_CHECKING:
+    from determined_lite._internal.search.config import ExperimentConfig
 
 logger = logging.getLogger(__name__)
 
@@ -25,27 +29,27 @@ class Saves(NamedTuple):
     trial_latest: int
 
 
+def saves_of(config: "ExperimentConfig") -> Saves | None:
+    """The file's rules. A single trial is an ordinary run, so it loses nothing unless the file asks."""
+    given = config.checkpoint_storage
+    if config.searcher.name == "single" and not any(
+        key.startswith("save_") for key in given.model_fields_set
+    ):
+        return None
+    return Saves(given.save_experiment_best, given.save_trial_best, given.save_trial_latest)
+
+
 def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is_better: bool) -> set[str]:
     """The ids that any rule keeps."""
-
-    def best(commits: Sequence[Commit], count: int) -> list[str]:
-        sound = [commit for commit in commits if not commit.damaged]
-        leaders = set(retention.leaders(retention.rank_by_score(sound, metric, smaller_is_better), count))
-        # Checkpoints of one step share its metric, and may each hold a part of the model.
-        places = {(commit.attempt, commit.steps_completed) for commit in sound if commit.uuid in leaders}
-        return [
-            commit.uuid
-            for commit in sound
-            if commit.uuid in leaders
-            or (commit.steps_completed is not None and (commit.attempt, commit.steps_completed) in places)
-        ]
-
     kept: set[str] = set()
     pooled = []
     attempts = 0
     for state in trials.values():
-        commits = list(state.checkpoints.values())
-        kept.update(best(commits, saves.trial_best))
+        commits = trial_runs.own_checkpoints(state)
+        kept.update(_wanted_by_user(state))
+        kept.update(scores.best(commits, saves.trial_best, metric, smaller_is_better))
+        if saves.trial_best or saves.experiment_best:
+            kept.update(scores.awaited(commits, metric, scores.lag(state, metric)))
         kept.update(_furthest(commits, saves.trial_latest))
         # A run that did not complete keeps its resume point.
         if saves.trial_latest or not state.completed:
@@ -54,7 +58,20 @@ def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is
         # Ranking groups checkpoints by attempt and step, so each trial gets its own attempt numbers.
         pooled += [commit._replace(attempt=attempts + commit.attempt) for commit in commits]
         attempts += len(state.attempts)
-    kept.update(best(sorted(pooled, key=lambda commit: commit.time), saves.experiment_best))
+    pooled.sort(key=lambda commit: commit.time)
+    kept.update(scores.best(pooled, saves.experiment_best, metric, smaller_is_better))
+    return kept
+
+
+def _wanted_by_user(run: RunState) -> set[str]:
+    """What the script's own `Keep` wants, and what attempts that were started by hand made or began from."""
+    last = trial_runs.last_own_attempt(run)
+    kept = {uuid for uuid, commit in run.checkpoints.items() if commit.attempt > last}
+    kept.update(attempt.base.uuid for attempt in run.attempts[last:] if attempt.base)
+    if fields := run.about.get("keep"):
+        keep = retention.Keep(**fields)
+        unwanted = retention.expendable(keep, list(run.checkpoints.values()), scores.lag(run, keep.metric))
+        kept.update(run.checkpoints.keys() - unwanted)
     return kept
 
 
@@ -65,8 +82,8 @@ def _furthest(commits: Sequence[Commit], count: int) -> list[str]:
     return [commit.uuid for commit in commits if commit.usable and commit.steps_completed in highest]
 
 
-def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, exclusive: bool) -> None:
-    """Delete the unwanted checkpoints. It is safe to repeat, and to run in two processes at once."""
+def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, exclusive: bool) -> int:
+    """Delete the unwanted checkpoints, and count them. It is safe to repeat, and in two processes at once."""
 
     def open_if_readable(run: str) -> RunLog | None:
         try:
@@ -95,14 +112,15 @@ def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, 
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(collect, logs.values()))
+    return len(commits) - sum(len(log.state.checkpoints) for log in logs.values())
 
 
 def best_checkpoint(store: ObjectStore, run: str, plan: Plan) -> dict[str, Any] | None:
     try:
-        commits = [commit for commit in RunLog(store, run).state.checkpoints.values() if not commit.damaged]
+        commits = trial_runs.own_checkpoints(RunLog(store, run).state)
     except errors.RecordCorrupt:
         return None
-    for commit in retention.rank_by_score(commits, plan.metric, plan.smaller_is_better):
+    for commit in scores.rank_by_score(commits, plan.metric, plan.smaller_is_better):
         return {
             "uuid": commit.uuid,
             "steps_completed": commit.step,

@@ -5,6 +5,7 @@ from typing import Any
 
 from determined_lite._internal.record.log.checks import (
     Shape,
+    all_optional,
     check,
     dict_of,
     exactly,
@@ -56,6 +57,10 @@ _leader = row_of(is_count, _point, _outcome, _number)
 _open_trial = row_of(
     is_count, _point, is_count, or_none(_worker), is_count, _maybe_number, _point, _maybe_number
 )
+_checks = dict_of(_maybe_text)
+
+# The format that introduced each type of entry, where that is not the first.
+FORMATS = {"restart": 2, "reopen": 2}
 
 _ENTRIES: Mapping[str, Shape] = {
     "plan": {"plan": _plan, "about": _about},
@@ -65,7 +70,7 @@ _ENTRIES: Mapping[str, Shape] = {
     "best": {"trial": is_count, "best": _maybe_number},
     "rung": {"trial": is_count, "value": _maybe_number, "best": _maybe_number, "stopped_at": _maybe_number},
     "warning": {"kind": is_text, "text": is_text},
-    "end": {"trial": is_count, "outcome": _outcome},
+    "end": {"trial": is_count, "outcome": _outcome, **all_optional(checks=_checks, error=_maybe_text)},
     "finish": {"finish": is_mapping},
     "stop": {"holders": list_of(is_holder)},
 }
@@ -85,6 +90,7 @@ SNAPSHOT: Shape = {
     "finish": or_none(is_mapping),
     "stops": is_count,
     "stopped": list_of(is_holder),
+    **all_optional(skipped=is_count, checks=_checks, errors=list_of(row_of(_open_trial, _outcome, is_text))),
 }
 
 

@@ -20,6 +20,15 @@ from determined_lite._internal.search.space import Point
 LEADERS = 25  # as many as TPE counts among the good
 _RECENT_RESULTS = 250
 
+# Whether the script reads its "hparams", and reports the "metric" and the "time_metric". A check that has
+# passed has None, and one that has failed has the message.
+Checks = dict[str, str | None]
+
+
+def merged_checks(earlier: Checks, later: Checks) -> Checks:
+    """A check that has passed once stays passed."""
+    return {**earlier, **later, **{kind: None for kind, text in earlier.items() if text is None}}
+
 
 class OpenTrial(NamedTuple):
     number: int
@@ -39,6 +48,14 @@ class Result(NamedTuple):
     best: float | None
 
 
+class LateError(NamedTuple):
+    """A trial whose run completed, but whose entrypoint then failed."""
+
+    trial: OpenTrial
+    outcome: str
+    text: str
+
+
 class ExperimentState:
     plan: Plan
 
@@ -46,10 +63,11 @@ class ExperimentState:
         self.about: dict[str, Any] = {}  # name, config and seed; empty until the experiment has begun
         self.stops = 0  # how often `det-lite stop` has asked its workers to leave
         self.stopped: list[dict[str, Any]] = []  # the holders of the workers that were running then
+        self.skipped = 0  # the trials up to this number ran before a restart, and do not count
         self._clear([])
 
     def _clear(self, rung_counts: list[int]) -> None:
-        self.created = 0
+        self.created = self.skipped
         self.counted = [0] * len(rung_counts)  # each bracket's trials, without those that were replaced
         self.ended = dict.fromkeys(shapes.OUTCOMES, 0)
         self.open: dict[int, OpenTrial] = {}
@@ -58,12 +76,23 @@ class ExperimentState:
         self.leaders: list[Result] = []  # best first
         self.recent: list[Result] = []  # only if the sampler learns from them
         self.warnings: dict[str, str] = {}  # about the script, for workers to show; one of each kind
+        self.checks: Checks = {}
+        self.errors: list[LateError] = []
         self.finish: dict[str, Any] | None = None  # set once retention has been applied
+
+    def has_passed(self, check: str) -> bool:
+        """Whether any trial has passed it. A running trial can show that through its scores."""
+        return self.checks.get(check, "") is None or (check == "metric" and self.best is not None)
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """The checks that a trial has failed and none has passed. More trials would be wasted."""
+        return {kind: text for kind, text in self.checks.items() if text and not self.has_passed(kind)}
 
     @property
     def is_exhausted(self) -> bool:
-        """Whether every trial has been created, unless one is yet to be replaced."""
-        return sum(self.counted) >= self.plan.trials
+        """Whether no more trials will be created, unless one is yet to be replaced."""
+        return sum(self.counted) >= self.plan.trials or bool(self.faults)
 
     @property
     def done(self) -> int:
@@ -75,8 +104,12 @@ class ExperimentState:
         return self.is_exhausted and not self.open
 
     @property
+    def has_no_result(self) -> bool:
+        return self.is_over and (bool(self.faults) or not self.ended["completed"] + self.ended["stopped"])
+
+    @property
     def has_failed(self) -> bool:
-        return self.is_over and self.ended["failed"] + self.ended["invalid"] == self.created
+        return self.has_no_result or (self.is_over and bool(self.errors))
 
     def bracket_with_room(self) -> int | None:
         """Where the next trial goes: the bracket that is least far along, so that all advance together."""
@@ -126,6 +159,11 @@ class ExperimentState:
                 self._check_plan()
             case "retry":
                 self._clear([len(rungs) for rungs in self.rungs])
+            case "restart":
+                self.skipped = self.created
+                self._clear([len(rungs) for rungs in self.rungs])
+            case "reopen":
+                self._reopen()
             case "create":
                 self.created += 1
                 self.counted[entry["bracket"]] += 1
@@ -144,17 +182,22 @@ class ExperimentState:
                 bisect.insort_left(self.rungs[trial.bracket][len(trial.scores)], score)
                 self._change(entry, scores=(*trial.scores, score), stopped_at=entry["stopped_at"])
                 self._check_rungs(self.open[trial.number])
+                self.checks = {**self.checks, "time_metric": None}
             case "warning":
                 self.warnings[entry["kind"]] = entry["text"]
             case "end":
-                self._end(self.open.pop(entry["trial"]), entry["outcome"])
+                trial = self.open.pop(entry["trial"])
+                self._end(trial, entry["outcome"])
+                self.checks = merged_checks(self.checks, entry.get("checks", {}))
+                if entry.get("error"):
+                    self.errors = [*self.errors, LateError(trial, entry["outcome"], entry["error"])]
             case "finish":
                 self.finish = {**entry["finish"]}
             case "stop":
                 self.stops += 1
                 self.stopped = [*self.stopped, *(it for it in entry["holders"] if it not in self.stopped)]
             case "remove":
-                self.about, self.stopped = {}, []
+                self.about, self.stopped, self.skipped = {}, [], 0
                 self._clear([len(rungs) for rungs in self.rungs])
             case other:
                 raise ValueError(f"its type is {other!r}")
@@ -188,6 +231,14 @@ class ExperimentState:
         if self.plan.observes:
             self.recent = [*self.recent, result][-_RECENT_RESULTS:]
 
+    def _reopen(self) -> None:
+        for trial, outcome, _ in self.errors:
+            self.ended[outcome] -= 1
+            self.open[trial.number] = trial._replace(worker=None)
+        self.leaders = [result for result in self.leaders if result.number not in self.open]
+        self.recent = [result for result in self.recent if result.number not in self.open]
+        self.errors = []
+
     def to_snapshot(self) -> dict[str, Any]:
         return {
             **vars(self),
@@ -211,16 +262,23 @@ class ExperimentState:
         ):
             setattr(self, name, snapshot[name])
         self.plan = Plan.stored(snapshot["plan"])
-        trials = (OpenTrial(*fields) for fields in snapshot["open"])
-        self.open = {trial.number: trial._replace(scores=tuple(trial.scores)) for trial in trials}
+        self.open = {trial.number: trial for trial in map(_stored_trial, snapshot["open"])}
+        self.skipped, self.checks = snapshot.get("skipped", 0), snapshot.get("checks", {})
+        self.errors = [LateError(_stored_trial(trial), *rest) for trial, *rest in snapshot.get("errors", ())]
         self.rungs = [[_unpack(text) for text in rungs] for rungs in snapshot["rungs"]]
         self.leaders = [Result(*fields) for fields in snapshot["leaders"]]
         self.recent = [Result(*fields) for fields in snapshot["recent"]]
         self._check_plan()
         for trial in self.open.values():
             self._check_rungs(trial)
-        if self.created != len(self.open) + sum(self.ended.values()) or sum(self.counted) > self.created:
+        trials = self.created - self.skipped
+        if trials != len(self.open) + sum(self.ended.values()) or sum(self.counted) > trials:
             raise ValueError("its trials do not add up")
+
+
+def _stored_trial(fields: list[Any]) -> OpenTrial:
+    trial = OpenTrial(*fields)
+    return trial._replace(scores=tuple(trial.scores))
 
 
 def _pack(scores: "array.array[float]") -> str:

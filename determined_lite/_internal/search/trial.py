@@ -23,6 +23,9 @@ class TrialSpec(NamedTuple):
     max_length: tuple[str | None, int] | None  # the unit, and the length of its last operation
     gpu_uuids: list[str]
     exclusive: bool  # whether the storage honours create-only puts
+    # How many of the trial's checkpoints the experiment may want at its end.
+    keep_latest: int = 1
+    keep_best: int = 1
 
 
 class TrialLog:

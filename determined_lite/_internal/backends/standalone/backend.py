@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.single_trial import SingleTrial
-from determined_lite._internal.backends.standalone import search_trial, supervised
+from determined_lite._internal.backends.standalone import supervised
 from determined_lite._internal.backends.standalone.lasting_storage import check_storage_lasts
-from determined_lite._internal.backends.standalone.reports import FollowerReports, Objective, RunReports
+from determined_lite._internal.backends.standalone.reports import FollowerReports, RunReports
+from determined_lite._internal.backends.standalone.search_checks import HparamsReads
 from determined_lite._internal.backends.standalone.search_trial import (
     SearchTrial,
     TrialFollowerReports,
     TrialReports,
 )
 from determined_lite._internal.backends.supervision import LaunchConfig
-from determined_lite._internal.checkpoint import resume_point
+from determined_lite._internal.checkpoint import resume_point, retention
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.holds import Holds
 from determined_lite._internal.checkpoint.read import CheckpointReader
@@ -87,7 +88,7 @@ class _StandaloneBackend(Backend):
 
     def note_hparams_read(self) -> None:
         if self._trial:
-            search_trial.note_hparams_read()
+            HparamsReads.note()
 
     def _adopt(self, decision: _Decision) -> None:
         """Build `info` from the chief's decision. This is a collective, so all ranks call it."""
@@ -109,7 +110,7 @@ class _FollowerBackend(_StandaloneBackend):
         self.reports = (
             TrialFollowerReports(self.store, decision.run, trial)
             if trial
-            else FollowerReports(self.store, decision.run, _objective(options))
+            else FollowerReports(self.store, decision.run, retention.objective(options.keep))
         )
         self.searcher = SingleTrial(options.max_length, self.reports)
         self.events = _events(self.store, options, decision.tensorboard, decision.attempt, groups.world.rank)
@@ -176,11 +177,12 @@ class _ChiefBackend(_StandaloneBackend):
             )
             self.searcher = self.reports.search_client
         else:
-            self.reports = RunReports(attempt, self.events, _objective(options))
+            self.reports = RunReports(attempt, self.events, retention.objective(options.keep))
             self.searcher = SingleTrial(options.max_length, self.reports, self.reports.note_searcher_metric)
         self.registry = RunRegistry(
             attempt, self.reports, Holds(self._groups), options.keep, must_resume=options.resume == "must"
         )
+        self.registry.retention.experiment_keep = trial.keep if trial else None
         self.reports.on_validation = self.registry.retention.note_validation
         self._has_begun = True
         attempt.start()
@@ -197,7 +199,7 @@ class _ChiefBackend(_StandaloneBackend):
             choose_base=resume_point.expected_id,
             resume=options.resume,
             allow_changed_hparams=options.allow_changed_hparams,
-            about=self._trial.about if self._trial else {},
+            about=self._trial.about(options.keep) if self._trial else {},
             check=functools.partial(attached.check_run, options.hooks),
         )
         if options.run and options.run != options.run_argument:  # The name came from outside the script.
@@ -252,10 +254,6 @@ class _ChiefBackend(_StandaloneBackend):
 
 def _events(store: ObjectStore, options: Options, path: str, attempt: int, rank: int) -> EventSession:
     return EventSession(store, path, attempt=attempt, rank=rank, automatic=options.automatic_tensorboard)
-
-
-def _objective(options: Options) -> Objective:
-    return (options.keep.metric, options.keep.smaller_is_better) if options.keep else (None, True)
 
 
 def _info(decision: _Decision, options: Options, groups: ProcessGroups, points: ResumePoints) -> ClusterInfo:

@@ -200,7 +200,7 @@ class RunReports(FollowerReports, RunMetrics):
             (row.group, name) for row in rows if row.steps_completed == step for name in row.metrics
         )
         self._events.resume_after(step, shown)
-        return [row for row in rows if row.group == VALIDATION and base and row.steps_completed == base.step]
+        return [row for row in rows if row.group == VALIDATION]
 
     def _rows_near(self, base: Point) -> list[MetricRow]:
         try:

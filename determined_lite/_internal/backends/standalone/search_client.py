@@ -2,17 +2,19 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.backends.standalone.reports import RunReports
+from determined_lite._internal.backends.standalone.search_checks import TrialChecks
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.search.trial import TrialLog
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.util import values
 from determined_lite._internal.util.background import Periodic
+from determined_lite.constants import VALIDATION
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +40,10 @@ class TrialSearchClient:
         reports: RunReports,
         interruptions: Interruptions,
         max_length: tuple[str | None, int] | None,
-        on_completed: Callable[[], None],
+        checks: TrialChecks,
     ) -> None:
-        """`max_length` is the last operation's length. `on_completed` is called after each operation."""
-        self._on_completed = on_completed
+        """`max_length` is the last operation's length."""
+        self._checks = checks
         self._log = log
         self._plan = plan = log.plan
         self._reports = reports
@@ -51,8 +53,7 @@ class TrialSearchClient:
         self._loops_over_rungs = False
         self._best = log.trial.best
         self._last = _Validation()
-        self._names: set[str] = set()
-        self._has_value = False
+        self._is_resumed = False
         self._warnings: dict[str, str] = {}
         self._publishing = Periodic("Reporting to the search", self._publish, _PUBLISH_SECONDS)
 
@@ -62,6 +63,7 @@ class TrialSearchClient:
         A trial that has passed every rung is stopped only once it has retrained the steps after `step`.
         """
         trial = self._log.trial
+        self._is_resumed = step is not None
         self._note_value(best)
         if trial.stopped_at is not None and (self._was_pruned() or trial.stopped_at <= (step or 0)):
             self._interruptions.request_stop(StopReason.SEARCH)
@@ -71,12 +73,11 @@ class TrialSearchClient:
         self._publishing.stop()
         if completed:
             self._finish_step(self._last)
-            if self._names and not self._has_value:
-                self._warn_of_missing("metric", self._plan.metric, "Such trials rank last.")
+        self._checks.finish(completed=completed, resumed=self._is_resumed)
         with contextlib.suppress(errors.Superseded):
             self._publish()
 
-    def warn(self, kind: str, text: str) -> None:
+    def _warn(self, kind: str, text: str) -> None:
         """Warn once in the trial's output. The experiment's log carries the warning to the workers."""
         if kind not in self._warnings:
             self._warnings[kind] = text
@@ -87,9 +88,15 @@ class TrialSearchClient:
         candidates = (self._best, self._log.experiment_best())
         return min((value for value in candidates if value is not None), key=self._plan.score, default=None)
 
-    def note_validation(self, row: MetricRow) -> None:
+    def note_report(self, row: MetricRow | None) -> None:
+        """`row` is None for a completed operation."""
+        if warning := self._checks.note_report(row):
+            self._warn("hparams", warning)
+        if row and row.group == VALIDATION:
+            self._note_validation(row)
+
+    def _note_validation(self, row: MetricRow) -> None:
         numbers = {name: value for name, value in row.metrics.items() if values.is_number(value)}
-        self._names.update(numbers or row.metrics)
         step, time_metric = row.steps_completed, self._plan.time_metric
         earlier = self._last
         same = earlier if earlier.step == step else _Validation(step)
@@ -99,6 +106,8 @@ class TrialSearchClient:
             step, step if time is None and time_metric in _STEP_NAMES else time, value
         )
         self._note_value(value)
+        if now.time is not None:
+            self._checks.note_passed("time_metric")
         if not self._log.rungs or self._loops_over_rungs:
             return
         if earlier.step != step and (earlier.time is None or value is None):
@@ -113,23 +122,19 @@ class TrialSearchClient:
         if validation.step < 0 or not self._log.rungs or self._loops_over_rungs:
             return
         if validation.time is None:
-            self._warn_of_missing("time_metric", self._plan.time_metric, "Without it no trial is stopped.")
+            self._warn_of_missing("time_metric", "Such a report stops no trial.")
         elif self._log.is_due(validation.time):
             if validation.value is None:
-                self._warn_of_missing("metric", self._plan.metric, "Such trials rank last.")
+                self._warn_of_missing("metric", "Such trials rank last.")
             self._enter_rungs(validation.time, validation.step, validation.value)
 
-    def _warn_of_missing(self, key: str, name: str | None, consequence: str) -> None:
-        reported = ", ".join(map(repr, sorted(self._names)[:20])) or "nothing"
-        self.warn(
-            key,
-            f"searcher.{key} is {name!r}, but a validation report had no such number. {consequence} "
-            f"The script has reported {reported}.",
-        )
+    def _warn_of_missing(self, kind: str, consequence: str) -> None:
+        problem = f"a validation report had no such number. {consequence}"
+        self._warn(kind, self._checks.describe_missing(kind, problem))
 
     def _note_value(self, value: float | None) -> None:
         if value is not None:
-            self._has_value = True
+            self._checks.note_passed("metric")
             if self._plan.score(value) < self._plan.score(self._best):
                 self._best = value
 
@@ -158,6 +163,7 @@ class TrialSearchClient:
             yield from self._single.operations()
             return
         self._loops_over_rungs = True
+        self._checks.note_passed("time_metric")
         *lower, top = self._log.rungs
         for length in sorted(set(lower) - {top}):
             if self._log.is_due(length):
@@ -171,7 +177,7 @@ class TrialSearchClient:
         )
 
     def complete_operation(self, length: int, metric: float) -> None:
-        self._on_completed()
+        self.note_report(None)
         self._reports.note_searcher_metric(metric)
         if not self._loops_over_rungs:
             self._single.complete_operation(length, metric)

@@ -6,7 +6,9 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.backends.base import Options
 from determined_lite._internal.backends.standalone.reports import FollowerReports, RunReports
+from determined_lite._internal.backends.standalone.search_checks import HparamsReads, TrialChecks
 from determined_lite._internal.backends.standalone.search_client import TrialSearchClient
+from determined_lite._internal.checkpoint import retention
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.runs.attempt import Attempt
@@ -17,22 +19,6 @@ from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
-from determined_lite.constants import VALIDATION
-
-_UNREAD_HPARAMS = (
-    "THE SEARCH HAS NO EFFECT: the script reports metrics without having read its hparams, so every trial "
-    "trains alike. Take the values from ctx.hparams or info.trial.hparams."
-)
-
-
-class _Hparams:
-    """Tracks reads for the whole process, because a script can read its hparams before `core.init()`."""
-
-    were_read = False
-
-
-def note_hparams_read() -> None:
-    _Hparams.were_read = True
 
 
 class _WatchedTrialInfo(TrialInfo):
@@ -40,18 +26,29 @@ class _WatchedTrialInfo(TrialInfo):
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("hparams", "__dict__"):
-            note_hparams_read()
+            HparamsReads.note()
         return super().__getattribute__(name)
 
 
 class SearchTrial:
     def __init__(self, described: dict[str, Any]) -> None:
         self.spec = spec = TrialSpec(**described)
-        # "launch" is None because the launcher would store the entrypoint's shell text with secrets unmasked.
-        # The experiment records the entrypoint instead.
-        self.about = {"experiment": spec.experiment, "trial": spec.number, "seed": spec.seed, "launch": None}
         self.tensorboard = layout.tensorboard(names.folder_name(spec.experiment), str(spec.number))
         self.objective = (spec.config["searcher"]["metric"], spec.config["searcher"]["smaller_is_better"])
+        self.keep = retention.Keep(spec.keep_latest, spec.keep_best, *self.objective)
+
+    def about(self, keep: retention.Keep | None) -> dict[str, Any]:
+        """What the run's record says of the trial. The experiment's retention spares what `keep` wants."""
+        spec = self.spec
+        return {
+            "experiment": spec.experiment,
+            "trial": spec.number,
+            "seed": spec.seed,
+            # The launcher would store the entrypoint's shell text with secrets unmasked. The experiment
+            # records the entrypoint instead.
+            "launch": None,
+            "keep": keep and {**dataclasses.asdict(keep), "smaller_is_better": retention.objective(keep)[1]},
+        }
 
     def overridden(self, options: Options) -> Options:
         spec = self.spec
@@ -97,8 +94,8 @@ class TrialReports(RunReports):
         max_length: tuple[str | None, int] | None,
     ) -> None:
         super().__init__(attempt, events, trial.objective)
-        self._should_read_hparams = bool(trial.spec.hparams)
-        self.search_client = TrialSearchClient(log, self, interruptions, max_length, self._check_hparams)
+        checks = TrialChecks(trial.spec, log.plan, attempt.summary)
+        self.search_client = TrialSearchClient(log, self, interruptions, max_length, checks)
 
     def resume_search(self, step: int | None) -> None:
         # The last attempt may have been killed between a save and its next report to the search.
@@ -110,16 +107,10 @@ class TrialReports(RunReports):
 
     def report(self, row: MetricRow) -> None:
         super().report(row)
-        self._check_hparams()
-        if row.group == VALIDATION:
-            self.search_client.note_validation(row)
+        self.search_client.note_report(row)
 
     def best_validation(self) -> float | None:
         return self.search_client.best_validation()
-
-    def _check_hparams(self) -> None:
-        if self._should_read_hparams and not _Hparams.were_read:
-            self.search_client.warn("hparams", _UNREAD_HPARAMS)
 
 
 class TrialFollowerReports(FollowerReports):

@@ -38,6 +38,15 @@ _identity = exactly(
     }
 )
 _sweep = having({"id": is_text, **all_optional(job=or_none(is_count), jobs=or_none(is_count))})
+_keep = exactly(
+    {
+        "latest": or_none(is_count),
+        "best": is_count,
+        "metric": or_none(is_text),
+        "smaller_is_better": is_flag,
+        "every": or_none(is_count),
+    }
+)
 _about = having(
     all_optional(
         hparams=is_mapping,
@@ -51,6 +60,8 @@ _about = having(
         hooks=having(all_optional(epochs=is_number)),
         links=dict_of(having({"url": or_none(is_text), "id": or_none(is_text)})),
         trackers=dict_of(is_mapping),
+        score_lag=dict_of(is_count),
+        keep=or_none(_keep),
     )
 )
 is_holder = having(
@@ -71,6 +82,7 @@ _SUMMARY = all_optional(
     progress=lambda share: is_number(share) and not (share < 0 or share > 1),  # NaN can be reported
     status=is_text,
     save_seconds=is_time,
+    search=having({"names": list_of(or_none(is_text)), "checks": dict_of(or_none(is_text))}),
     time=is_time,
 )
 HEARTBEAT = {**_SUMMARY, "time": is_time}
