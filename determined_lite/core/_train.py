@@ -79,7 +79,7 @@ class TrainContext:
         """
         batches = None
         if batch_metrics is not None:
-            batches = [plain_dict(batch, "each of batch_metrics") for batch in batch_metrics]
+            batches = [mask_report(plain_dict(batch, "each of batch_metrics")) for batch in batch_metrics]
         self._report(TRAINING, steps_completed, plain_dict(metrics, "metrics"), batches)
 
     def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
@@ -115,7 +115,7 @@ class TrainContext:
     def _report(
         self, group: str, step: int, metrics: dict[str, Any], batches: list[dict[str, Any]] | None
     ) -> None:
-        row = MetricRow(group, step_count(step), time.time(), mask_report(metrics), mask_report(batches))
+        row = MetricRow(group, step_count(step), time.time(), mask_report(metrics), batches)
         self._check()
         if self._collector:
             self._collector.note_own(row)

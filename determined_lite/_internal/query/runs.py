@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 from determined_lite import errors
@@ -14,6 +15,7 @@ from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import read_history
 from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
+from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.storage import transfer
@@ -44,6 +46,16 @@ class Attempt:
     host: str
     resumed_from: str | None  # a checkpoint's id
     reason: str | None  # why it stopped, or its error
+    _check_resume: dataclasses.InitVar[Callable[[], ResumeCheck]]
+
+    def __post_init__(self, check_resume: Callable[[], ResumeCheck]) -> None:
+        vars(self)["_compare"] = check_resume  # Reading metrics is slow, so it waits until it is asked for.
+
+    @functools.cached_property
+    def resume_check(self) -> ResumeCheck:
+        """Whether the steps that it redid after a crash gave the same metrics as before."""
+        check: ResumeCheck = vars(self)["_compare"]()
+        return check
 
 
 class Checkpoint:
@@ -119,6 +131,7 @@ class Run:
     @property
     def attempts(self) -> list[Attempt]:
         """The run's attempts, oldest first."""
+        entries = self._attempt_entries()
         return [
             Attempt(
                 number=entry.number,
@@ -128,8 +141,11 @@ class Run:
                 host=entry.holder["host"],
                 resumed_from=entry.base.uuid if entry.base else None,
                 reason=entry.end["reason"] if entry.end else None,
+                _check_resume=functools.partial(
+                    check_resume, self._log.store, self.name, entries, entry.number
+                ),
             )
-            for entry in self._attempt_entries()
+            for entry in entries
         ]
 
     def metrics(self, group: str = TRAINING, *, all_attempts: bool = False) -> list[dict[str, Any]]:

@@ -31,6 +31,7 @@ from determined_lite._internal.record.runs.identity import (
 )
 from determined_lite._internal.record.runs.index import CommandRuns, serial
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util import secrets
 
 logger = logging.getLogger(__name__)
 
@@ -306,7 +307,9 @@ class _Claimant:
         about: dict[str, Any] = {"hparams": request.hparams, "identity": None}
         for key, identity in (("identity", request.identity), ("launch", request.launch)):
             if identity:
-                about[key] = identity.continuing(stored_identity(log.state, key)).without_outputs()._asdict()
+                # The script's hparams may show a secret that its launcher could not recognise.
+                masked = identity._replace(arguments=secrets.mask_arguments(identity.arguments))
+                about[key] = masked.continuing(stored_identity(log.state, key)).without_outputs()._asdict()
         if not earlier:
             about["seed"] = int.from_bytes(os.urandom(4), "big") >> 1
 

@@ -85,8 +85,10 @@ def for_record(hparams: dict[str, Any]) -> dict[str, Any]:
     """Convert hparams to plain data without secrets, and remember those secrets, to hide them elsewhere."""
     with _refusing_endless_nesting():
         stable = _stable(hparams, ())
-        secrets.remember(secrets.found_in(stable))
-        return dict(secrets.mask(stable))
+        if (masked := secrets.mask(stable)) != stable:
+            secrets.remember(secrets.found_in(stable))
+            masked = secrets.mask(stable)  # One hparam may repeat the secret of another.
+        return dict(masked)
 
 
 def _stable(value: Any, owners: tuple[int, ...]) -> Any:
