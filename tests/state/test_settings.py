@@ -191,6 +191,28 @@ def test_an_object_that_saves_its_own_optimizer_follows_a_change_too(tmp_path):
         assert state["learner"].optimizer.param_groups[0]["lr"] == pytest.approx(lr * (14 / 15) ** steps)
 
 
+def test_a_script_that_builds_each_phase_as_the_step_needs_changes_nothing(tmp_path):
+    train(tmp_path, build(), 3, "lowered", after_step=halve_once)
+    assert train(tmp_path, build(lr=0.05), 4, "lowered")[0][0] == 0.05
+    with start(tmp_path, "replaced") as ctx:
+        ctx.checkpoint.resume(state := build())
+        state |= build(lr=0.01)
+        halve_once(1, state["optimizer"])
+        ctx.checkpoint.save(state, 1)
+    assert train(tmp_path, build(lr=0.01), 2, "replaced")[0][0] == 0.005
+
+
+def test_a_schedules_function_may_read_the_hparams(tmp_path):
+    for length in (10, 20):
+        with start(tmp_path, hparams={"length": length}, allow_changed_hparams=True) as ctx:
+            optimizer = build()["optimizer"]
+            scheduler = S.LambdaLR(optimizer, lambda step: 1 - step / ctx.hparams["length"])
+            if not ctx.checkpoint.resume(state := {"optimizer": optimizer, "scheduler": scheduler}):
+                scheduler.step()
+                ctx.checkpoint.save(state, 1)
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * (1 - 1 / length))
+
+
 def test_a_copy_of_an_hparam_follows_it_and_a_counter_does_not(tmp_path):
     def run(hparams, *, saves):
         state = {"average": {"decay": hparams["decay"], "updates": 0}}

@@ -154,9 +154,9 @@ def test_wrappers_are_looked_through_at_any_depth(tmp_path):
     plain["model"]["inner"](torch.randn(8, 4))
     save(tmp_path, plain)
     for wrappers in [(compiled, nn.DataParallel), (nn.DataParallel, compiled), (lambda module: module,) * 2]:
-        resume(tmp_path, state := build(*wrappers))
+        with start(tmp_path) as ctx:
+            ctx.checkpoint.save(state := build(*wrappers), ctx.checkpoint.resume(state) + 1)
         assert bits([*state["model"].buffers()]) == bits([*plain["model"].buffers()])
-        save(tmp_path, state)
 
 
 @pytest.mark.slow

@@ -20,10 +20,10 @@ from determined_lite._internal.record.runs.hparams import Changes
 from determined_lite._internal.state import capture, file_format, generators, handlers, tree
 from determined_lite._internal.state.file_format import Index
 from determined_lite._internal.state.handlers.restore import Restore, listed
+from determined_lite._internal.state.loop import Loop
 from determined_lite._internal.state.reader import Reader
 from determined_lite._internal.state.saved import SavedEntry
-from determined_lite._internal.state.training import settings
-from determined_lite._internal.state.training.loop import Loop
+from determined_lite._internal.state.training import fields, settings
 from determined_lite._internal.state.writer import Previous
 from determined_lite._internal.util.collector import collector_paused
 
@@ -134,6 +134,9 @@ class Loading:
     def prepare(self) -> None:
         reader = self._reader
         entries = [(self._request.targets[n], SavedEntry(reader, self._rank, n)) for n in self._names()]
+        with file_format.parsing(file_format.rank_file(self._rank), reader.name):
+            for _, saved in entries:
+                fields.check(saved.content)
         self._restores = handlers.prepare(entries, exact=self._own)
         if self._own and self._same_world:
             with file_format.parsing(file_format.rank_file(self._rank), reader.name):

@@ -15,8 +15,8 @@ from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.state import capture, file_format, file_plan
 from determined_lite._internal.state.capture import Snapshot
+from determined_lite._internal.state.loop import Loop
 from determined_lite._internal.state.staging import Staging
-from determined_lite._internal.state.training.loop import Loop
 from determined_lite._internal.state.writer import Previous, Writer
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage import transfer

@@ -14,9 +14,9 @@ from determined_lite._internal.state import (
     sparse,
     tree,
 )
+from determined_lite._internal.state.loop import Loop
 from determined_lite._internal.state.staging import Description, Slot, Staging
 from determined_lite._internal.state.training import wrappers
-from determined_lite._internal.state.training.loop import Loop
 from determined_lite._internal.state.tree import Unsupported
 
 

@@ -4,12 +4,11 @@ Only differences from how the script built a model are stored. A model that a la
 way therefore stays as that script wants it.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 from determined_lite._internal.state import kinds
-from determined_lite._internal.state.training import wrappers
+from determined_lite._internal.state.training import first_seen, wrappers
 
 Flags = dict[str, dict[str, bool]]  # for each attribute, its value by the name of a module or parameter
 
@@ -23,7 +22,7 @@ class Modes:
         self._at_last_step: list[bool] = []
         self._built = _read(self._modules, parameters) if is_untrained else None
         if self._built and self._modules:
-            self._built = _first_seen().setdefault(target, self._built)
+            self._built = first_seen.remember(target, self._built)
 
     def note_step(self) -> None:
         self._at_last_step = [module.training for module in self._modules.values()]
@@ -76,11 +75,3 @@ def _can_change(owner: Any) -> bool:
     return kinds.is_module(owner) or (
         _is_parameter(owner) and (owner.is_floating_point() or owner.is_complex())
     )
-
-
-@functools.cache
-def _first_seen() -> Any:
-    """A script that resumes again in one process has trained its models since it built them."""
-    from torch.utils.weak import WeakIdKeyDictionary
-
-    return WeakIdKeyDictionary()

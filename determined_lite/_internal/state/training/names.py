@@ -12,7 +12,7 @@ Names = Sequence[Sequence[str | None]]  # for each group. None stands for a para
 
 def parameters_in(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters of the modules among `objects`, and the tensors that are trained without a module."""
-    found = {}
+    found: dict[str, Any] = {}
     for entry, value in objects.items():
         if kinds.is_module(value):
             found |= {f"{entry}.{name}": each for name, each in wrappers.named_parameters(value).items()}

@@ -106,15 +106,13 @@ def parts(scheduler: Any) -> Iterator[Any]:
         yield from parts(inner)
 
 
-def fingerprint(scheduler: Any) -> str:
+def fingerprint(scheduler: Any, hparams: Mapping[str, Any]) -> str:
     """A digest of what a scheduler's state leaves out: the classes of its parts, and their functions."""
-    found = [
-        (
-            type(part).__name__,
-            _inputs([*getattr(part, "lr_lambdas", ()), getattr(part, "_scale_fn_custom", None)]),
-        )
-        for part in parts(scheduler)
-    ]
+    found: list[Any] = []
+    for part in parts(scheduler):
+        functions = [*getattr(part, "lr_lambdas", ()), getattr(part, "_scale_fn_custom", None)]
+        named = [_inputs(hparams, _words(function)) for function in functions]
+        found += [type(part).__name__, _inputs(functions), list(filter(None, named))]
     return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
 
 
@@ -146,7 +144,9 @@ def _inputs(value: Any, words: Sequence[str] = (), depth: int = _FUNCTION_DEPTH)
         return value.batch_size  # It decides the loader's length.
     else:
         members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        found = [] if inspect.ismodule(value) else [members[word] for word in words if word in members]
+        # A property often returns the attribute whose name is its own with an underscore.
+        keys = [] if inspect.ismodule(value) else [key for word in words for key in (word, f"_{word}")]
+        found = [members[key] for key in keys if key in members]
     return [_inputs(item, words, depth - 1) for item in found]
 
 

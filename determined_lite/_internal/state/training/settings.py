@@ -5,13 +5,12 @@ user's change. Everything else is training's own progress, and stays as it was l
 """
 
 import itertools
-import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.state import kinds, tree
-from determined_lite._internal.state.training import schedules, wrappers
+from determined_lite._internal.state.training import first_seen, schedules, wrappers
 from determined_lite._internal.state.training.comparison import describe, differences, merged, plain
 from determined_lite._internal.state.training.schedules import Values
 
@@ -28,9 +27,6 @@ _ADVICE = (
     "with warm_start."
 )
 
-# An object's values when it was first seen. A script that resumes again in one process has trained it since.
-_first_seen: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
 
 def has_settings(value: Any) -> bool:
     return kinds.is_optimizer(value) or _is_scheduler(wrappers.inner_scheduler(value))
@@ -43,8 +39,9 @@ class Built:
         record: JSON for each name. Store it with every checkpoint, and give it to a later start's `apply`.
     """
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        """Objects of other kinds are ignored."""
+    def __init__(self, objects: Mapping[str, Any], hparams: Mapping[str, Any] | None = None) -> None:
+        """Objects of other kinds are ignored. A scheduler's function may read the run's `hparams`."""
+        self._objects = [value for value in objects.values() if has_settings(value)]
         optimizers = {n: wrappers.inner_optimizer(o) for n, o in objects.items() if kinds.is_optimizer(o)}
         found = {name: wrappers.inner_scheduler(value) for name, value in objects.items()}
         found = {name: value for name, value in found.items() if _is_scheduler(value)}
@@ -53,7 +50,9 @@ class Built:
         for name, scheduler in found.items():
             if not any(scheduler is part for part in inner):
                 optimizer = wrappers.inner_optimizer(scheduler.optimizer)
-                self._plans.setdefault(id(optimizer), _Plan(optimizer, None)).add(name, scheduler)
+                self._plans.setdefault(id(optimizer), _Plan(optimizer, None)).add(
+                    name, scheduler, hparams or {}
+                )
         self.record = {name: record for plan in self._plans.values() for name, record in plan.records()}
 
     def apply(
@@ -78,6 +77,11 @@ class Built:
         """Do as `apply`, and return the parts of its line."""
         return [text for plan in self._plans.values() if (text := plan.apply(earlier, loaded, warm))]
 
+    def covers(self, objects: Iterable[Any]) -> bool:
+        """False once the script has made an optimizer or scheduler that the record does not describe."""
+        known = set(map(id, self._objects))
+        return all(id(value) in known for value in objects if has_settings(value))
+
     def may_follow(self, name: str, hparams: Mapping[str, tuple[Any, Any]]) -> bool:
         """Whether changed hparams may have changed an object whose earlier settings were not recorded."""
         values = _decoded(self.record[name])
@@ -100,13 +104,13 @@ class _Plan:
         self._names: list[str] = []
         self._schedulers: list[Any] = []
         self._fingerprints: list[str] = []
-        self._built = Values(_first_seen.setdefault(optimizer, schedules.groups_of(optimizer)), [])
+        self._built = Values(first_seen.remember(optimizer, schedules.groups_of(optimizer)), [])
 
-    def add(self, name: str, scheduler: Any) -> None:
+    def add(self, name: str, scheduler: Any, hparams: Mapping[str, Any]) -> None:
         self._names.append(name)
         self._schedulers.append(scheduler)
-        now = schedules.copied(scheduler.state_dict()), schedules.fingerprint(scheduler)
-        state, fingerprint = _first_seen.setdefault(scheduler, now)
+        now = schedules.copied(scheduler.state_dict()), schedules.fingerprint(scheduler, hparams)
+        state, fingerprint = first_seen.remember(scheduler, now)
         self._fingerprints.append(fingerprint)
         self._built.states.append(state)
 
@@ -249,7 +253,9 @@ class _Plan:
         for before, after, reached, group in zip(
             then.groups, now.groups, saved.groups, result.groups, strict=True
         ):
-            if float(before["lr"]):
+            if schedules.same_rates([after], [reached]):  # The script now builds it at the rate it had set.
+                group["lr"] = reached["lr"]
+            elif float(before["lr"]):
                 group["lr"] = float(reached["lr"]) * (float(after["lr"]) / float(before["lr"]))
 
     def _adapt_running_values(self) -> None:

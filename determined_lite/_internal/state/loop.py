@@ -50,7 +50,7 @@ class Loop:
         self._members = {name: _members(name, targets) for name in targets}
         members = {name: each for found in self._members.values() for name, each in found.items()}
         self._groups_before = {name: _groups_of(each) for name, each in members.items()}
-        self._built = settings.Built({**targets, **members})
+        self._built = settings.Built({**targets, **members}, run_hparams)
         self._watch(targets, _parameters(targets), is_untrained=True)
 
     def describe(self, targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -58,13 +58,14 @@ class Loop:
         by_entry = _parameters(targets)
         self._watch(targets, by_entry, is_untrained=False)
         everything = {name: each for parameters in by_entry.values() for name, each in parameters.items()}
+        members = {name: _members(name, targets) for name in targets}
+        objects = [*targets.values(), *(each for found in members.values() for each in found.values())]
+        records = self._built.record if self._built.covers(objects) else {}
         described = {}
         for name, target in targets.items():
             parameters = by_entry[name]
-            fields = {"built": self._built.record.get(name), "hparams": self._copies.get(name)}
-            fields["members"] = {
-                each: self._built.record.get(each) for each in self._members.get(name, ())
-            } or None
+            fields = {"built": records.get(name), "hparams": self._copies.get(name)}
+            fields["members"] = {each: records[each] for each in members[name] if each in records} or None
             if kinds.is_optimizer(target):
                 fields["names"] = names.of_optimizer(target, everything)
                 marker = self._markers.get(wrappers.inner_optimizer(target))
@@ -163,7 +164,7 @@ def _members(name: str, targets: Mapping[str, Any]) -> dict[str, Any]:
     target = targets[name]
     if not kinds.is_stateful(target) or kinds.is_module(target) or settings.has_settings(target):
         return {}
-    found = {}
+    found: dict[str, Any] = {}
     for attribute, value in getattr(target, "__dict__", {}).items():
         if isinstance(value, list | tuple):
             found |= {f"{name}.{attribute}[{n}]": each for n, each in enumerate(value[:_MOST_MEMBERS])}
