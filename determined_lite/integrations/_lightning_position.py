@@ -67,10 +67,6 @@ class Position:
             state = {**state, "generators": None, "before_iter": None, "loaders": None, "read_ahead": []}
         if state["mid_epoch"]:
             self._unfinished_epoch = state
-            # Lightning calls no on_train_epoch_start now, and its scheduler keeps no state.
-            for callback in self._trainer.callbacks:
-                if hasattr(callback, "get_accumulate_grad_batches"):
-                    callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             return
         if state["loaders"] is not None:
             self._fit_loop._combined_loader._load_state_dicts(state["loaders"])
@@ -80,6 +76,11 @@ class Position:
 
     def _note_new_loaders(self, original: Callable[[], None]) -> None:
         """Lightning calls this between making its loaders and its first `iter()` of them."""
+        if any(map(_is_stateful, self._loaders())) and not self._loaders_are_stateful():
+            raise ValueError(
+                "Some of the training loaders have state_dict() and some do not, so a resume could not keep "
+                "them in step. Make all of them ResumableLoader, or all of them DataLoader."
+            )
         original()
         self._before_iter = self._capture()
 
@@ -103,7 +104,7 @@ class Position:
             fetcher.iterator = iter(fetcher.combined_loader)
             fetcher.reset()
             fetcher.batches = state["read_ahead"]
-        elif not any(map(_is_stateful, self._loaders())):
+        elif not self._loaders_are_stateful():
             iter(fetcher)
             self._restore(state["before_iter"] and state["before_first_batch"])
             self._before_first_batch = self._capture()

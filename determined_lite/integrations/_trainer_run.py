@@ -1,14 +1,29 @@
 """Code that the trainers' callbacks share. It opens the run, finds the resume point and times saves."""
 
 import contextlib
+import hashlib
 import inspect
+import logging
 import math
+import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import core, errors
+from determined_lite.constants import VALIDATION
+
+logger = logging.getLogger(__name__)
 
 FileTest = Callable[[str], bool]
+
+EVALUATION = "evaluation"  # the group of evaluations outside training, which score no checkpoint
+TEST = "test"
+
+_BEST_MODEL_PIN = "best model of its trainer"
+
+# For each of the script's contexts, the callback whose trainer has stored a checkpoint in it.
+_owners: weakref.WeakKeyDictionary[core.Context, object] = weakref.WeakKeyDictionary()
 
 
 class Start(NamedTuple):
@@ -34,6 +49,10 @@ class TrainerRun:
         self._options = dict(options)
         self._save_seconds = save_seconds
         self._has_trained = False
+        self._token = object()
+        self._is_chief = True
+        self._unreported: list[tuple[str, int, dict[str, Any]]] = []
+        self._validated_step: int | None = None
 
     @property
     def is_open(self) -> bool:
@@ -67,7 +86,37 @@ class TrainerRun:
                     f"The trainer has {size} rank(s), but core.init() found {self.context.distributed.size}. "
                     "Start the script with `det-lite run --nproc-per-node N` and give the trainer as many."
                 )
+            if _owners.get(self.context, self._token) is not self._token:
+                raise ValueError(
+                    f"Run {self.context.info.run_name!r} already holds another trainer's checkpoints, and a "
+                    "restart could not tell them apart. Give each trainer its own core.init(run=...)."
+                )
+            self._is_chief, self._validated_step = self.context.distributed.rank == 0, None
+            self._send_unreported()
             yield
+
+    @property
+    def folder_name(self) -> str:
+        """A file name that is the same at each of this run's starts, and differs from any other run's."""
+        name, store = self.context.info.run_name, self.context._backend.registry.reader.catalog.store
+        digest = hashlib.sha256(f"{store.url}\n{name}".encode()).hexdigest()
+        return re.sub(r"[^\w.-]", "-", name)[:100] + f"-{digest[:8]}"
+
+    def note_saved(self) -> None:
+        _owners[self.context] = self._token
+
+    def stays_stopped(self, step: int, *, by_stock_rule: bool | None) -> bool:
+        """Whether a run that had stopped early still has. `by_stock_rule` is None if a stock callback did not
+        stop it, and otherwise says whether that callback would do so with its present settings.
+        """
+        stays = not self.context._backend.changed_hparams if by_stock_rule is None else by_stock_rule
+        if stays and self._is_chief:
+            logger.warning(
+                "The run stopped early at step %d, so it trains no further. To go on, %s.",
+                step,
+                "start it with changed hparams" if by_stock_rule is None else "relax or remove that callback",
+            )
+        return stays
 
     def find_start(self, marks: FileTest, expected: str) -> Start | None:
         """Find the newest intact checkpoint with a file that `marks` accepts, or else the warm start.
@@ -114,12 +163,51 @@ class TrainerRun:
 
         return self.context._groups.world.run_on_chief("DetCallback", find)
 
+    def protect_best(self, uuid: str) -> None:
+        """Keep this checkpoint from retention, in place of the one that was the best before."""
+        catalog = self.context._backend.registry.reader.catalog
+
+        def move_pin() -> None:
+            if (run := catalog.manifest(uuid).run) is None:
+                return
+            catalog.pin(uuid, _BEST_MODEL_PIN)
+            log = catalog.log(run)
+            with log.lock:
+                pinned = [
+                    each.uuid for each in log.state.checkpoints.values() if _BEST_MODEL_PIN in each.pins
+                ]
+            for other in set(pinned) - {uuid}:
+                log.change_pins(other, lambda pins: [pin for pin in pins if pin != _BEST_MODEL_PIN])
+
+        self.context._groups.world.run_on_chief("DetCallback", move_pin)
+
     def save_is_due(self) -> bool:
         """All ranks call this together."""
         return self._save_seconds is not None and self.context.checkpoint.is_due(self._save_seconds)
 
+    def report_validation(self, step: int, epochs: float, metrics: Mapping[str, Any], **more: Any) -> None:
+        """Report a validation during training, with the progress that a search's `time_metric` may name."""
+        if metrics:
+            # A master refuses a name that is repeated within a step.
+            is_first, self._validated_step = self._validated_step != step, step
+            progress = {"batches": step, "epochs": epochs, **more} if is_first else {}
+            self.report(VALIDATION, step, {**progress, **metrics})
+
     def report(self, group: str, step: int, metrics: Mapping[str, Any]) -> None:
-        if not self.is_open or self.context.distributed.rank != 0:
-            return
+        """Before the callback's own context, a report waits for it. Afterwards, it reopens the run."""
         if values := {name: value for name, value in metrics.items() if value is not None}:
-            self.context.train.report_metrics(group, step, values)
+            self._unreported.append((group, step, values))
+        if self.is_open:
+            self._is_chief = self.context.distributed.rank == 0
+            self._send_unreported()
+        elif self._given is None and self._context is not None and self._is_chief and self._unreported:
+            # The chief does this alone, because the other ranks may have left by now.
+            alone = {**self._options, "distributed": core.DummyDistributedContext()}
+            with core.init(**alone) as self._context:
+                self._send_unreported()
+
+    def _send_unreported(self) -> None:
+        reports, self._unreported = self._unreported, []
+        if self._is_chief:
+            for group, step, values in reports:
+                self.context.train.report_metrics(group, step, values)

@@ -2,10 +2,20 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from determined_lite import errors
+
+
+def require_release(extra: str, installed: str, oldest: tuple[int, int], newest: tuple[int, int]) -> None:
+    """The wrapped methods are private, and any minor release may change what they do."""
+    if not oldest <= tuple(map(int, re.findall(r"\d+", installed)[:2])) <= newest:
+        raise errors.MissingExtra(
+            f"DetCallback needs {extra}>={oldest[0]}.{oldest[1]},<{newest[0]}.{newest[1] + 1}, and "
+            f"{installed} is installed. Install determined-lite[{extra}]."
+        )
 
 
 @contextlib.contextmanager

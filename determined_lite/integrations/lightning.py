@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import pathlib
 import sys
 from collections.abc import Callable, Mapping
@@ -10,22 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from determined_lite import core, errors
 from determined_lite._internal.util.extras import missing_extra
-from determined_lite.constants import TRAINING, VALIDATION
+from determined_lite.constants import TRAINING
+from determined_lite.integrations._trainer_run import EVALUATION, TEST, Start, TrainerRun
+from determined_lite.integrations._wrapping import require_release, wrapped
 
 try:
     import torch
 
     # A trainer accepts only the callbacks of the package that it came from.
     if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
-        from pytorch_lightning import Callback
+        from pytorch_lightning import Callback, __version__
     else:
-        from lightning.pytorch import Callback
+        from lightning.pytorch import Callback, __version__
 except ImportError as error:
     raise missing_extra("integrations.lightning", "lightning") from error
 
-from determined_lite.integrations._lightning_position import Position
-from determined_lite.integrations._trainer_run import Start, TrainerRun
-from determined_lite.integrations._wrapping import wrapped
+from determined_lite.integrations._lightning_state import RankState
+
+require_release("lightning", __version__, oldest=(2, 6), newest=(2, 6))
 
 __all__ = ["DetCallback"]
 
@@ -87,15 +88,20 @@ class DetCallback(Callback):
             _refuse_spawned_ranks(trainer)
             ranks = (lambda: _ranks(trainer)) if trainer.world_size > 1 else None
             stack.enter_context(self._run.training(trainer.world_size, ranks))
-            _Fit(trainer, self._run, self._save_steps, self._save_epochs, self._replay_epoch).attach(stack)
+            state = RankState(trainer, self._run, stack, replay=self._replay_epoch)
+            _Fit(trainer, self._run, state, self._save_steps, self._save_epochs).attach(stack)
 
         def log_metrics(
             original: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None
         ) -> None:
             # Lightning passes a step only for a single evaluation batch, which is not reported.
             if step is None and not trainer.sanity_checking and not _is_tuning(trainer):
-                group = VALIDATION if trainer.validating else "test" if trainer.testing else TRAINING
-                self._run.report(group, trainer.global_step, metrics)
+                if stage != "fit":
+                    self._run.report(TEST if trainer.testing else EVALUATION, trainer.global_step, metrics)
+                elif trainer.validating:
+                    self._run.report_validation(trainer.global_step, _epochs(trainer), metrics)
+                else:
+                    self._run.report(TRAINING, trainer.global_step, metrics)
             original(metrics, step)
 
         stack.enter_context(wrapped(trainer._logger_connector, "log_metrics", log_metrics))
@@ -120,12 +126,11 @@ class _Fit:
     """
 
     def __init__(
-        self, trainer: Any, run: TrainerRun, save_steps: int | None, save_epochs: int | None, replay: bool
+        self, trainer: Any, run: TrainerRun, state: RankState, save_steps: int | None, save_epochs: int | None
     ) -> None:
         self._trainer, self._run = trainer, run
         self._save_steps, self._save_epochs = save_steps, save_epochs
-        self._position = Position(trainer, replay=replay)
-        self._saved_position: dict[str, Any] | None = None
+        self._state = state
         self._restored_files = contextlib.ExitStack()
         self._start: Start | None = None
         self._step = self._saved_step = 0
@@ -134,12 +139,12 @@ class _Fit:
         trainer = self._trainer
         self._start = self._run.find_start(_is_checkpoint, "a .ckpt file")
         stack.enter_context(self._restored_files)
-        stack.enter_context(self._position.followed())
         for owner, name, wrapper in (
             (trainer._checkpoint_connector, "resume_start", self._load),
             (trainer._checkpoint_connector, "restore", self._undo_tuning),
             # Lightning's handlers would end the loop, or requeue the job, without our last save.
             (trainer._signal_connector, "register_signal_handlers", lambda original: None),
+            (trainer.fit_loop, "run", self._run_loop),
             (trainer.fit_loop, "on_run_start", self._begin),
             (trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch),
             (trainer.fit_loop, "on_advance_end", self._after_epoch),
@@ -162,14 +167,16 @@ class _Fit:
         if is_ours and weights_only is None:
             weights_only = False  # The script's own hyperparameters and states may be any objects.
         original(_checkpoint_in(folder, start), weights_only=weights_only)
+        connector = self._trainer._checkpoint_connector
         if start.is_warm:
-            connector = self._trainer._checkpoint_connector
             connector.restore_model()
             connector._loaded_checkpoint, connector._ckpt_path = {}, None
         elif is_ours:
             own = folder / _POSITION.format(rank=self._trainer.global_rank)
             file = own if own.exists() else folder / _POSITION.format(rank=0)
-            self._saved_position = torch.load(file, weights_only=weights_only)
+            device = self._trainer.strategy.root_device
+            saved = torch.load(file, _on_cpu_or(device), weights_only=weights_only)
+            self._state.before_loading(connector._loaded_checkpoint, saved)
 
     def _undo_tuning(self, original: Callable[..., None], *arguments: Any, **named: Any) -> None:
         """Preserve our half-restored checkpoint while a tuner restores its own."""
@@ -178,6 +185,13 @@ class _Fit:
         original(*arguments, **named)
         connector._loaded_checkpoint, connector._ckpt_path = ours
 
+    def _run_loop(self, original: Callable[[], None]) -> None:
+        original()
+        if self._state.is_pending and not _is_tuning(self._trainer):
+            # Lightning skips a finished loop's hooks, but averaging callbacks set the final weights there.
+            self._trainer.fit_loop.on_run_start()
+            self._trainer.fit_loop.on_run_end()
+
     def _begin(self, original: Callable[[], None]) -> None:
         if _is_tuning(self._trainer):
             original()
@@ -185,9 +199,7 @@ class _Fit:
         self._restored_files.close()
         self._step = self._saved_step = self._trainer.global_step
         original()
-        if self._saved_position is not None:
-            self._position.load_state_dict(self._saved_position)
-            self._saved_position = None
+        self._state.before_training()
 
     def _after_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         original(fetcher)
@@ -205,6 +217,7 @@ class _Fit:
         trainer = self._trainer
         if _is_tuning(trainer):
             return
+        self._state.metrics.end_epoch()
         if (
             0 <= trainer.max_steps <= trainer.global_step
             or 0 <= trainer.max_epochs <= trainer.current_epoch
@@ -229,9 +242,7 @@ class _Fit:
 
     def _report_progress(self, mid_epoch: bool) -> None:
         trainer = self._trainer
-        epoch = float(trainer.current_epoch)
-        if mid_epoch and 0 < trainer.num_training_batches < math.inf:
-            epoch += trainer.fit_loop.epoch_loop.batch_progress.current.ready / trainer.num_training_batches
+        epoch = _epochs(trainer) if mid_epoch else float(trainer.current_epoch)
         limits = ((trainer.global_step, trainer.max_steps), (epoch, trainer.max_epochs))
         progress = max((done / limit for done, limit in limits if limit > 0), default=0.0)
         self._run.context.train.report_progress(min(progress, 1.0), epoch=epoch)
@@ -242,9 +253,24 @@ class _Fit:
         with self._run.context.checkpoint.store_path(metadata, shard=True) as (folder, _):
             trainer.save_checkpoint(folder / _CHECKPOINT, weights_only=False)
             _await_background_writes(trainer.strategy.checkpoint_io)
-            position = self._position.state_dict(mid_epoch=mid_epoch)
+            position = self._state.state_dict(mid_epoch=mid_epoch)
             torch.save(position, folder / _POSITION.format(rank=trainer.global_rank))
         self._saved_step = trainer.global_step
+        self._run.note_saved()
+
+
+def _epochs(trainer: Any) -> float:
+    """How many epochs are done, in the middle of one."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    share = batches.current.ready / trainer.num_training_batches if trainer.num_training_batches else 0
+    return float(trainer.current_epoch + (1 if batches.is_last_batch else share))
+
+
+def _on_cpu_or(device: torch.device) -> Callable[[Any, str], Any]:
+    """Load what was on an accelerator to this rank's, which may now be another."""
+    return lambda storage, saved_on: (
+        storage if "cpu" in (saved_on, device.type) else storage.to(device=device)
+    )
 
 
 def _is_tuning(trainer: Any) -> bool:

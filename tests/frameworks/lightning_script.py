@@ -7,7 +7,12 @@ import sys
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+)
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -61,7 +66,9 @@ class Model(lightning.LightningModule):
         return DataLoader(Noisy(), 24)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+        optimizer = torch.optim.Adam(
+            list(self.parameters())[:: SETTINGS.get("order", 1)], SETTINGS.get("lr", 0.01)
+        )
         # No epoch is good enough, so each lowers the rate.
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
             optimizer, patience=0, threshold=0.99, factor=0.5
@@ -76,11 +83,13 @@ LOADERS = {
     "stateful": lambda: StatefulDataLoader(torch.arange(72.0).view(24, 3) / 72, 4),
     "stream": lambda: DataLoader(Stream(), 4),
     "resumable": lambda: data.ResumableLoader(Noisy(), 4),
+    "mixed": lambda: [DataLoader(Noisy(), 4), data.ResumableLoader(Noisy(), 4)],
 }
 OTHER_CALLBACKS = {
     "LearningRateFinder": lambda: LearningRateFinder(num_training_steps=14, early_stop_threshold=None),
     "BatchSizeFinder": lambda: BatchSizeFinder(steps_per_trial=2, max_trials=2),
     "GradientAccumulationScheduler": lambda: GradientAccumulationScheduler({1: 2}),
+    "EarlyStopping": lambda: EarlyStopping("val_loss", min_delta=99, patience=SETTINGS["patience"]),
 }
 
 
@@ -101,6 +110,10 @@ def fit(*callbacks):
     trainer.fit(model, None if other else train, **SETTINGS.get("fit", {}))
     values = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
     trainer.print(f"final weights: {hashlib.sha256(values).hexdigest()} at step {trainer.global_step}")
+    trainer.print(f"final rate: {trainer.optimizers[0].param_groups[0]['lr']}")
+    if SETTINGS.get("evaluate"):
+        trainer.validate(model, verbose=False)
+        trainer.test(model, DataLoader(Noisy(), 24), verbose=False)
     return trainer, model
 
 
@@ -111,6 +124,10 @@ if __name__ == "__main__":
             trainer.test(model, DataLoader(Noisy(), 24), verbose=False)
             with ctx.checkpoint.store_path() as (folder, _):
                 (folder / "export.txt").write_text("an exported model")
+    elif SETTINGS.get("two_trainers"):
+        with core.init(run="job") as ctx:
+            fit(DetCallback(ctx))
+            fit(DetCallback(ctx))
     elif SETTINGS.get("bare"):
         fit()
     else:

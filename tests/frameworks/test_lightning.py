@@ -133,6 +133,44 @@ def test_an_imported_checkpoint_is_resumed_with_the_scripts_hparams(fit, tmp_pat
     assert list(series(run, "loss")) == list(range(13, 19))
 
 
+def test_evaluations_after_fit_are_kept_apart_from_validation(fit, tmp_path):
+    fit(evaluate=True, trainer={"max_epochs": 1, "val_check_interval": 3})
+    run = only_run(tmp_path / "job")
+    assert [(row["batches"], row["epochs"]) for row in run.metrics("validation")] == [(3, 0.5), (6, 1)]
+    assert list(series(run, "val_loss", "evaluation")) == list(series(run, "test_loss", "test")) == [6]
+    assert run.state == "completed"
+
+
+def test_more_patience_continues_a_run_that_stopped_early(fit):
+    settings = {"other": "EarlyStopping", "trainer": {"max_epochs": 5}}
+    assert "at step 12" in fit(patience=1, **settings)
+    assert "stopped early at step 12" in fit(patience=1, **settings)
+    assert weights(fit(patience=2, **settings)) == weights(fit("bare", bare=True, patience=2, **settings))
+
+
+def test_a_changed_rate_takes_effect_and_keeps_the_schedulers_reductions(fit):
+    assert "final rate: 0.005" in fit(trainer={"max_epochs": 2})
+    output = fit(lr=0.001)
+    assert "Changed settings take effect" in output and "final rate: 0.00025" in output
+    assert "Changed settings" not in fit(lr=0.001)
+
+
+def test_optimizer_state_follows_its_parameters_to_another_order(fit):
+    fit(stop_at=4)
+    assert weights(fit(order=-1)) == weights(fit("bare", bare=True))
+
+
+@pytest.mark.slow
+def test_three_ranks_resume_exactly(fit):
+    fit(ranks=3, stop_at=3)
+    assert weights(fit(ranks=3, evaluate=True)) == weights(fit("bare", bare=True, ranks=3))
+
+
+def test_what_could_not_be_resumed_is_refused(fit):
+    assert "Make all of them ResumableLoader" in fit("mixed", loader="mixed", expect=1)
+    assert "its own core.init(run=...)" in fit(two_trainers=True, trainer={"max_epochs": 1}, expect=1)
+
+
 def test_mistakes_are_named_and_a_dry_run_leaves_nothing(fit, tmp_path):
     assert "'save_step' is an argument of neither" in fit(callback={"save_step": 1}, expect=1)
     assert "save_steps must be a whole number" in fit(callback={"save_steps": 0}, expect=1)

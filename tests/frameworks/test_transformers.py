@@ -1,10 +1,7 @@
-import fcntl
 import json
-import os
 import pathlib
 import shutil
 import signal
-import time
 
 import pytest
 
@@ -21,9 +18,9 @@ WORST_IS_BEST = {"metric_for_best_model": "loss", "greater_is_better": True}
 
 @pytest.fixture
 def train(server, tmp_path):
-    def train(folder="job", *, stop_at=None, expect=0, **settings):
+    def train(folder="job", *, stop_at=None, expect=0, ranks=1, **settings):
         shutil.rmtree(tmp_path / folder / "scratch", ignore_errors=True)  # as on another machine
-        options = {"signal_at": stop_at and (stop_at, signal.SIGTERM), "expect": expect}
+        options = {"signal_at": stop_at and (stop_at, signal.SIGTERM), "expect": expect, "ranks": ranks}
         return server.run(tmp_path / folder, SCRIPT, json.dumps(settings), **options)
 
     return train
@@ -40,10 +37,10 @@ def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, setting)
 @pytest.mark.parametrize(
     ("arguments", "stops", "saves", "evaluations"),
     [
-        ({}, [1, 5, 8], [2, 6, 9, 18], [6, 12, 18]),
-        ({"save_strategy": "steps", "save_steps": 6}, [5], [6, 6, 12, 12, 18], [6, 12, 18]),
-        ({**WORST_IS_BEST, "save_strategy": "best"}, [11], [6, 12, 18], [6, 12, 18]),
-        ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, [2], [2, 3, 4, 6], [2, 4, 6]),
+        ({}, [1, 5, 8], [1, 5, 8, 18], [6, 12, 18]),
+        ({"save_strategy": "steps", "save_steps": 6}, [6], [6, 6, 12, 18, 18], [6, 12, 18]),
+        ({**WORST_IS_BEST, "save_strategy": "best"}, [11], [6, 11, 12, 18], [6, 12, 18]),
+        ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, [2], [2, 4, 6], [2, 4, 6]),
     ],
 )
 def test_stopping_anywhere_changes_nothing_from_the_plain_trainer(
@@ -83,24 +80,76 @@ def test_imported_work_is_resumed_and_a_warm_start_takes_only_weights(train, tmp
     assert list(warm) == list(range(1, 19)) and warm[1] < 2.6  # An untrained model's loss is ln 16.
 
 
-def test_another_runs_leftovers_in_the_output_folder_cost_no_checkpoint(train, tmp_path):
-    newer = tmp_path / "common/checkpoint-900"
-    newer.mkdir(parents=True)
-    os.utime(newer, (time.time() + 3600,) * 2)  # The trainer keeps what seems the newest.
-    arguments = {"output_dir": str(newer.parent), "save_total_limit": 1}
-    with open(newer.parent / "_det-lite.lock", "w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-        assert "Give each run its own output_dir" in train(arguments=arguments, stop_at=3)
-    output = train(arguments=arguments)
-    assert "resuming at step 4" in output and "its own output_dir" not in output
-    assert len(list(newer.parent.glob("checkpoint-*"))) == 1
+def test_runs_that_share_an_output_folder_each_write_to_their_own(train, tmp_path):
+    common = tmp_path / "common"
+    (common / "checkpoint-900").mkdir(parents=True)
+    arguments = {"output_dir": str(common), "save_total_limit": 1, "max_steps": 4}
+    train("first", arguments=arguments, stop_at=3)
+    train("second", arguments=arguments)  # The name is the same, but the storage is not.
+    train("first", arguments=arguments)
+    assert len(list(common.glob("*/checkpoint-4"))) == len(list(common.glob("*/checkpoint-*"))) == 2
+    assert (common / "checkpoint-900").exists()
+
+
+def test_evaluations_outside_training_are_kept_apart_from_validation(train, tmp_path):
+    train(evaluate=True, arguments={"num_train_epochs": 2})
+    run = only_run(tmp_path / "job")
+    progress = [(row["batches"], row["epochs"], row["epoch"]) for row in run.metrics("validation")]
+    assert progress == [(6, 1, 1), (12, 2, 2)]
+    assert list(series(run, "baseline_loss", "evaluation")) == [0]
+    assert series(run, "eval_loss", "evaluation") == series(run, "test_loss", "test")
+    assert series(run, "eval_loss", "evaluation")[12] != series(run, "eval_loss", "validation")[12]
+    assert run.state == "completed"
+
+
+def test_the_trainers_own_sigterm_handler_does_not_complete_a_run(train, tmp_path):
+    train(arguments={"enable_jit_checkpoint": True}, own_context=True, stop_at=3)
+    run = only_run(tmp_path / "job")
+    assert (run.state, steps(run)) == ("preempted", [3])
+
+
+def test_more_patience_continues_a_run_that_stopped_early(train):
+    arguments = {"metric_for_best_model": "loss", "num_train_epochs": 5}
+    assert "at step 12" in train(arguments=arguments, patience=1)
+    assert "stopped early at step 12" in train(arguments=arguments, patience=1)
+    output = train(arguments=arguments, patience=2)
+    assert "stopped early" not in output and weights(output) == weights(
+        train("whole", arguments=arguments, patience=2)
+    )
+
+
+def test_a_changed_rate_and_length_take_effect(train, tmp_path):
+    train(arguments={"max_steps": 4})
+    changed = {"max_steps": 8, "learning_rate": 0.001}
+    assert "Changed settings take effect" in train(arguments=changed)
+    source = only_run(tmp_path / "job").checkpoints()[0].download(tmp_path / "source")
+    train("warm", arguments=changed, callback={"warm_start": str(source)})
+    continued, warm = (series(only_run(tmp_path / name), "learning_rate") for name in ("job", "warm"))
+    assert warm == pytest.approx({step: 0.001 * (9 - step) / 8 for step in range(1, 9)})
+    assert [continued[step] for step in range(5, 9)] == [warm[step] for step in range(5, 9)]
+
+
+def test_optimizer_state_follows_its_parameters_to_another_order(train):
+    arguments = {"max_steps": 6, "max_grad_norm": 0}
+    train(arguments=arguments, order=1, stop_at=3)
+    assert weights(train(arguments=arguments, order=-1)) == weights(
+        train("whole", arguments=arguments, order=1)
+    )
+
+
+@pytest.mark.slow
+def test_three_ranks_resume_exactly(train):
+    arguments = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "ddp_find_unused_parameters": False}
+    train(arguments=arguments, ranks=3, stop_at=3)
+    output = train(arguments=arguments, ranks=3, evaluate=True)
+    assert weights(output) == weights(train("bare", arguments=arguments, ranks=3, way="without"))
 
 
 def test_a_master_takes_the_evaluation_of_each_dataset(server, fake_master, tmp_path):
     settings = {"two_evaluations": True, "arguments": {"max_steps": 6}}
     server.run(tmp_path, SCRIPT, json.dumps(settings), env=fake_master.allocate())
     (row,) = fake_master.metrics("validation")
-    assert {"eval_a_loss", "eval_b_loss"} <= row.keys()
+    assert {"eval_a_loss", "eval_b_loss", "batches", "epochs"} <= row.keys()
     assert fake_master.checkpoints[fake_master.latest_checkpoint]["metadata"]["steps_completed"] == 6
 
 
