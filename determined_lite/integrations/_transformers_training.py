@@ -36,7 +36,7 @@ class Training:
         self._trainer, self._run, self._context = trainer, run, run.context
         self._position = Position(trainer, replay=replay)
         self._restored_files = contextlib.ExitStack()
-        self._is_resumed = self._wrote_end = False
+        self._is_resumed = self._has_asked = self._wrote_end = False
         self._saved: tuple[int, bool] | None = None  # the step, and whether training was over
         self._saved_optimizers: dict[str, Any] = {}
         self._best_step: int | None = None
@@ -193,9 +193,12 @@ class Training:
         return is_best
 
     def _after_step_or_epoch(self, original: Callable[..., None], *arguments: Any, **named: Any) -> None:
-        original(*arguments, **named)
-        self._restored_files.close()  # The generators' states have been read by now.
         trainer, state = self._trainer, self._trainer.state
+        if not self._has_asked and not trainer.control.should_training_stop:
+            self._has_asked = True
+            self._context.preempt.should_preempt()  # From now on, a signal waits for a save.
+        self._restored_files.close()  # The generators' states have been read by now.
+        original(*arguments, **named)
         tokens = int(state.num_input_tokens_seen) or None
         progress = min(state.global_step / state.max_steps, 1.0)
         self._context.train.report_progress(progress, epoch=state.epoch, tokens=tokens)

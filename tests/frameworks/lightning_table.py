@@ -111,7 +111,8 @@ CASES = {
     "EMAWeightAveraging": {"callback": lambda: stock.EMAWeightAveraging(decay=0.5), "norm": True},
     "GradientAccumulationScheduler": {"callback": lambda: stock.GradientAccumulationScheduler({1: 2})},
     "LearningRateFinder": {
-        "callback": lambda: stock.LearningRateFinder(1e-3, 0.1, 14, early_stop_threshold=None)
+        "callback": lambda: stock.LearningRateFinder(1e-3, 0.1, 14, early_stop_threshold=None),
+        "trainer": {"max_epochs": 5},
     },
     "ModelCheckpoint": {
         "callback": lambda: stock.ModelCheckpoint(monitor="score"),

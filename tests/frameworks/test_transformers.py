@@ -39,7 +39,7 @@ def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, setting)
     [
         ({}, [1, 5, 8], [1, 5, 8, 18], [6, 12, 18]),
         ({"save_strategy": "steps", "save_steps": 6}, [6], [6, 6, 12, 18, 18], [6, 12, 18]),
-        ({**WORST_IS_BEST, "save_strategy": "best"}, [11], [6, 11, 12, 18], [6, 12, 18]),
+        ({**WORST_IS_BEST, "save_strategy": "best"}, [11], [6, 11, 18], [6, 12, 18]),
         ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, [2], [2, 4, 6], [2, 4, 6]),
     ],
 )
@@ -141,7 +141,7 @@ def test_optimizer_state_follows_its_parameters_to_another_order(train):
 def test_three_ranks_resume_exactly(train):
     arguments = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "ddp_find_unused_parameters": False}
     train(arguments=arguments, ranks=3, stop_at=3)
-    output = train(arguments=arguments, ranks=3, evaluate=True)
+    output = train(arguments=arguments, ranks=3)
     assert weights(output) == weights(train("bare", arguments=arguments, ranks=3, way="without"))
 
 
