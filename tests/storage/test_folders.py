@@ -137,13 +137,13 @@ def test_sealing_and_uploading_sync_every_file_and_folder(tmp_path, monkeypatch)
     monkeypatch.setattr(
         os, "fsync", lambda descriptor: (synced.add(os.fstat(descriptor).st_ino), fsync(descriptor))
     )
-    sealed = write_tree(tmp_path / "store/sealed", TREE)
-    entries = transfer.seal(sealed, TREE)
-    assert synced == {path.stat().st_ino for path in [sealed.parent, sealed, *sealed.rglob("*")]}
+    in_place = write_tree(tmp_path / "store/in_place", TREE)
+    entries = transfer.sync_and_describe(in_place, TREE)
+    assert synced == {path.stat().st_ino for path in [in_place.parent, in_place, *in_place.rglob("*")]}
     synced.clear()
     uploaded = tmp_path / "store/uploaded"
     assert sorted(
-        transfer.upload(FilesystemStore(sealed.parent), "uploaded", transfer.scan(sealed))
+        transfer.upload(FilesystemStore(in_place.parent), "uploaded", transfer.scan(in_place))
     ) == sorted(entries)
     assert synced == {path.stat().st_ino for path in [uploaded.parent, uploaded, *uploaded.rglob("*")]}
 
@@ -202,7 +202,7 @@ def test_large_files_need_little_memory(tmp_path):
     tracemalloc.start()
     try:
         entries = transfer.upload(store, "c", {"big": [data]})
-        assert transfer.seal(tmp_path / "c", ["big"]) == entries
+        assert transfer.sync_and_describe(tmp_path / "c", ["big"]) == entries
         transfer.download(store, "c", entries, tmp_path / "back")
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:

@@ -97,7 +97,10 @@ class FileWriter:
             if in_storage:
                 transaction.keep_files()  # These files are the only copy, so a failure must not remove them.
             with self._interruptions.committing():
-                with staging.keeping_on_failure(folder, until="the run's next start" if in_storage else ""):
+                with (
+                    self._noticing_takeover(folder),
+                    staging.keeping_on_failure(folder, until="the run's next start" if in_storage else ""),
+                ):
                     # The block may have added to the metadata, and reported metrics.
                     transaction.pending = self._pending(metadata)._replace(uuid=uuid)
                     transaction.write(
@@ -106,6 +109,16 @@ class FileWriter:
                     transaction.commit()
                 if not in_storage and self._local.rank == 0:
                     staging.discard(folder)
+
+    @contextlib.contextmanager
+    def _noticing_takeover(self, folder: pathlib.Path) -> Iterator[None]:
+        """Name the cause when files are missing because a newer attempt has removed them."""
+        try:
+            yield
+        except errors.StorageError:
+            if self._group.rank == 0 and not folder.exists():
+                self._registry.check_live()
+            raise
 
     def _staging_folder(self) -> pathlib.Path:
         """Make one folder per machine. Its ranks share it, as they would in a filesystem store."""
@@ -143,7 +156,7 @@ class FileWriter:
     def _finish_in_place(self, folder: pathlib.Path) -> WriteStep:
         self._group.run_on_chief(self._call, lambda: transfer.replace_links(folder))
         mine = self._my_share(self._scan_written(folder), origin=0)
-        return lambda: transfer.seal(folder, mine)
+        return lambda: transfer.sync_and_describe(folder, mine)
 
     def _upload_staged(self, uuid: str, folder: pathlib.Path) -> WriteStep:
         mine = self._my_share(self._scan_written(folder), origin=self._groups.machine)
@@ -152,7 +165,8 @@ class FileWriter:
     def _scan_written(self, folder: pathlib.Path) -> dict[str, pathlib.Path]:
         def scan() -> dict[str, pathlib.Path]:
             sources = transfer.scan(folder)
-            self._open_files.complete(sources.values())
+            with filesystem.explained("read", folder):
+                self._open_files.complete(sources.values())
             return sources
 
         return run_on_all(self._group, self._call, scan)

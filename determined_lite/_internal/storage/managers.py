@@ -160,7 +160,7 @@ class SharedFSStorageManager(StorageManager):
         """Turn the folder's links into copies, and make it durable."""
         folder = pathlib.Path(src)
         transfer.replace_links(folder)
-        transfer.seal(folder, transfer.scan(folder))
+        transfer.sync_and_describe(folder, transfer.scan(folder))
 
     @contextlib.contextmanager
     def restore_path(self, src: str, selector: Selector | None = None) -> Iterator[pathlib.Path]:

@@ -16,7 +16,7 @@ from determined_lite._internal.storage.transfer.local_files import (
 )
 from determined_lite._internal.storage.transfer.uploads import (
     describe,
-    seal,
+    sync_and_describe,
     upload,
 )
 
@@ -30,7 +30,7 @@ __all__ = [
     "read_verified",
     "replace_links",
     "scan",
-    "seal",
+    "sync_and_describe",
     "upload",
     "verify",
     "verify_content",

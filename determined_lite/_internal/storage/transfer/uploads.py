@@ -41,7 +41,7 @@ def upload(store: ObjectStore, prefix: str, sources: Mapping[str, Source]) -> li
     return [*entries.values()]
 
 
-def seal(folder: pathlib.Path, paths: Iterable[str]) -> list[FileEntry]:
+def sync_and_describe(folder: pathlib.Path, paths: Iterable[str]) -> list[FileEntry]:
     """Make files that were written straight into a store's folder durable, and describe them."""
     entries = {check_key(path): FileEntry(path, 0, None) for path in paths}
 
