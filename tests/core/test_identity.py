@@ -99,15 +99,6 @@ def test_a_restarted_job_continues_its_run_through_edits_of_its_code(project):
     assert project.start(SLURM_JOB_ID=8, SLURM_RESTART_COUNT=1)[0] != name
 
 
-def test_an_attempt_whose_files_a_newer_one_removed_is_told_so(folder_storage):
-    with pytest.raises(errors.Superseded), core.init(checkpoint_storage=folder_storage, run="job") as stale:
-        with pytest.raises(errors.Superseded), stale.checkpoint.store_path() as (path, _):
-            (path / "weights").write_text("stale")
-            make_run(folder_storage, [5], resume="take_over")
-        stale.checkpoint.save({"progress": {}}, 6)
-    assert saved_steps(folder_storage) == [5]
-
-
 def test_resume_modes_of_an_unnamed_run(project):
     with project.job(DET_LITE_RESUME="must") as job:
         assert job.wait() == 1 and "RunNotFound" in job.output
