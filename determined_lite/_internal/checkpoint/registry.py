@@ -22,7 +22,7 @@ from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.record.log.run_state import Point
 from determined_lite._internal.record.manifest import Manifest
 from determined_lite._internal.record.runs.attempt import Attempt
-from determined_lite._internal.util import values
+from determined_lite._internal.util import secrets, values
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class PendingCheckpoint(NamedTuple):
 
 
 def checked_metadata(metadata: object) -> dict[str, Any]:
-    checked = values.plain_dict({} if metadata is None else metadata, "metadata")
+    checked = dict(secrets.mask_report(values.plain_dict({} if metadata is None else metadata, "metadata")))
     if checked.get("steps_completed") is not None:
         checked["steps_completed"] = values.step_count(checked["steps_completed"])
     return checked
