@@ -85,7 +85,11 @@ def test_no_secret_reaches_the_script():
 def test_secrets_are_found_in_shell_commands_and_storage_settings():
     command = ["sh", "-c", "train --api-key 'hunter1 hunter1' --lr 0.00000001 --password short"]
     storage = json.dumps({"type": "s3", "bucket": "the-bucket", "secret_key": "hunter2hunter2"})
-    assert secrets_given(command, {"HOME": "/home/hunter"}, storage) == ["hunter1 hunter1", "hunter2hunter2"]
+    assert secrets_given(command, {"HOME": "/home/hunter"}, storage) == [
+        "hunter1%20hunter1",
+        "hunter1 hunter1",
+        "hunter2hunter2",
+    ]
 
 
 def test_a_log_can_be_followed_in_a_notebook(tmp_path):
