@@ -167,6 +167,21 @@ def test_a_trial_that_is_continued_by_hand_changes_no_result_and_loses_nothing(t
     assert steps(tmp_path) == [2, 5, 6, 7, 8]
 
 
+@pytest.mark.slow
+def test_an_interrupted_trial_waits_until_the_scripts_own_hparams_are_restored(tmp_path):
+    def with_data(name):
+        text = script().replace("keep=None", f"hparams={{'data': {name!r}}}")
+        return text + "            assert step != 3 or ctx.info.attempt > 1\n"
+
+    set_up(tmp_path, with_data("english"), {"name": "single"}, max_restarts=0)
+    run(tmp_path, expect=1)
+    write_script(tmp_path / "train.py", with_data("french"))
+    assert "Trial 1 cannot continue" in run(tmp_path, expect=1)
+    write_script(tmp_path / "train.py", with_data("english"))
+    run(tmp_path)
+    assert attempts(tmp_path) == {"exp-trial-1": 2} and steps(tmp_path)[-1] == 5
+
+
 def test_a_warm_start_is_pinned_for_as_long_as_its_experiment_exists(tmp_path):
     [source] = make_run(tmp_path / "store", [1])
     experiment = begin(tmp_path, {"name": "single", "source_checkpoint_uuid": source})

@@ -70,6 +70,7 @@ class Result(NamedTuple):
     attempt: int | None = None
     stop: StopReason = StopReason.NONE  # the stop request that the supervisor received
     tail: str = ""  # the last of its output
+    was_refused: bool = False  # the script was not allowed to begin an attempt
 
 
 def as_options(values: Mapping[str, object]) -> list[str]:

@@ -229,13 +229,16 @@ class SearchWorker:
         if verdict.outcome is None:
             if self.stop:
                 self.interrupted.append(result)
-            self._experiment.release(trial)
+            if self._experiment.release(trial) and result.was_refused:
+                raise errors.Error(f"Trial {trial.number} cannot continue. {result.reason}")
             return None
         ended = self._experiment.end(trial, verdict.outcome, verdict.checks, verdict.error)
         return ended and Ended(*ended, verdict.reason, result.tail, verdict.error)
 
     def _judge(self, log: RunLog, result: Result) -> _Verdict:
         """A trial is over when its entrypoint is. If that is interrupted after its run, it runs again."""
+        if result.was_refused:  # The trial is not at fault, so it waits until the user has mended the cause.
+            return _Verdict(None)
         end = log.state.attempts[-1].end if log.state.completed else None
         if (
             end

@@ -201,10 +201,10 @@ class Experiment:
             return tpe.suggest(space, state, trial)
         return space.random_point(state.about["seed"], trial - state.skipped)
 
-    def release(self, trial: OpenTrial) -> None:
-        """Leave an unfinished trial to the next worker."""
+    def release(self, trial: OpenTrial) -> bool:
+        """Leave an unfinished trial to the next worker. Returns False if another has already taken it."""
         entry = {"type": "release", "trial": trial.number}
-        self._append(lambda state: entry if _is_current(state, trial) else None)
+        return self._append(lambda state: entry if _is_current(state, trial) else None)
 
     def end(
         self, trial: OpenTrial, outcome: str, checks: Checks | None = None, error: str | None = None

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 import sys
@@ -192,6 +191,12 @@ class _ChiefBackend(_StandaloneBackend):
 
     def _claim(self, config: LaunchConfig | None) -> Claim:
         options = self._options
+
+        def check(name: str, log: RunLog) -> None:
+            attached.check_run(options.hooks, name, log)
+            if self._trial and not self._trial.allows_changed_hparams:
+                self._trial.refuse_edited_defaults(log, request.hparams)
+
         request = Request(
             name=options.run,
             identity=Identity.current(),
@@ -200,7 +205,7 @@ class _ChiefBackend(_StandaloneBackend):
             resume=options.resume,
             allow_changed_hparams=options.allow_changed_hparams,
             about=self._trial.about(options.keep) if self._trial else {},
-            check=functools.partial(attached.check_run, options.hooks),
+            check=check,
         )
         if options.run and options.run != options.run_argument:  # The name came from outside the script.
             name = launches.run_of_task(self.store, options.run, request.hparams)

@@ -11,8 +11,9 @@ from determined_lite._internal.backends.standalone.search_client import TrialSea
 from determined_lite._internal.checkpoint import retention
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.attempt import Attempt
-from determined_lite._internal.record.runs.hparams import merge
+from determined_lite._internal.record.runs.hparams import ABSENT, describe, differences, merge
 from determined_lite._internal.search import names
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from determined_lite._internal.stopping.interruptions import Interruptions
@@ -35,6 +36,7 @@ class SearchTrial:
         self.spec = spec = TrialSpec(**described)
         self.tensorboard = layout.tensorboard(names.folder_name(spec.experiment), str(spec.number))
         self.objective = (spec.config["searcher"]["metric"], spec.config["searcher"]["smaller_is_better"])
+        self.allows_changed_hparams = False  # as the script itself asks
         self.keep = retention.Keep(spec.keep_latest, spec.keep_best, *self.objective)
 
     def about(self, keep: retention.Keep | None) -> dict[str, Any]:
@@ -51,16 +53,30 @@ class SearchTrial:
         }
 
     def overridden(self, options: Options) -> Options:
-        spec = self.spec
+        spec, self.allows_changed_hparams = self.spec, options.allow_changed_hparams
         return options._replace(
             hparams=merge(options.hparams, spec.hparams),
-            # An interrupted trial must resume even if the script's defaults were edited.
+            # `refuse_edited_defaults` takes the place of the usual check.
             allow_changed_hparams=True,
             # A second claim means that the search already found the previous worker dead.
             resume="take_over" if spec.claims > 1 else "auto",
             warm_start=spec.warm_start or options.warm_start,
             max_length=spec.max_length or options.max_length,
         )
+
+    def refuse_edited_defaults(self, log: RunLog, hparams: dict[str, Any]) -> None:
+        """Refuse to train one model with two values of an hparam that the script sets itself.
+
+        The commands of one entrypoint share the run, and may each have hparams of their own.
+        """
+        if log.state.completed or not log.state.checkpoints:
+            return
+        changes = differences(log.state.about["hparams"], hparams)
+        if edited := {key: pair for key, pair in changes.items() if ABSENT not in pair}:
+            raise errors.HparamsChanged(
+                f"Run {log.name!r} was started with other hparams ({describe(edited)}). Restore them in the "
+                "script, give the experiment another name, or pass allow_changed_hparams=True."
+            )
 
     def described(self, info: ClusterInfo, hparams: dict[str, Any], experiment_id: int) -> ClusterInfo:
         spec, run = self.spec, info.trial

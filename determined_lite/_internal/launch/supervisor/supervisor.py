@@ -164,6 +164,7 @@ class Supervisor:
             tail = child.output.tail.decode(errors="replace")
             reason = status.reason and secrets.mask_text(status.reason)
             result = Result(status.outcome, status.exit_code, reason, stop=self._stop, tail=tail)
+            result = result._replace(was_refused=bool(reports.refusal) and not reports.attempts)
             if ref := reports.decisive_attempt[0]:
                 result = result._replace(**ref._asdict())
             if reports.attempts and reports.ending is None:
