@@ -6,6 +6,7 @@ from typing import Any
 
 import torchmetrics
 
+from determined_lite._internal.state.training import metrics
 from determined_lite.integrations._wrapping import wrapped
 
 _LATEST = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
@@ -28,48 +29,35 @@ class Metrics:
     def state_dict(self) -> dict[str, Any]:
         connector = self._trainer._logger_connector
         sums = {
-            key: _values(result)
+            key: {name: getattr(result, name) for name in result._defaults}
             for key, result in self._results.items()
             if result.is_tensor and result.meta.on_epoch and not result.has_reset
         }
         return {
             "latest": {name: dict(getattr(connector, name)) for name in _LATEST},
             "sums": {**self._saved_sums, **sums},
-            "objects": {name: _values(metric) for name, metric in self._objects()},
+            "objects": {name: metrics.running_values(owner) for name, owner in self._owners().items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _LATEST:
             getattr(self._trainer._logger_connector, name).update(state["latest"][name])
         self._saved_sums = state["sums"]
-        for name, metric in self._objects():
-            _set_values(metric, state["objects"].get(name, {}))
+        for name, owner in self._owners().items():
+            metrics.restore(owner, state["objects"].get(name, {}))
 
     def _continue_sum(self, original: Callable[..., None], key: str, *rest: Any, **named: Any) -> None:
         """Lightning makes the sum behind `log(on_epoch=True)` only at the first such call."""
         if self._saved_sums and key in self._saved_sums:
-            _set_values(self._results[key], self._saved_sums.pop(key))
+            for name, value in self._saved_sums.pop(key).items():
+                setattr(self._results[key], name, value)
         original(key, *rest, **named)
 
-    def _objects(self) -> Iterator[tuple[str, torchmetrics.Metric]]:
+    def _owners(self) -> dict[str, Any]:
+        """The modules that may hold torchmetrics objects."""
         owners = {"model": self._trainer.lightning_module}
         for callback in self._trainer.callbacks:
             for name, value in vars(callback).items():
                 if isinstance(value, torchmetrics.Metric | torchmetrics.MetricCollection):
                     owners[f"{callback.state_key}.{name}"] = value
-        for prefix, owner in owners.items():
-            for name, module in owner.named_modules(prefix=prefix):
-                if isinstance(module, torchmetrics.Metric):
-                    yield name, module
-
-
-def _values(metric: Any) -> dict[str, Any]:
-    """A metric's `state_dict()` is empty by default."""
-    names = (*metric._defaults, "_update_count", "_num_vals_seen")
-    return {name: getattr(metric, name) for name in names if hasattr(metric, name)}
-
-
-def _set_values(metric: Any, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        setattr(metric, name, value)
-    metric._computed = None
+        return owners

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from determined_lite._internal.state.training.modes import Modes
 from determined_lite.integrations import _lightning_stock as stock
 from determined_lite.integrations._lightning_metrics import Metrics
 from determined_lite.integrations._lightning_position import Position
@@ -30,15 +31,15 @@ class RankState:
         return self._saved is not None
 
     def state_dict(self, *, mid_epoch: bool) -> dict[str, Any]:
-        trainer, model = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
+        self._modes.note_step()  # Lightning has put the modes back after any validation.
         timers = [each for each in trainer.callbacks if stock.is_stock(each, "Timer") and each._duration]
         return {
             **self._position.state_dict(mid_epoch=mid_epoch),
             "optimizers": self._optimizers.state_dict(),
             "metrics": self.metrics.state_dict(),
             "callbacks": {key: mend.state_dict() for key, mend in self._mends.items()},
-            "requires_grad": {name: each.requires_grad for name, each in model.named_parameters()},
-            "training": {name: each.training for name, each in model.named_modules()},
+            "modes": self._modes.describe(self._optimizers.parameters),
             # A Timer looks at the time again when fit() starts.
             "should_stop": trainer.should_stop and not any(each.time_remaining() <= 0 for each in timers),
         }
@@ -64,6 +65,7 @@ class RankState:
         self._scheduler_count = len(schedulers)
         model = trainer.lightning_module
         self._optimizers = Optimizers(self._run.context, model, trainer.optimizers, schedulers)
+        self._modes = Modes(model, self._optimizers.parameters, is_untrained=True)
 
     def _load_optimizers(self, original: Callable[[], None]) -> None:
         if self._saved is None:
@@ -81,13 +83,10 @@ class RankState:
         saved, self._saved = self._saved, None
         if saved is None:
             return
-        model = self._trainer.lightning_module
+        if "modes" in saved:
+            self._modes.restore(self._optimizers.parameters, saved["modes"])
         for key, mend in self._mends.items():
             mend.before_training(saved.get("callbacks", {}).get(key), mid_epoch=saved["mid_epoch"])
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad = saved.get("requires_grad", {}).get(name, parameter.requires_grad)
-        for name, module in model.named_modules():
-            module.training = saved.get("training", {}).get(name, module.training)
         if "metrics" in saved and saved["world_size"] == self._trainer.world_size:
             self.metrics.load_state_dict(saved["metrics"])
         elif "metrics" in saved:

@@ -143,7 +143,8 @@ class _Pruning(Mend):
             return
         for module, name, _, mask in state["masks"]:
             owner = self.model.get_submodule(module)
-            prune.custom_from_mask(owner, name, mask.to(getattr(owner, name).device))
+            mask = mask.to(getattr(owner, name).device)
+            prune.custom_from_mask(owner, name, mask)  # type: ignore[no-untyped-call]
         for (first, live), (values, is_shared) in zip(self._tickets(), state["tickets"], strict=False):
             first.data = live.data if is_shared else values.to(first.device)
 

@@ -17,9 +17,9 @@ class Optimizers:
         self, context: core.Context, model: Any, optimizers: Sequence[Any], schedulers: Sequence[Any]
     ) -> None:
         self._context = context
-        self._parameters = names.parameters_in({"model": model})
+        self.parameters = names.parameters_in({"model": model})
         self._optimizers, self._schedulers = _named("optimizer", optimizers), _named("scheduler", schedulers)
-        self._built = settings.Built({**self._optimizers, **self._schedulers})
+        self._built = settings.Built({**self._optimizers, **self._schedulers}, context._backend.hparams)
         # Such as GreedyLR, which is no torch scheduler.
         self._others = {
             name: {key: value for key, value in each.state_dict().items() if _is_setting(key, value)}
@@ -31,8 +31,8 @@ class Optimizers:
         return {
             "settings": self._built.record,
             "other_schedulers": self._others,
-            "names": [names.of_optimizer(each, self._parameters) for each in self._optimizers.values()],
-            "buckets": ddp.describe(self._parameters),
+            "names": [names.of_optimizer(each, self.parameters) for each in self._optimizers.values()],
+            "buckets": ddp.describe(self.parameters),
         }
 
     def reordered(self, index: int, state: Any, saved: Mapping[str, Any]) -> Any:
@@ -40,10 +40,10 @@ class Optimizers:
         optimizers = list(self._optimizers.values())
         if index >= min(len(optimizers), len(saved.get("names", ()))):
             return state
-        then, now = saved["names"][index], names.of_optimizer(optimizers[index], self._parameters)
+        then, now = saved["names"][index], names.of_optimizer(optimizers[index], self.parameters)
         if then == now:
             return state
-        is_renamed = any(name not in self._parameters for group in then for name in group)
+        is_renamed = any(name not in self.parameters for group in then for name in group)
         if names.match(then, now) is None and not is_renamed:
             raise errors.StateMismatch(
                 "The optimizer now trains other parameters than the checkpoint's did. Build it as before, or "
@@ -53,9 +53,10 @@ class Optimizers:
 
     def after_loading(self, saved: Mapping[str, Any], *, has_schedulers: bool = True) -> None:
         """All ranks call this. `has_schedulers` is false if a callback has replaced the script's."""
-        ddp.restore(self._parameters, self._context.distributed.broadcast(saved.get("buckets", {})))
+        ddp.restore(self.parameters, self._context.distributed.broadcast(saved.get("buckets", {})))
         # Checkpoints of earlier releases do not say how the script had built these objects.
-        unknown = dict.fromkeys(self._built.record) if self._context._backend.changed_hparams else {}
+        changed = self._context._backend.changed_hparams
+        unknown = {name: None for name in self._built.record if self._built.may_follow(name, changed)}
         earlier = saved.get("settings", unknown)
         built = self._built if has_schedulers else settings.Built(self._optimizers)
         lines = [built.apply(earlier)]

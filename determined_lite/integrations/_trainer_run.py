@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import core, errors
-from determined_lite.constants import VALIDATION
+from determined_lite.constants import TRAINING, VALIDATION
 
 logger = logging.getLogger(__name__)
 
@@ -208,6 +208,7 @@ class TrainerRun:
 
     def _send_unreported(self) -> None:
         reports, self._unreported = self._unreported, []
-        if self._is_chief:
-            for group, step, values in reports:
+        for group, step, values in reports:
+            # These two groups keep each metric from the lowest rank that has it.
+            if self._is_chief or group in (TRAINING, VALIDATION):
                 self.context.train.report_metrics(group, step, values)

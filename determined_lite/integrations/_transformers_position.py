@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy
 import torch
-from accelerate import skip_first_batches
+from accelerate import skip_first_batches  # type: ignore[import-untyped]
 from transformers.trainer_utils import has_length
 
 from determined_lite.integrations._wrapping import wrapped
@@ -156,8 +156,8 @@ class Position:
         """Accelerate reads one batch ahead, so the last fetch is repeated with its own random numbers."""
         sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         for each in (loader, sampler):
-            if hasattr(each, "set_epoch"):
-                each.set_epoch(self._epoch)
+            if set_epoch := getattr(each, "set_epoch", None):
+                set_epoch(self._epoch)
         earlier = self._batches - self._last_fetch
         if earlier > 1 and self._before_last_fetch is not None and self._may_skip(loader):
             loader, earlier = skip_first_batches(loader, earlier - 1), 1

@@ -54,7 +54,7 @@ class Training:
             stack.enter_context(self._restored_files)
             start = self._restore(asked_for)
             if start is True:
-                start = get_last_checkpoint(trainer.args.output_dir) or get_last_checkpoint(shared) or True
+                start = next(filter(None, map(get_last_checkpoint, (trainer.args.output_dir, shared))), True)
             stack.enter_context(self._position.followed())
             for name, wrapper in (
                 ("_load_callback_state", self._load_callbacks),

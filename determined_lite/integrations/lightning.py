@@ -20,7 +20,7 @@ try:
     if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
         from pytorch_lightning import Callback, __version__
     else:
-        from lightning.pytorch import Callback, __version__
+        from lightning.pytorch import Callback, __version__  # type: ignore[attr-defined]
 except ImportError as error:
     raise missing_extra("integrations.lightning", "lightning") from error
 

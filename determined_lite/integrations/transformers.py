@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -68,9 +67,13 @@ class DetCallback(TrainerCallback):
             raise ValueError("This DetCallback already belongs to a trainer. Make one for each.")
         if trainer.args.save_only_model:
             raise ValueError("With save_only_model=True a checkpoint cannot be resumed from. Turn it off.")
+        if trainer.args.enable_jit_checkpoint:
+            raise ValueError(
+                "With enable_jit_checkpoint=True, SIGTERM ends training as if it were finished. Turn it off: "
+                "DetCallback saves on SIGTERM itself."
+            )
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
-        _remove_jit_checkpoints(trainer)
         self._is_attached = True
         # Wrap train(), because it chooses where to resume before it sends any event.
         trainer.train = functools.partial(self._train, trainer, trainer.train)
@@ -131,14 +134,3 @@ class DetCallback(TrainerCallback):
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         if not self._is_searching:
             self._run.report(TEST, state.global_step, metrics or {})
-
-
-def _remove_jit_checkpoints(trainer: Any) -> None:
-    """Undo `enable_jit_checkpoint`, whose SIGTERM handler ends training as if it were finished."""
-    for callback in list(trainer.callback_handler.callbacks):
-        if manager := getattr(callback, "jit_manager", None):
-            trainer.callback_handler.callbacks = [
-                each for each in trainer.callback_handler.callbacks if each is not callback
-            ]
-            if signal.getsignal(signal.SIGTERM) == manager._sigterm_handler:
-                signal.signal(signal.SIGTERM, manager._original_sigterm_handler or signal.SIG_DFL)

@@ -1,5 +1,6 @@
 import json
 import pathlib
+import re
 import shutil
 import signal
 
@@ -102,12 +103,6 @@ def test_evaluations_outside_training_are_kept_apart_from_validation(train, tmp_
     assert run.state == "completed"
 
 
-def test_the_trainers_own_sigterm_handler_does_not_complete_a_run(train, tmp_path):
-    train(arguments={"enable_jit_checkpoint": True}, own_context=True, stop_at=3)
-    run = only_run(tmp_path / "job")
-    assert (run.state, steps(run)) == ("preempted", [3])
-
-
 def test_more_patience_continues_a_run_that_stopped_early(train):
     arguments = {"metric_for_best_model": "loss", "num_train_epochs": 5}
     assert "at step 12" in train(arguments=arguments, patience=1)
@@ -156,3 +151,17 @@ def test_a_master_takes_the_evaluation_of_each_dataset(server, fake_master, tmp_
 def test_settings_that_would_lose_work_are_refused(train):
     assert "callback.attach(trainer)" in train(way="add_callback", expect=1)
     assert "save_only_model" in train(arguments={"save_only_model": True}, expect=1)
+    assert "saves on SIGTERM itself" in train(arguments={"enable_jit_checkpoint": True}, expect=1)
+
+
+def test_a_release_outside_the_extras_range_is_refused_at_import(server, tmp_path):
+    script = tmp_path / "old.py"
+    script.write_text(
+        "import importlib, lightning.pytorch, sys, transformers\n"
+        "lightning.pytorch.__version__ = transformers.__version__ = '2.5.1'\n"
+        "importlib.reload(sys.modules['determined_lite.integrations.' + sys.argv[1]])\n"
+    )
+    requirements = (EXAMPLES.parent / "pyproject.toml").read_text()
+    for name in ("lightning", "transformers"):
+        (wanted,) = re.findall(r"needs (\S+), and 2.5.1", server.run(tmp_path, script, name, expect=1))
+        assert f'"{wanted}"' in requirements

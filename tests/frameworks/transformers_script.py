@@ -7,7 +7,6 @@ import sys
 import torch
 import transformers
 
-from determined_lite import core
 from determined_lite.integrations.transformers import DetCallback
 
 settings = json.loads(sys.argv[1])
@@ -28,38 +27,29 @@ arguments = {
     "report_to": "none",
     **settings.get("arguments", {}),
 }
-
-
-def train(callback):
-    way = settings.get("way", "callbacks")
-    trainer = transformers.Trainer(
-        model,
-        transformers.TrainingArguments(**arguments),
-        train_dataset=rows,
-        eval_dataset={"a": rows[:4], "b": rows[4:8]} if settings.get("two_evaluations") else rows[:8],
-        callbacks=[callback] if way == "callbacks" else [],
-    )
-    if patience := settings.get("patience"):
-        trainer.add_callback(transformers.EarlyStoppingCallback(patience, 99))
-    if order := settings.get("order"):
-        trainer.optimizer = torch.optim.Adam(list(model.parameters())[::order], 0.02)
-    if settings.get("evaluate"):
-        trainer.evaluate(rows[8:12], metric_key_prefix="baseline")
-    if way == "attach":
-        callback.attach(trainer)
-    elif way == "add_callback":
-        trainer.add_callback(callback)
-    trainer.train(**settings.get("train", {}))
-    if settings.get("evaluate"):
-        trainer.evaluate(rows[8:12])
-        trainer.predict(rows[8:12])
-    values = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
-    if trainer.is_world_process_zero():
-        print(f"final weights: {hashlib.sha256(values).hexdigest()} at step {trainer.state.global_step}")
-
-
-if settings.get("own_context"):
-    with core.init(run="job") as ctx:
-        train(DetCallback(ctx))
-else:
-    train(DetCallback(**{"run": "job", **settings.get("callback", {})}))
+callback = DetCallback(**{"run": "job", **settings.get("callback", {})})
+way = settings.get("way", "callbacks")
+trainer = transformers.Trainer(
+    model,
+    transformers.TrainingArguments(**arguments),
+    train_dataset=rows,
+    eval_dataset={"a": rows[:4], "b": rows[4:8]} if settings.get("two_evaluations") else rows[:8],
+    callbacks=[callback] if way == "callbacks" else [],
+)
+if patience := settings.get("patience"):
+    trainer.add_callback(transformers.EarlyStoppingCallback(patience, 99))
+if order := settings.get("order"):
+    trainer.optimizer = torch.optim.Adam(list(model.parameters())[::order], 0.02)
+if settings.get("evaluate"):
+    trainer.evaluate(rows[8:12], metric_key_prefix="baseline")
+if way == "attach":
+    callback.attach(trainer)
+elif way == "add_callback":
+    trainer.add_callback(callback)
+trainer.train(**settings.get("train", {}))
+if settings.get("evaluate"):
+    trainer.evaluate(rows[8:12])
+    trainer.predict(rows[8:12])
+values = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+if trainer.is_world_process_zero():
+    print(f"final weights: {hashlib.sha256(values).hexdigest()} at step {trainer.state.global_step}")
