@@ -79,9 +79,10 @@ def test_a_save_without_a_resume_is_refused_except_at_a_stop_and_never_sets_the_
 def test_files_of_an_attempt_that_started_over_are_resumed_only_once_they_are_as_far(init, folder_storage):
     make_run(folder_storage, [900, 1000])
     for step, resumed in ((10, 1000), (20, 1000), (1100, 1100)):
-        with init() as ctx:
+        with init(keep=core.Keep(latest=2)) as ctx:
             save(ctx, step)
         assert resumed_step(folder_storage) == resumed
+    assert saved_steps(folder_storage)[:2] == [900, 1000]
 
 
 def test_a_script_that_called_resume_is_not_told_to_call_it(init, folder_storage, caplog):

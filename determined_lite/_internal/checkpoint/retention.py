@@ -203,6 +203,8 @@ class Retention:
         # Wait for a second checkpoint before warning, because validation may come after the save.
         self._warn_if_unscored(state, least=2)
         unwanted = self._tracker.expendable(state.checkpoints, scores.lag(state, self._keep.metric))
+        if self._attempt.entry.base is None:  # An attempt that started over leaves the earlier work alone.
+            unwanted = [uuid for uuid in unwanted if state.checkpoints[uuid].attempt == self._attempt.number]
         unwanted = self._not_awaited(self._keep, [state.checkpoints[uuid] for uuid in unwanted])
         if unwanted and (keep := self.experiment_keep):
             commits, lag = list(state.checkpoints.values()), scores.lag(state, keep.metric)

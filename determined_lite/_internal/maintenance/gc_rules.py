@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from determined_lite._internal.checkpoint import retention, scores
 from determined_lite._internal.checkpoint.delete import PinTest, deletable
+from determined_lite._internal.checkpoint.resume_point import IGNORED_PIN
 from determined_lite._internal.record.log.run_state import Commit, RunState
 
-_OWN_PIN = re.compile(r"ignored by attempt \d+|best model of its trainer")
+_OWN_PIN = re.compile(f"{IGNORED_PIN.pattern}|best model of its trainer")
 _WARM_START_PIN = re.compile(r"warm start of run (.+)")
 
 

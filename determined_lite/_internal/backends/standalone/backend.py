@@ -161,7 +161,8 @@ class _ChiefBackend(_StandaloneBackend):
 
     def _begin(self, interruptions: Interruptions, config: LaunchConfig | None) -> _Decision:
         options, trial = self._options, self._trial
-        check_storage_lasts(options, self.store)
+        with supervised.reporting_refusals(config):
+            check_storage_lasts(options, self.store)
         # Open the search's log first. If another worker now owns the trial, this raises before the claim can
         # evict that worker.
         search = TrialLog(self.store, trial.spec) if trial else None

@@ -13,11 +13,15 @@ _IN_MEMORY = ("tmpfs", "ramfs")
 _ON_ONE_MACHINE = (*_IN_MEMORY, "overlay", "btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs", "zfs")
 
 
+class TemporaryStorage(errors.Error):
+    """Starting again would be refused in the same way."""
+
+
 def check_storage_lasts(options: Options, store: ObjectStore) -> None:
     if (folder := store.local_root) is None:
         return
     if hydra_job.is_timestamped(folder) and options.resume != "never":
-        raise errors.Error(
+        raise TemporaryStorage(
             f"The storage {folder} lies in Hydra's timestamped output folder, where the next start would not "
             'find this run. Give a path outside it, or pass resume="never" if the run need not continue.'
         )
@@ -29,7 +33,7 @@ def check_default_lasts(store: ObjectStore) -> None:
     """Check a store that was opened without a location."""
     folder = None if os.environ.get("DET_LITE_STORAGE") else store.local_root
     if folder and (cause := _why_lost(folder)):
-        raise errors.Error(
+        raise TemporaryStorage(
             f"No storage is set, and the default folder {folder} {cause}. Set checkpoint_storage= or "
             "DET_LITE_STORAGE to a shared folder or a bucket."
         )

@@ -1,14 +1,17 @@
 """Runs in a supervised script. It claims the launcher's run and answers `get_cluster_info()`."""
 
+import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import xxhash
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.backends.standalone.lasting_storage import TemporaryStorage
 from determined_lite._internal.backends.standalone.search_trial import SearchTrial
 from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig
 from determined_lite._internal.checkpoint.catalog import Catalog
@@ -33,6 +36,7 @@ _REFUSALS = (
     errors.RunExists,
     errors.RunInUse,
     errors.RunNotFound,
+    TemporaryStorage,
 )
 
 
@@ -68,9 +72,20 @@ def search_trial(launch_config: LaunchConfig) -> SearchTrial | None:
     return None if described is None else SearchTrial(described)
 
 
+@contextlib.contextmanager
+def reporting_refusals(launch_config: LaunchConfig | None) -> Iterator[None]:
+    """Tell the supervisor, if there is one, of an error that a restart would only repeat."""
+    try:
+        yield
+    except _REFUSALS as error:
+        if launch_config:
+            launch_config.report("refused", error=str(error))
+        raise
+
+
 def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
     """Begin an attempt of the run that the launcher started this script for."""
-    try:
+    with reporting_refusals(launch_config):
         # Only the script's first core.init() gets the launcher's run.
         if launch_config.read_reports().attempts:
             return claim_run(store, request)
@@ -82,9 +97,6 @@ def claim(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> 
         if launch_config.restarted and name == launch_config.known_run:
             request = _continuing(request)
         return _claim_named(store, dataclasses.replace(request, name=name), launch_config)
-    except _REFUSALS as error:
-        launch_config.report("refused", error=str(error))
-        raise
 
 
 def _known_run(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> str | None:
