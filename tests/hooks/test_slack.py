@@ -66,7 +66,7 @@ def test_a_failure_shows_its_type_and_stays_text(init, slack):
     with pytest.raises(ValueError), init(hooks=[with_long_timeout(hooks.Slack("<@U1> `x`"))]):
         raise ValueError(f"<!channel> & {slack.url}\n{lines}\n``` <!here>")
     [message] = slack.messages
-    assert "Failed: `ValueError: &lt;!channel&gt; &amp; http://" in message
+    assert "Failed: `ValueError: &lt;!channel&gt; &amp; ********`" in message
     assert "<" not in message
     assert slack.SECRET not in message
     assert len(message.split("```")[1].strip().splitlines()) == 30
