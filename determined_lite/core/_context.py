@@ -181,7 +181,8 @@ class Context:
         if self._closed or os.getpid() != self._pid:
             return
         error = exc_val or (exc_type() if exc_type else None)
-        self.preempt._begin_leaving(is_orderly=not _is_failure(error) and not isinstance(error, SignalExit))
+        is_orderly = not _is_failure(error) and not isinstance(error, SignalExit)
+        self.preempt._begin_leaving(is_orderly, has_master=bool(self.info.master_url))
         self._closed = True
         atexit.unregister(self._close_at_exit)
         failures = self._run_exit_steps(error)
@@ -297,7 +298,7 @@ class Context:
             raise
 
     def _unclosed(self) -> BaseException | None:
-        if self.preempt._was_told:
+        if self.preempt._acknowledged:
             return None
         logger.warning("The run counts as failed, because the script ended without `with` or ctx.close().")
         return RuntimeError("the script ended without ctx.close()")

@@ -114,7 +114,7 @@ class PreemptContext:
 
         Args:
             auto_ack: Call `acknowledge_preemption_signal()` on the first true answer. Otherwise that
-                happens when the context ends.
+                happens when the context ends, except on a Determined cluster.
 
         Raises:
             RankFailed: Another rank has raised or died.
@@ -199,17 +199,20 @@ class PreemptContext:
             self._deadline.note_save(seconds)
 
     def _is_stopping(self) -> bool:
-        """For calls that cut the script's work short if it should stop."""
-        self._answered_true |= bool(self._interruptions.reason)
-        return self._answered_true
+        """For calls that cut the script's work short if it should stop, which leaves the run unfinished."""
+        if self._interruptions.reason:
+            self.acknowledge_preemption_signal()
+        return bool(self._interruptions.reason)
 
     @property
     def _was_told(self) -> bool:
         """Whether the script has learnt of a stop request in any way, and so may have left work undone."""
         return bool(self._acknowledged) or self._answered_true or self._signals.reached_script
 
-    def _begin_leaving(self, is_orderly: bool) -> None:
+    def _begin_leaving(self, is_orderly: bool, has_master: bool) -> None:
         """Stop signals from interrupting the script from now on, except for a second Ctrl-C."""
         self._signals.graceful = True
-        if is_orderly and self._was_told and not self._acknowledged:
+        # With `auto_ack=False`, a master expects the script itself to acknowledge.
+        was_told = self._signals.reached_script if has_master else self._was_told
+        if is_orderly and was_told and not self._acknowledged:
             self.acknowledge_preemption_signal()
