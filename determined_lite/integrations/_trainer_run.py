@@ -48,7 +48,7 @@ class TrainerRun:
         self._given = self._context = context
         self._options = dict(options)
         self._save_seconds = save_seconds
-        self._has_trained = False
+        self._has_trained = self._has_completed = False
         self._token = object()
         self._is_chief = True
         self._unreported: list[tuple[str, int, dict[str, Any]]] = []
@@ -72,6 +72,7 @@ class TrainerRun:
         self, size: int, ranks: Callable[[], core.DistributedContext] | None = None
     ) -> Iterator[None]:
         """`size` is the trainer's number of ranks, and `ranks` describes them if their variables do not."""
+        self._has_completed = False
         with contextlib.ExitStack() as stack:
             if self._given is None:
                 distributed = self._options.get("distributed") or (ranks() if ranks else None)
@@ -94,6 +95,7 @@ class TrainerRun:
             self._is_chief, self._validated_step = self.context.distributed.rank == 0, None
             self._send_unreported()
             yield
+        self._has_completed = self._given is None
 
     @property
     def folder_name(self) -> str:
@@ -191,16 +193,20 @@ class TrainerRun:
             # A master refuses a name that is repeated within a step.
             is_first, self._validated_step = self._validated_step != step, step
             progress = {"batches": step, "epochs": epochs, **more} if is_first else {}
-            self.report(VALIDATION, step, {**progress, **metrics})
+            added = {name: value for name, value in progress.items() if name not in metrics}
+            self.report(VALIDATION, step, {**metrics, **added})
 
     def report(self, group: str, step: int, metrics: Mapping[str, Any]) -> None:
-        """Before the callback's own context, a report waits for it. Afterwards, it reopens the run."""
+        """Without an open context, a report reopens the callback's own run if that is complete.
+
+        Otherwise it waits for training to begin, because reopening an unfinished run would complete it.
+        """
         if values := {name: value for name, value in metrics.items() if value is not None}:
             self._unreported.append((group, step, values))
         if self.is_open:
             self._is_chief = self.context.distributed.rank == 0
             self._send_unreported()
-        elif self._given is None and self._context is not None and self._is_chief and self._unreported:
+        elif self._has_completed and self._is_chief and self._unreported:
             # The chief does this alone, because the other ranks may have left by now.
             alone = {**self._options, "distributed": core.DummyDistributedContext()}
             with core.init(**alone) as self._context:

@@ -103,6 +103,11 @@ def test_evaluations_outside_training_are_kept_apart_from_validation(train, tmp_
     assert run.state == "completed"
 
 
+def test_an_evaluation_after_a_stop_does_not_complete_the_run(train, tmp_path):
+    assert "at step 3" in train(evaluate=True, goes_on=True, stop_at=3)
+    assert only_run(tmp_path / "job").state == "preempted"
+
+
 def test_more_patience_continues_a_run_that_stopped_early(train):
     arguments = {"metric_for_best_model": "loss", "num_train_epochs": 5}
     assert "at step 12" in train(arguments=arguments, patience=1)

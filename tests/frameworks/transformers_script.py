@@ -1,5 +1,6 @@
 """A small Transformers job. Its argument is JSON."""
 
+import contextlib
 import hashlib
 import json
 import sys
@@ -46,7 +47,8 @@ if way == "attach":
     callback.attach(trainer)
 elif way == "add_callback":
     trainer.add_callback(callback)
-trainer.train(**settings.get("train", {}))
+with contextlib.suppress(SystemExit) if settings.get("goes_on") else contextlib.nullcontext():
+    trainer.train(**settings.get("train", {}))
 if settings.get("evaluate"):
     trainer.evaluate(rows[8:12])
     trainer.predict(rows[8:12])
