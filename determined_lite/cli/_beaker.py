@@ -80,6 +80,7 @@ def beaker(
     nproc_per_node: _options.NprocPerNode = None,
     max_restarts: _options.MaxRestarts = None,
     grace: _options.Grace = None,
+    hang_timeout: _options.HangTimeout = None,
     supervise: Annotated[
         bool | None,
         typer.Option(
@@ -126,7 +127,7 @@ def beaker(
         "supervise": supervise,
     }
     settings = load_settings(config, options)
-    supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace)
+    supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace, hang_timeout)
 
     from determined_lite._internal.launch import beaker_submit
 

@@ -22,6 +22,7 @@ def run(
     storage: str | None,
     workers: int,
     grace: float | None,
+    hang_timeout: float | None,
     environment: Mapping[str, str],
     as_json: bool,
 ) -> int:
@@ -39,6 +40,7 @@ def run(
         storage=storage,
         workers=workers,
         grace=DEFAULT_GRACE if grace is None else grace,
+        hang_timeout=hang_timeout,
         environment=environment,
         may_echo=not as_json,
     )

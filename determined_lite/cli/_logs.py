@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20
-_LINE_END = re.compile(r"\r*\n|\r+(?=[^\r\n])")
+# A match begins only at the first of several carriage returns, which keeps the search linear.
+_LINE_END = re.compile(r"(?<!\r)(?:\r*\n|\r+(?=[^\r\n]))")
 # Colours and cursor movements are removed, because they would clutter the text when escaped.
 _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -110,6 +111,8 @@ class _Stream:
 
     def lines(self, data: bytes) -> list[str]:
         *lines, self._rest = _LINE_END.split(self._rest + self._decoder.decode(data))
+        if self._rest.endswith("\r\r"):
+            self._rest = self._rest.rstrip("\r") + "\r"
         return lines + (self.last_line() if len(self._rest) > _LONGEST_LINE else [])
 
     def last_line(self) -> list[str]:

@@ -6,6 +6,13 @@ from typing import Annotated
 
 import typer
 
+
+def _checked_hang_timeout(seconds: float | None) -> float | None:
+    from determined_lite._internal.launch.job import check_hang_timeout
+
+    return check_hang_timeout(seconds)
+
+
 Storage = Annotated[
     str | None,
     typer.Option(
@@ -36,6 +43,14 @@ Grace = Annotated[
     float | None,
     typer.Option(
         min=0, metavar="SECONDS", help="How long a stop may take before signals follow. Default: 300."
+    ),
+]
+HangTimeout = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        callback=_checked_hang_timeout,
+        help="Restart after this long with no progress. Default: only store the stacks and alert.",
     ),
 ]
 Hooks = Annotated[

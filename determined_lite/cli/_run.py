@@ -17,6 +17,7 @@ def run(
     nproc_per_node: _options.NprocPerNode = None,
     max_restarts: _options.MaxRestarts = None,
     grace: _options.Grace = None,
+    hang_timeout: _options.HangTimeout = None,
     nodes: Annotated[
         int | None,
         typer.Option(
@@ -41,8 +42,8 @@ def run(
 ) -> None:
     """Supervise a training command: stop it gently, restart it after crashes, and keep its output.
 
-    Exits 0 if the run completed, 75 if it was preempted, 130 if it was cancelled, and otherwise with the
-    failure's code. The same command continues an unfinished run.
+    Exits 0 if the run completed, 75 if it was preempted, 130 if it was cancelled, 78 after an error that no
+    restart can cure, and otherwise with the failure's code. The same command continues an unfinished run.
 
     Given an experiment file in place of a command, it runs that search's trials.
     """
@@ -59,6 +60,7 @@ def run(
             storage=storage,
             workers=workers or 1,
             grace=grace,
+            hang_timeout=hang_timeout,
             environment=environment,
             as_json=as_json,
         )
@@ -72,6 +74,7 @@ def run(
         nproc_per_node=nproc_per_node,
         max_restarts=DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts,
         grace=DEFAULT_GRACE if grace is None else grace,
+        hang_timeout=hang_timeout,
     )
     raise typer.Exit(
         run_job(job, nodes=nodes, node_rank=node_rank, master_addr=master_addr, master_port=master_port)

@@ -1,5 +1,6 @@
 """`det-lite show`."""
 
+import dataclasses
 import logging
 import shlex
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,8 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.query.names import find_run
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
+from determined_lite._internal.ranks.waits import name_ranks
+from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.redone import ResumeCheck, check_resume
@@ -33,6 +36,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     summary, attempts, state = overview(name, log), timeline(name, log), log.state
     provenances = lookup.for_each(store, lambda attempt: _provenance(store, name, attempt.number), attempts)
     checks = lookup.for_each(store, lambda attempt: _resume_check(store, name, state, attempt), attempts)
+    hangs = lookup.for_each(store, lambda attempt: _hangs(store, name, attempt.number), attempts)
     hparams = secrets.mask(state.about["hparams"])  # The first release masked less.
     if as_json:
         described = [
@@ -40,12 +44,16 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
                 **attempt._asdict(),
                 "started": _text.iso_time(attempt.started),
                 "provenance": provenance,
+                "hangs": [
+                    {**dataclasses.asdict(hang), "time": _text.iso_time(hang.time.timestamp())}
+                    for hang in found
+                ],
                 "resume_check": {
                     "matched": check.matched,
                     "first_difference": check.first_difference and check.first_difference._asdict(),
                 },
             }
-            for attempt, provenance, check in zip(attempts, provenances, checks, strict=True)
+            for attempt, provenance, check, found in zip(attempts, provenances, checks, hangs, strict=True)
         ]
         _text.write_json(
             {
@@ -71,6 +79,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
         lines += _section(f"Provenance of attempt {known[-1][0]}", _present(_origin(known[-1][1])))
     verdicts = [(f"Attempt {number}", _verdict(check)) for number, check in enumerate(checks, 1)]
     lines += _section("Resume checks", _present(verdicts))
+    lines += _describe_hangs([(number, hang) for number, found in enumerate(hangs, 1) for hang in found])
     _text.write([*lines, "", "Attempts", *(f"  {line}" for line in _attempts(attempts))])
 
 
@@ -80,6 +89,32 @@ def _resume_check(store: ObjectStore, run: str, state: RunState, attempt: Attemp
     except errors.RecordCorrupt as error:
         logger.warning("%s", error)
         return ResumeCheck()
+
+
+def _hangs(store: ObjectStore, run: str, attempt: int) -> list[Hang]:
+    try:
+        return read_hangs(store, run, attempt)
+    except errors.RecordCorrupt as error:
+        logger.warning("%s", error)
+        return []
+
+
+def _describe_hangs(hangs: Sequence[tuple[int, Hang]]) -> list[str]:
+    """List them all, with the stacks of the last. Ranks with the same stacks share one entry."""
+    if not hangs:
+        return []
+    rows = [
+        (f"Attempt {number}", f"{_text.local_time(hang.time.timestamp())}: {hang.summary}")
+        for number, hang in hangs
+    ]
+    lines, last = _section("Hangs", rows), hangs[-1][1]
+    alike: dict[str, list[int]] = {}
+    for rank in sorted(last.stacks, key=lambda rank: rank not in last.behind):
+        alike.setdefault(last.stacks[rank], []).append(rank)
+    for stacks, ranks in alike.items():
+        lines += ["", f"Stacks of {name_ranks(ranks)} in the last hang"]
+        lines += [f"  {line}".rstrip() for line in _text.plain_lines(stacks).splitlines()]
+    return lines
 
 
 def _verdict(check: ResumeCheck) -> str | None:

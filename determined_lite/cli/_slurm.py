@@ -55,6 +55,7 @@ def slurm(
     nproc_per_node: _options.NprocPerNode = None,
     max_restarts: _options.MaxRestarts = None,
     grace: _options.Grace = None,
+    hang_timeout: _options.HangTimeout = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Stream the log. Ctrl-C leaves the job running.")
@@ -91,6 +92,7 @@ def slurm(
             storage=storage,
             workers=workers or 1,
             grace=grace,
+            hang_timeout=hang_timeout,
             environment=environment,
             dry_run=dry_run,
         )
@@ -108,6 +110,7 @@ def slurm(
         nproc_per_node=nproc_per_node,
         max_restarts=max_restarts,
         grace=grace,
+        hang_timeout=hang_timeout,
         dry_run=dry_run,
         **resources,
     )

@@ -14,6 +14,7 @@ from determined_lite._internal.checkpoint.files import FileWriter
 from determined_lite._internal.checkpoint.open_files import OpenFiles
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.ranks.process_groups import ProcessGroups
+from determined_lite._internal.stopping import progress
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage.transfer import Selector
 
@@ -190,7 +191,11 @@ class CheckpointContext:
                 torch.save(model.state_dict(), path / "model.pt")
             ```
         """
-        with self._writing("store_path", shard) as writer, writer.store_path(metadata) as place:
+        with (
+            self._writing("store_path", shard) as writer,
+            writer.store_path(metadata) as place,
+            progress.saving(),
+        ):
             yield place
 
     def download(
@@ -307,6 +312,7 @@ class CheckpointContext:
         self._open_files.check()
 
     def _note_saved(self, began: float) -> float:
+        progress.note_progress()
         self._last_save = time.monotonic()
         self._backend.note_save_wait(self._last_save - began)
         return self._last_save - began

@@ -13,11 +13,16 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
-from determined_lite._internal.backends.supervision import is_supervised_rank, note_secrets
+from determined_lite._internal.backends.supervision import (
+    LaunchConfig,
+    is_supervised_rank,
+    note_error,
+    note_secrets,
+)
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.record.provenance import ProvenanceWriter
 from determined_lite._internal.record.runs.hparams import for_record
-from determined_lite._internal.stopping import exit_code
+from determined_lite._internal.stopping import exit_code, progress
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
 from determined_lite._internal.stopping.signals import SignalExit, outlast_sigterm
 from determined_lite.core import _fault_injection
@@ -71,6 +76,7 @@ class Context:
         self.experimental = ExperimentalCoreContext(backend.reports)
         self._hooks: Dispatch | None = None
         self._provenance: ProvenanceWriter | None = None
+        self._publisher: progress.Publisher | None = None
         hparams = for_record(backend.hparams)  # On every rank, since a search or a master may add secrets.
         note_secrets()
         if distributed.rank == 0:
@@ -91,6 +97,11 @@ class Context:
             backend.searcher, groups.world, self.preempt._is_stopping, self._hooks
         )
         groups.on_failure(self._note_rank_failure)
+        if supervisor := LaunchConfig.received():
+            self._publisher = progress.Publisher(
+                supervisor.folder, supervisor.least_silence, distributed.rank, self._note_hang
+            )
+            self._publisher.start()
         atexit.register(self._close_at_exit)
 
     def _begin_as_chief(self, options: Options, hparams: dict[str, Any]) -> None:
@@ -107,6 +118,7 @@ class Context:
                 self._hooks.attach(options.hooks, *backend.registry.resume_points.start())
                 backend.on_commit(self._hooks.checkpoint)
         except BaseException as error:
+            note_error(error)
             self._groups.abort(error)
             self._end(self._ending(error), [])
             raise
@@ -115,6 +127,10 @@ class Context:
         self._interruptions.fail(error)
         if self._hooks is not None and not self._closed:
             self._hooks.rank_failed(error)
+
+    def _note_hang(self, alert: progress.HangAlert) -> None:
+        if self._hooks is not None:
+            self._hooks.hang(alert)
 
     @property
     def hparams(self) -> dict[str, Any]:
@@ -135,6 +151,19 @@ class Context:
         self._backend.reports.alert(title, description, level)
         if self._hooks is not None and os.getpid() == self._pid:
             self._hooks.alert(title, description, level)
+
+    def allow_silence(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Within this block, waiting for up to `seconds` is no hang. One rank's call covers all ranks.
+
+        Example:
+            ```python
+            with ctx.allow_silence(2 * 3600):
+                validate()
+            ```
+        """
+        if not seconds >= 0:
+            raise ValueError(f"allow_silence() takes a number of seconds that is 0 or more, not {seconds!r}")
+        return progress.allowing_silence(seconds)
 
     def _check(self) -> None:
         self._check_open()
@@ -181,6 +210,7 @@ class Context:
         if self._closed or os.getpid() != self._pid:
             return
         error = exc_val or (exc_type() if exc_type else None)
+        note_error(error)
         is_orderly = not _is_failure(error) and not isinstance(error, SignalExit)
         self.preempt._begin_leaving(is_orderly, has_master=bool(self.info.master_url))
         self._closed = True
@@ -257,6 +287,8 @@ class Context:
         if self._stops_together:
             attempt(self._wait_for_chief)
             attempt(self.distributed.close)
+        if self._publisher is not None:
+            attempt(self._publisher.stop)
         attempt(self.preempt.close)
 
     def _is_clean_exit(self, error: BaseException | None) -> bool:

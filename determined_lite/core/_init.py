@@ -6,7 +6,7 @@ from typing import Any
 
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.standalone.backend import open_standalone
-from determined_lite._internal.backends.supervision import note_secrets
+from determined_lite._internal.backends.supervision import note_error, note_secrets
 from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.hooks.base import Hook
@@ -116,6 +116,7 @@ def init(
         if watch := watch_stop_file(interruptions.request_stop):
             backend.on_end(lambda *_: watch.stop())
     except BaseException as error:
+        note_error(error)
         distributed._groups.abort(error)
         distributed.close()
         raise

@@ -12,6 +12,7 @@ from determined_lite._internal.stopping.deadline import configured_deadline
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.stopping.loader_shield import LoaderShield
 from determined_lite._internal.stopping.lost_output import discard_unread_output
+from determined_lite._internal.stopping.progress import note_progress
 from determined_lite._internal.stopping.signals import StopSignals, configured_signals
 from determined_lite._internal.stopping.spot import configured_cloud
 from determined_lite._internal.util.background import Periodic
@@ -127,7 +128,9 @@ class PreemptContext:
                 sys.exit()
             ```
         """
-        if not self._may_ask:
+        if self._may_ask:
+            note_progress()
+        else:  # The first call can come before the first step, so it does not end the start-up.
             self._begin_asking()
         self._refresh()
         interruptions = self._interruptions

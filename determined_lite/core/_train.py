@@ -12,6 +12,7 @@ from determined_lite._internal.backends.rank_reports import Collector, Offers
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.stopping.progress import note_progress
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.secrets import mask_report, mask_text
 from determined_lite._internal.util.values import is_number, plain, plain_dict, step_count
@@ -117,6 +118,7 @@ class TrainContext:
     ) -> None:
         row = MetricRow(group, step_count(step), time.time(), mask_report(metrics), batches)
         self._check()
+        note_progress()
         if self._collector:
             self._collector.note_own(row)
         # A master takes the other groups from every rank.
@@ -157,6 +159,7 @@ class TrainContext:
             raise ValueError(f"epoch must be a number, 0 or more, not {epoch!r}")
         tokens = None if tokens is None else step_count(tokens, "tokens")
         self._check()
+        note_progress()
         self._reports.set_progress(float(value))
         if self._hooks is not None:
             self._hooks.progress(float(value), epochs, tokens)

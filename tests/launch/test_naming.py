@@ -87,7 +87,7 @@ def test_a_restart_after_a_crash_refuses_edited_hparams(tmp_path):
             raise RuntimeError
     """
     write_script(tmp_path / "train.py", source)
-    assert "edited: False -> True" in det_lite(tmp_path, "run", *TRAIN, expect=1)
+    assert "edited: False -> True" in det_lite(tmp_path, "run", *TRAIN, expect=78)
     (run,) = list_runs(tmp_path / "storage")
     assert (run.hparams, states(run)) == ({"edited": False}, ["failed"])
 

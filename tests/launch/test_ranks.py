@@ -49,8 +49,8 @@ def test_a_killed_rank_restarts_all_and_a_save_may_outlast_torchruns_timeout(tmp
 
 
 @contextlib.contextmanager
-def two_machines(folder, *command, secrets=("", "")):
-    options = ["--nodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--run=one"]
+def two_machines(folder, *command, secrets=("", ""), options=()):
+    options = [*options, "--nodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--run=one"]
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(

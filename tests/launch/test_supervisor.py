@@ -152,7 +152,7 @@ def test_it_gives_up_with_the_failures_code(tmp_path, inside, options, attempts)
 def test_an_error_that_a_restart_would_repeat_is_not_restarted(tmp_path):
     write_counter(tmp_path, arguments="hparams={'lr': sys.argv[1]}", done="True")
     det_lite(tmp_path, "run", "--run=one", *TRAIN, "1")
-    changed = det_lite(tmp_path, "run", "--run=one", *TRAIN, "2", expect=1)
+    changed = det_lite(tmp_path, "run", "--run=one", *TRAIN, "2", expect=78)
     missing = det_lite(tmp_path, "run", "--", "no-such-program", expect=127)
     assert "other hparams" in changed and "'no-such-program' cannot be started" in missing
     ranks = det_lite(tmp_path, "run", "--nproc-per-node=2", "--", "no-such-program", expect=127)

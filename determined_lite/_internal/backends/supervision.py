@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.stopping.permanent import is_permanent
 from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
 from determined_lite._internal.util import secrets
 
@@ -29,6 +30,7 @@ class LaunchConfig(NamedTuple):
     known_storage: str | None = None
     restarted: bool = False  # an earlier child began an attempt of `known_run`
     earlier_prefix: str | None = None  # of the names that the first release gave the command's runs
+    least_silence: float = 60.0  # the shortest that can count as a hang
 
     @classmethod
     def received(cls) -> "LaunchConfig | None":
@@ -90,6 +92,7 @@ class ChildReports:
         self.stopped: dict[AttemptRef, dict[str, Any]] = {}  # endings of the runs that it left unfinished
         self.listeners: set[int] = set()  # the processes that have called should_preempt()
         self.refusal: str | None = None  # an error that another try would only repeat
+        self.permanent_error: str | None = None  # one that a later launch would repeat too
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
         self.failed_rank: tuple[int, int] | None = None  # the rank and its return code
         self.torchrun: int | None = None  # the process id of the supervisor's own
@@ -110,7 +113,7 @@ class ChildReports:
         match report["kind"]:
             case "held" if (attempt := AttemptRef(*report["held"])) not in self.attempts:
                 self.attempts.append(attempt)
-                self.ending, self.listeners = None, set()
+                self.ending, self.listeners, self.permanent_error = None, set(), None
                 self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != attempt[:2]}
             case "ended":
                 self.ending = report
@@ -122,6 +125,8 @@ class ChildReports:
                 self.listeners.add(report["pid"])
             case "refused":
                 self.refusal = report["error"]
+            case "permanent error":
+                self.permanent_error = report["error"]
             case "correction":
                 self.correction = report["run"], report["storage"]
             case "rank failed":
@@ -140,6 +145,12 @@ def note_secrets() -> None:
     """Report the secrets that this process knows, so that the supervisor hides them in the stored output."""
     if secrets.known() and (launch_config := LaunchConfig.received()):
         launch_config.report("secrets", values=secrets.known())
+
+
+def note_error(error: BaseException | None) -> None:
+    """Report an error that no restart can cure, so that the supervisor does not try one."""
+    if is_permanent(error) and (launch_config := LaunchConfig.received()):
+        launch_config.report("permanent error", error=f"{type(error).__name__}: {error}")
 
 
 def note_listening() -> None:

@@ -20,6 +20,7 @@ from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import AttemptLog
+from determined_lite._internal.stopping.permanent import permanent
 
 logger = logging.getLogger(__name__)
 
@@ -107,11 +108,12 @@ class ResumePoints:
                 (group or Solo()).run_on_chief(
                     "skipping a checkpoint", functools.partial(self._skip, uuid, error)
                 )
-        raise errors.CheckpointCorrupt(
+        damage = errors.CheckpointCorrupt(
             f"Every checkpoint of this run is damaged ({len(problems)} tried), and it will not silently "
             f"start over. Restore the files in {self.reader.catalog.store.url}, or use a new run name. "
             f"The newest: {problems[0]}"
         )
+        raise permanent(damage)
 
     def note_resumed(self, uuid: str | None) -> None:
         """Record which of the run's checkpoints `resume()` loaded, if any."""

@@ -143,7 +143,7 @@ class Hook:
         """A checkpoint was committed."""
 
     def on_alert(self, alert: Alert) -> None:
-        """The chief called `ctx.alert()`."""
+        """The chief called `ctx.alert()`, or the supervisor found that the job hangs."""
 
     def on_tick(self) -> None:
         """Called about four times a second: the place to send what the other methods have gathered."""
@@ -153,6 +153,9 @@ class Hook:
 
     def _check_run(self, name: str, log: RunLog) -> None:
         """Raise if this hook cannot go with the run, before an attempt of it is recorded."""
+
+    def _alert_at_once(self, alert: Alert) -> None:
+        """Deliver a supervisor's alert, with no `attach()` before it and no other call after it."""
 
     def _for_supervisor(self) -> tuple[str, dict[str, Any]] | None:
         """A built-in hook's name and arguments, with which a supervisor can report this process's death."""

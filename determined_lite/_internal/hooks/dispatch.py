@@ -17,6 +17,7 @@ from determined_lite._internal.record import trackers
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.stopping.progress import HangAlert
 from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING
 
@@ -25,7 +26,7 @@ _GRACE_AFTER_RANK_FAILURE = 2.0
 
 
 class Dispatch:
-    """No method waits for a hook, except `attach` and `wait`."""
+    """No method waits for a hook, except `attach`, `hang` and `wait`."""
 
     def __init__(self, name: str, attempt: int, hparams: dict[str, Any], log: RunLog) -> None:
         self._log = log
@@ -91,6 +92,15 @@ class Dispatch:
     def alert(self, title: str | None, description: str | None, level: str) -> None:
         title, description = (None if t is None else secrets.mask_text(str(t)) for t in (title, description))
         self._post("on_alert", Alert(self._position(), title, description, level))
+
+    def hang(self, alert: HangAlert) -> None:
+        """Pass on the supervisor's alert. If a kill follows, the hooks end now, and this waits for them."""
+        for hook, mailbox in zip(self._hooks, self._mailboxes, strict=False):
+            if not (alert.skips_relayed and hook._for_supervisor()):
+                mailbox.post("on_alert", Alert(self._position(), alert.title, alert.description, "error"))
+        if alert.end_reason:
+            self.end("failed", alert.end_reason, None)
+            self.wait()
 
     def rank_failed(self, error: Exception) -> None:
         """End the hooks after a delay, since the chief may be stuck in one of the user's collectives."""

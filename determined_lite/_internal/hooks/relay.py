@@ -1,4 +1,4 @@
-"""Lets a supervisor call `on_end` for a training process that died before it could.
+"""Lets a supervisor tell the hooks about a training process that has died or hangs.
 
 The chief keeps a file in the supervisor's private folder. It lists the hooks and any outcome they received.
 """
@@ -11,9 +11,10 @@ import pathlib
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from determined_lite._internal.hooks import attached
-from determined_lite._internal.hooks.base import End, Hook, Position
+from determined_lite._internal.hooks.base import Alert, End, Hook, Position
 from determined_lite._internal.hooks.mailbox import Mailbox
 from determined_lite._internal.hooks.run import HookedRun, Link
 from determined_lite._internal.util import secrets
@@ -58,6 +59,25 @@ class Relay:
         self._run = run
         self.environment = {_VARIABLE: str(self._path)}
 
+    def alert(self, title: str, description: str) -> None:
+        """Tell the hooks of a chief that cannot run. It never raises."""
+        try:
+            state = json.loads(self._path.read_text())
+            hooks = [attached.build(*spec) for spec in state["hooks"]]
+            run, at = self._described(state)
+            for hook in hooks:
+                hook.run = run
+                hook._alert_at_once(Alert(at, title, description, "error"))
+        except FileNotFoundError:
+            pass  # It has no hooks.
+        except Exception as error:
+            logger.warning("The hooks could not be alerted: %s", error)
+
+    def _described(self, state: Mapping[str, Any]) -> tuple[HookedRun, Position]:
+        links = {name: Link(*link) for name, link in state.get("links", {}).items()}
+        run = HookedRun(state.get("name", self._run or "unnamed"), state.get("attempt", 0), {}, links)
+        return run, Position(*state.get("at", [0]))._replace(time=time.time())
+
     def report(self, outcome: str, reason: str | None) -> None:
         """Tell the hooks how the child ended, unless they know. It never raises or waits for long."""
         try:
@@ -79,9 +99,7 @@ class Relay:
             hooks = [hook for hook in attached.requested(self._child_environment) if hook._for_supervisor()]
         else:
             return
-        links = {name: Link(*link) for name, link in state.get("links", {}).items()}
-        run = HookedRun(state.get("name", self._run or "unnamed"), state.get("attempt", 0), {}, links)
-        at = Position(*state.get("at", [0]))._replace(time=time.time())
+        run, at = self._described(state)
         mailboxes = []
         for hook in hooks:
             try:

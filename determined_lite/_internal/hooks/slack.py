@@ -73,6 +73,13 @@ class Slack(Hook):
     def _for_supervisor(self) -> tuple[str, dict[str, Any]] | None:
         return "slack", {"name": self._name, "notifications": self._level, "webhook_url": self._url}
 
+    def _alert_at_once(self, alert: Alert) -> None:
+        self.check()
+        self.attach()
+        self.on_alert(alert)
+        if self._pending:
+            self._send()
+
     def on_start(self, start: Start) -> None:
         self._add_routine(start)
 

@@ -39,6 +39,7 @@ class Supervision(NamedTuple):
     nproc_per_node: str | None = None
     max_restarts: int | None = None
     grace: float | None = None
+    hang_timeout: float | None = None
 
 
 class Task(NamedTuple):
@@ -78,8 +79,12 @@ def plan_tasks(
 
 
 def _check_commands(commands: Sequence[Sequence[str]], settings: Settings, supervision: Supervision) -> None:
-    if not settings.supervise and (supervision.max_restarts, supervision.grace) != (None, None):
-        raise ValueError("--max-restarts and --grace are the supervisor's, and --no-supervise leaves it out.")
+    options = {supervision.max_restarts, supervision.grace, supervision.hang_timeout}
+    if not settings.supervise and options != {None}:
+        raise ValueError(
+            "--hang-timeout, --max-restarts and --grace are the supervisor's, "
+            "and --no-supervise leaves it out."
+        )
     for command in commands or [[]]:
         Job(command=command, run=supervision.run, nproc_per_node=supervision.nproc_per_node)
         program = os.path.basename(command[0])

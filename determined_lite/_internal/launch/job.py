@@ -25,6 +25,7 @@ class Job:
         nproc_per_node: Start this many ranks through torchrun. It also takes torchrun's "gpu" and "auto".
         max_stalled_attempts: Give up after this many attempts in a row with no new checkpoint. None: never.
         grace: The seconds from a stop request until SIGTERM is sent.
+        hang_timeout: Restart the command once no rank has made progress for this many seconds.
         environment: Variables to add for the command.
         folder: Where the command runs.
         trial: A search's description of the trial, which the child gets from `LaunchConfig.read_trial()`.
@@ -39,6 +40,7 @@ class Job:
     max_restarts: int = DEFAULT_MAX_RESTARTS
     max_stalled_attempts: int | None = MAX_STALLED_ATTEMPTS
     grace: float = DEFAULT_GRACE
+    hang_timeout: float | None = None
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     folder: str | os.PathLike[str] | None = None
     trial: dict[str, Any] | None = None
@@ -57,6 +59,13 @@ class Job:
             raise ValueError(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
         if not 0 <= self.grace < math.inf:
             raise ValueError(f"--grace must be 0 seconds or more, not {self.grace}.")
+        check_hang_timeout(self.hang_timeout)
+
+
+def check_hang_timeout(seconds: float | None) -> float | None:
+    if seconds is not None and not 1 <= seconds < math.inf:
+        raise ValueError(f"--hang-timeout must be 1 second or more, not {seconds}.")
+    return seconds
 
 
 class Result(NamedTuple):

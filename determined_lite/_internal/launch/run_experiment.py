@@ -45,6 +45,7 @@ def run_experiment(
     storage: str | None,
     workers: int,
     grace: float,
+    hang_timeout: float | None,
     environment: Mapping[str, str],
     may_echo: bool,
 ) -> tuple[Experiment, int]:
@@ -61,7 +62,9 @@ def run_experiment(
     if (most := sum(bracket.concurrency for bracket in plan.brackets)) < min(workers, plan.trials):
         logger.warning("searcher.max_concurrent_trials lets only %d trials run at once.", most)
     variables = _with_hooks(file, environment)
-    worker = SearchWorker(experiment, shares, grace, variables, echo=may_echo and plan.trials == 1)
+    worker = SearchWorker(
+        experiment, shares, grace, variables, echo=may_echo and plan.trials == 1, hang_timeout=hang_timeout
+    )
     with forward_stop_requests(worker.request_stop):
         with slurm_allocation.watch_preemption(worker.request_stop), display(experiment) as watch:
             worker.run(watch)
@@ -99,6 +102,7 @@ def submit_experiment(
     storage: str | None,
     workers: int,
     grace: float | None,
+    hang_timeout: float | None,
     environment: Mapping[str, str],
     dry_run: bool,
 ) -> slurm_submit.SlurmJob:
@@ -112,7 +116,12 @@ def submit_experiment(
     each = max(resources.gpu_count // slots, 1) if slots else 1
     if not dry_run:
         Experiment(file, file.open_store(storage), workers * each)
-    options = {"workers": each, "grace": grace, "storage": storage and location_text(storage)}
+    options = {
+        "workers": each,
+        "grace": grace,
+        "hang-timeout": hang_timeout,
+        "storage": storage and location_text(storage),
+    }
     arguments = ["run", *as_options(options)]
     variables = dict(environment)
     for index, override in enumerate(overrides):

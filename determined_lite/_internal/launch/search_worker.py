@@ -82,11 +82,13 @@ class SearchWorker:
         environment: Mapping[str, str],
         *,
         echo: bool,
+        hang_timeout: float | None = None,
     ) -> None:
         self.interrupted: list[Result] = []  # of the trials that `stop` left unfinished
         self._experiment = experiment
         self._free = list(shares)
         self._grace = grace
+        self._hang_timeout = hang_timeout
         self._environment = environment
         self._echo = echo
         self._heartbeat = WorkerHeartbeat(experiment.store, experiment.name)
@@ -187,7 +189,13 @@ class SearchWorker:
         failures = sum(attempt.outcome == "failed" for attempt in earlier.attempts)
         restarts = max(job.max_restarts - failures, 0)
         supervisor = Supervisor(
-            dataclasses.replace(job, max_restarts=restarts, grace=self._grace, echo=self._echo)
+            dataclasses.replace(
+                job,
+                max_restarts=restarts,
+                grace=self._grace,
+                hang_timeout=self._hang_timeout,
+                echo=self._echo,
+            )
         )
 
         def supervise() -> None:

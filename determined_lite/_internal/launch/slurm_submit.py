@@ -100,6 +100,7 @@ def slurm(
     nproc_per_node: int | str | None = None,
     max_restarts: int | None = None,
     grace: float | None = None,
+    hang_timeout: float | None = None,
     environment: Mapping[str, str] | None = None,
     dry_run: bool = False,
     **resources: Any,
@@ -113,6 +114,7 @@ def slurm(
         nproc_per_node: The ranks on each node. By default there is one for each GPU.
         max_restarts: How often to restart after a crash.
         grace: How many seconds a stop may take before signals follow.
+        hang_timeout: Restart the command once no rank has made progress for this many seconds.
         environment: Variables to set for the job, beyond those that it inherits from this process.
         dry_run: Only make the script.
         **resources: partition, account, nodes, gpus, cpus, memory, time, array, job_name, setup, sbatch and
@@ -137,6 +139,7 @@ def slurm(
         nproc_per_node=nproc_per_node,
         max_restarts=max_restarts or 0,
         grace=grace or 0,
+        hang_timeout=hang_timeout,
     )
 
     launch = launches.launch_identity(command, os.getcwd())._replace(array_task=None)
@@ -148,6 +151,7 @@ def slurm(
         "nproc-per-node": nproc_per_node,
         "max-restarts": max_restarts,
         "grace": grace,
+        "hang-timeout": hang_timeout,
     }
     arguments = as_options(options)
     if run is None and wanted.array:

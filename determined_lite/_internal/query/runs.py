@@ -13,6 +13,7 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.history import read_history
 from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
 from determined_lite._internal.record.redone import ResumeCheck, check_resume
@@ -47,15 +48,23 @@ class Attempt:
     resumed_from: str | None  # a checkpoint's id
     reason: str | None  # why it stopped, or its error
     _check_resume: dataclasses.InitVar[Callable[[], ResumeCheck]]
+    _read_hangs: dataclasses.InitVar[Callable[[], list[Hang]]]
 
-    def __post_init__(self, check_resume: Callable[[], ResumeCheck]) -> None:
+    def __post_init__(self, check_resume: Callable[[], ResumeCheck], read: Callable[[], list[Hang]]) -> None:
         vars(self)["_compare"] = check_resume  # Reading metrics is slow, so it waits until it is asked for.
+        vars(self)["_read"] = read
 
     @functools.cached_property
     def resume_check(self) -> ResumeCheck:
         """Whether the steps that it redid after a crash gave the same metrics as before."""
         check: ResumeCheck = vars(self)["_compare"]()
         return check
+
+    @functools.cached_property
+    def hangs(self) -> list[Hang]:
+        """The times when the supervisor found no progress, oldest first, each with every rank's stacks."""
+        hangs: list[Hang] = vars(self)["_read"]()
+        return hangs
 
 
 class Checkpoint:
@@ -144,6 +153,7 @@ class Run:
                 _check_resume=functools.partial(
                     check_resume, self._log.store, self.name, entries, entry.number
                 ),
+                _read_hangs=functools.partial(read_hangs, self._log.store, self.name, entry.number),
             )
             for entry in entries
         ]

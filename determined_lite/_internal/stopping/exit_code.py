@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 
 EXIT_PREEMPTED = os.EX_TEMPFAIL
 EXIT_CANCELLED = 128 + signal.SIGINT
+EXIT_PERMANENT = os.EX_CONFIG  # a supervisor's, after an error that no restart can cure
+EXIT_HUNG = 124  # as timeout(1) has it
 EXIT_CODES = {"completed": 0, "preempted": EXIT_PREEMPTED, "cancelled": EXIT_CANCELLED, "failed": 1}
 
 # These stop runs on purpose, and their exit code is the result of the tests.

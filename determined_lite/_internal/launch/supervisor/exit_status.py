@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from determined_lite._internal.backends.supervision import ChildReports
 from determined_lite._internal.record.log.run_state import RunState
-from determined_lite._internal.stopping.exit_code import EXIT_CODES
+from determined_lite._internal.stopping.exit_code import EXIT_CODES, EXIT_PERMANENT
 from determined_lite._internal.stopping.interruptions import StopReason
 
 STOPPED_BY_SIGNAL = (128 + signal.SIGTERM, 128 + signal.SIGUSR2, 128 + signal.SIGHUP)
@@ -36,12 +36,19 @@ def shell_code(return_code: int) -> int:
 
 
 def cause_rank(return_code: int) -> int:
-    """A sort key that puts the likeliest cause first: a kill, then an error, then SIGTERM, then success."""
+    """A sort key that puts the likeliest cause first.
+
+    That is a permanent error, then a kill, then any other error, then SIGTERM, then success.
+    """
     code = shell_code(return_code)
+    if code == EXIT_PERMANENT:
+        return -1
     return 3 if code == 0 else 2 if code == 128 + signal.SIGTERM else 0 if code > 128 else 1
 
 
 def local_exit(code: int, reports: ChildReports, who: str = "the command") -> Exit:
+    if reports.permanent_error and code:
+        return Exit(EXIT_PERMANENT, who)
     if reports.failed_rank is None:
         return Exit(code, who)
     rank, rank_code = reports.failed_rank
@@ -51,6 +58,10 @@ def local_exit(code: int, reports: ChildReports, who: str = "the command") -> Ex
 def classify_exit(exit: Exit, reports: ChildReports, stop: StopReason) -> ExitStatus:
     """Prefer the reported outcome to the exit code, which a shell or torchrun may have changed."""
     code, ending = shell_code(exit.code), reports.decisive_attempt[1]
+    was_caught = reports.permanent_error and ending and ending["outcome"] == "failed"
+    if code == EXIT_PERMANENT or was_caught:
+        cause = reports.refusal or reports.permanent_error or (ending or {}).get("reason") or str(exit)
+        return ExitStatus("failed", EXIT_PERMANENT, cause)
     if reports.refusal:
         return ExitStatus("failed", code or 1, reports.refusal)
     if ending is None:

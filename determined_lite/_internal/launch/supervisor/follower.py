@@ -11,6 +11,7 @@ from determined_lite._internal.launch.supervisor import nodes
 from determined_lite._internal.launch.supervisor.child import Child
 from determined_lite._internal.launch.supervisor.exit_status import Exit, local_exit
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
+from determined_lite._internal.launch.supervisor.rank_probe import RankReporter
 from determined_lite._internal.launch.supervisor.supervisor import describe_start_error, initial_launch_config
 from determined_lite._internal.ranks.connection import Connection, Notice
 from determined_lite._internal.stopping.exit_code import EXIT_PREEMPTED
@@ -29,6 +30,7 @@ class Follower:
         self._notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
         self._stopping = False
         self._child: Child | None = None
+        self._reporter: RankReporter | None = None
 
     def request_stop(self, reason: StopReason) -> None:
         self._stopping = True
@@ -56,7 +58,8 @@ class Follower:
             match next_or_none(self._notices):
                 case {"start": fields, "port": port, "secret": secret}:
                     try:
-                        self._start(tree, LaunchConfig(**fields), port, secret or self._secret or "")
+                        child = self._start(tree, LaunchConfig(**fields), port, secret or self._secret or "")
+                        self._child, self._reporter = child, RankReporter(child.launch_config, connection)
                     except OSError as error:
                         code, reason = describe_start_error(error)
                         logger.error("%s", reason)
@@ -65,6 +68,8 @@ class Follower:
                     connection.send({"stop": reason})
                 case {"stop": reason} if self._child:
                     self._child.request_stop(StopReason(reason))
+                case {"states": True} if self._reporter:
+                    self._reporter.send_states()
                 case {"signal": signum} if self._child:
                     self._child.send(signum)
                 case {"exited": code} if self._child:
@@ -79,14 +84,14 @@ class Follower:
                     logger.error("The connection to node 0 has ended, so node %d leaves.", self._cluster.rank)
                     return 1
 
-    def _start(self, tree: ProcessTree, launch_config: LaunchConfig, port: int, secret: str) -> None:
+    def _start(self, tree: ProcessTree, launch_config: LaunchConfig, port: int, secret: str) -> Child:
         local = self._local_config
         launch_config = launch_config._replace(
             folder=tree.new_folder(),
             slurm_job=local.slurm_job,
             storage=local.storage or launch_config.storage,
         )
-        self._child = Child(
+        return Child(
             dataclasses.replace(self._job, environment={**self._job.environment, SECRET_VARIABLE: secret}),
             launch_config,
             tree,
@@ -97,6 +102,8 @@ class Follower:
 
     def _finish_child(self) -> None:
         child, self._child = self._child, None
+        if self._reporter:
+            self._reporter.stop()
         if child:
             child.clean_up()
             child.output.close("")

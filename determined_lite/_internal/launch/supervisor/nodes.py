@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.supervisor.exit_status import Exit
+from determined_lite._internal.launch.supervisor.rank_probe import Pulse, RankState
 from determined_lite._internal.ranks.connection import Connection
 from determined_lite._internal.ranks.handshake import Acceptor, Membership, Settings, join_chief
 from determined_lite._internal.ranks.rendezvous import interface_for, listen
 from determined_lite._internal.stopping.interruptions import StopReason
+from determined_lite._internal.stopping.progress import Counts
 from determined_lite._internal.util import secrets
 
 DEFAULT_PORT = 29400
@@ -62,6 +64,8 @@ class Peers:
         self.lost = False
         self.secret = secret or os.urandom(24).hex()
         self.trouble: Callable[[], str | None] = lambda: None  # why they will never join, if known
+        self.pulses: dict[int, Pulse] = {}  # the latest of each machine whose command is running
+        self._states: dict[int, RankState] = {}
         self._cluster = cluster
         self._shared_secret = secret or ""
         self._connections: dict[int, Connection] = {}
@@ -106,6 +110,12 @@ class Peers:
         self.tell(start=public._asdict(), port=port, secret=None if self._shared_secret else self.secret)
         return self._cluster.torchrun_options(port)
 
+    def ask_for_states(self) -> dict[int, RankState]:
+        """The result fills up, by rank, as the machines answer."""
+        self._states = {}
+        self.tell(states=True)
+        return self._states
+
     def tell(self, **notice: Any) -> None:
         for connection in self._connections.values():
             connection.send(notice)
@@ -126,8 +136,16 @@ class Peers:
         while notice := self._connections[node].receive():
             if "stop" in notice:
                 request_stop(StopReason(notice["stop"]))
+            elif "pulse" in notice:
+                ranks, counts = notice["pulse"]
+                self.pulses[node] = Pulse(ranks, Counts(*counts))
+            elif "state" in notice:
+                state = RankState(*notice["state"])
+                self._states[state.rank] = state
             else:
+                self.pulses.pop(node, None)
                 post(NodeExit(node, Exit(*notice["exit"])))
+        self.pulses.pop(node, None)
         if not self._dismissed:
             self.lost = True
             post(NodeExit(node, Exit(1, f"the lost node {node}")))

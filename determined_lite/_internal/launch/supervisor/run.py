@@ -20,6 +20,7 @@ from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.schedulers.rank_layout import srun_layout
+from determined_lite._internal.stopping.exit_code import EXIT_PERMANENT
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import forward_stop_requests
 from determined_lite._internal.storage.locate import location_text, open_store
@@ -125,7 +126,7 @@ def _followers_through_srun(job: Job, count: int, port: int, secret: str) -> Ite
 def should_requeue(result: Result) -> bool:
     """Requeue a preempted job, unless it keeps reaching its time limit without saving."""
     cut_short = result.outcome == "failed" and result.stop.ending.outcome == "preempted"
-    if result.outcome != "preempted" and not cut_short:
+    if result.exit_code == EXIT_PERMANENT or (result.outcome != "preempted" and not cut_short):
         return False
     warned = result.stop == StopReason.DEADLINE or result.reason == StopReason.DEADLINE.ending.reason
     if (warned or slurm.is_past_time_limit()) and _is_stalled(result):

@@ -1,4 +1,4 @@
-"""Starting a command, stopping it gracefully, and restarting it after crashes."""
+"""Starting a command, stopping it gracefully, and restarting it after crashes and hangs."""
 
 import contextlib
 import dataclasses
@@ -24,6 +24,7 @@ from determined_lite._internal.launch.supervisor.exit_status import (
     local_exit,
     made_progress,
 )
+from determined_lite._internal.launch.supervisor.hangs import HangWatch, Silence, least_silence
 from determined_lite._internal.launch.supervisor.nodes import Event, NodeExit, Peers
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
 from determined_lite._internal.record.run_log import RunLog
@@ -32,8 +33,10 @@ from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 from determined_lite._internal.record.runs.launches import launch_identity
 from determined_lite._internal.record.runs.stops import StopRequestWatcher
 from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.stopping.exit_code import EXIT_HUNG
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none
+from determined_lite._internal.stopping.progress import HangAlert
 from determined_lite._internal.storage.locate import location_text, open_store
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
@@ -43,6 +46,7 @@ logger = logging.getLogger(__name__)
 _TERM_TO_KILL = 10.0
 # When one machine fails, the ranks on the others notice within seconds, and record why.
 _FAILURE_TO_TERM, _FAILURE_TO_KILL = 15.0, 45.0
+_HANG_TO_LOST = 60.0
 _RESTART_PAUSE = 0.5
 _STOP_POLL_INTERVAL = 3.0
 
@@ -61,6 +65,8 @@ class Supervisor:
         self._launch_config = initial_launch_config(job)
         self._stop_watcher, self._poll_lock = StopRequestWatcher(), threading.Lock()
         self._last_attempt: AttemptRef | None = None
+        self._silence = Silence(job.hang_timeout)
+        self._missed_alert: HangAlert | None = None
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
         """Ask the command to save and exit. Any thread or signal handler may call this."""
@@ -150,17 +156,23 @@ class Supervisor:
             relay.report(status.outcome, status.reason)
             return status, ChildReports([]), Result(*status[:3])
         last_line = ""
+        hangs = HangWatch(launch_config, self._silence, self._peers, relay, kills=bool(job.hang_timeout))
         try:
             try:
-                exit = self._wait(child)
+                hangs.start(self._missed_alert)
+                exit = self._wait(child, hangs)
             finally:
                 child.clean_up()
+                hangs.stop()
+            self._missed_alert = hangs.missed_alert
             reports = launch_config.read_reports()
             if reports.attempts and reports.ending is None:
                 reports.ending = _recorded_ending(reports.attempts[-1])
             if exit.code or (reports.ending or {}).get("outcome") != "completed":
                 self._poll_stop_request()
             status = classify_exit(exit, reports, self._stop)
+            if hangs.reason and status.outcome == "failed":
+                status = status._replace(exit_code=EXIT_HUNG, reason=hangs.reason)
             tail = child.output.tail.decode(errors="replace")
             reason = status.reason and secrets.mask_text(status.reason)
             result = Result(status.outcome, status.exit_code, reason, stop=self._stop, tail=tail)
@@ -180,11 +192,11 @@ class Supervisor:
     def _post_exit(self, code: int) -> None:
         self._events.put(NodeExit(0, Exit(code)))
 
-    def _wait(self, child: Child) -> Exit:
+    def _wait(self, child: Child, hangs: HangWatch) -> Exit:
         """Wait until the command has ended on every machine. Returns the likeliest cause of a failure."""
         exits: dict[int, Exit] = {}
         due: dict[int, float] = {signal.SIGTERM: math.inf, signal.SIGKILL: math.inf}
-        forwarded = StopReason.NONE
+        forwarded, lost_at = StopReason.NONE, math.inf
 
         def schedule_signals(term_in: float, kill_in: float) -> None:
             for signum, delay in ((signal.SIGTERM, term_in), (signal.SIGKILL, kill_in)):
@@ -201,6 +213,12 @@ class Supervisor:
                 schedule_signals(self._job.grace if listening else 0, self._job.grace + _TERM_TO_KILL)
             if self._interrupts > 1:
                 schedule_signals(0, 0)
+            if hangs.reason and lost_at == math.inf:
+                # A rank that hangs cannot save, and the others cannot save without it.
+                due, lost_at = {signal.SIGKILL: 0}, time.monotonic() + _HANG_TO_LOST
+            if 0 in exits and time.monotonic() > lost_at:
+                self._peers.lost = True  # A machine whose supervisor hangs too cannot restart.
+                break
             for signum in [signum for signum, moment in due.items() if moment <= time.monotonic()]:
                 del due[signum]
                 if child.launch_config.read_reports().listeners:
@@ -234,6 +252,7 @@ def initial_launch_config(job: Job) -> LaunchConfig:
         slurm_job=slurm.raw_job_id(),
         launch=launch._asdict(),
         earlier_prefix=first_release.command_prefix(launch, job.command),
+        least_silence=least_silence(job.hang_timeout),
         seed=int.from_bytes(os.urandom(4), "big") >> 1 if job.seed is None else job.seed,
         run=job.run,
         storage=None if job.storage is None else location_text(job.storage),

@@ -1,0 +1,67 @@
+"""What a supervisor found when an attempt stopped making progress."""
+
+import dataclasses
+import datetime
+import time
+
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.log import checks, codec
+from determined_lite._internal.storage.store import ObjectStore
+
+_SHAPE: checks.Shape = {
+    "time": checks.is_time,
+    "seconds": checks.is_number,
+    "summary": checks.is_text,
+    "behind": checks.list_of(checks.is_count),
+    "stacks": checks.list_of(checks.having({"rank": checks.is_count, "text": checks.is_text})),
+    "killed": checks.is_flag,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hang:
+    """A time when no rank of an attempt made progress.
+
+    Attributes:
+        time: When the supervisor noticed it.
+        seconds: How long the silence had lasted by then.
+        summary: One sentence that says which ranks are behind.
+        behind: The ranks that the others were waiting for. It is empty if none stands out.
+        stacks: For each rank, the stacks of its threads and of its forked workers, with secrets masked.
+        killed: Whether the supervisor ended the attempt for it.
+    """
+
+    time: datetime.datetime
+    seconds: float
+    summary: str
+    behind: list[int]
+    stacks: dict[int, str]
+    killed: bool
+
+
+def _folder(run: str, attempt: int) -> str:
+    return f"{layout.attempt(run, attempt)}/hangs"
+
+
+def write_hang(store: ObjectStore, run: str, attempt: int, hang: Hang) -> None:
+    stacks = [{"rank": rank, "text": text} for rank, text in sorted(hang.stacks.items())]
+    fields = {**dataclasses.asdict(hang), "time": hang.time.timestamp(), "stacks": stacks}
+    store.put(f"{_folder(run, attempt)}/{time.time_ns()}.json", codec.encode(fields))
+
+
+def read_hangs(store: ObjectStore, run: str, attempt: int) -> list[Hang]:
+    """Oldest first."""
+    names = sorted(name for name in store.list_names(_folder(run, attempt)) if name[:1].isdecimal())
+    found = [codec.read(store, f"{_folder(run, attempt)}/{name}", _SHAPE) for name in names]
+    return [
+        Hang(
+            datetime.datetime.fromtimestamp(fields["time"], datetime.timezone.utc),
+            fields["seconds"],
+            fields["summary"],
+            fields["behind"],
+            {stack["rank"]: stack["text"] for stack in fields["stacks"]},
+            fields["killed"],
+        )
+        for fields in found
+        if fields
+    ]
