@@ -10,7 +10,7 @@ import typer
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog
-from determined_lite._internal.query.names import find_checkpoint, find_run
+from determined_lite._internal.checkpoint.names import find_run, locate
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.manifest import Manifest
 from determined_lite._internal.record.runs import lookup
@@ -55,7 +55,7 @@ def checkpoints(
       det-lite checkpoints pin CHECKPOINT
       det-lite checkpoints unpin CHECKPOINT
 
-    CHECKPOINT is an id, its unique start, RUN@STEP or RUN@latest.
+    CHECKPOINT is an id, its unique start, RUN@STEP, RUN@latest, RUN@best or a URL.
     """
     action = words[0] if len(words) > 1 else None
     if action not in (None, *_ACTIONS) or len(words) > (3 if action == "download" else 2):
@@ -74,7 +74,7 @@ def checkpoints(
     if action is None:
         _list(store, words[0], as_json)
         return
-    manifest = Catalog(store).manifest(find_checkpoint(store, words[1]))
+    store, manifest = locate(Catalog(store), words[1], whole=False)
     if action == "download":
         facts, line = _download(store, manifest, pathlib.Path(*words[2:] or [manifest.uuid]), overwrite)
     elif action == "verify":
@@ -108,7 +108,10 @@ def _list(store: ObjectStore, typed: str, as_json: bool) -> None:
                 _text.size(commit.size),
                 _text.duration(now - commit.time),
                 commit.attempt,
-                commit.kind + ", damaged" * commit.damaged + ", partly deleted" * commit.partial,
+                commit.kind
+                + ", set aside" * commit.set_aside
+                + ", damaged" * commit.damaged
+                + ", partly deleted" * commit.partial,
                 " ".join(f"{metric}={_text.shown(value)}" for metric, value in commit.validation.items()),
                 "; ".join(commit.pins),
             )

@@ -9,12 +9,12 @@ import typer
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import direction
+from determined_lite._internal.checkpoint.names import find_run, split_url
 from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.maintenance import gc_plan
 from determined_lite._internal.maintenance.gc import carry_out
 from determined_lite._internal.maintenance.gc_plan import Item
 from determined_lite._internal.maintenance.gc_rules import GcOptions
-from determined_lite._internal.query.names import find_run
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.locate import open_store
@@ -146,7 +146,9 @@ def _scope(
     names = []
     for word in typed or ():
         name, log = find_run(store, word, half_removed=True)
-        if exact and name != word:
+        if log.store is not store:
+            raise ValueError(f"Run {name!r} is in another storage. Give --storage {log.store.url}.")
+        if exact and name != split_url(store, word)[1]:
             flags = "--remove takes" if remove else "With --yes, the --keep rules take"
             raise ValueError(f"{flags} only whole names. For {word!r}, did you mean {name!r}?")
         if remove and log.state.about.get("experiment") not in (None, experiment):

@@ -16,6 +16,7 @@ from determined_lite import errors
 from determined_lite._internal.record.history import read_history
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite._internal.util.values import is_number
 from determined_lite.cli import _naming, _options, _plot, _text
 from determined_lite.constants import TRAINING, VALIDATION
@@ -118,7 +119,8 @@ class _Selection:
             ("metric", self._names or (), self._names_seen),
         ):
             if missing := [name for name in wanted if name not in seen]:
-                raise errors.Error(f"No {what} {missing[0]!r} has been reported. Found: {_listed(seen)}.")
+                found = f"Found: {_listed(seen)}. {did_you_mean(missing[0], seen)}".rstrip()
+                raise errors.Error(f"No {what} {missing[0]!r} has been reported. {found}")
         if not named_groups and (others := self._groups_seen - set(self._groups)):
             logger.info("--group shows these as well: %s.", _listed(others))
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite._internal.query.names import find_run
+from determined_lite._internal.checkpoint.names import find_run
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.storage.locate import open_store
@@ -33,7 +33,7 @@ Run = Annotated[
     str,
     typer.Argument(
         metavar="RUN",
-        help="A run's name, or its unique start.",
+        help="A run's name, its unique start, or its URL.",
         autocompletion=complete_run,
         show_default=False,
     ),
@@ -42,7 +42,7 @@ Runs = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="RUN",
-        help="Runs' names, or their unique starts.",
+        help="Runs' names, their unique starts, or their URLs.",
         autocompletion=complete_run,
         show_default=False,
     ),
@@ -53,9 +53,11 @@ Experiment = Annotated[
 
 
 def trials_of(store: ObjectStore, experiment: str) -> list[str]:
-    from determined_lite._internal.search.management import trial_runs
+    from determined_lite._internal.search import management
 
-    if not (names := trial_runs(store, experiment)):
+    if not (names := management.trial_runs(store, experiment)):
+        if not management.StoredExperiment(store, experiment).exists:
+            raise management.unknown(store, experiment)
         raise errors.RunNotFound(f"No run in {store.url} is a trial of an experiment {experiment!r}.")
     return names
 

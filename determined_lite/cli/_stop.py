@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from determined_lite._internal.checkpoint import resume_point
-from determined_lite._internal.query.names import find_run
+from determined_lite._internal.checkpoint.names import find_run
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import management
@@ -62,8 +62,8 @@ def _stop_experiment(store: ObjectStore, name: str, wait: bool) -> None:
 
 
 def _stop_run(store: ObjectStore, run: str, wait: bool) -> None:
-    name, _ = find_run(store, run)
-    log = lookup.open_for_writing(store, name)
+    name, found = find_run(store, run)
+    log = lookup.open_for_writing(found.store, name)
     log.request_stop()
     view = Run(name, log)
     state, last = view.state, log.state.attempts[-1]

@@ -46,7 +46,7 @@ def tensorboard(
     folder = staging.make_folder(store.temp_dir)
     try:
         copies = [
-            EventCopy(store, lookup.tensorboard_folder(name, log.state.about), folder / name)
+            EventCopy(log.store, lookup.tensorboard_folder(name, log.state.about), folder / name)
             for name, log in logs.items()
         ]
         lookup.for_each(store, EventCopy.update, copies)

@@ -9,9 +9,9 @@ from typing import Any
 
 from determined_lite._internal.backends.base import Options
 from determined_lite._internal.checkpoint.async_save import SaveHandle
-from determined_lite._internal.checkpoint.catalog import Catalog, Located
+from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.files import FileWriter
-from determined_lite._internal.checkpoint.warm_start import as_path, locate_path
+from determined_lite._internal.checkpoint.warm_start import as_path, locate
 from determined_lite._internal.stopping.fault_injection import VARIABLE, FaultInjection
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.storage import transfer
@@ -41,9 +41,8 @@ def _private_copy(warm_start: str, storage: Any) -> str:
     if copy.exists():
         return str(copy)
     catalog = Catalog(open_store(storage))
-    if (path := as_path(catalog, warm_start)) is None:
-        source = Located(catalog.store, catalog.manifest(warm_start))
-    elif (source := locate_path(path)).manifest.run is None:
+    source = locate(catalog, warm_start)
+    if source.manifest.run is None and as_path(catalog, warm_start):
         return warm_start
     transfer.download(source.store, source.manifest.uuid, source.manifest.files, copy)
     return str(copy)

@@ -24,7 +24,8 @@ PinTest = Callable[[Commit], bool]
 
 
 def has_pins(commit: Commit) -> bool:
-    return bool(commit.pins)
+    """What a rewind has set aside counts as pinned."""
+    return bool(commit.pins) or commit.set_aside
 
 
 def deletable(

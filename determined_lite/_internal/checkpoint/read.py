@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import warm_start
+from determined_lite._internal.checkpoint import names, warm_start
 from determined_lite._internal.checkpoint.catalog import Catalog, Deleted, Located
 from determined_lite._internal.checkpoint.holds import Holds
-from determined_lite._internal.ranks.group import Group
+from determined_lite._internal.ranks.group import Group, Solo
+from determined_lite._internal.record.manifest import is_uuid
 from determined_lite._internal.storage import staging, transfer
 from determined_lite._internal.storage.parallel import Task, run_all
 from determined_lite._internal.storage.store import ObjectStore
@@ -36,7 +37,7 @@ class CheckpointReader:
     def __init__(self, catalog: Catalog, holds: Holds | None = None, *, machine: int = 0) -> None:
         self.catalog = catalog
         self.holds = holds or Holds()
-        self.warm_start: str | None = None  # an id or a local path
+        self.warm_start: str | None = None  # an id, a URL or a local path
         # The chief's machine makes every commit, so only other machines wait for one to become visible.
         self._lag = catalog.store.visibility_lag if machine else 0
         # Remember the last verified checkpoint, so that restoring it does not read it again.
@@ -44,14 +45,31 @@ class CheckpointReader:
         self._stats: object = None
         self._download: pathlib.Path | None = None
 
+    def resolve(self, name: str, group: Group | None = None) -> str:
+        """Return the id of a named checkpoint, or its URL if it is in another storage.
+
+        The other methods take this result. A name such as `RUN@latest` can change its meaning at any
+        moment, so the first rank of `group` answers for all.
+        """
+        if is_uuid(name) or self._path_of(name):
+            return name
+
+        def find() -> str:
+            store, uuid = names.find_checkpoint(self.catalog.store, name)
+            return uuid if store is self.catalog.store else names.url(store, uuid)
+
+        return (group or Solo()).run_on_chief("finding a checkpoint", lambda: self._when_visible(find))
+
     def locate(self, storage_id: str) -> Located:
         """Raises `CheckpointNotFound` unless the checkpoint is committed and not deleted."""
         if path := self._path_of(storage_id):
             return warm_start.locate_path(path)
+        if names.is_url(storage_id):
+            return names.locate(self.catalog, storage_id)
         return Located(self.catalog.store, self._when_visible(lambda: self.catalog.manifest(storage_id)))
 
     def metadata(self, storage_id: str) -> dict[str, Any]:
-        if self._path_of(storage_id):
+        if self._path_of(storage_id) or names.is_url(storage_id):
             return self.locate(storage_id).manifest.metadata
         return self._when_visible(lambda: self.catalog.metadata(storage_id))
 
@@ -105,7 +123,7 @@ class CheckpointReader:
         if path := self._path_of(storage_id):
             folder = path.resolve()
             return StateFiles(FilesystemStore(folder.parent), folder.name)
-        return StateFiles(self.catalog.store, storage_id)
+        return StateFiles(*names.split_url(self.catalog.store, storage_id))
 
     def _path_of(self, storage_id: str) -> pathlib.Path | None:
         is_path = storage_id == self.warm_start and os.sep in storage_id

@@ -79,6 +79,7 @@ def expendable(keep: Keep, commits: Sequence[Commit], lag: int = 0) -> list[str]
 
     `commits` are one run's, in commit order, and `lag` is that run's `scores.lag`.
     """
+    commits = [commit for commit in commits if not commit.set_aside]
     if keep.latest is None or lacks_scores(keep, commits):
         return []
     kept = _milestones(commits, keep.every)
@@ -100,7 +101,9 @@ def _milestones(commits: Iterable[Commit], every: int | None) -> set[str]:
     """Return the ids that `Keep.every` keeps. A script that saves by the clock hits no multiple exactly."""
     if every is None:
         return set()
-    steps = {commit.uuid: commit.steps_completed for commit in commits if commit.steps_completed is not None}
+    steps = {
+        it.uuid: it.steps_completed for it in commits if it.steps_completed is not None and not it.set_aside
+    }
     firsts = {0: 0}
     for step in steps.values():
         firsts[step // every] = min(step, firsts.get(step // every, step))

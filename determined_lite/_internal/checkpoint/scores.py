@@ -25,12 +25,12 @@ _MOST_OVERDUE = 4
 
 
 def rank_by_score(commits: Sequence[Commit], metric: str, smaller_is_better: bool) -> list[Commit]:
-    """Sort the undamaged ones, best first.
+    """Sort those that are neither damaged nor set aside, best first.
 
     The earlier one wins a tie. Missing and NaN scores come last, newest first.
     """
     sign = 1 if smaller_is_better else -1
-    sound = [commit for commit in commits if not commit.damaged]
+    sound = [commit for commit in commits if not (commit.damaged or commit.set_aside)]
     scores = {commit.uuid: sign * commit.validation.get(metric, math.nan) for commit in sound}
     scored = [commit for commit in sound if not math.isnan(scores[commit.uuid])]
     unscored = [commit for commit in reversed(sound) if math.isnan(scores[commit.uuid])]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
-from determined_lite._internal.record.log.run_state import AttemptEntry, Point
+from determined_lite._internal.record.log.run_state import AttemptEntry, Point, ancestry
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.values import is_number
 from determined_lite.constants import VALIDATION
@@ -127,18 +127,24 @@ def survives(position: int, row: MetricRow, point: Point) -> bool:
 
 
 def lineage(attempts: Sequence[AttemptEntry]) -> dict[int, Point | None]:
-    """Map the last attempt and each of its ancestors to the point that its successor resumed from."""
+    """Map the last attempt and each of its ancestors to the point that its successor resumed from.
+
+    After a rewind the line ends at the checkpoint that the run was rewound to.
+    """
     last = len(attempts)
     line: dict[int, Point | None] = {last: None}
     # If a completed run is reopened and reports no training metrics, its earlier metrics stay.
-    while last > 1 and attempts[last - 2].outcome == "completed" and _never_trained(attempts[last - 1]):
+    while last > 1 and _is_whole(attempts[last - 2]) and _never_trained(attempts[last - 1]):
         last -= 1
         line[last] = None
-    base = attempts[last - 1].base
-    while base is not None and base.attempt not in line:
-        line[base.attempt] = base
-        base = attempts[base.attempt - 1].base
-    return line
+    if end := attempts[-1].rewound_to:
+        return {**ancestry(attempts, end)}
+    earlier = ancestry(attempts, attempts[last - 1].base)
+    return line | {number: point for number, point in earlier.items() if number not in line}
+
+
+def _is_whole(attempt: AttemptEntry) -> bool:
+    return attempt.outcome == "completed" and not attempt.rewound_to
 
 
 def _never_trained(attempt: AttemptEntry) -> bool:

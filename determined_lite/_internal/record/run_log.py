@@ -113,6 +113,16 @@ class RunLog(Log[RunState]):
 
         self.append(propose)
 
+    def rewind(self, uuid: str, after_attempt: int, reason: str | None = None) -> None:
+        """Make a checkpoint the resume point. Attempt `after_attempt` must be the last, and have ended."""
+
+        def propose(state: RunState) -> entries.Rewind:
+            if len(state.attempts) != after_attempt or not state.attempts[-1].end:
+                raise errors.RunInUse(f"Run {self.name!r} has just been started, so it was not rewound.")
+            return _rewind_entry(state, uuid, reason)
+
+        self.append(propose)
+
     def begin_removal(self, condition: Condition) -> bool:
         def propose(state: RunState) -> entries.Remove | None:
             about = {"trial": state.about.get("trial")}
@@ -131,11 +141,8 @@ class RunLog(Log[RunState]):
 
     def _write(self, data: bytes, entry: Entry) -> Entry:
         # The notice outdates the run's summary in the index. It goes first, so that a crash cannot lose it.
-        if (
-            self.length
-            and "identity" in entry.get("about", {})
-            and (prefix := layout.command_prefix(self.name))
-        ):
+        changes_summary = "identity" in entry.get("about", {}) or entry["type"] == "rewind"
+        if self.length and changes_summary and (prefix := layout.command_prefix(self.name)):
             self.store.put(f"{layout.index(prefix)}/{self.name}.{self.length}", b"")
         return super()._write(data, entry)
 
@@ -224,6 +231,10 @@ class AttemptLog:
 
         self._append(propose)
 
+    def rewind(self, uuid: str, reason: str | None = None) -> None:
+        """Make the next attempt continue from this checkpoint. What this one commits later is set aside."""
+        self._append(lambda state: _rewind_entry(state, uuid, reason))
+
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         entry = entries.Metadata(type="metadata", metadata=metadata)
         self._append(lambda state: None if state.metadata == metadata else entry)
@@ -266,6 +277,12 @@ class AttemptLog:
         )
         self._on_superseded(error)
         raise error
+
+
+def _rewind_entry(state: RunState, uuid: str, reason: str | None) -> entries.Rewind:
+    if uuid not in state.checkpoints:
+        raise errors.CheckpointNotFound(f"Checkpoint {uuid} has just been deleted.")
+    return {"type": "rewind", "uuid": uuid, "reason": reason}
 
 
 def _about_proposal(change: AboutChange) -> Proposal:

@@ -7,6 +7,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.record import layout
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
@@ -16,6 +17,7 @@ from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import names
 from determined_lite._internal.search.state import ExperimentState
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util.spelling import did_you_mean
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ def trial_runs(store: ObjectStore, experiment: str, *, half_removed: bool = Fals
 
 
 def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:
-    return errors.RunNotFound(f"There is no experiment {experiment!r} in {store.url}. Give its whole name.")
+    hint = did_you_mean(experiment, store.list_names(layout.EXPERIMENTS)) or "Give its whole name."
+    return errors.RunNotFound(f"There is no experiment {experiment!r} in {store.url}. {hint}")
 
 
 class StoredExperiment:

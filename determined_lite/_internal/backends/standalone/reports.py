@@ -180,7 +180,7 @@ class RunReports(FollowerReports, RunMetrics):
     def best_validation(self) -> float | None:
         if (earlier := self._earlier_ranges) is None:
             line = history.lineage(self._attempt.log.state.attempts[: self._attempt.number])
-            del line[self._attempt.number]
+            line.pop(self._attempt.number, None)
             earlier = self._earlier_ranges = history.validation_ranges(self._store, self._run, line)
         best = _best_of(history.merged(earlier, self._ranges), self._objective)
         return self._searcher_metric if best is None else best

@@ -25,9 +25,9 @@ def check(document: Any, shape: Shape) -> None:
 
 
 def row(kind: type[Row], fields: Any, shape: Shape) -> Row:
-    """Validate a JSON list and convert it to a named tuple."""
-    check(dict(zip(kind._fields, fields, strict=True)), shape)
-    return kind._make(fields)
+    """Validate a JSON list and convert it to a named tuple. Optional fields at its end may be missing."""
+    check(dict(zip(kind._fields[: len(fields)], fields, strict=True)), shape)
+    return kind._make([*fields, *(kind._field_defaults[name] for name in kind._fields[len(fields) :])])
 
 
 def of(*kinds: type) -> Test:

@@ -110,6 +110,14 @@ class Purged(TypedDict):
     uuids: list[str]
 
 
+class Rewind(TypedDict):
+    """This checkpoint becomes the resume point, and all that does not lead up to it is set aside."""
+
+    type: Literal["rewind"]
+    uuid: str
+    reason: str | None
+
+
 class Remove(TypedDict):
     type: Literal["remove"]
     about: dict[str, Any]
@@ -131,8 +139,10 @@ class Removed(TypedDict):
 
 AttemptChange = Attempt | About | Base | Stop | End | Metadata
 CheckpointChange = Intent | Commit | Score | Damaged | Trim | Pins | Abandon | Delete | Purged
-RunEntry = AttemptChange | CheckpointChange | Remove | Clearing | Removed
+RunEntry = AttemptChange | CheckpointChange | Rewind | Remove | Clearing | Removed
 
 
 # The format that introduced each type of entry, where that is not the first.
-FORMATS: dict[str, int] = {}
+FORMATS: dict[str, int] = {
+    "rewind": 2,
+}

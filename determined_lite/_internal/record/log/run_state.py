@@ -1,5 +1,6 @@
 """The state of a run, built by replaying the entries of its log."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from determined_lite._internal.record.log import checks, shapes
@@ -30,6 +31,7 @@ class Commit(NamedTuple):
     pins: tuple[str, ...] = ()  # the reasons for which retention must keep it
     damaged: bool = False  # a resume found it damaged
     partial: bool = False  # some of its files were deleted on purpose
+    set_aside: bool = False  # a rewind left it out of the run's history; it is kept, and never resumed
 
     @property
     def point(self) -> Point:
@@ -49,6 +51,7 @@ class AttemptEntry(NamedTuple):
     ended: float | None = None
     end: dict[str, Any] | None = None  # outcome, reason, error, and what the heartbeat last held
     stop_requested: bool = False
+    rewound_to: Point | None = None  # where the history ends, if the run was rewound after this attempt
 
     @property
     def outcome(self) -> str | None:
@@ -58,6 +61,23 @@ class AttemptEntry(NamedTuple):
     def may_go_on(self) -> bool:
         """Whether it is live, or a supervisor or scheduler may follow it with another."""
         return self.outcome not in ("completed", "cancelled")
+
+
+class Rewind(NamedTuple):
+    time: float
+    after_attempt: int
+    uuid: str
+    step: int | None
+    reason: str | None
+
+
+def ancestry(attempts: Sequence[AttemptEntry], point: Point | None) -> dict[int, Point]:
+    """Map each attempt that led up to `point` to the last point of it that did."""
+    line: dict[int, Point] = {}
+    while point is not None and point.attempt not in line:
+        line[point.attempt] = point
+        point = attempts[point.attempt - 1].base
+    return line
 
 
 class RunState:
@@ -72,19 +92,45 @@ class RunState:
         self.removals = 0  # how often a run of this name was removed; attempts then count from 1 again
         self.removing: dict[str, Any] | None = None  # holds the run's trial number during a removal
         self.clearing: Hold | None = None  # the holder and lease of whoever deletes its folders
+        self.rewinds: list[Rewind] = []
 
     @property
     def completed(self) -> bool:
-        return bool(self.attempts) and self.attempts[-1].outcome == "completed"
+        return bool(self.attempts) and self.attempts[-1].outcome == "completed" and not self.is_rewound
+
+    @property
+    def is_rewound(self) -> bool:
+        """Whether the run has been rewound since its last attempt began."""
+        return bool(self.attempts and self.attempts[-1].rewound_to)
+
+    @property
+    def current_checkpoints(self) -> list[Commit]:
+        """Those that no rewind has set aside, in commit order."""
+        return [commit for commit in self.checkpoints.values() if not commit.set_aside]
 
     @property
     def can_resume(self) -> bool:
-        return any(not commit.partial for commit in self.checkpoints.values())
+        return any(not (commit.partial or commit.set_aside) for commit in self.checkpoints.values())
 
     def orphaned_saves(self) -> list[str]:
         """Unfinished saves that can never be committed, because their attempt is over."""
         count = len(self.attempts)
         return [uuid for uuid, number in self.intents.items() if number < count or self.attempts[-1].end]
+
+    def set_aside_by_rewind(self, uuid: str) -> list[Commit]:
+        """The checkpoints that do not lead up to this one. A rewind to it sets exactly these aside."""
+        line = ancestry(self.attempts, self.checkpoints[uuid].point)
+        order = {other: number for number, other in enumerate(self.checkpoints)}
+
+        def leads_up(commit: Commit, end: Point) -> bool:
+            if last := self.checkpoints.get(end.uuid):
+                # The script's own files belong with the save() of their step, whichever came first.
+                is_companion = commit.step == last.step and commit.kind != last.kind
+                return is_companion or order[commit.uuid] <= order[last.uuid]
+            return commit.position < end.position or (commit.step or 0) <= (end.step or 0)
+
+        commits = self.checkpoints.values()
+        return [it for it in commits if it.attempt not in line or not leads_up(it, line[it.attempt])]
 
     def check(self, entry: Entry) -> None:
         """Raise `ValueError` unless the entry can be the next. `apply` takes any entry that passes."""
@@ -95,6 +141,10 @@ class RunState:
             self._check_attempt(entry["attempt"])
         if entry["type"] == "attempt":
             shapes.check_begun_run({**self.about, **entry["about"]})
+        if entry["type"] == "rewind":
+            if entry["uuid"] not in self.checkpoints:
+                raise ValueError(f"the run has no checkpoint {entry['uuid']}")
+            self._check_attempt(self.checkpoints[entry["uuid"]].attempt)
         if (
             entry["type"] in ("attempt", "base")
             and (base := entry["base"]) is not None
@@ -126,7 +176,8 @@ class RunState:
                 self.intents[entry["uuid"]] = entry["attempt"]
             case "commit":
                 fields = {name: stored[name] for name in Commit._fields if name not in Commit._field_defaults}
-                self.checkpoints[entry["uuid"]] = Commit(**fields)
+                # A save can still be on its way when its own attempt rewinds the run.
+                self.checkpoints[entry["uuid"]] = Commit(**fields, set_aside=self.is_rewound)
                 self.intents.pop(entry["uuid"], None)
             case "abandon":
                 self.abandoned += [uuid for uuid in entry["uuids"] if self.intents.pop(uuid, None)]
@@ -142,7 +193,10 @@ class RunState:
                 self.deleting += [uuid for uuid in entry["uuids"] if self.checkpoints.pop(uuid, None)]
             case "purged":
                 self.deleting = [uuid for uuid in self.deleting if uuid not in entry["uuids"]]
+            case "rewind":
+                self._rewind(self.checkpoints[entry["uuid"]], stored["time"], entry["reason"])
             case "remove":
+                self.rewinds = []
                 self.abandoned += self.intents
                 self.attempts, self.intents, self.about, self.metadata = [], {}, {}, {}
                 self.removals += 1
@@ -151,6 +205,17 @@ class RunState:
                 self.clearing = entry["by"]
             case "removed":
                 self.removing = self.clearing = None
+
+    def _rewind(self, target: Commit, time: float, reason: str | None) -> None:
+        aside = {commit.uuid for commit in self.set_aside_by_rewind(target.uuid)}
+        for uuid in self.checkpoints:
+            self._change_commit(uuid, set_aside=uuid in aside)
+        last = self.attempts[-1]
+        # Back at the checkpoint with which it completed, a run is complete again.
+        is_at_end = last.outcome == "completed" and next(reversed(self.checkpoints)) not in aside
+        is_at_end &= target.attempt == last.number or last.base == target.point
+        self._change_attempt(last.number, rewound_to=None if is_at_end else target.point)
+        self.rewinds.append(Rewind(time, last.number, target.uuid, target.step, reason))
 
     def _check_attempt(self, number: int) -> None:
         if not 1 <= number <= len(self.attempts):
@@ -176,12 +241,20 @@ class RunState:
         self.deleting = snapshot["deleting"]
         self.removals, self.removing = snapshot["removals"], snapshot["removing"]
         self.clearing = snapshot["clearing"]
+        self.rewinds = [
+            checks.row(Rewind, it, shapes.REWIND_IN_SNAPSHOT) for it in snapshot.get("rewinds", ())
+        ]
         self.attempts = []
         for fields in snapshot["attempts"]:
             attempt = checks.row(AttemptEntry, fields, shapes.ATTEMPT_IN_SNAPSHOT)
             if attempt.base is not None:
                 attempt = attempt._replace(base=(base := checks.row(Point, attempt.base, shapes.POINT)))
                 self._check_attempt(base.attempt)
+            if attempt.rewound_to is not None:
+                end = checks.row(Point, attempt.rewound_to, shapes.POINT)
+                if not 1 <= end.attempt <= attempt.number:
+                    raise ValueError(f"the run has no attempt {end.attempt}")
+                attempt = attempt._replace(rewound_to=end)
             self.attempts.append(attempt)
             if attempt.number != len(self.attempts):
                 raise ValueError("its attempts are out of order")

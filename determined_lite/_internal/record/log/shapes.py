@@ -23,6 +23,7 @@ from determined_lite._internal.record.log.checks import (
     one_of,
     optional,
     or_none,
+    row_of,
 )
 
 _kind = one_of("files", "state")
@@ -62,6 +63,7 @@ _about = having(
         trackers=dict_of(is_mapping),
         score_lag=dict_of(is_count),
         keep=or_none(_keep),
+        objective=or_none(row_of(is_text, is_flag)),
     )
 )
 is_holder = having(
@@ -123,6 +125,7 @@ _ENTRIES: Mapping[str, Shape] = {
     "pins": {"uuid": is_text, "pins": list_of(is_text)},
     "delete": _IDS,
     "purged": _IDS,
+    "rewind": {"uuid": is_text, "reason": or_none(is_text)},
     "remove": {"about": _about},
     "clearing": {"by": or_none(having(HOLD))},
     "removed": {},
@@ -141,6 +144,14 @@ SNAPSHOT: Shape = {
     "removals": is_count,
     "removing": or_none(_about),
     "clearing": or_none(having(HOLD)),
+    "rewinds": optional(list_of(of(list))),
+}
+REWIND_IN_SNAPSHOT: Shape = {
+    "time": is_time,
+    "after_attempt": is_count,
+    "uuid": is_text,
+    "step": or_none(is_count),
+    "reason": or_none(is_text),
 }
 ATTEMPT_IN_SNAPSHOT: Shape = {
     **HOLD,
@@ -150,6 +161,7 @@ ATTEMPT_IN_SNAPSHOT: Shape = {
     "ended": or_none(is_time),
     "end": or_none(_end),
     "stop_requested": is_flag,
+    "rewound_to": optional(or_none(of(list))),
 }
 COMMIT_IN_SNAPSHOT: Shape = {
     **_COMMIT,
@@ -157,6 +169,7 @@ COMMIT_IN_SNAPSHOT: Shape = {
     "pins": list_of(is_text),
     "damaged": is_flag,
     "partial": is_flag,
+    "set_aside": optional(is_flag),
 }
 
 RUN_SUMMARY: Shape = {
