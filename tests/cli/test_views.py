@@ -178,7 +178,7 @@ def test_checkpoints_are_verified_pinned_and_downloaded_by_a_prefix(storage, tmp
         (["show", "absent"], 1, "There is no run 'absent'"),
         (["logs", "../x"], 2, "not a valid run name"),
         (["metrics", "train-a", "-m", "los"], 1, "No metric 'los'"),
-        (["checkpoints", "verify", "train-a@9"], 1, "no checkpoint at step 9. `det-lite checkpoints RUN`"),
+        (["checkpoints", "verify", "train-a@9"], 1, "at step 9. The nearest are at 1, 2."),
         (["checkpoints", "verify", "zz"], 1, "There is no checkpoint 'zz'"),
         (["checkpoints", "download", "other"], 1, "RUN@latest"),
         (["checkpoints", "delete", "other@1"], 2, "`det-lite gc` deletes"),
