@@ -33,6 +33,8 @@ _SCRIPT = """
             with ctx.checkpoint.restore_path(ctx.info.latest_checkpoint) as path:
                 done = int((path / "step").read_text())
         print(f"attempt {attempt} begins after {done}")
+        if "x" in ctx.hparams:  # In a search.
+            ctx.train.report_validation_metrics(done, {"loss": ctx.hparams["x"]})
         for step in range(done + 1, args.steps + 1):
             time.sleep(args.pause)
             ctx.train.report_training_metrics(step, {"loss": 1 / step, "by": attempt})

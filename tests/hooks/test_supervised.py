@@ -62,8 +62,8 @@ def test_an_experiment_file_attaches_hooks_to_each_trial(slack, storage, tmp_pat
     experiment = {
         "name": "sweep",
         "entrypoint": [sys.executable, "train.py"],
-        "hyperparameters": {"lr": {"type": "categorical", "vals": [1, 2]}},
-        "searcher": {"name": "grid", "metric": "loss"},
+        "hyperparameters": {"lr": 1},
+        "searcher": {"name": "random", "max_trials": 2, "metric": "loss"},
         "hooks": {"slack": None},
     }
     (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
