@@ -6,6 +6,8 @@ import tempfile
 import pytest
 
 from determined_lite._internal.storage.transfer import downloads
+from tests.support.faulty_front import FaultyFront
+from tests.support.stores import azure_connection_string
 
 
 @pytest.fixture
@@ -31,3 +33,16 @@ def unprivileged():
             os.seteuid(65534)
             stack.callback(os.seteuid, 0)
         yield pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+
+
+@pytest.fixture
+def front(request, monkeypatch):
+    """A faulty front before moto, or before the server given as the parameter. It has a `location`."""
+    kind = getattr(request, "param", "moto")
+    location = request.getfixturevalue(f"{kind}_storage")
+    with FaultyFront(request.getfixturevalue(f"{kind}_server")) as front:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", front.url)
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", front.url)
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", azure_connection_string(front.url))
+        front.location = location
+        yield front

@@ -21,25 +21,11 @@ from determined_lite._internal.storage.locate import open_store
 from tests.storage.trees import TREE, read_tree, write_tree
 from tests.support.faulty_front import FaultyFront, refusal
 from tests.support.processes import Job, run_script, wait_until, write_script
-from tests.support.stores import azure_connection_string
 
 LARGE = random.Random(0).randbytes((10 << 20) + 7)
 
 MINIO, AZURITE = (pytest.param(name, marks=pytest.mark.services) for name in ("minio", "azurite"))
 everywhere = pytest.mark.parametrize("front", ["moto", "gcs", MINIO, AZURITE], indirect=True)
-
-
-@pytest.fixture
-def front(request, monkeypatch):
-    """A faulty front before moto, or before the server given as the parameter. It has a `location`."""
-    kind = getattr(request, "param", "moto")
-    location = request.getfixturevalue(f"{kind}_storage")
-    with FaultyFront(request.getfixturevalue(f"{kind}_server")) as front:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", front.url)
-        monkeypatch.setenv("STORAGE_EMULATOR_HOST", front.url)
-        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", azure_connection_string(front.url))
-        front.location = location
-        yield front
 
 
 def failing_once(fault, applies=lambda request: True):

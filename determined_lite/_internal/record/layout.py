@@ -13,7 +13,7 @@ MANIFESTS = f"{RECORD_ROOT}/manifests"
 INDEX = f"{RECORD_ROOT}/index"  # summaries of each command's unnamed runs
 SUBMITTED = f"{RECORD_ROOT}/submitted"  # the attempts that a launcher has queued a task for
 UNSENT = f"{RECORD_ROOT}/unsent"  # reports that a master did not take
-# Each user has their own probe, because the sticky bit forbids replacing another user's file.
+# Each user has their own probe, because another user's file may be unreadable.
 PROBE = f"{RECORD_ROOT}/probe-{os.getuid()}.json"
 
 # This takes the place of the cluster id in Determined's paths.

@@ -29,6 +29,7 @@ def probe_exclusive_writes(store: ObjectStore) -> bool:
     """Check that `store` can be written and read, and tell whether it honours create-only puts."""
     share_folders(store)
     probe = codec.encode({"purpose": "shows that this storage can be written and read"})
-    store.put(layout.PROBE, probe)
+    # Never replaced: all starts share the key, and R2 and GCS take only one write a second to it.
+    existed = not store.create(layout.PROBE, probe)
     store.get(layout.PROBE)
-    return not store.create(layout.PROBE, probe)
+    return existed or not store.create(layout.PROBE, probe)

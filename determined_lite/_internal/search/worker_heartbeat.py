@@ -38,7 +38,7 @@ class WorkerHeartbeat:
         return names.worker_key(self._experiment, worker["id"])
 
     def _beat(self) -> None:
-        self._store.put(self._key(self.worker), codec.encode({"time": time.time()}))
+        self._store.rewrite(self._key(self.worker), codec.encode({"time": time.time()}))
 
     def is_alive(self, worker: dict[str, Any]) -> bool | None:
         """None until its heartbeat has changed, or has been watched for a lease. It does not wait."""

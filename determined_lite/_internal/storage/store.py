@@ -151,6 +151,10 @@ class ObjectStore(abc.ABC):
         """For each key under `prefix`, a text that changes when the object does. A folder has none."""
         return {}
 
+    def rewrite(self, key: str, data: bytes) -> None:
+        """Like `put`, for an object that is replaced every few seconds and whose old versions are useless."""
+        self.put(key, data)
+
     def put_pieces(self, key: str, pieces: Pieces) -> None:
         """Like `put`, for data that lies in several buffers."""
         self.put(key, b"".join(pieces))

@@ -59,7 +59,7 @@ def command(storage: str | None, *, watch: bool = False) -> str:
 
 
 def add(store: ObjectStore, upload: Upload) -> None:
-    store.put(upload.key, codec.encode({"upload": upload._asdict(), "time": time.time()}))
+    store.rewrite(upload.key, codec.encode({"upload": upload._asdict(), "time": time.time()}))
 
 
 def remove(store: ObjectStore, upload: Upload) -> None:

@@ -21,7 +21,7 @@ def _key(run: str, attempt: int) -> str:
 
 
 def write_heartbeat(store: ObjectStore, run: str, attempt: int, summary: dict[str, Any]) -> None:
-    store.put(_key(run, attempt), codec.encode({**summary, "time": time.time()}))
+    store.rewrite(_key(run, attempt), codec.encode({**summary, "time": time.time()}))
 
 
 def read_heartbeat(store: ObjectStore, run: str, attempt: int) -> dict[str, Any]:

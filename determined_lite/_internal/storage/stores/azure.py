@@ -2,8 +2,9 @@
 
 import contextlib
 import importlib
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import requests
@@ -36,6 +37,19 @@ _BROKEN_CONNECTION = (
     ConnectionError,
     TimeoutError,
 )
+# An account with a hierarchical namespace has real folders. It lists them as blobs with this metadata.
+_FOLDER_MARK = "hdi_isfolder"
+# A folder that is in use again, or that the account keeps, holds no data of ours.
+_FOLDER_STAYS = ("DirectoryIsNotEmpty", "InvalidUri", "OperationNotSupportedOnDirectory")
+
+
+def _is_folder(blob: Any) -> bool:
+    return any(key.lower() == _FOLDER_MARK and text == "true" for key, text in (blob.metadata or {}).items())
+
+
+def _listed_name(blob: Any) -> str:
+    """A folder's name ends with a slash, as on the other stores."""
+    return f"{blob.name.rstrip('/')}/" if _is_folder(blob) else str(blob.name)
 
 
 def _code_of(error: Exception) -> object:
@@ -132,6 +146,9 @@ class AzureStore(BucketStore[ContainerClient]):
             return Failure.DENIED
         return failure_for_status(getattr(error, "status_code", None) or 0)
 
+    def _is_answer(self, error: Exception) -> bool:
+        return bool(getattr(error, "status_code", None))
+
     def name_of(self, key: str) -> str:
         if "\\" in key:
             raise errors.StorageError(
@@ -140,9 +157,10 @@ class AzureStore(BucketStore[ContainerClient]):
         return super().name_of(key)
 
     def _put(self, connection: ContainerClient, name: str, pieces: Pieces, only_if_absent: bool) -> bool:
+        metadata = {_FOLDER_MARK: "true"} if name.endswith("/") else None
         try:
             connection.upload_blob(
-                name, b"".join(pieces), overwrite=not only_if_absent, validate_content=True
+                name, b"".join(pieces), metadata=metadata, overwrite=not only_if_absent, validate_content=True
             )
         except azure_errors.ResourceExistsError as error:
             if _code_of(error) != "BlobAlreadyExists":
@@ -170,25 +188,44 @@ class AzureStore(BucketStore[ContainerClient]):
         token: str | None,
         unfinished: bool = False,
     ) -> Page:
-        listing: Any = (
-            connection.walk_blobs(prefix)
-            if shallow
-            else connection.list_blobs(prefix, include=["uncommittedblobs"] if unfinished else None)
-        )
+        details = ["metadata", "uncommittedblobs"] if unfinished else ["metadata"]
+        listing: Any = connection.walk_blobs(prefix) if shallow else connection.list_blobs(prefix, details)
         pages = listing.by_page(token)
         items = [*next(pages, ())]
+        blobs = {_listed_name(item): item for item in items if not isinstance(item, BlobPrefix)}
         return Page(
-            [StoredObject(item.name, item.size) for item in items if not isinstance(item, BlobPrefix)],
+            [StoredObject(name, blob.size) for name, blob in blobs.items()],
             [item.name for item in items if isinstance(item, BlobPrefix)],
             pages.continuation_token,
-            {item.name: item.etag for item in items if not isinstance(item, BlobPrefix)},
+            {name: blob.etag for name, blob in blobs.items()},
         )
 
     def _delete(self, connection: ContainerClient, name: str) -> None:
-        connection.delete_blob(name, delete_snapshots="include")
+        try:
+            if name.endswith("/") and self._is_real_folder(connection, name[:-1]):
+                connection.delete_blob(name[:-1])
+            else:
+                connection.delete_blob(name, delete_snapshots="include")
+        except azure_errors.HttpResponseError as error:
+            if not name.endswith("/") or _code_of(error) not in _FOLDER_STAYS:
+                raise
+
+    def _is_real_folder(self, connection: ContainerClient, name: str) -> bool:
+        try:
+            return _is_folder(connection.get_blob_client(name).get_blob_properties())
+        except azure_errors.ResourceNotFoundError:
+            return False
+
+    def delete_names(self, names: Sequence[str]) -> None:
+        """Delete folders last and deepest first, because a real folder must be empty."""
+        super().delete_names([name for name in names if not name.endswith("/")])
+        folders = sorted((name for name in names if name.endswith("/")), key=lambda name: -name.count("/"))
+        for _, level in itertools.groupby(folders, key=lambda name: name.count("/")):
+            super().delete_names([*level])
 
     def delete_tree(self, prefix: str) -> None:
-        self.delete_names([*self._names_with_unfinished(f"{self.name_of(prefix)}/")])
+        folder = f"{self.name_of(prefix)}/"
+        self.delete_names([*{folder, *self._names_with_unfinished(folder)}])
 
     def _names_with_unfinished(self, folder: str) -> Iterator[str]:
         for page in self.pages_from(folder, lambda link, token: self._list(link, folder, False, token, True)):

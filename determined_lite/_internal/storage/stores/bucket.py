@@ -108,6 +108,10 @@ class BucketStore(ObjectStore, Generic[Connection]):
     def _classify(self, error: Exception) -> Failure: ...
 
     @abc.abstractmethod
+    def _is_answer(self, error: Exception) -> bool:
+        """Whether the error is the server's reply, and not a failure to reach the server."""
+
+    @abc.abstractmethod
     def _put(self, connection: Connection, name: str, pieces: Pieces, only_if_absent: bool) -> bool: ...
 
     @abc.abstractmethod
@@ -165,6 +169,7 @@ class BucketStore(ObjectStore, Generic[Connection]):
             return request(self.connection)
 
         def should_retry(error: Exception, failures: int) -> bool:
+            self._has_answered |= self._is_answer(error)
             # An address that has never answered is more likely wrong than busy.
             in_time = failures < _MIN_TRIES or (self._has_answered and time.monotonic() < deadline)
             return in_time and self._failure_of(error) is Failure.TRANSIENT
@@ -175,7 +180,6 @@ class BucketStore(ObjectStore, Generic[Connection]):
             raise
         except Exception as error:
             failure = self._classify(error)
-            self._has_answered |= failure is Failure.NO_OBJECT
             raise self._explain(failure, action, name, error, tries) from None
         self._has_answered = True
         return result
@@ -202,7 +206,11 @@ class BucketStore(ObjectStore, Generic[Connection]):
                 f"Cannot {action} {url}: {cause}. Check your credentials and their permissions."
             )
         if failure is Failure.TRANSIENT:
-            cause += f" (tried {tries} times). Check the endpoint and the network"
+            cause += f" (tried {tries} times). "
+            if self._is_answer(error):
+                cause += "The server is busy or failing. Raise DET_LITE_STORAGE_RETRY_SECONDS to wait longer"
+            else:
+                cause += "Check the endpoint and the network"
         return errors.StorageError(f"Cannot {action} {url}: {cause}.")
 
     def part_size(self, size: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import functools
 import os
 import pathlib
@@ -21,6 +22,7 @@ from determined_lite._internal.storage.store import (
     UnfinishedWrite,
     check_key,
 )
+from determined_lite._internal.util.retry import NO_DELAY, retry
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV}
 _ADVICE = {
@@ -29,6 +31,9 @@ _ADVICE = {
     errno.EFBIG: "Raise the file size limit, or choose another place.",
     errno.EMFILE: "Close some files, or raise `ulimit -n`.",
 }
+# Mounts of buckets refuse renames with these errors. gcsfuse uses the first one for folders.
+_NO_RENAMES = {errno.EMFILE, errno.ENOSYS, errno.ENOTSUP}
+_STALE_TRIES = 5
 MISSING = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
@@ -41,15 +46,26 @@ def explained(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
         raise
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0, "Check the path and its permissions.")
+        if error.errno in _NO_RENAMES and error.filename2 is not None:
+            advice = "This filesystem cannot rename. If it mounts a bucket, give the bucket's URL instead."
         failure = errors.StorageError(f"Cannot {action} {path}: {error.strerror or error}. {advice}")
         failure.errno = error.errno
         raise failure from error
 
 
+def _sync(descriptor: int) -> None:
+    """On macOS, fsync leaves data in the drive's cache. F_FULLFSYNC empties that cache, for all files."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):  # Network filesystems lack it.
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
 def sync_folder(folder: pathlib.Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     except OSError as error:
         # Some network and FUSE filesystems cannot sync a folder.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
@@ -79,7 +95,7 @@ def swapping(path: pathlib.Path, *, sync: bool, copy_of: pathlib.Path | None = N
             yield file
             if sync:
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
         temporary.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -173,7 +189,7 @@ class FilesystemStore(ObjectStore):
                 with temporary.open("xb") as file:
                     file.write(data)
                     file.flush()
-                    os.fsync(file.fileno())
+                    _sync(file.fileno())
                 created = _publish_once(temporary, path)
             finally:
                 temporary.unlink(missing_ok=True)
@@ -201,7 +217,7 @@ class FilesystemStore(ObjectStore):
                 file.seek(offset)
                 file.write(data)
                 file.truncate()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
             if offset == 0:
                 sync_folder(path.parent)
 
@@ -209,10 +225,7 @@ class FilesystemStore(ObjectStore):
         path = f"{self.local_root}/{check_key(key)}"  # Making a Path costs more than reading a log entry.
         with explained("read", path):
             try:
-                with open(path, "rb") as file:
-                    if start:
-                        file.seek(start)
-                    return file.read(-1 if end is None else max(end - start, 0))
+                return retry(functools.partial(_read, path, start, end), NO_DELAY, should_retry=_is_stale)
             except MISSING:
                 raise errors.ObjectNotFound(f"{path} does not exist") from None
 
@@ -270,6 +283,18 @@ class FilesystemStore(ObjectStore):
         path = self.local_path(prefix)
         with explained("delete", path):
             remove_tree(path)
+
+
+def _read(path: str, start: int, end: int | None) -> bytes:
+    with open(path, "rb") as file:
+        if start:
+            file.seek(start)
+        return file.read(-1 if end is None else max(end - start, 0))
+
+
+def _is_stale(error: Exception, failures: int) -> bool:
+    """NFS fails a read if another machine has replaced the file since it was opened."""
+    return isinstance(error, OSError) and error.errno == errno.ESTALE and failures < _STALE_TRIES
 
 
 def _make_with_mode(folder: pathlib.Path, mode: int) -> None:

@@ -121,6 +121,9 @@ class GCSStore(BucketStore[GCSConnection]):
             return failure_for_status(error.code or 0)
         return Failure.OTHER
 
+    def _is_answer(self, error: Exception) -> bool:
+        return isinstance(error, api_errors.GoogleAPICallError)
+
     def _what_is_missing(self, error: Exception) -> Failure:
         if "bucket does not exist" in str(error):
             return Failure.NO_BUCKET

@@ -78,6 +78,8 @@ class S3Store(BucketStore[S3Connection]):
         self._keys = (access_key, secret_key) if access_key and secret_key else None
         self._endpoint_url = endpoint_url or None
         self._takes_crc32 = True
+        self._may_delete_versions = True
+        self._last_versions: dict[str, str | None] = {}  # of the names that `rewrite` has written
         try:
             self.connection  # noqa: B018
         except (boto_errors.BotoCoreError, ValueError) as error:
@@ -123,6 +125,9 @@ class S3Store(BucketStore[S3Connection]):
         if isinstance(error, _NO_CREDENTIALS):
             return Failure.DENIED
         return Failure.TRANSIENT if isinstance(error, _BROKEN_CONNECTION) else Failure.OTHER
+
+    def _is_answer(self, error: Exception) -> bool:
+        return isinstance(error, boto_errors.ClientError)
 
     def ask(self, action: str, name: str, operation: str, **arguments: Any) -> Any:
         """Call one of the boto3 client's methods on the bucket."""
@@ -178,6 +183,24 @@ class S3Store(BucketStore[S3Connection]):
 
     def _delete(self, connection: S3Connection, name: str) -> None:
         connection.client.delete_object(Bucket=self.bucket, Key=name)
+
+    def rewrite(self, key: str, data: bytes) -> None:
+        """Delete the version that the last call wrote, because some servers take only 10,000 of a key."""
+        name = self.name_of(key)
+
+        def put(connection: S3Connection) -> str | None:
+            return self._checked(
+                lambda crc32: connection.put(name, [data], **checksum([data], crc32))
+            ).version
+
+        version = self.call("write", name, put)
+        replaced, self._last_versions[name] = self._last_versions.get(name), version
+        # While versioning is suspended, every write has the same version.
+        if version and replaced and replaced != version and self._may_delete_versions:
+            try:
+                self.client.delete_object(Bucket=self.bucket, Key=name, VersionId=replaced)
+            except (boto_errors.BotoCoreError, boto_errors.ClientError) as error:
+                self._may_delete_versions = self._classify(error) is Failure.TRANSIENT
 
     def put_file(self, path: pathlib.Path, key: str) -> None:
         """Call `client.upload_file`, and let its errors through."""
@@ -326,8 +349,8 @@ class _Multipart(PartedUpload):
     def put_part(self, index: int, pieces: Pieces) -> None:
         check = checksum(pieces, self._crc32)
         arguments = {"UploadId": self._id, "PartNumber": index + 1, **check}
-        etag = self._store.call("write", self._name, lambda link: link.put(self._name, pieces, **arguments))
-        self._parts[index] = {"PartNumber": index + 1, "ETag": etag, **(check if self._crc32 else {})}
+        part = self._store.call("write", self._name, lambda link: link.put(self._name, pieces, **arguments))
+        self._parts[index] = {"PartNumber": index + 1, "ETag": part.etag, **(check if self._crc32 else {})}
         self._sizes[index] = sum(map(len, pieces))
 
     def copy_part(self, index: int, origin: dict[str, str], start: int, end: int) -> None:

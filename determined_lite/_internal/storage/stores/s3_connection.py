@@ -5,7 +5,7 @@ import hashlib
 import threading
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import boto3
 import botocore.config
@@ -31,6 +31,11 @@ _HEADERS = {
 }
 _QUERY = {"PartNumber": "partNumber", "UploadId": "uploadId"}
 _MAX_UNANSWERED = 100
+
+
+class Written(NamedTuple):
+    etag: str | None
+    version: str | None  # only in a bucket that keeps versions
 
 
 def status_of(error: botocore.exceptions.ClientError) -> int:
@@ -98,19 +103,31 @@ class S3Connection:
         reply = self._ask_directly("GET", name, arguments, ())
         if reply is not None and reply.status in (200, 206):
             return reply.body
-        data: bytes = self.client.get_object(Bucket=self._bucket, Key=name, **arguments)["Body"].read()
+        try:
+            data: bytes = self.client.get_object(Bucket=self._bucket, Key=name, **arguments)["Body"].read()
+        except botocore.exceptions.ClientError as error:
+            # Ceph refuses to read a missing key if the permission to list is limited to a prefix.
+            if code_of(error) == "AccessDenied" and not self._is_listed(name):
+                raise _client_error("GET", 404, "NoSuchKey") from None
+            raise
         self._note_miss(reply)
         return data
 
-    def put(self, name: str, pieces: Pieces, **arguments: Any) -> str | None:
-        """Send an object, or with `UploadId` a part of one, and return its ETag."""
+    def put(self, name: str, pieces: Pieces, **arguments: Any) -> Written:
+        """Send an object, or with `UploadId` a part of one."""
         reply = self._ask_directly("PUT", name, arguments, pieces)
         if reply is not None and reply.status == 200:
-            return reply.etag
+            return Written(reply.etag, reply.version)
         send = self.client.upload_part if "UploadId" in arguments else self.client.put_object
-        etag: str | None = send(Bucket=self._bucket, Key=name, Body=b"".join(pieces), **arguments).get("ETag")
+        answer = send(Bucket=self._bucket, Key=name, Body=b"".join(pieces), **arguments)
         self._note_miss(reply)
-        return etag
+        return Written(answer.get("ETag"), answer.get("VersionId"))
+
+    def _is_listed(self, name: str) -> bool:
+        # A name sorts before all longer names that begin with it.
+        listing = self.client.list_objects_v2(Bucket=self._bucket, Prefix=name, MaxKeys=1)
+        found = [item["Key"] for item in listing.get("Contents", ())]
+        return name in found or (not found and bool(listing.get("IsTruncated")))
 
     def _ask_directly(
         self, method: str, name: str, arguments: Mapping[str, Any], body: Pieces
@@ -186,6 +203,11 @@ def _raise_if_definite(method: str, reply: Reply) -> None:
         code = str(reply.status)
     else:
         return
-    details = {"Code": code, "Message": f"the server answered {reply.status}"}
-    response = {"Error": details, "ResponseMetadata": {"HTTPStatusCode": reply.status}}
-    raise botocore.exceptions.ClientError(response, f"{method.title()}Object")
+    raise _client_error(method, reply.status, code)
+
+
+def _client_error(method: str, status: int, code: str) -> Exception:
+    details = {"Code": code, "Message": f"the server answered {status}"}
+    response = {"Error": details, "ResponseMetadata": {"HTTPStatusCode": status}}
+    error: Exception = botocore.exceptions.ClientError(response, f"{method.title()}Object")
+    return error

@@ -30,6 +30,7 @@ _IDLE_SECONDS = 15
 class Reply(NamedTuple):
     status: int
     etag: str | None
+    version: str | None
     body: bytes
 
 
@@ -71,7 +72,8 @@ class DirectClient:
                 connection.sock.settimeout(READ_TIMEOUT)  # type: ignore[attr-defined, unused-ignore]
             connection.request(method, f"{path}?{arguments}" if arguments else path, body or None, signed)
             response = connection.getresponse()
-            reply = Reply(response.status, response.getheader("etag"), response.read())
+            version = response.getheader("x-amz-version-id")
+            reply = Reply(response.status, response.getheader("etag"), version, response.read())
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError | http.client.HTTPException):
