@@ -137,6 +137,14 @@ def test_logs_joins_chunks_labels_machines_and_disarms_escapes(storage):
     assert as_json("logs", "job", "--node", 1) == {"attempt": 1, "node": 1, "line": "other \\xff"}
 
 
+def test_logs_takes_a_long_run_of_carriage_returns_for_one_line_end(storage):
+    make_run(storage, [])
+    buffer = OutputBuffer()
+    buffer.add(b"one" + b"\r" * (20 * CHUNK) + b"two\r\r\n\nthree")
+    OutputWriter(open_store(), "job", 1, 0).close(buffer)
+    assert det_lite("logs", "job", "--attempt", 1).stdout == "one\ntwo\n\nthree\n"
+
+
 def test_following_logs_crosses_a_restart_and_ends_with_the_run(storage, tmp_path):
     with supervised(tmp_path, "--hold", 5, "--crash", 14) as job:
         job.wait_for("holding")

@@ -8,7 +8,7 @@ from determined_lite import list_runs, open_run
 from tests.hooks import fakes
 from tests.launch.support import PYTHON, det_lite, start, states, write_ranks_script
 from tests.launch.test_ranks import two_machines
-from tests.support.processes import write_script
+from tests.support.processes import wait_until, write_script
 from tests.support.servers import free_port
 
 # Each rank counts to 4 steps an attempt. FAULTS holds, for each attempt, a rank and what it runs midway.
@@ -143,15 +143,25 @@ def test_a_mismatched_collective_names_the_rank_on_the_other_machine(tmp_path, m
     assert "key-0123" not in hang.stacks[1]
 
 
+@pytest.mark.slow
 def test_without_the_flag_a_long_silence_is_reported_and_the_job_goes_on(tmp_path):
     write_script(tmp_path / "train.py", TRAIN)
-    env = {"FAULTS": json.dumps([(0, "input()")]), "DET_LITE_HANG_ALERT": 1}
+    env = {
+        "FAULTS": json.dumps([(0, "input(); ctx.preempt.should_preempt(); input()")]),
+        "DET_LITE_HANG_ALERT": 1,
+    }
     with start(tmp_path, "run", "--run=one", "--", PYTHON, "train.py", env=env) as job:
         job.wait_for("alert: The job hangs")
         job.release()
+        run = open_run("one", tmp_path / "storage")
+        wait_until(lambda: any(hang.recovered for hang in run.attempts[0].hangs))
+        job.release()
         assert job.wait() == 0
-    (attempt,) = open_run("one", tmp_path / "storage").attempts
-    assert [(hang.killed, "in <module>" in hang.stacks[0]) for hang in attempt.hangs] == [(False, True)]
+    hang = run.attempts[0].hangs[0]
+    assert not hang.killed and "in <module>" in hang.stacks[0]
+
+    env["FAULTS"] = json.dumps([(0, "time.sleep(2)")] * 2)  # The next launch knows that such a silence ends.
+    assert "alert" not in det_lite(tmp_path, "run", "--run=one", "--", PYTHON, "train.py", env=env)
 
 
 HEALTHY = """
@@ -200,6 +210,18 @@ def test_the_launchers_pass_the_flag_on(tmp_path):
     for what in (["--", "true"], ["sweep.yaml"]):
         script = det_lite(tmp_path, "launch", "slurm", "--dry-run", "--hang-timeout=600", *what)
         assert "--hang-timeout=600" in script
+    task = [
+        "--cluster=c",
+        "--image=i",
+        "--pure_docker_mode",
+        "--storage=s3://runs/r",
+        "--run=one",
+        "--",
+        "true",
+    ]
+    assert "--hang-timeout=600" in det_lite(
+        tmp_path, "launch", "beaker", "--dry-run", "--hang-timeout=600", *task
+    )
     assert "1 second or more" in det_lite(tmp_path, "run", "--hang-timeout=0", "sweep.yaml", expect=2)
 
 
@@ -214,6 +236,22 @@ MISMATCH = """
             __import__("time").sleep(600)
         ctx.checkpoint.resume({"new": [0]})
 """
+
+
+@pytest.mark.slow
+def test_an_error_that_no_restart_can_cure_counts_on_any_machine(tmp_path):
+    script = """
+        from determined_lite import core, errors
+
+        with core.init() as ctx:
+            if ctx.distributed.rank == 1:
+                raise errors.StateMismatch("it does not fit")
+    """
+    write_script(tmp_path / "train.py", script)
+    with two_machines(tmp_path, PYTHON, "train.py") as (first, second):
+        assert (first.wait(), second.wait()) == (78, 78), first.output + second.output
+    assert "failed: RankFailed: Rank 1 failed with" in first.output
+    assert states(open_run("one", tmp_path / "storage")) == ["failed"]
 
 
 @pytest.mark.parametrize("what", [("--run=one", "--", PYTHON, "train.py"), ("sweep.yaml",)])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import time
 
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import checks, codec
@@ -15,6 +14,7 @@ _SHAPE: checks.Shape = {
     "behind": checks.list_of(checks.is_count),
     "stacks": checks.list_of(checks.having({"rank": checks.is_count, "text": checks.is_text})),
     "killed": checks.is_flag,
+    "recovered": checks.is_flag,
 }
 
 
@@ -24,11 +24,12 @@ class Hang:
 
     Attributes:
         time: When the supervisor noticed it.
-        seconds: How long the silence had lasted by then.
+        seconds: How long the silence had lasted by then, or in all if the job recovered.
         summary: One sentence that says which ranks are behind.
         behind: The ranks that the others were waiting for. It is empty if none stands out.
         stacks: For each rank, the stacks of its threads and of its forked workers, with secrets masked.
         killed: Whether the supervisor ended the attempt for it.
+        recovered: Whether the job went on by itself.
     """
 
     time: datetime.datetime
@@ -37,6 +38,7 @@ class Hang:
     behind: list[int]
     stacks: dict[int, str]
     killed: bool
+    recovered: bool = False
 
 
 def _folder(run: str, attempt: int) -> str:
@@ -44,9 +46,10 @@ def _folder(run: str, attempt: int) -> str:
 
 
 def write_hang(store: ObjectStore, run: str, attempt: int, hang: Hang) -> None:
+    """It replaces a record with the same time."""
     stacks = [{"rank": rank, "text": text} for rank, text in sorted(hang.stacks.items())]
     fields = {**dataclasses.asdict(hang), "time": hang.time.timestamp(), "stacks": stacks}
-    store.put(f"{_folder(run, attempt)}/{time.time_ns()}.json", codec.encode(fields))
+    store.put(f"{_folder(run, attempt)}/{hang.time:%Y%m%dT%H%M%S%f}.json", codec.encode(fields))
 
 
 def read_hangs(store: ObjectStore, run: str, attempt: int) -> list[Hang]:
@@ -61,6 +64,7 @@ def read_hangs(store: ObjectStore, run: str, attempt: int) -> list[Hang]:
             fields["behind"],
             {stack["rank"]: stack["text"] for stack in fields["stacks"]},
             fields["killed"],
+            fields["recovered"],
         )
         for fields in found
         if fields

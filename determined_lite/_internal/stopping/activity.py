@@ -39,6 +39,7 @@ _BATCH_CALLS = {
     ("determined_lite.data._loader", "__next__"),
     ("determined_lite.data._stream", "__next__"),
 }
+_STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 _ENDLESS_ITERATORS = {"count", "cycle"}
 
 
@@ -151,7 +152,8 @@ class LoopObserver:
 
 
 def _is_batch_call(frame: FrameType) -> bool:
-    return (module_of(frame), frame.f_code.co_name) in _BATCH_CALLS
+    name = frame.f_code.co_name
+    return name in _STEP_METHODS or (module_of(frame), name) in _BATCH_CALLS
 
 
 class _Loop(NamedTuple):

@@ -35,7 +35,8 @@ class Counts(NamedTuple):
 
     calls: int = 0  # of the library, by the training loop
     waits: int = 0  # looks at its stack that found it waiting for storage, or as the script announced
-    work: int = 0  # looks that found other work
+    loops: int = 0  # looks that found a loop moving on
+    slow_work: int = 0  # looks that found it compiling, or writing a checkpoint by itself
 
 
 class HangAlert(NamedTuple):
@@ -167,12 +168,12 @@ class Publisher:
         saves = [stacks.get(t.ident or 0, []) for t in threading.enumerate() if t.name == _SAVE_THREAD]
         if time.monotonic() < _Process.silent_until or any(map(activity.waits_for_storage, [own, *saves])):
             self._counts = self._counts._replace(waits=self._counts.waits + 1)
-        elif (
-            _Process.saving
-            or any(map(activity.does_slow_work, stacks.values()))
-            or self._loops.shows_work(own, self._probe.has_run())
+        elif self._loops.shows_work(own, self._probe.has_run()):
+            self._counts = self._counts._replace(loops=self._counts.loops + 1)
+        elif (_Process.saving and not _is_in_collective(own)) or any(
+            map(activity.does_slow_work, stacks.values())
         ):
-            self._counts = self._counts._replace(work=self._counts.work + 1)
+            self._counts = self._counts._replace(slow_work=self._counts.slow_work + 1)
 
     def _describe(self) -> dict[str, Any]:
         frames = _frames_of_other_threads()
@@ -185,7 +186,7 @@ class Publisher:
                 for ident in sorted(frames, key=lambda ident: ident != self._thread)
             ),
             "collectives": _torch_collectives(),
-            "in_collective": any(activity.module_of(frame).startswith(_COLLECTIVES) for frame in own),
+            "in_collective": _is_in_collective(own),
         }
 
 
@@ -194,6 +195,10 @@ def _frames_of_other_threads() -> dict[int, FrameType]:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
+
+
+def _is_in_collective(stack: list[FrameType]) -> bool:
+    return any(activity.module_of(frame).startswith(_COLLECTIVES) for frame in stack)
 
 
 def _torch_collectives() -> int:

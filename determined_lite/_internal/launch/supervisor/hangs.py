@@ -1,6 +1,7 @@
 """Deciding that a job hangs, naming the ranks that are behind, and telling the record and the hooks."""
 
 import contextlib
+import dataclasses
 import datetime
 import logging
 import math
@@ -15,7 +16,7 @@ from determined_lite._internal.hooks.relay import Relay
 from determined_lite._internal.launch.supervisor.nodes import Peers
 from determined_lite._internal.launch.supervisor.rank_probe import Pulse, RankProbe, RankState, wait_for
 from determined_lite._internal.ranks.waits import name_ranks
-from determined_lite._internal.record.hangs import Hang, write_hang
+from determined_lite._internal.record.hangs import Hang, read_hangs, write_hang
 from determined_lite._internal.stopping import progress
 from determined_lite._internal.stopping.progress import Counts, HangAlert
 from determined_lite._internal.storage.locate import open_store
@@ -27,8 +28,9 @@ ALERT_VARIABLE = "DET_LITE_HANG_ALERT"
 
 _LEAST_BEFORE_ALERT = 60.0
 _TIMES_THE_LONGEST = 10
-# Start-up and work that makes no call of the library get this much longer, but not for ever.
-_WORK_TIMES, _WORK_LEAST = 20, 3600.0
+# What looks like work can hang too, so it is excused only for this long.
+_LONGEST_SLOW_WORK, _LONGEST_LOOP = 2 * 3600.0, 12 * 3600.0
+_ATTEMPTS_RECALLED = 20
 _NODES_TIMEOUT = 30.0
 _TAKE_TIMEOUT, _DELIVERY_TIMEOUT = 3.0, 30.0
 
@@ -46,37 +48,40 @@ class Silence:
     """Measures how long all ranks have been silent. One rank that works explains why the others wait."""
 
     def __init__(self, timeout: float | None) -> None:
+        self.longest = 0.0  # of the silences that have ended, in any attempt
         self._timeout = timeout
         self._least = least_silence(timeout)
-        self._longest = self._longest_work = 0.0  # These outlast a restart.
         self.restart()
 
     def restart(self) -> None:
         self._last = Counts()
         self._has_begun = False
-        self._since_activity = self._since_call = 0.0
+        self._since_call = self._since_loop = self._since_anything = 0.0
 
-    def advance(self, seconds: float, pulses: Sequence[Pulse]) -> float | None:
-        """Returns the length of the silence, if it is a hang."""
+    def advance(self, seconds: float, pulses: Sequence[Pulse]) -> None:
         last, counts = self._last, Counts(*map(sum, zip(*(pulse.counts for pulse in pulses), strict=True)))
         is_inside = any(pulse.ranks for pulse in pulses)
         self._last, self._has_begun = counts, self._has_begun or is_inside
-        self._since_call += seconds
-        self._since_activity += seconds
-        has_left = self._has_begun and not is_inside
-        if counts != last or not counts.calls:
-            self._longest = max(self._longest, self._since_activity)
-            self._since_activity = 0.0
-        if (counts.calls, counts.waits) != (last.calls, last.waits) or has_left:
-            self._longest_work = max(self._longest_work, self._since_call)
-            self._since_call = 0.0
-        limit = self._timeout or max(self._least, _TIMES_THE_LONGEST * self._longest)
-        if self._since_activity > limit:
-            return self._since_activity
-        usual = 0 if self._timeout else _TIMES_THE_LONGEST * self._longest_work
-        if self._since_call > max(_WORK_TIMES * limit, _WORK_LEAST, usual):
-            return self._since_call if self._timeout or is_inside else None
-        return None
+        is_unwatched = not is_inside and (self._has_begun or not self._timeout)
+        has_called = is_unwatched or (counts.calls, counts.waits) != (last.calls, last.waits)
+        has_looped = has_called or counts.loops != last.loops
+        is_active = counts != last or not counts.calls  # Before the first call, the job is starting up.
+        if is_active:
+            self.longest = max(self.longest, self._since_anything)
+        self._since_call = 0 if has_called else self._since_call + seconds
+        self._since_loop = 0 if has_looped else self._since_loop + seconds
+        self._since_anything = 0 if is_active else self._since_anything + seconds
+
+    @property
+    def hang_seconds(self) -> float | None:
+        """The length of the present silence, if it is a hang."""
+        limit = self._timeout or max(self._least, _TIMES_THE_LONGEST * self.longest)
+        limits = (
+            (self._since_anything, limit),
+            (self._since_loop, max(limit, _LONGEST_SLOW_WORK)),
+            (self._since_call, max(limit, _LONGEST_LOOP)),
+        )
+        return next((seconds for seconds, most in limits if seconds > most), None)
 
 
 def find_behind(states: Sequence[RankState]) -> tuple[list[int], str]:
@@ -119,7 +124,7 @@ class HangWatch:
         self._kills = kills
         self._interval = progress.poll_interval(launch_config.least_silence)
         self._checked = time.monotonic()
-        self._is_reported = False
+        self._hang: Hang | None = None  # the one in progress
         self._checks = Periodic("Watching for hangs", self._check, self._interval)
 
     def start(self, missed_alert: HangAlert | None) -> None:
@@ -135,10 +140,28 @@ class HangWatch:
         # A long gap means that the supervisor was suspended, and probably the ranks with it.
         seconds = min(time.monotonic() - self._checked, 3 * self._interval)
         self._checked = time.monotonic()
-        silent = self._silence.advance(seconds, [self._probe.pulse(), *self._peers.pulses.copy().values()])
-        was_reported, self._is_reported = self._is_reported, silent is not None
-        if silent is not None and not was_reported and not self.reason:
+        pulses, before = (
+            [self._probe.pulse(), *self._peers.pulses.copy().values()],
+            self._silence.hang_seconds,
+        )
+        self._silence.advance(seconds, pulses)
+        if self._hang is None and self._silence.hang_seconds and not self._kills:
+            self._recall_silences()
+        if self._hang is None and (silent := self._silence.hang_seconds):
             self._report(silent)
+        elif self._hang and before and not self._silence.hang_seconds and not self._kills:
+            hang, self._hang = self._hang, None
+            if any(pulse.ranks for pulse in pulses):
+                self._store(dataclasses.replace(hang, seconds=round(before, 1), recovered=True))
+
+    def _recall_silences(self) -> None:
+        """Learn from earlier launches of the run which silences are usual for it."""
+        for run, storage, attempt in self._launch_config.read_reports().attempts[-1:]:
+            with contextlib.suppress(errors.Error):
+                store = open_store(storage)
+                for number in range(1, attempt)[-_ATTEMPTS_RECALLED:]:
+                    ended = [hang.seconds for hang in read_hangs(store, run, number) if hang.recovered]
+                    self._silence.longest = max([self._silence.longest, *ended])
 
     def _report(self, seconds: float) -> None:
         states = self._all_states()
@@ -146,7 +169,7 @@ class HangWatch:
         summary = f"no progress for {seconds:.0f} s, and {clause}"
         now = datetime.datetime.now(datetime.timezone.utc)
         stacks = {state.rank: state.stacks for state in states}
-        hang = Hang(now, round(seconds, 1), summary, behind, stacks, killed=self._kills)
+        hang = self._hang = Hang(now, round(seconds, 1), summary, behind, stacks, killed=self._kills)
         attempts = self._launch_config.read_reports().attempts
         where = f" `det-lite show {attempts[-1].run}` has the stacks." if attempts else ""
         logger.warning("The job hangs: %s.%s", summary, where)
@@ -155,11 +178,14 @@ class HangWatch:
             self._alert(HangAlert("The job hangs", summary, reason if self._kills else None))
         finally:
             self.reason = reason if self._kills else None
-        for run, storage, attempt in attempts[-1:]:
+        self._store(hang)
+
+    def _store(self, hang: Hang) -> None:
+        for run, storage, attempt in self._launch_config.read_reports().attempts[-1:]:
             try:
                 write_hang(open_store(storage), run, attempt, hang)
             except errors.Error as error:
-                text = "".join(f"\nRank {rank}:\n{stack}" for rank, stack in stacks.items())
+                text = "".join(f"\nRank {rank}:\n{stack}" for rank, stack in hang.stacks.items())
                 logger.warning("The stacks could not be stored: %s%s", error, text)
 
     def _all_states(self) -> list[RankState]:
