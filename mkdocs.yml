@@ -54,6 +54,7 @@ nav:
       - guides/metrics.md
       - guides/distributed.md
       - guides/stopping.md
+      - guides/hangs.md
       - guides/slurm.md
       - guides/beaker.md
       - guides/determined-cluster.md

@@ -136,6 +136,15 @@ def test_each_kind_of_silence_has_its_limit(counts_at, minutes):
     assert minutes_until_hang(Silence(600), counts_at) == minutes
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_after_its_run_a_command_is_watched_only_if_the_run_has_failed(has_failed):
+    silence = Silence(600)
+    silence.advance(1, [Pulse([0], Counts(calls=1))])
+    for _ in range(4):
+        silence.advance(3600, [Pulse([], Counts())], has_failed=has_failed)
+    assert bool(silence.hang_seconds) == has_failed
+
+
 def test_without_a_timeout_the_limit_follows_the_longest_silence():
     silence = Silence(None)
     silence.longest = 180

@@ -58,11 +58,12 @@ class Silence:
         self._has_begun = False
         self._since_call = self._since_loop = self._since_anything = 0.0
 
-    def advance(self, seconds: float, pulses: Sequence[Pulse]) -> None:
+    def advance(self, seconds: float, pulses: Sequence[Pulse], *, has_failed: bool = False) -> None:
+        """After a run that `has_failed`, the command is still watched, since its exit can hang."""
         last, counts = self._last, Counts(*map(sum, zip(*(pulse.counts for pulse in pulses), strict=True)))
         is_inside = any(pulse.ranks for pulse in pulses)
         self._last, self._has_begun = counts, self._has_begun or is_inside
-        is_unwatched = not is_inside and (self._has_begun or not self._timeout)
+        is_unwatched = not is_inside and ((self._has_begun and not has_failed) or not self._timeout)
         has_called = is_unwatched or (counts.calls, counts.waits) != (last.calls, last.waits)
         has_looped = has_called or counts.loops != last.loops
         is_active = counts != last or not counts.calls  # Before the first call, the job is starting up.
@@ -87,7 +88,7 @@ class Silence:
 def find_behind(states: Sequence[RankState]) -> tuple[list[int], str]:
     """The ranks that the others wait for, and a clause that says so."""
     if not states:
-        return [], "no rank has finished core.init()"
+        return [], "no rank is inside core.init()"
     if faults := [state for state in states if state.fault]:
         behind = [state.rank for state in faults]
         cause = f" (rank {faults[0].rank} {faults[0].fault})"
@@ -140,18 +141,18 @@ class HangWatch:
         # A long gap means that the supervisor was suspended, and probably the ranks with it.
         seconds = min(time.monotonic() - self._checked, 3 * self._interval)
         self._checked = time.monotonic()
-        pulses, before = (
-            [self._probe.pulse(), *self._peers.pulses.copy().values()],
-            self._silence.hang_seconds,
-        )
-        self._silence.advance(seconds, pulses)
+        pulses = [self._probe.pulse(), *self._peers.pulses.copy().values()]
+        before = self._silence.hang_seconds
+        is_inside = any(pulse.ranks for pulse in pulses)
+        ending = None if is_inside else self._launch_config.read_reports().ending
+        self._silence.advance(seconds, pulses, has_failed=bool(ending and ending["outcome"] == "failed"))
         if self._hang is None and self._silence.hang_seconds and not self._kills:
             self._recall_silences()
         if self._hang is None and (silent := self._silence.hang_seconds):
             self._report(silent)
         elif self._hang and before and not self._silence.hang_seconds and not self._kills:
             hang, self._hang = self._hang, None
-            if any(pulse.ranks for pulse in pulses):
+            if is_inside:
                 self._store(dataclasses.replace(hang, seconds=round(before, 1), recovered=True))
 
     def _recall_silences(self) -> None:
