@@ -59,7 +59,6 @@ TRAIN = """
             ctx.checkpoint.save(state, step).wait()
             for rank, fault in faults[ctx.info.attempt - 1 :][:1]:
                 if (rank, step) == (ctx.distributed.rank, done + 2):
-                    time.sleep(0.5)
                     exec(fault)
             ctx.preempt.should_preempt()
 """
@@ -226,14 +225,13 @@ def test_the_launchers_pass_the_flag_on(tmp_path):
 
 
 MISMATCH = """
+    import re
     from determined_lite import core
 
     with core.init() as ctx:
         if ctx.info.attempt == 1:
             ctx.checkpoint.save({"old": [0]}, 1).wait()
-            ctx.preempt.should_preempt()
-            ctx.preempt.should_preempt()
-            __import__("time").sleep(600)
+            re.match("(a+)+b", "a" * 99)  # It holds the GIL, right after the first sign of progress.
         ctx.checkpoint.resume({"new": [0]})
 """
 
@@ -254,6 +252,7 @@ def test_an_error_that_no_restart_can_cure_counts_on_any_machine(tmp_path):
     assert states(open_run("one", tmp_path / "storage")) == ["failed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", [("--run=one", "--", PYTHON, "train.py"), ("sweep.yaml",)])
 def test_a_hang_is_restarted_but_an_error_that_no_restart_can_cure_is_not(tmp_path, what):
     write_script(tmp_path / "train.py", MISMATCH)

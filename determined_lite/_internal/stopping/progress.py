@@ -51,10 +51,16 @@ class _Process:
     saving = 0
     silent_until = 0.0
     publisher: "Publisher | None" = None
+    start_up_file: pathlib.Path | None = None
 
 
 def note_progress() -> None:
     _Process.calls += 1
+    if path := _Process.start_up_file:
+        # This is not left to the thread, which may never get the GIL again.
+        _Process.start_up_file = None
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 @contextlib.contextmanager
@@ -118,9 +124,12 @@ class Publisher:
         """Does nothing inside another context, or on a machine that lacks the supervisor's folder."""
         if _Process.publisher and _Process.publisher._path == self._path:
             return
+        start_up_file = self._path.with_suffix(".starting")
         try:
             dump = self._cleanup.enter_context(self._path.with_suffix(".dump").open("ab"))
             fcntl.lockf(dump, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It shows that this process is alive.
+            start_up_file.touch()
+            self._publish()
         except OSError:
             return
         if threading.current_thread() is threading.main_thread():
@@ -129,7 +138,7 @@ class Publisher:
         # This handler is written in C, so it needs no GIL. Forked workers inherit it.
         faulthandler.register(STACKS_SIGNAL, dump, chain=True)
         self._cleanup.callback(faulthandler.unregister, STACKS_SIGNAL)
-        _Process.publisher = self
+        _Process.publisher, _Process.start_up_file = self, start_up_file
         self._ticks.wake()
         self._ticks.start()
 
@@ -137,7 +146,7 @@ class Publisher:
         self._ticks.stop()
         self._cleanup.close()
         if _Process.publisher is self:
-            _Process.publisher = None
+            _Process.publisher = _Process.start_up_file = None
 
     def _remove_probe(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -151,9 +160,7 @@ class Publisher:
         elif time.monotonic() - self._last_call > self._span:
             self._look_at_stacks()
         with contextlib.suppress(OSError):  # The supervisor notices a folder that it cannot write to.
-            if self._counts != self._published:
-                write_json(self._path.with_suffix(".counts"), {"rank": self._rank, "counts": self._counts})
-                self._published = self._counts
+            self._publish()
             if (request := read_json(self._folder / STACKS_REQUEST)) not in (None, self._answered):
                 self._answered = request
                 write_json(self._path.with_suffix(".answer"), {"request": request, **self._describe()})
@@ -161,6 +168,11 @@ class Publisher:
                 (self._folder / ALERT).unlink()  # This fails if the supervisor has taken it back.
                 self._deliver(HangAlert(*alert))
                 (self._folder / ALERT_DELIVERED).touch()
+
+    def _publish(self) -> None:
+        if self._counts != self._published:
+            write_json(self._path.with_suffix(".counts"), {"rank": self._rank, "counts": self._counts})
+            self._published = self._counts
 
     def _look_at_stacks(self) -> None:
         stacks = {ident: activity.stack_of(frame) for ident, frame in _frames_of_other_threads().items()}

@@ -61,9 +61,11 @@ class RankProbe:
             progress.write_json(self._folder / "writable", True)
         except OSError:
             return Pulse([], Counts())
-        published = self._published().values()
-        counts = map(sum, zip(*(each["counts"] for each in published), strict=True))
-        return Pulse(sorted(each["rank"] for each in published), Counts(*counts))
+        published = self._published()
+        counts = Counts(*map(sum, zip(*(each["counts"] for each in published.values()), strict=True)))
+        first_calls = sum(not (self._folder / f"{pid}.starting").exists() for pid in published)
+        ranks = sorted(each["rank"] for each in published.values())
+        return Pulse(ranks, counts._replace(calls=counts.calls + first_calls))
 
     def states(self) -> list[RankState]:
         """Ask each rank for its stacks, and take them by a signal from those that cannot answer."""
