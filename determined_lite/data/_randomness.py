@@ -32,7 +32,7 @@ class Generators:
         numpy.random.seed(seed_words(seed))
         torch.default_generator.manual_seed(seed >> 64)  # torch.manual_seed would reseed the GPUs too
         for path, generator in self.owned.items():
-            _seed(generator, derive_seed(seed, path))
+            seed_generator(generator, derive_seed(seed, path))
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
@@ -45,7 +45,7 @@ class Generators:
                 restore()
 
 
-def _seed(generator: Any, seed: int) -> None:
+def seed_generator(generator: Any, seed: int) -> None:
     if isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, numpy.random.RandomState):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from determined_lite._internal.state import generators
+from determined_lite.integrations._stock_loaders import PersistentWorkers, held_by, without_arrays
 from determined_lite.integrations._wrapping import wrapped
 
 logger = logging.getLogger(__name__)
@@ -26,10 +27,16 @@ class Position:
         self._before_iter: dict[str, Any] | None = None
         self._before_first_batch: dict[str, Any] | None = None
         self._unfinished_epoch: dict[str, Any] | None = None
+        self._before_loaders: dict[str, Any] | None = None
+        self._repeats_loaders = False
+        self._workers = PersistentWorkers()
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         with (
+            contextlib.closing(self._workers),
+            wrapped(self._fit_loop, "setup_data", self._make_loaders),
+            wrapped(self._epoch_loop.val_loop, "reset", self._begin_validation),
             wrapped(self._fit_loop, "_load_combined_loader_states", self._note_new_loaders),
             wrapped(self._epoch_loop, "reset", self._reset_counters),
             wrapped(self._epoch_loop, "on_run_start", self._begin_epoch),
@@ -43,12 +50,20 @@ class Position:
             "mid_epoch": mid_epoch,
             "loaders_made_in_epoch": self._fit_loop._last_train_dl_reload_epoch,
             "generators": self._capture(),
+            "before_loaders": self._before_loaders,
+            "workers": self._workers.starts,
             "before_iter": self._before_iter,
             "before_first_batch": self._before_first_batch,
             "loaders": self._fit_loop._combined_loader._state_dicts() if stateful else None,
             # Lightning reads one batch ahead of a loader that has no length.
             "read_ahead": list(getattr(self._fit_loop._data_fetcher, "batches", ())),
         }
+
+    def before_loading(self, state: dict[str, Any]) -> None:
+        """Call it before Lightning makes its loaders."""
+        if state["world_size"] == self._trainer.world_size:
+            self._workers.starts = state.get("workers", {})
+            self._before_loaders, self._repeats_loaders = state.get("before_loaders"), True
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it once Lightning has restored its loops, before the first epoch."""
@@ -74,6 +89,26 @@ class Position:
                 iter(loader)  # Recreate the finished epoch's iterator, which the next epoch replaces.
         self._restore(state["generators"])
 
+    def _make_loaders(self, original: Callable[[], None]) -> None:
+        """`train_dataloader()` may draw random numbers, as it does when it picks a subset."""
+        if self._repeats_loaders and self._before_loaders is not None:
+            generators.restore(self._before_loaders)
+        before, loaders, self._repeats_loaders = generators.capture(), self._fit_loop._combined_loader, False
+        original()
+        if self._fit_loop._combined_loader is not loaders:
+            self._before_loaders = before
+
+    def _begin_validation(self, original: Callable[[], None]) -> None:
+        for index, loader in enumerate(self._epoch_loop.val_loop._combined_loader.flattened):
+            self._workers.prepare(f"validation {index}", loader, self._trainer.global_step)
+        original()
+
+    def _prepare_workers(self, *, from_start: bool = False) -> None:
+        for index, loader in enumerate(self._loaders()):
+            self._workers.prepare(f"training {index}", loader, self._trainer.current_epoch)
+            if from_start:
+                self._workers.begin_again(f"training {index}", loader)
+
     def _note_new_loaders(self, original: Callable[[], None]) -> None:
         """Lightning calls this between making its loaders and its first `iter()` of them."""
         if any(map(_is_stateful, self._loaders())) and not self._loaders_are_stateful():
@@ -82,6 +117,7 @@ class Position:
                 "them in step. Make all of them ResumableLoader, or all of them DataLoader."
             )
         original()
+        self._prepare_workers()
         self._before_iter = self._capture()
 
     def _reset_counters(self, original: Callable[[], None]) -> None:
@@ -90,6 +126,7 @@ class Position:
 
     def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         state, self._unfinished_epoch = self._unfinished_epoch, None
+        self._prepare_workers(from_start=state is not None and not self._trainer.current_epoch)
         before, iterator = self._capture(), fetcher.combined_loader._iterator
         if state is None:
             original(fetcher)
@@ -137,13 +174,19 @@ class Position:
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _capture(self) -> dict[str, Any]:
-        return {"global": generators.capture(), "own": [each.get_state() for each in self._own_generators()]}
+        return {
+            "global": generators.capture(),
+            "own": [each.get_state() for each in self._own_generators()],
+            "held": [without_arrays(held_by(loader).state_dict()) for loader in self._loaders()],
+        }
 
     def _restore(self, states: dict[str, Any] | None) -> None:
         if states is not None:
             generators.restore(states["global"])
             for generator, state in zip(self._own_generators(), states["own"], strict=False):
                 generator.set_state(state)
+            for loader, held in zip(self._loaders(), states.get("held", ()), strict=False):
+                held_by(loader).load_state_dict(held)
 
 
 def _is_stateful(loader: object) -> bool:

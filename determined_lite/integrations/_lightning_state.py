@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from determined_lite._internal.state.training.modes import Modes
 from determined_lite.integrations import _lightning_stock as stock
 from determined_lite.integrations._lightning_metrics import Metrics
 from determined_lite.integrations._lightning_position import Position
+from determined_lite.integrations._model_state import ModelState
 from determined_lite.integrations._optimizers import Optimizers
 from determined_lite.integrations._trainer_run import TrainerRun
 from determined_lite.integrations._wrapping import wrapped
@@ -32,14 +32,13 @@ class RankState:
 
     def state_dict(self, *, mid_epoch: bool) -> dict[str, Any]:
         trainer = self._trainer
-        self._modes.note_step()  # Lightning has put the modes back after any validation.
         timers = [each for each in trainer.callbacks if stock.is_stock(each, "Timer") and each._duration]
         return {
             **self._position.state_dict(mid_epoch=mid_epoch),
             "optimizers": self._optimizers.state_dict(),
             "metrics": self.metrics.state_dict(),
             "callbacks": {key: mend.state_dict() for key, mend in self._mends.items()},
-            "modes": self._modes.describe(self._optimizers.parameters),
+            **self._model.state_dict(),
             # A Timer looks at the time again when fit() starts.
             "should_stop": trainer.should_stop and not any(each.time_remaining() <= 0 for each in timers),
         }
@@ -47,6 +46,7 @@ class RankState:
     def before_loading(self, checkpoint: dict[str, Any], saved: dict[str, Any]) -> None:
         """Call it when Lightning has read `checkpoint`, and has restored nothing yet."""
         self._saved = saved
+        self._position.before_loading(saved)
         states = checkpoint.get("callbacks", {})
         stoppers = [
             key for key, own in states.items() if isinstance(own, dict) and own.get("stopping_reason")
@@ -65,7 +65,9 @@ class RankState:
         self._scheduler_count = len(schedulers)
         model = trainer.lightning_module
         self._optimizers = Optimizers(self._run.context, model, trainer.optimizers, schedulers)
-        self._modes = Modes(model, self._optimizers.parameters, is_untrained=True)
+        self._model = ModelState(model, self._optimizers.parameters)
+        if not model.automatic_optimization:
+            self._model.follow_gradients(trainer.optimizers, self._stack)
 
     def _load_optimizers(self, original: Callable[[], None]) -> None:
         if self._saved is None:
@@ -83,8 +85,7 @@ class RankState:
         saved, self._saved = self._saved, None
         if saved is None:
             return
-        if "modes" in saved:
-            self._modes.restore(self._optimizers.parameters, saved["modes"])
+        self._model.load_state_dict(saved)
         for key, mend in self._mends.items():
             mend.before_training(saved.get("callbacks", {}).get(key), mid_epoch=saved["mid_epoch"])
         if "metrics" in saved and saved["world_size"] == self._trainer.world_size:

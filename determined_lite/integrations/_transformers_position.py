@@ -17,6 +17,7 @@ import torch
 from accelerate import skip_first_batches  # type: ignore[import-untyped]
 from transformers.trainer_utils import has_length
 
+from determined_lite.integrations._stock_loaders import HeldGenerators, PersistentWorkers, without_arrays
 from determined_lite.integrations._wrapping import wrapped
 
 logger = logging.getLogger(__name__)
@@ -35,11 +36,14 @@ class Position:
         self._resumed_loader: Any = None
         self._resumed_batches: Iterator[Any] | None = None
         self.stays_stopped = False
+        self._workers, self._held = PersistentWorkers(), HeldGenerators()
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         trainer = self._trainer
         with (
+            contextlib.closing(self._workers),
+            wrapped(trainer, "get_eval_dataloader", self._begin_evaluation),
             wrapped(trainer, "_init_training_state", self._begin_training),
             wrapped(trainer, "_load_rng_state", self._skip_trainers_generators),
             wrapped(trainer.callback_handler, "on_epoch_begin", self._begin_epoch),
@@ -63,9 +67,10 @@ class Position:
             "batches": 0 if is_between_epochs else self._batches,
             "last_fetch": self._last_fetch,
             "has_ended": self.epoch_has_ended,
-            "before_epoch": _plain(self._before_epoch),
-            "before_last_fetch": _plain(self._before_last_fetch),
-            "now": _plain(self._capture()),
+            "before_epoch": without_arrays(self._before_epoch),
+            "before_last_fetch": without_arrays(self._before_last_fetch),
+            "now": without_arrays(self._capture()),
+            "workers": self._workers.starts,
             "unlogged_loss": trainer._tr_loss.item(),
             "last_logged_step": trainer._globalstep_last_logged,
         }
@@ -95,6 +100,7 @@ class Position:
         start, saved, trainer = original(*arguments, **named), self._saved, self._trainer
         # The Trainer has just replaced the script's intervals with the checkpoint's.
         trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
+        self._held = HeldGenerators(trainer.train_dataset, trainer.data_collator)
         if saved is None:
             return start
         if changed := [name for name, value in self._layout().items() if saved["layout"][name] != value]:
@@ -102,6 +108,7 @@ class Position:
                 logger.warning("The %s has changed, so the data does not continue exactly.", changed[0])
             self._saved = None
             return start
+        self._workers.starts = saved.get("workers", {})
         return saved["epoch"], 0 if trainer.args.ignore_data_skip else saved["batches"]
 
     def _skip_trainers_generators(self, original: Callable[[Any], None], checkpoint: Any) -> None:
@@ -116,17 +123,19 @@ class Position:
             self._restore(self._saved["now"])
 
     def _begin_epoch(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        saved, loader = self._saved, self._trainer.callback_handler.train_dataloader
-        if saved is not None and self._restore_generators is not None:
-            if saved["epoch"] and getattr(loader, "persistent_workers", False):
-                iter(getattr(loader, "base_dataloader", loader))  # Only their first epoch draws a seed.
-            if not saved["batches"] or self._trainer.args.ignore_data_skip:
-                self._continue_generators()
+        if self._saved is not None and (not self._saved["batches"] or self._trainer.args.ignore_data_skip):
+            self._continue_generators()
         return original(*arguments, **named)
+
+    def _begin_evaluation(self, original: Callable[[Any], Any], eval_dataset: Any = None) -> Any:
+        loader, name = original(eval_dataset), eval_dataset if isinstance(eval_dataset, str) else ""
+        self._workers.prepare(f"validation {name}", loader, self._trainer.state.global_step)
+        return loader
 
     def _run_epoch(self, original: Callable[..., None], **named: Any) -> None:
         trainer, saved, loader = self._trainer, self._saved, named["train_dataloader"]
         self._epoch, self.epoch_has_ended = named["epoch"], False
+        self._workers.prepare("training", loader, self._epoch)
         self._batches_in_epoch = named["steps_in_epoch"] if has_length(loader) else None
         self._batches = named["steps_trained_in_current_epoch"] * (self._epoch == named["epochs_trained"])
         self._before_epoch, self._before_last_fetch = self._capture(), None
@@ -163,6 +172,9 @@ class Position:
             loader, earlier = skip_first_batches(loader, earlier - 1), 1
         elif self._trainer.is_world_process_zero():
             logger.info("Reading past the %d batches of this epoch that were trained on.", self._batches)
+        self._workers.prepare("training", loader, self._epoch)
+        if not self._epoch:
+            self._workers.begin_again("training", loader)
         self._restore(self._before_epoch)
         batches: Iterator[Any] = iter(loader)
         _discard(batches, earlier)
@@ -191,7 +203,7 @@ class Position:
         return original(*arguments, **named)
 
     def _capture(self) -> dict[str, Any]:
-        return _capture(self._trainer.data_collator)
+        return _capture(self._trainer.data_collator, self._held)
 
     def _restore(self, states: dict[str, Any] | None) -> None:
         if states is None:
@@ -199,6 +211,7 @@ class Position:
         random.setstate(states["python"])
         numpy.random.set_state(states["numpy"])
         torch.set_rng_state(states["torch"])
+        self._held.load_state_dict(states.get("held", {}))
         if states["collator"] is not None:
             self._trainer.data_collator.generator = torch.Generator().set_state(states["collator"])
 
@@ -214,17 +227,19 @@ class _DrawsRandomNumbers(torch.utils.data.Dataset[bool]):
 
     def __getitem__(self, index: int) -> bool:
         collator = getattr(self._collate, "data_collator", self._collate)
-        before = _capture(collator)
+        held = HeldGenerators(self._dataset, collator)
+        before = _capture(collator, held)
         self._collate([self._dataset[index] for index in range(min(len(self._dataset), 8))])
-        after = _capture(collator)
+        after = _capture(collator, held)
         return (
             after["collator"] is not None
+            or bool(after["held"])
             or not torch.equal(before.pop("torch"), after.pop("torch"))
-            or _plain(before) != _plain(after)
+            or without_arrays(before) != without_arrays(after)
         )
 
 
-def _capture(collator: Any) -> dict[str, Any]:
+def _capture(collator: Any, held: HeldGenerators) -> dict[str, Any]:
     """The generators that loading may use. This runs at every step, so it converts nothing."""
     own = getattr(collator, "generator", None)
     return {
@@ -232,14 +247,8 @@ def _capture(collator: Any) -> dict[str, Any]:
         "numpy": numpy.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
         "collator": own.get_state() if isinstance(own, torch.Generator) else None,
+        "held": held.state_dict(),
     }
-
-
-def _plain(value: Any) -> Any:
-    """Replace NumPy's arrays, which `torch.load` refuses."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, numpy.ndarray) else value
 
 
 def _discard(batches: Iterator[Any], count: int) -> None:

@@ -16,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 
 from determined_lite import errors
+from determined_lite.integrations._model_state import ModelState
 from determined_lite.integrations._optimizers import Optimizers
 from determined_lite.integrations._trainer_run import TrainerRun
 from determined_lite.integrations._transformers_position import Position
@@ -39,6 +40,7 @@ class Training:
         self._is_resumed = self._has_asked = self._wrote_end = False
         self._saved: tuple[int, bool] | None = None  # the step, and whether training was over
         self._saved_optimizers: dict[str, Any] = {}
+        self._saved_model: dict[str, Any] = {}
         self._best_step: int | None = None
         self._evaluation: dict[str, Any] | None = None
 
@@ -90,9 +92,9 @@ class Training:
             self._download_best(int(best.rpartition("-")[2]))
         if (file := folder / _POSITION.format(rank=0)).exists():
             own = folder / _POSITION.format(rank=rank)
-            saved = torch.load(own if own.exists() else file, weights_only=True)
+            saved = torch.load(own if own.exists() else file, "cpu", weights_only=True)
             self._position.load_state_dict(saved, str(folder))
-            self._saved_optimizers = saved["optimizers"]
+            self._saved_optimizers, self._saved_model = saved["optimizers"], saved.get("model", {})
         self._position.stays_stopped = self._stays_stopped(state)
         self._saved = state["global_step"], _was_over(state)
         return str(folder)
@@ -147,6 +149,7 @@ class Training:
         self._optimizers = Optimizers(
             self._context, trainer.model, [trainer.optimizer], [trainer.lr_scheduler]
         )
+        self._model = ModelState(trainer.model, self._optimizers.parameters)
         return result
 
     def _load_optimizers(self, original: Callable[[Any], None], checkpoint: Any) -> None:
@@ -160,6 +163,7 @@ class Training:
 
     def begin(self) -> None:
         self._position.restore_loss()
+        self._model.load_state_dict(self._saved_model)
         if self._is_resumed:
             best = None if self._best_step is None else str(self._folder(self._best_step))
             self._trainer.state.best_model_checkpoint = best
@@ -225,7 +229,8 @@ class Training:
             original(*arguments, **named)
         finally:
             args.save_total_limit = limit
-        own = {**self._position.state_dict(), "optimizers": self._optimizers.state_dict()}
+        own = self._position.state_dict()
+        own |= {"optimizers": self._optimizers.state_dict(), "model": self._model.state_dict()}
         torch.save(own, folder / _POSITION.format(rank=ranks.rank))
         self._wrote_end = self._trainer.control.should_training_stop
 

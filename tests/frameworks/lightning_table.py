@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import os
+import random
 import signal
 import sys
 import warnings
 
 import lightning
+import numpy
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks as stock
@@ -18,6 +20,31 @@ from determined_lite.integrations.lightning import DetCallback
 
 ROWS = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 SCORES = [3.0, 2.0, 2.5, 2.6, 1.9, 1.8]
+TRAINERS = []  # Collecting a loader that has persistent workers takes seconds.
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, draws_globally):
+        self.own, self.draws_globally = numpy.random.default_rng(0), draws_globally
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        noise = torch.rand(4) + random.random() + numpy.random.rand() if self.draws_globally else 0
+        return ROWS[index] + self.own.random() + noise
+
+
+class Centring(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4), persistent=False)
+        self.calls = 0
+
+    def forward(self, rows):
+        self.calls += self.training
+        self.centre += self.training * (rows.detach().mean(0) - self.centre) / max(self.calls, 1)
+        return rows - self.centre
 
 
 class Model(lightning.LightningModule):
@@ -26,7 +53,7 @@ class Model(lightning.LightningModule):
     def __init__(self, case):
         super().__init__()
         self.case = case
-        norm = torch.nn.BatchNorm1d(4) if case.get("norm") else torch.nn.Identity()
+        norm = torch.nn.BatchNorm1d(4) if case.get("norm") else case.get("layer", torch.nn.Identity)()
         self.backbone = torch.nn.Sequential(torch.nn.Linear(4, 4), norm, torch.nn.Dropout(0.2))
         self.head = torch.nn.Linear(4, 4)
         self.error = torchmetrics.MeanAbsoluteError()
@@ -43,16 +70,35 @@ class Model(lightning.LightningModule):
         self.log("score", SCORES[self.current_epoch])
 
     def train_dataloader(self):
+        if "loader" in self.case:
+            return self.case["loader"]()
         return DataLoader(ROWS, self.batch_size, shuffle=True, drop_last=True)
 
     def val_dataloader(self):
-        return DataLoader(ROWS, 12)
+        return self.case["loader"]() if self.case.get("validates_alike") else DataLoader(ROWS, 12)
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam([each for each in self.parameters() if each.requires_grad], self.lr)
         if "scheduler" not in self.case:
             return optimizer
         return [optimizer], [{**self.case.get("config", {}), "scheduler": self.case["scheduler"](optimizer)}]
+
+
+class Adversarial(Model):
+    """The head steps after every second batch, and the backbone after each."""
+
+    def __init__(self, case):
+        super().__init__(case)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        for optimizer in self.optimizers()[: 1 + index % 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), self.lr) for part in (self.backbone, self.head)]
 
 
 class Watch(lightning.Callback):
@@ -97,7 +143,24 @@ def swa():
     return stock.StochasticWeightAveraging(0.02, swa_epoch_start=2, annealing_epochs=2)
 
 
+def persistent(rows):
+    return DataLoader(rows, 4, shuffle=True, num_workers=1, persistent_workers=True)
+
+
 CASES = {
+    "persistent workers": {"loader": lambda: persistent(ROWS[:8]), "validates_alike": True},
+    "persistent workers that draw random numbers": {
+        "loader": lambda: persistent(Noisy(draws_globally=True)),
+        "validates_alike": True,
+        "is_seeded_anew": True,
+    },
+    "a dataset's own generator": {"loader": lambda: DataLoader(Noisy(draws_globally=False), 4)},
+    "a loader that is drawn anew for each epoch": {
+        "loader": lambda: DataLoader(ROWS[torch.randperm(12)[:8]], 4),
+        "trainer": {"reload_dataloaders_every_n_epochs": 1},
+    },
+    "a buffer that is not persistent": {"layer": Centring},
+    "an optimizer that accumulates while another steps": {"model": Adversarial},
     "BackboneFinetuning": {"callback": lambda: FreezeNorms(1), "norm": True},
     "BatchSizeFinder": {"callback": lambda: stock.BatchSizeFinder(steps_per_trial=1, max_trials=1)},
     "EarlyStopping": {
@@ -144,10 +207,11 @@ CASES = {
 
 def fit(case, seed, *more):
     torch.manual_seed(seed)
-    model, own = Model(case), [case["callback"]()] if "callback" in case else []
+    model, own = case.get("model", Model)(case), [case["callback"]()] if "callback" in case else []
     quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
     options = {"max_epochs": 3, **dict.fromkeys(quiet, False), **case.get("trainer", {})}
     trainer = lightning.Trainer(callbacks=[*own, *more], accelerator="cpu", **options)
+    TRAINERS.append(trainer)
     trainer.fit(model)
     result = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
     result.update(step=trainer.global_step, lr=model.lr, batch_size=model.batch_size)
@@ -161,14 +225,14 @@ def fit(case, seed, *more):
 
 def main(case):
     expected, seen = {}, {}
-    plain = fit(case, 0, Watch(expected))
+    plain = fit(case, 0, Watch(expected), *([DetCallback(run="whole")] if case.get("is_seeded_anew") else []))
     # Later starts have other seeds, so that nothing is right by chance.
     for start in range(plain["step"] + 1):
         callback = DetCallback(run="job", save_epochs=None)
         with contextlib.suppress(SystemExit):
             result = fit(case, start, Watch(seen, callback), callback)
             break
-    assert start >= plain["step"] - 1, start
+    assert start >= (8 if "model" in case else plain["step"] - 1), start
     assert seen == expected, (seen, expected)
     assert result == plain, (result, plain)
     again = fit(case, 99, DetCallback(run="job"))

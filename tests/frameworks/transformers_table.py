@@ -27,6 +27,27 @@ class Model(torch.nn.Sequential):
         return {"loss": (super().forward(labels) - labels).square().mean()}
 
 
+class Centring(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4), persistent=False)
+
+    def forward(self, rows):
+        self.centre = self.centre.lerp(rows.detach().mean(0), 0.5)
+        return rows - self.centre
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self):
+        self.own = random.Random(0)
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return {"labels": ROWS[index]["labels"] + self.own.random()}
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(ROWS)
@@ -64,6 +85,12 @@ class StopInStep5(transformers.TrainerCallback):
         control.should_training_stop |= state.global_step == 5
 
 
+class FreezeInStep2(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 2:
+            model[0].bias.requires_grad_(False)
+
+
 def noisy(rows):
     labels = torch.stack([row["labels"] for row in rows])
     return {"labels": labels + torch.rand(labels.shape) + random.random()}
@@ -84,6 +111,8 @@ SCHEDULE_SETTINGS = {
     "reduce_lr_on_plateau": {"patience": 0},
     "greedy": GREEDY,
 }
+
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "max_steps": 7}
 
 CASES = {
     "EarlyStoppingCallback": {
@@ -108,10 +137,19 @@ CASES = {
         "collator": noisy,
         "arguments": {"dataloader_num_workers": 1, "per_device_train_batch_size": 3, "max_steps": 5},
     },
-    "persistent workers": {
-        "arguments": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "max_steps": 7}
+    "persistent workers": {"arguments": {**PERSISTENT, "eval_strategy": "epoch"}},
+    "persistent workers that draw random numbers": {
+        "collator": noisy,
+        "arguments": {**PERSISTENT, "eval_strategy": "epoch"},
+        "is_seeded_anew": True,
     },
-    "a dataset with no length": {"dataset": Stream(), "collator": noisy, "arguments": {"max_steps": 8}},
+    "a dataset's own generator": {"dataset": Noisy, "arguments": {"max_steps": 5}},
+    "a changing buffer and a frozen weight": {
+        "layer": Centring,
+        "callback": FreezeInStep2,
+        "arguments": {"max_steps": 5},
+    },
+    "a dataset with no length": {"dataset": Stream, "collator": noisy, "arguments": {"max_steps": 8}},
     "every scheduler": [
         {
             "arguments": {
@@ -132,7 +170,7 @@ CASES = {
 def train(case, seed, *more):
     shutil.rmtree("scratch", ignore_errors=True)  # as on another machine
     torch.manual_seed(seed)
-    model = Model(torch.nn.Linear(4, 4), torch.nn.Dropout(0.2))
+    model = Model(torch.nn.Linear(4, 4), torch.nn.Dropout(0.2), case.get("layer", torch.nn.Identity)())
     arguments = {
         "learning_rate": 0.05,
         "per_device_train_batch_size": 4,
@@ -144,7 +182,7 @@ def train(case, seed, *more):
         model,
         transformers.TrainingArguments("scratch", use_cpu=True, disable_tqdm=True, report_to=[], **arguments),
         data_collator=case.get("collator"),
-        train_dataset=case.get("dataset", ROWS),
+        train_dataset=case["dataset"]() if "dataset" in case else ROWS,
         eval_dataset=ROWS[:4],
         callbacks=[*more, *([case["callback"]()] if "callback" in case else [])],
     )
@@ -159,7 +197,7 @@ def train(case, seed, *more):
 
 
 def check(case, name):
-    plain = train(case, 0)
+    plain = train(case, 0, *([DetCallback(run="whole")] if case.get("is_seeded_anew") else []))
     options = {"run": name, "keep": core.Keep(latest=1)}
     # Later starts have other seeds, so that nothing is right by chance.
     for start in range(2 * plain[0]):

@@ -8,6 +8,7 @@ from determined_lite._internal.state import generators, kinds, tree
 from determined_lite._internal.state.handlers.restore import Restore
 from determined_lite._internal.state.handlers.stateful import current_value
 from determined_lite._internal.state.training import (
+    buffers,
     ddp,
     first_format,
     gradients,
@@ -46,6 +47,7 @@ class Loop:
             if run_hparams and name not in self._copies and _may_copy_hparams(target):
                 self._copies[name] = hparams.find_copies(current_value(target), run_hparams)
             if kinds.is_module(target):
+                buffers.note_built(target)
                 self._undo += [hook.remove for hook in generators.follow_rnn_dropout(target)]
         self._members = {name: _members(name, targets) for name in targets}
         members = {name: each for found in self._members.values() for name, each in found.items()}
@@ -150,7 +152,7 @@ class Loop:
         self._undo += [optimizer.register_step_post_hook(hook).remove, marker.close]
 
     def _after_step(self, marker: gradients.Marker, optimizer: Any, *_: Any) -> None:
-        marker(optimizer)
+        marker.after_step(optimizer)
         for modes in self._modes.values():
             modes.note_step()
 

@@ -9,7 +9,7 @@ from determined_lite._internal.state import arrays, kinds, tree
 from determined_lite._internal.state.handlers.restore import Aliases, Restore, listed, load_into
 from determined_lite._internal.state.handlers.stateful import StatefulRestore
 from determined_lite._internal.state.saved import SavedEntry, TensorLoad
-from determined_lite._internal.state.training import fsdp, metrics, wrappers
+from determined_lite._internal.state.training import buffers, fsdp, metrics, wrappers
 
 
 def value(module: Any) -> Any:
@@ -23,7 +23,11 @@ def describe(module: Any) -> dict[str, Any]:
 
 
 def extra(module: Any) -> dict[str, Any]:
-    found = {"metrics": metrics.running_values(module), "gradients": fsdp.unreduced_gradients(module)}
+    found = {
+        "metrics": metrics.running_values(module),
+        "gradients": fsdp.unreduced_gradients(module),
+        "buffers": buffers.changed(module),
+    }
     return {name: values for name, values in found.items() if values}
 
 
@@ -69,6 +73,7 @@ class ModuleRestore(Restore):
         if self._exact and self.saved.extra.preview:
             extra = load_into(self.saved.extra, self._other_loads)
             metrics.restore(self.target, extra.get("metrics", {}))
+            buffers.restore(self.target, extra.get("buffers", {}))
             fsdp.restore(self.target, extra.get("gradients", {}))
 
     def _run(self, load: TensorLoad) -> Any:

@@ -18,14 +18,14 @@ class _Mark(NamedTuple):
 
 
 class Marker:
-    """Marks the gradients of one optimizer as used. Call it after each step."""
+    """Marks the gradients of one optimizer as used. Its `after_step` is the optimizer's hook."""
 
     def __init__(self) -> None:
         self._last: Any = None  # the parameter whose gradient has the mark
         self._probe: Any = None
         self.outlast_steps = False  # The script adds to gradients that a step has used.
 
-    def __call__(self, optimizer: Any) -> None:
+    def after_step(self, optimizer: Any, *_: Any) -> None:
         if self.outlast_steps:
             return
         is_first = self._last is None

@@ -23,6 +23,7 @@ class Modes:
         self._built = _read(self._modules, parameters) if is_untrained else None
         if self._built and self._modules:
             self._built = first_seen.remember(target, self._built)
+            self.note_step()  # The script may save before a step, or keep its optimizer out of the state.
 
     def note_step(self) -> None:
         self._at_last_step = [module.training for module in self._modules.values()]
