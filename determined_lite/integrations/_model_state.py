@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from determined_lite._internal.state.training import buffers, gradients
+from determined_lite._internal.state.training import buffers, comm_hooks, gradients
 from determined_lite._internal.state.training.modes import Modes
 
 
@@ -36,6 +36,7 @@ class ModelState:
         return {
             "modes": self._modes.describe(self._parameters),
             "buffers": buffers.changed(self._model),
+            "comm_hooks": comm_hooks.running_values(self._model),
             "gradients": pending,
         }
 
@@ -43,6 +44,7 @@ class ModelState:
         if "modes" in state:
             self._modes.restore(self._parameters, state["modes"])
         buffers.restore(self._model, state.get("buffers", {}))
+        comm_hooks.restore(self._model, state.get("comm_hooks", {}))
         for name, gradient in state.get("gradients", {}).items():
             if (parameter := self._parameters.get(name)) is not None:
                 parameter.grad = gradient.to(parameter.device)

@@ -128,5 +128,4 @@ def _begin_worker(own_init: Callable[[int], None] | None, number: Any, worker_id
 
 def _digest(generator: Any) -> int:
     adapter: Any = generators.adapt(generator)
-    state = adapter.state_dict()
-    return derive_seed(state.tolist() if isinstance(state, torch.Tensor) else without_arrays(state))
+    return derive_seed(generators.plain(adapter.state_dict()))

@@ -44,6 +44,17 @@ HEALTHY = {
         "loss": loss(n) * (1 + noise * 3e-4),
         "hits": 9 + (noise > 0),
     },
+    "drift in metrics that are logged by step and epoch": lambda n, again, noise: {
+        "loss_step": loss(n) * (1 + noise * 3e-4),
+        "acc_step": 0.5 + (noise > 0) / 64,
+        "epoch_correct": 90 + (noise > 0),
+        "momentum_norm": 1 + noise * 1e-3,
+    },
+    "timings of a step": lambda n, again, noise: {
+        "loss": loss(n),
+        "timing/total": 2 + noise,
+        "step/fwd": noise,
+    },
     "a bfloat16 loss": lambda n, again, noise: {"loss": bfloat16(loss(n) * (1 + noise * 3e-4))},
     "a mean since the last report": lambda n, again, noise: {"loss": loss(n) + (again and n == 11)},
     "text and NaN": lambda n, again, noise: {"loss": math.nan, "file": f"sample-{noise}.png"},
@@ -53,6 +64,7 @@ FORGOTTEN = {
     "momentum": (12, "loss", lambda n, again: {"loss": loss(n) * (1 + again * 1e-4 * (n - 11))}),
     "scheduler": (21, "lr", lambda n, again: {"loss": loss(n), "lr": 0.1 if again or n <= 20 else 0.01}),
     "counter": (11, "tokens", lambda n, again: {"loss": loss(n), "tokens": 64 * (n - 10 * again)}),
+    "epoch": (11, "epoch", lambda n, again: {"loss": loss(n), "epoch": (n - 10 * again) / 8}),
     "average": (11, "smooth", lambda n, again: {"loss": loss(n), "smooth": 2 - again * 0.9 ** (n - 10)}),
 }
 

@@ -108,6 +108,25 @@ def an_injected_hparam_takes_its_new_value():
     assert injected.count == 2 and injected.hyperparams["learning_rate"] == jnp.float32(1 / 7)
 
 
+def an_injected_setting_that_is_no_hparam_takes_its_new_value():
+    def start(rate, decay, step):
+        optimizer = optax.chain(
+            optax.clip(1), optax.inject_hyperparams(optax.adamw)(rate, weight_decay=decay)
+        )
+        state = {"train": {"opt_state": optimizer.init(jnp.ones(2))}}
+        with core.init(run="a", checkpoint_storage="settings") as ctx:
+            ctx.checkpoint.resume(state)
+            settings = state["train"]["opt_state"][1].hyperparams
+            found = float(settings["learning_rate"]), float(settings["weight_decay"])
+            settings["learning_rate"] /= 2
+            ctx.checkpoint.save(state, step)
+        return found
+
+    assert start(1.0, 0.5, 1) == (1.0, 0.5)
+    assert start(1.0, 0.25, 2) == (0.5, 0.25)
+    assert start(4.0, 0.25, 3) == (1.0, 0.25)
+
+
 def static_functions_come_from_the_script():
     @dataclasses.dataclass(frozen=True)
     class TrainState:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -95,6 +96,42 @@ def inexact_setups(rank, storage):
     own = optimizer.optim.state
     parameters = enumerate(optimizer.param_groups[0]["params"])
     return found, {place: bits(own[each]) for place, each in parameters if each in own}
+
+
+def train_compressed(storage, run, stop, *, wraps_later):
+    def wrap():
+        wrapper = DistributedDataParallel(model)
+        wrapper.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+        return wrapper
+
+    model = network()
+    wrapper = None if wraps_later else wrap()
+    state = {"model": model, "optimizer": (optimizer := torch.optim.SGD(model.parameters(), lr=0.1))}
+    torch.manual_seed(torch.distributed.get_rank())
+    with start(storage, f"{run}-{wraps_later}") as ctx:
+        done = ctx.checkpoint.resume(state)
+        wrapper = wrapper or wrap()
+        for _ in range(done, stop):
+            wrapper(torch.randn(4, 19)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        ctx.checkpoint.save(state, stop)
+    return bits(model)
+
+
+def compressed_results(rank, storage):
+    torch.distributed.init_process_group("gloo", f"file://{storage}/group", rank=rank, world_size=2)
+    results = [train_compressed(storage, "whole", STEPS, wraps_later=False)]
+    for wraps_later in (False, True):
+        stops = (1, 3, 3, 4, STEPS)
+        results += [train_compressed(storage, "stopped", stop, wraps_later=wraps_later) for stop in stops][
+            -1:
+        ]
+    return results
+
+
+def test_power_sgd_keeps_its_errors_and_its_buckets_on_two_ranks(tmp_path):
+    for whole, *resumed in run_ranks(compressed_results, 2, tmp_path, timeout=100):
+        assert resumed == [whole, whole]
 
 
 def test_three_ranks_resume_exactly_and_their_optimizer_shards_load_on_one(tmp_path):

@@ -26,6 +26,7 @@ def test_jax_values_round_trip_without_torch(tmp_path):
         "start_values_are_replaced_and_not_changed",
         "optax_states_keep_their_classes",
         "an_injected_hparam_takes_its_new_value",
+        "an_injected_setting_that_is_no_hparam_takes_its_new_value",
         "static_functions_come_from_the_script",
         "what_would_go_wrong_is_refused",
     ]

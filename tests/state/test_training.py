@@ -97,6 +97,50 @@ def test_layers_that_training_unfreezes_or_puts_in_eval_mode(tmp_path):
     assert_exact(tmp_path, build)
 
 
+def test_a_save_after_a_validation_resumes_in_train_mode_without_an_optimizer_in_the_state(tmp_path):
+    with start(tmp_path) as ctx:
+        ctx.checkpoint.resume(state := {"model": network()})
+        state["model"].eval()
+        ctx.checkpoint.save(state, 1)
+    resume(tmp_path, {"model": (model := network())})
+    assert all(layer.training for layer in model.modules())
+
+
+class Memory(nn.Module):
+    """It changes one buffer in place, and replaces another that began as a second name of a third."""
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.place = 0
+        self.register_buffer("queue", torch.zeros(4, 4), persistent=False)
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
+        self.register_buffer("mean", self.scale, persistent=False)
+
+    def forward(self, rows):
+        self.queue.data[self.place % 4], self.place = rows.detach()[0], self.place + 1
+        self.mean = (self.mean + rows.detach().mean()) / 2
+        return rows * self.scale + self.queue.sum(0) - self.mean
+
+
+def test_buffers_that_are_not_persistent_resume_if_training_changed_them(tmp_path):
+    def build():
+        optimizer = torch.optim.Adam((model := network().append(Memory())).parameters())
+        return {"model": model, "optimizer": optimizer}, lambda _: descend(model, optimizer)
+
+    assert_exact(tmp_path, build)
+    model = network().append(Memory(scale=3.0))
+    resume(tmp_path, {"model": model, "optimizer": None}, run="stopped")
+    assert (model[-1].scale, model[-1].place) == (3.0, STEPS)
+
+
+def test_buffers_that_training_leaves_alone_are_not_stored(tmp_path):
+    def build():
+        model = nn.Sequential(Memory(scale=0.1))
+        return {"model": model}, lambda _: model.bfloat16()
+
+    assert "extra" not in train(tmp_path, build, 1, "run")[1]["model"]
+
+
 def test_a_save_between_validation_and_train_resumes_in_train_mode(tmp_path):
     model = network()
     with start(tmp_path) as ctx:

@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 # Metrics of the clock, the machine or the process, by the words in their names.
 _NOT_REPEATABLE = re.compile(
-    r"time|throughput|speed|elapsed|duration|latency|flop|memory|wall|perf(?![a-z])|per.?(s|sec|second|min)\b"
-    r"|\b(s|ms|us|ns|secs?|seconds?|mins?|minutes?|hours?|t|dt|eta|[fist]ps|hz|mfu|clock|date|wait|lag"
+    r"tim(e|ing)|throughput|speed|elapsed|duration|latency|flop|memory|wall|perf(?![a-z])|per.?(s|sec|second|min)\b"
+    r"|\b(s|ms|us|ns|secs?|seconds?|mins?|minutes?|hours?|t|dt|eta|[fist]ps|hz|mfu|clock|date|wait|lag|took|dur"
     r"|mem|rss|v?ram|[kmg]i?b|alloc\w*|reserved|util\w*|[cg]pu\d*|disk|power|watts?|energy"
     r"|pid|host|attempts?|restarts?|resumed?)\b"
 )
 _LOSS = re.compile(r"loss|\b(nll|ppl|perplexity|mse|mae|rmse)\b")
 # These follow from the step alone, so they do not drift.
-_SCHEDULE = re.compile(r"\b(lr\d*|learning rate|epochs?|steps?|seen|consumed|momentum)\b")
+_SCHEDULE = re.compile(r"\b(lr\d*|learning rate|momentum)\b")
+# Counters do too, but other metrics have these words as well: Lightning logs "acc_step" and "acc_epoch".
+_COUNTER = re.compile(r"\b(epochs?|steps?|seen|consumed)\b")
 _RESULT = re.compile(r"\b(acc\w*|err\w*|norm|ema|best|reward|score|f1|auc|bleu|scale|total|sum|running)\b")
 
 # These are relative errors.
@@ -56,7 +58,7 @@ def first_difference(series: Mapping[str, Sequence[Pair]], resumed_at: int) -> t
     found = []
     for name, pairs in series.items():
         words = _words(name)
-        if _SCHEDULE.search(words) and not _LOSS.search(words):
+        if _follows_from_step(words, pairs, may_drift=losses_differ or not losses):
             pair = next((pair for pair in pairs if _error(pair, 0) > _ROUNDING), None)
         elif _LOSS.search(words) or not losses:
             pair = _beyond_drift(pairs, resumed_at)
@@ -68,6 +70,15 @@ def first_difference(series: Mapping[str, Sequence[Pair]], resumed_at: int) -> t
         if pair and not _is_first_window(pair, pairs):
             found.append((name, pair))
     return min(found, key=lambda item: item[1].step, default=None)
+
+
+def _follows_from_step(words: str, pairs: Sequence[Pair], *, may_drift: bool) -> bool:
+    if _LOSS.search(words):
+        return False
+    if _SCHEDULE.search(words):
+        return not _RESULT.search(words)
+    is_count = not may_drift and all(_is_whole(value) for pair in pairs for value in pair[1:])
+    return bool(_COUNTER.search(words)) and (is_count or _has_constant_gap(pairs))
 
 
 def _words(metric: str) -> str:
@@ -115,10 +126,13 @@ def _is_whole(value: float) -> bool:
 def _is_steady(pairs: Sequence[Pair]) -> bool:
     """Whether the gap is constant, as for a forgotten total, or only shrinks, as for an average."""
     gaps = [pair.later - pair.earlier for pair in pairs]
-    if len(gaps) > 1 and all(math.isclose(gap, gaps[0], rel_tol=1e-9) for gap in gaps):
-        return True
     shrinks = all(0 <= now * last <= last * last for last, now in itertools.pairwise(gaps))
-    return len(gaps) > _STEADY_REPORTS and shrinks
+    return _has_constant_gap(pairs) or (len(gaps) > _STEADY_REPORTS and shrinks)
+
+
+def _has_constant_gap(pairs: Sequence[Pair]) -> bool:
+    gaps = [pair.later - pair.earlier for pair in pairs]
+    return len(gaps) > 1 and all(math.isclose(gap, gaps[0], rel_tol=1e-9) for gap in gaps)
 
 
 def _is_first_window(found: Pair, pairs: Sequence[Pair]) -> bool:

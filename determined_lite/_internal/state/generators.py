@@ -14,7 +14,7 @@ def capture() -> dict[str, Any]:
     """The global generators of the libraries that this process has imported."""
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
-        states["numpy"] = _without_arrays(numpy.random.get_state(legacy=False))
+        states["numpy"] = plain(numpy.random.get_state(legacy=False))
     if torch := sys.modules.get("torch"):
         states["torch"] = _to_bytes(torch.get_rng_state())
         if torch.cuda.is_initialized():
@@ -133,7 +133,8 @@ def _from_bytes(data: bytes) -> Any:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _without_arrays(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A generator's state with lists in the place of arrays."""
     if isinstance(value, dict):
-        return {key: _without_arrays(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value

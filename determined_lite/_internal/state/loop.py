@@ -44,7 +44,11 @@ class Loop:
                     f"{tree.show((name,))} has overlap_with_ddp=True. It then skips its first steps in every "
                     "process, and has no state to load until after them. Build it without that option."
                 )
-            if run_hparams and name not in self._copies and _may_copy_hparams(target):
+            if (
+                hparams.may_have_copies(run_hparams)
+                and name not in self._copies
+                and _may_copy_hparams(target)
+            ):
                 self._copies[name] = hparams.find_copies(current_value(target), run_hparams)
             if kinds.is_module(target):
                 buffers.note_built(target)
@@ -87,7 +91,7 @@ class Loop:
             earlier = saved.content.get("hparams", hparams.assume_copies(now, changed))
             for path, (old, new) in hparams.changed_copies(earlier, now, saved).items():
                 restore.kept[path] = new
-                kept.append(f"{'.'.join(map(str, path))} of {saved.name} from {old!r} to {new!r}")
+                kept.append(f"{'.'.join(map(str, path))} of {saved.name} from {_shown(old)} to {_shown(new)}")
         return kept
 
     def apply_settings(self, restores: Sequence[Restore], changed: Changes, *, warm: bool) -> list[str]:
@@ -176,6 +180,11 @@ def _members(name: str, targets: Mapping[str, Any]) -> dict[str, Any]:
     known = {id(each) for each in targets.values()}
     members = {id(each): (key, each) for key, each in found.items() if settings.has_settings(each)}
     return dict(member for identity, member in members.items() if identity not in known)
+
+
+def _shown(number: Any) -> str:
+    """A setting that was stored as float32 would show its rounding."""
+    return repr(float(f"{number:.7g}") if isinstance(number, float) else number)
 
 
 def _groups_of(member: Any) -> Any:

@@ -9,7 +9,7 @@ from determined_lite._internal.state import arrays, kinds, tree
 from determined_lite._internal.state.handlers.restore import Aliases, Restore, listed, load_into
 from determined_lite._internal.state.handlers.stateful import StatefulRestore
 from determined_lite._internal.state.saved import SavedEntry, TensorLoad
-from determined_lite._internal.state.training import buffers, fsdp, metrics, wrappers
+from determined_lite._internal.state.training import buffers, comm_hooks, fsdp, metrics, wrappers
 
 
 def value(module: Any) -> Any:
@@ -27,6 +27,7 @@ def extra(module: Any) -> dict[str, Any]:
         "metrics": metrics.running_values(module),
         "gradients": fsdp.unreduced_gradients(module),
         "buffers": buffers.changed(module),
+        "comm_hooks": comm_hooks.running_values(module),
     }
     return {name: values for name, values in found.items() if values}
 
@@ -74,6 +75,7 @@ class ModuleRestore(Restore):
             extra = load_into(self.saved.extra, self._other_loads)
             metrics.restore(self.target, extra.get("metrics", {}))
             buffers.restore(self.target, extra.get("buffers", {}))
+            comm_hooks.restore(self.target, extra.get("comm_hooks", {}))
             fsdp.restore(self.target, extra.get("gradients", {}))
 
     def _run(self, load: TensorLoad) -> Any:

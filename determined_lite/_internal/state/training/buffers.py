@@ -4,6 +4,7 @@ The others stay as the script builds them. A module may keep a buffer's length o
 attribute, so its changed numbers and tensors are saved with the buffer.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,18 +18,23 @@ _TOPIC = "buffers"
 def note_built(root: Any) -> None:
     """Call this before the first step, and before anything is loaded."""
     for _, module in _owners(root):
-        first_seen.remember(module, {name: _copy(value) for name, value in _values(module).items()}, _TOPIC)
+        values = {name: _copy(value) for name, value in _values(module).items()}
+        tensors = {name: weakref.ref(each) for name, each in module._buffers.items() if each is not None}
+        first_seen.remember(module, (values, tensors), _TOPIC)
 
 
 def changed(root: Any) -> dict[str, dict[str, Any]]:
     """By the prefix of each module. All buffers count if it is not known how the module was built."""
     found = {}
     for prefix, module in _owners(root):
-        built = first_seen.recall(module, _TOPIC) or {}
+        built, tensors = first_seen.recall(module, _TOPIC) or ({}, {})
         values = {n: value for n, value in _values(module).items() if _differs(built.get(n, _ABSENT), value)}
         buffers = {name: values.pop(name) for name in list(values) if name in module._buffers}
         if buffers:
-            found[prefix] = {"buffers": buffers, "attributes": values}
+            in_place = [
+                name for name in buffers if name in tensors and tensors[name]() is module._buffers[name]
+            ]
+            found[prefix] = {"buffers": buffers, "attributes": values, "in_place": in_place}
     return found
 
 
@@ -39,8 +45,8 @@ def restore(root: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
         vars(module).update(saved[prefix]["attributes"])
         for name, value in saved[prefix]["buffers"].items():
             live = module._buffers.get(name)
-            if _fits(live, value):
-                live.detach().copy_(value)  # Other modules may share it.
+            if name in saved[prefix]["in_place"] and _fits(live, value):
+                live.detach().copy_(value)  # Whatever shares this tensor saw training's changes too.
             elif name in module._non_persistent_buffers_set or not hasattr(module, name):
                 moved = value.to(live.device) if live is not None and value is not None else value
                 module.register_buffer(name, moved, persistent=False)

@@ -17,6 +17,8 @@ from typing import Any
 from determined_lite._internal.state import kinds
 
 _FEWEST_RANKS = 3
+_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+_HOOK_STATES = {"powerSGD_hook": "PowerSGDState", "post_localSGD_hook": "PostLocalSGDState"}
 # The places of these arguments of `torch.distributed.Reducer`.
 _PARAMETERS, _BUCKETS, _LIMITS, _SPARSE, _CAP, _FIRST_CAP, _CAPS = 0, 1, 2, 4, 5, 9, 12
 
@@ -32,6 +34,9 @@ def describe(parameters: Mapping[str, Any]) -> dict[str, list[int]]:
     for wrapper in _find_wrappers():
         first = _first_parameter(wrapper.module)
         name = next((name for name, parameter in parameters.items() if parameter is first), None)
+        has_few_ranks = sys.modules["torch.distributed"].get_world_size() < _FEWEST_RANKS
+        if has_few_ranks and not _hook_states(wrapper):  # A hook keeps its values by bucket.
+            continue
         if name is not None and (order := _order(wrapper)) is not None:
             found[name] = order
     return found
@@ -61,11 +66,25 @@ def first_rank(parameter: Any) -> int:
     return 0
 
 
+def hook_states() -> list[tuple[Any, Any]]:
+    """The state of each of torch's communication hooks that has one, with its DDP's first parameter."""
+    found = _find_wrappers() if _HOOKS in sys.modules else []
+    return [(_first_parameter(each.module), state) for each in found for state in _hook_states(each)]
+
+
+def _hook_states(wrapper: Any) -> list[Any]:
+    return [
+        state
+        for _, state in wrapper._comm_hooks
+        if any(kinds.is_instance(state, f"{_HOOKS}.{module}", name) for module, name in _HOOK_STATES.items())
+    ]
+
+
 def _find_wrappers() -> list[Any]:
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return []
-    if distributed.get_world_size() < _FEWEST_RANKS:
+    if distributed.get_world_size() < _FEWEST_RANKS and _HOOKS not in sys.modules:
         return []
     _follow_wrappers()
     return [wrapper for wrapper in _wrappers if "reducer" in vars(wrapper)]

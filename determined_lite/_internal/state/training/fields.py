@@ -17,7 +17,8 @@ def check(content: Mapping[str, Any]) -> None:
         *(n for order in content.get("ddp", {}).values() for n in order),
     ]
     words = [name for group in content.get("names", ()) for name in group if name is not None]
-    words += [word for path, hparam, _ in content.get("hparams", ()) for word in (*path, hparam)]
+    for path, hparam, _ in content.get("hparams", ()):
+        words += [hparam, *(key for key in path if type(key) is not int)]  # Optax chains states in a tuple.
     for values, kind in ((flags, bool), (places, int), (words, str)):
         if not all(type(value) is kind for value in values):
             raise ValueError(f"a field about training holds something that is no {kind.__name__}")

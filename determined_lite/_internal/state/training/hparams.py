@@ -11,8 +11,13 @@ from determined_lite._internal.state.saved import SavedEntry, SavedTensor
 from determined_lite._internal.state.tree import Path
 
 _DEPTH = 4
+_INJECTED = ""  # It stands for the hparam where a number is known to be a setting, whatever it came from.
 
 Copies = list[tuple[Path, str, Any]]  # a place in an entry's value, an hparam, and the number that both hold
+
+
+def may_have_copies(hparams: Mapping[str, Any]) -> bool:
+    return bool(hparams) or "optax" in sys.modules
 
 
 def find_copies(value: Any, hparams: Mapping[str, Any]) -> Copies:
@@ -21,6 +26,7 @@ def find_copies(value: Any, hparams: Mapping[str, Any]) -> Copies:
         names.setdefault(number, []).append(".".join(path))
     copies = [(path, name, number) for path, number in _numbers(value) for name in names.get(number, ())]
     for path, scalar in _injected(value) if "optax" in sys.modules else ():
+        copies.append((path, _INJECTED, scalar.item()))
         copies += [(path, name, n) for n in names if _rounds_to(n, scalar) for name in names[n]]
     return copies
 
@@ -37,23 +43,34 @@ def assume_copies(now: Copies, changed: Mapping[str, tuple[Any, Any]]) -> Copies
 def changed_copies(earlier: Copies, now: Copies, saved: SavedEntry) -> dict[Path, tuple[Any, Any]]:
     """The old and new value of each copy that followed its hparam, and that training has left alone."""
     before = {(tuple(path), name): number for path, name, number in earlier}
-    return {
-        path: (old, number)
-        for path, name, number in now
-        if (old := before.get((path, name), number)) != number and _holds(saved, path, old)
-    }
+    changed = {}
+    for path, name, number in now:
+        if (old := before.get((path, name), number)) == number:
+            continue
+        if _holds(saved, path, old):
+            changed[path] = old, number
+        elif name == _INJECTED and path[-1] == "learning_rate" and old and (rate := _jax_scalar(saved, path)):
+            changed[path] = rate.item(), rate.item() * number / old  # The loop or a schedule has moved it.
+    return changed
+
+
+def _jax_scalar(saved: SavedEntry, path: Path) -> Any:
+    found = tree.find(saved.preview, path)
+    is_scalar = isinstance(found, SavedTensor) and found.record.dtype.startswith("jax.") and not found.shape
+    return saved.reader.view(found.record) if is_scalar else None
 
 
 def _holds(saved: SavedEntry, path: Path, number: Any) -> bool:
+    if (scalar := _jax_scalar(saved, path)) is not None:
+        return _rounds_to(number, scalar)
     found = tree.find(saved.preview, path)
-    if isinstance(found, SavedTensor) and found.record.dtype.startswith("jax.") and not found.record.shape:
-        return _rounds_to(number, saved.reader.view(found.record))
     return _is_number(found) and bool(found == number)
 
 
 def _injected(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The settings that `optax.inject_hyperparams` has moved into an optimizer's state."""
-    if path[-2:-1] == ("hyperparams",) and kinds.is_jax_array(value) and not value.shape:
+    is_setting = path[-2:-1] == ("hyperparams",) and kinds.is_jax_array(value) and not value.shape
+    if is_setting and _is_number(value.item()):
         yield path, value
     for key, child in tree.children(value).items():
         if type(key) in (str, int):
