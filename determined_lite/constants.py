@@ -11,6 +11,8 @@ SHARED_FS_CONTAINER_PATH = "/determined_shared_fs"
 RECORD_ROOT = ".det-lite"
 
 METADATA_FILE = "metadata.json"
+# In a checkpoint of a guarded run: the recent history of its metric.
+GUARD_FILE = "det-lite-guard.json"
 
 TRAINING = "training"
 VALIDATION = "validation"

@@ -70,6 +70,10 @@ class Superseded(Error):
     """A newer attempt has taken over the run, so this process may no longer write to it."""
 
 
+class Diverged(Error):
+    """The run's `Guard` has tripped. The message says where the next attempt goes back to."""
+
+
 class RankFailed(Error, RuntimeError):
     """Another rank raised, died or left."""
 

@@ -110,6 +110,7 @@ def _list(store: ObjectStore, typed: str, as_json: bool) -> None:
                 commit.attempt,
                 commit.kind
                 + ", set aside" * commit.set_aside
+                + ", unhealthy" * bool(commit.unhealthy)
                 + ", damaged" * commit.damaged
                 + ", partly deleted" * commit.partial,
                 " ".join(f"{metric}={_text.shown(value)}" for metric, value in commit.validation.items()),
@@ -122,7 +123,8 @@ def _list(store: ObjectStore, typed: str, as_json: bool) -> None:
 
 
 def _described(commit: Commit) -> dict[str, Any]:
-    fields = {name: value for name, value in commit._asdict().items() if name not in ("position", "step")}
+    hidden = ("position", "step", "suspect", "good_step")
+    fields = {name: value for name, value in commit._asdict().items() if name not in hidden}
     return {**fields, "steps_completed": commit.step, "time": _text.iso_time(commit.time)}
 
 

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _NO_OUTCOME = "it recorded no outcome"
 _LONGEST_VALUE = 400
+_MOST_UNHEALTHY = 3
 
 Pairs = Sequence[tuple[str, object]]
 
@@ -62,6 +63,12 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
                 "hparams": hparams,
                 "metadata": secrets.mask_report(state.metadata),
                 "links": state.about.get("links", {}),
+                "unhealthy_checkpoints": [
+                    {"uuid": commit.uuid, "steps_completed": commit.step, "cause": commit.unhealthy}
+                    for commit in state.checkpoints.values()
+                    if commit.unhealthy
+                ],
+                "skipped_batches": state.about.get("skips", {}),
                 "steps_redone": sum(attempt.steps_redone for attempt in attempts),
                 "save_seconds": sum(attempt.save_seconds or 0 for attempt in attempts),
                 "attempts": described,
@@ -77,6 +84,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
         (attempt.number, found) for attempt, found in zip(attempts, provenances, strict=True) if found
     ]:
         lines += _section(f"Provenance of attempt {known[-1][0]}", _present(_origin(known[-1][1])))
+    lines += _section("Divergence", _divergence(state))
     verdicts = [(f"Attempt {number}", _verdict(check)) for number, check in enumerate(checks, 1)]
     lines += _section("Resume checks", _present(verdicts))
     lines += _describe_hangs([(number, hang) for number, found in enumerate(hangs, 1) for hang in found])
@@ -154,6 +162,16 @@ def _headline(
         ("Lost to saves", _text.duration(saving) + share),
         ("Steps redone", sum(attempt.steps_redone for attempt in attempts)),
     ]
+
+
+def _divergence(state: RunState) -> Pairs:
+    unhealthy = [commit for commit in state.checkpoints.values() if commit.unhealthy]
+    pairs = [(f"Step {it.step} is unhealthy", it.unhealthy) for it in unhealthy[:_MOST_UNHEALTHY]]
+    if more := unhealthy[_MOST_UNHEALTHY:]:
+        pairs.append(("Also unhealthy", _text.counted(len(more), "later checkpoint")))
+    for name, ranges in state.about.get("skips", {}).items():
+        pairs.append((f"Skipped in {name}", ", ".join(f"batches {at + 1} to {end}" for at, end in ranges)))
+    return pairs
 
 
 def _origin(provenance: dict[str, Any]) -> Pairs:

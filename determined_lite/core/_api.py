@@ -2,6 +2,7 @@
 
 from determined_lite._internal.checkpoint.async_save import SaveHandle as SaveHandle
 from determined_lite._internal.checkpoint.retention import Keep as Keep
+from determined_lite._internal.health.guard import Guard as Guard
 from determined_lite._internal.tensorboard.session import TensorboardMode as TensorboardMode
 from determined_lite.core._checkpoint import (
     CheckpointContext as CheckpointContext,

@@ -59,6 +59,7 @@ class CheckpointContext:
         self._open_files = OpenFiles()
         self._last_save = time.monotonic()
         self._saver: Saver | None = None
+        self._on_resumed: Callable[[Mapping[str, Any]], None] = lambda state: None
 
     def save(
         self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None = None
@@ -136,6 +137,7 @@ class CheckpointContext:
             hparams=self._backend.hparams,
             changed_hparams=self._backend.changed_hparams,
         )
+        self._on_resumed(state)
         if self._groups.world.rank != 0:  # On the chief, the registry has already done this.
             self._backend.events.resume_after(step)
         return step or 0

@@ -29,6 +29,7 @@ from determined_lite.core import _fault_injection
 from determined_lite.core._checkpoint import CheckpointContext
 from determined_lite.core._distributed import DistributedContext
 from determined_lite.core._experimental import ExperimentalCoreContext
+from determined_lite.core._guard import GuardContext
 from determined_lite.core._preempt import PreemptContext, PreemptMode
 from determined_lite.core._profiler import ProfilerContext
 from determined_lite.core._searcher import SearcherContext
@@ -77,6 +78,7 @@ class Context:
         self._hooks: Dispatch | None = None
         self._provenance: ProvenanceWriter | None = None
         self._publisher: progress.Publisher | None = None
+        self._guard = GuardContext(options.guard, backend, groups, interruptions)
         hparams = for_record(backend.hparams)  # On every rank, since a search or a master may add secrets.
         note_secrets()
         if distributed.rank == 0:
@@ -89,10 +91,12 @@ class Context:
             self._hooks,
             groups,
             bool(self.info.master_url),
+            backend.registry.monitor,
         )
         self.checkpoint: CheckpointContext = checkpoint_type(
             backend, groups, interruptions, self._check_open, self.preempt._note_save
         )
+        self.checkpoint._on_resumed = self._guard.note_resumed
         self.searcher = SearcherContext(
             backend.searcher, groups.world, self.preempt._is_stopping, self._hooks
         )
@@ -111,6 +115,7 @@ class Context:
             self._provenance = ProvenanceWriter(
                 backend.store, info.run_name, info.attempt, hparams, self.distributed.size
             )
+            self._guard.start()
             if options.hooks:
                 self._hooks = Dispatch(
                     info.run_name, info.attempt, copy.deepcopy(hparams), backend.open_log()
@@ -216,7 +221,9 @@ class Context:
         self._closed = True
         atexit.unregister(self._close_at_exit)
         failures = self._run_exit_steps(error)
-        if not failures:
+        if self._guard.error:  # The process must not exit with 0, even if the script catches the error.
+            exit_code.note_outcome(self._run_key, "failed", None)
+        elif not failures:
             self._note_stop(error)
 
         # Raise our first failure only if the script did not fail, so that its own exception is not hidden.
@@ -252,11 +259,15 @@ class Context:
             self._hooks.expect_end()
         attempt(self.profiler.off)
         attempt(self.checkpoint._finish_saves)
+        if self._ending(error).outcome == "completed" and not isinstance(error, errors.InvalidHP):
+            attempt(self._guard.note_end)
+        self._settle_guard(error, failures)
         if failures or not self._is_clean_exit(error):
             attempt(lambda: self._groups.abort(failures[0] if failures else error or SystemExit()))
         attempt(backend.flush)
         if not failures and self._is_clean_exit(error):
             attempt(self._wait_for_other_ranks)
+            self._settle_guard(error, failures)  # Another rank's last report may have tripped it.
         if collector := self.train._collector:
             attempt(lambda: collector.close(is_complete=not failures and self._is_clean_exit(error)))
             if collector.has_reported:
@@ -266,6 +277,12 @@ class Context:
         ending = self._ending(failures[0] if failures and not _is_failure(error) else error)
         self._end(ending, failures)
         return failures
+
+    def _settle_guard(self, error: BaseException | None, failures: list[BaseException]) -> None:
+        if diverged := self._guard.error:
+            if diverged is not error:
+                failures.insert(0, diverged)
+            _attempt(failures, lambda: self._guard.settle(self.alert))
 
     def _end(self, ending: Ending, failures: list[BaseException]) -> None:
         attempt = functools.partial(_attempt, failures)

@@ -8,6 +8,7 @@ from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.standalone.backend import open_standalone
 from determined_lite._internal.backends.supervision import note_error, note_secrets
 from determined_lite._internal.checkpoint.retention import Keep
+from determined_lite._internal.health.guard import Guard
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.hooks.base import Hook
 from determined_lite._internal.ranks.process_groups import ProcessGroups
@@ -40,6 +41,7 @@ def init(
     resume: str = "auto",
     warm_start: str | os.PathLike[str] | None = None,
     keep: Keep | None = None,
+    guard: Guard | None = None,
     max_length: Mapping[str, int] | int | None = None,
     hooks: Sequence[Hook] = (),
 ) -> Context:
@@ -62,6 +64,7 @@ def init(
             "take_over" evicts a live attempt. `DET_LITE_RESUME` replaces "auto".
         warm_start: A checkpoint id or a local path, used while the run has no checkpoint of its own.
         keep: Which checkpoints to keep. By default none is deleted.
+        guard: Stops the run if it diverges, and has its next attempt go back.
         max_length: The length of the one operation outside a search, such as `{"batches": 1000}`.
         hooks: Objects that are told how the run goes.
 
@@ -86,6 +89,8 @@ def init(
         raise ValueError("Pass either storage_manager or checkpoint_storage, not both.")
     if keep is not None and not isinstance(keep, Keep):
         raise TypeError(f"keep must be a core.Keep, such as core.Keep(latest=2), not {keep!r}")
+    if guard is not None and not isinstance(guard, Guard):
+        raise TypeError(f'guard must be a core.Guard, such as core.Guard(metric="loss"), not {guard!r}')
     name = (os.environ.get("DET_LITE_RUN") or None) if run is None else run
     options = Options(
         storage=checkpoint_storage if storage_manager is None else storage_manager,
@@ -96,6 +101,7 @@ def init(
         resume=_resume_mode(resume),
         warm_start=None if warm_start is None else os.fspath(warm_start),
         keep=keep,
+        guard=guard,
         max_length=_length(max_length),
         automatic_tensorboard=TensorboardMode(tensorboard_mode) is TensorboardMode.AUTO,
         hooks=attached.checked_types(hooks),
@@ -106,6 +112,11 @@ def init(
     preempt_mode = PreemptMode(preempt_mode)
     _preempt.check_settings()
     task = determined.find_task()
+    if task is not None and guard is not None and guard.retries:
+        raise ValueError(
+            "On a Determined cluster the master chooses the checkpoint, so the guard cannot go back. "
+            "Use core.Guard(retries=0), which only stops the trial."
+        )
 
     distributed = distributed or _detect_ranks(task)
     interruptions = Interruptions()

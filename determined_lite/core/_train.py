@@ -9,6 +9,7 @@ from typing import Any
 
 from determined_lite._internal.backends.base import Reports
 from determined_lite._internal.backends.rank_reports import Collector, Offers
+from determined_lite._internal.health.monitor import Monitor
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.history import MetricRow
@@ -49,6 +50,7 @@ class TrainContext:
         hooks: Dispatch | None = None,
         groups: ProcessGroups | None = None,
         has_master: bool = False,
+        monitor: Monitor | None = None,
     ) -> None:
         self._reports = reports
         self._events = events
@@ -56,6 +58,7 @@ class TrainContext:
         self._check = check
         self._hooks = hooks
         self._has_master = has_master
+        self._monitor = monitor or Monitor()
         self._offers = Offers(groups) if groups and rank else None
         self._collector: Collector | None = None
         if groups and groups.world.size > 1 and self._is_chief:
@@ -125,8 +128,10 @@ class TrainContext:
         if self._offers and (group in (TRAINING, VALIDATION) or not self._has_master):
             self._offers.offer(row)
         self._store(row)
+        self._monitor.note_own(row)
 
     def _store(self, row: MetricRow) -> None:
+        self._monitor.note_stored(row)
         if self._is_chief:
             self._events.report(row)
         self._reports.report(row)

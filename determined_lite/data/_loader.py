@@ -7,6 +7,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.util.extras import missing_extra
+from determined_lite.data import _skips
 from determined_lite.data._arguments import Ranks, whole_number
 from determined_lite.data._order import LONGEST_PERMUTATION, Order, Position
 
@@ -102,7 +103,7 @@ class ResumableLoader:
         self._watch = _watch.Watch(dataset, collate_fn, loads_ahead=loads_ahead)
         self._start, self._shut_down = _fetch.start_batches, _fetch.shut_down
         self._position = Position(0, 0)
-        self._consumed = 0
+        self._consumed, self._skips = 0, _skips.Skips()
         self._batches: Iterator[Any] | None = None
 
     @property
@@ -124,6 +125,10 @@ class ResumableLoader:
         return self
 
     def __next__(self) -> Any:
+        while self._skips.is_due(self._consumed):
+            self.close()
+            self._position = self._order.after(self._position)
+            self._skips.count += 1
         try:
             batches = self._current_batches()
             with contextlib.nullcontext() if self._has_workers else self._source.generators.kept():
@@ -148,11 +153,12 @@ class ResumableLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position, which is the same on every rank."""
         state = {**self._settings(), **self._position._asdict(), "batches_consumed": self._consumed}
-        return state | ({"computed_order": True} if self._order.computed else {})
+        return state | self._skips.to_state() | ({"computed_order": True} if self._order.computed else {})
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise `StateMismatch` if `state` is a position in some other order of samples."""
-        if not isinstance(state, Mapping) or (state.keys() ^ self.state_dict().keys()) - {"computed_order"}:
+        optional = {"computed_order", _skips.KEY}
+        if not isinstance(state, Mapping) or (state.keys() ^ self.state_dict().keys()) - optional:
             raise errors.StateMismatch("The saved value is not the state of a ResumableLoader.")
         for name, value in self._settings().items():
             if state[name] != value:
@@ -168,6 +174,7 @@ class ResumableLoader:
         self._order = dataclasses.replace(self._order, computed=state.get("computed_order", False))
         self._position = self._order.settled(Position(state["epoch"], state["samples"]))
         self._consumed = state["batches_consumed"]
+        self._skips.load_state(state)
 
     def _current_batches(self) -> Iterator[Any]:
         """Workers have a copy of the dataset, so new ones start whenever that may be out of date."""

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from determined_lite import errors
 from determined_lite._internal.util.extras import missing_extra
+from determined_lite.data import _skips
 from determined_lite.data._arguments import Ranks, whole_number
 from determined_lite.data._shards import Shards
 from determined_lite.data._stream_position import StreamPosition
@@ -114,7 +115,7 @@ class ResumableStream:
         self._epochs = Epochs(self._source, self._shards.all, part, parts, options)
         self._watch = Watch(read, collate_fn, loads_ahead=True)
         self._position = StreamPosition.start(0, lanes)
-        self._consumed = 0
+        self._consumed, self._skips = 0, _skips.Skips()
         self._steps: Generator[tuple[Any, StreamPosition], None, None] | None = None
 
     @property
@@ -131,6 +132,14 @@ class ResumableStream:
         return self
 
     def __next__(self) -> Any:
+        while self._skips.is_due(self._consumed):
+            self._draw()
+            self._skips.count += 1
+        batch = self._draw()
+        self._consumed += 1
+        return batch
+
+    def _draw(self) -> Any:
         if self._steps is None or self._watch.has_changed():
             self.close()
             self._ranks.check()
@@ -144,7 +153,6 @@ class ResumableStream:
             raise
         in_tail = self._position.tail or self.epoch != epoch  # This process collates an epoch's last batches.
         self._watch.after_batch(from_worker=self._epochs.options["num_workers"] > 0 and not in_tail)
-        self._consumed += 1
         return batch
 
     def close(self) -> None:
@@ -161,11 +169,12 @@ class ResumableStream:
             "step": [self._source.batch_size, self._source.world_size],
             **self._position.to_state(),
             "batches_consumed": self._consumed,
+            **self._skips.to_state(),
         }
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise `StateMismatch` if `state` is a position in some other order of samples."""
-        if not isinstance(state, Mapping) or state.keys() != self.state_dict().keys():
+        if not isinstance(state, Mapping) or (state.keys() ^ self.state_dict().keys()) - {_skips.KEY}:
             raise errors.StateMismatch("The saved value is not the state of a ResumableStream.")
         if difference := self._shards.difference(state["shards"]):
             raise errors.StateMismatch(f"{difference}. {_WAY_OUT}")
@@ -183,6 +192,7 @@ class ResumableStream:
         if list(state["step"]) != [self._source.batch_size, self._source.world_size]:
             self._position = self._position.between_rounds(*state["step"])
         self._consumed = state["batches_consumed"]
+        self._skips.load_state(state)
 
     def _division_among_ranks(self) -> dict[str, Any]:
         """What `resume()` compares among the ranks."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import core, errors
+from determined_lite._internal.health import weights
 from determined_lite.constants import TRAINING, VALIDATION
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,13 @@ class TrainerRun:
             raise ValueError(f"DetCallback was given a context, so pass {min(options)}= to core.init().")
         if save_seconds is not None and not 0 <= save_seconds < math.inf:
             raise ValueError(f"save_seconds must be 0 or more, or None, not {save_seconds!r}")
+        guard = context._guard.guard if context else options.get("guard")
+        if isinstance(guard, core.Guard) and guard.retries:
+            raise ValueError(
+                "The trainer draws its own batches, so the guard cannot skip those that made a run diverge. "
+                "Use core.Guard(retries=0), which stops the run and goes back to a healthy checkpoint, or "
+                "train in your own loop with data.ResumableLoader."
+            )
         self._given = self._context = context
         self._options = dict(options)
         self._save_seconds = save_seconds
@@ -103,6 +111,16 @@ class TrainerRun:
         name, store = self.context.info.run_name, self.context._backend.registry.reader.catalog.store
         digest = hashlib.sha256(f"{store.url}\n{name}".encode()).hexdigest()
         return re.sub(r"[^\w.-]", "-", name)[:100] + f"-{digest[:8]}"
+
+    @contextlib.contextmanager
+    def checking(self, model: Any) -> Iterator[None]:
+        """Mark the checkpoint that is stored in this block as unhealthy if the model's weights are."""
+        monitor = self.context._backend.registry.monitor
+        monitor.weights_problem = weights.problem_in(model)
+        try:
+            yield
+        finally:
+            monitor.weights_problem = None
 
     def note_saved(self) -> None:
         _owners[self.context] = self._token

@@ -250,7 +250,10 @@ class _Fit:
     def _save(self, *, mid_epoch: bool) -> None:
         trainer = self._trainer
         metadata = {"steps_completed": trainer.global_step, "epoch": trainer.current_epoch}
-        with self._run.context.checkpoint.store_path(metadata, shard=True) as (folder, _):
+        with (
+            self._run.checking(trainer.lightning_module),
+            self._run.context.checkpoint.store_path(metadata, shard=True) as (folder, _),
+        ):
             trainer.save_checkpoint(folder / _CHECKPOINT, weights_only=False)
             _await_background_writes(trainer.strategy.checkpoint_io)
             position = self._state.state_dict(mid_epoch=mid_epoch)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, CommitListener
 from determined_lite._internal.checkpoint.retention import Keep
+from determined_lite._internal.health.guard import Guard
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.hparams import Changes
@@ -31,6 +32,7 @@ class Options(NamedTuple):
     automatic_tensorboard: bool
     hooks: tuple[Any, ...]
     run_argument: str | None = None  # the script's own `run=`, whatever a launcher or DET_LITE_RUN says
+    guard: Guard | None = None
 
 
 class Reports(Protocol):

@@ -93,6 +93,7 @@ class ChildReports:
         self.listeners: set[int] = set()  # the processes that have called should_preempt()
         self.refusal: str | None = None  # an error that another try would only repeat
         self.permanent_error: str | None = None  # one that a later launch would repeat too
+        self.goes_back = False  # its guard has tripped, and has rewound the run
         self.correction: tuple[str, str] | None = None  # the run and storage to start it again with
         self.failed_rank: tuple[int, int] | None = None  # the rank and its return code
         self.torchrun: int | None = None  # the process id of the supervisor's own
@@ -114,6 +115,7 @@ class ChildReports:
             case "held" if (attempt := AttemptRef(*report["held"])) not in self.attempts:
                 self.attempts.append(attempt)
                 self.ending, self.listeners, self.permanent_error = None, set(), None
+                self.goes_back = False
                 self.stopped = {other: end for other, end in self.stopped.items() if other[:2] != attempt[:2]}
             case "ended":
                 self.ending = report
@@ -127,6 +129,8 @@ class ChildReports:
                 self.refusal = report["error"]
             case "permanent error":
                 self.permanent_error = report["error"]
+            case "going back":
+                self.goes_back = True
             case "correction":
                 self.correction = report["run"], report["storage"]
             case "rank failed":
@@ -151,6 +155,12 @@ def note_error(error: BaseException | None) -> None:
     """Report an error that no restart can cure, so that the supervisor does not try one."""
     if is_permanent(error) and (launch_config := LaunchConfig.received()):
         launch_config.report("permanent error", error=f"{type(error).__name__}: {error}")
+
+
+def note_going_back() -> None:
+    """Report that the guard has rewound the run, so that the supervisor starts the next attempt at once."""
+    if launch_config := LaunchConfig.received():
+        launch_config.report("going back")
 
 
 def note_listening() -> None:

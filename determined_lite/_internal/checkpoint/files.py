@@ -65,6 +65,7 @@ class FileWriter:
         sources = run_on_all(self._group, self._call, lambda: self._scan_upload(folder, selector))
         with self._transaction(metadata) as transaction:
             uuid, mine = transaction.pending.uuid, self._my_share(sources, origin=self._group.rank)
+            transaction.pending = self._with_health(transaction.pending)
             transaction.write(lambda: transfer.upload(self._store, uuid, mine))
             with self._interruptions.committing():
                 transaction.commit()
@@ -102,7 +103,7 @@ class FileWriter:
                     staging.keeping_on_failure(folder, until="the run's next start" if in_storage else ""),
                 ):
                     # The block may have added to the metadata, and reported metrics.
-                    transaction.pending = self._pending(metadata)._replace(uuid=uuid)
+                    transaction.pending = self._with_health(self._pending(metadata)._replace(uuid=uuid))
                     transaction.write(
                         self._finish_in_place(folder) if in_storage else self._upload_staged(uuid, folder)
                     )
@@ -173,6 +174,10 @@ class FileWriter:
 
     def _transaction(self, metadata: object) -> Transaction:
         return Transaction(self._registry, self._group, self._call, self._pending(metadata))
+
+    def _with_health(self, pending: PendingCheckpoint) -> PendingCheckpoint:
+        findings = self._group.gather(self._call, self._registry.monitor.finding())
+        return self._registry.with_findings(pending, findings)
 
     def _pending(self, metadata: object) -> PendingCheckpoint:
         merged = shards.merge_metadata(

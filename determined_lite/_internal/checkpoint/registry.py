@@ -17,6 +17,7 @@ from determined_lite._internal.checkpoint.holds import Holds
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, RunResumePoints
 from determined_lite._internal.checkpoint.retention import Keep, Retention
+from determined_lite._internal.health.monitor import Finding, Monitor
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.record.log.run_state import Point
@@ -36,6 +37,7 @@ class PendingCheckpoint(NamedTuple):
     kind: Kind
     metadata: dict[str, Any]
     position: int  # how many metric rows this attempt had reported by then
+    finding: Finding = Finding()
 
 
 def checked_metadata(metadata: object) -> dict[str, Any]:
@@ -55,10 +57,18 @@ class CheckpointRegistry:
         self.run = run
         self.commit_listeners: list[CommitListener] = []
         self.warned_of_metadata_file = False
+        self.monitor = Monitor()
 
     def new(self, kind: Kind, metadata: object) -> PendingCheckpoint:
         """Check and copy the metadata, and choose an id. This does not touch storage."""
-        return PendingCheckpoint(str(uuid4()), kind, checked_metadata(metadata), self._position())
+        return PendingCheckpoint(
+            str(uuid4()), kind, checked_metadata(metadata), self._position(), self.monitor.finding()
+        )
+
+    def with_findings(self, pending: PendingCheckpoint, findings: list[Finding] | None) -> PendingCheckpoint:
+        """`findings` are those of all ranks on the chief, and None elsewhere."""
+        step = pending.metadata.get("steps_completed")
+        return pending._replace(finding=self.monitor.combine(findings, step)) if findings else pending
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
         """Record that files are about to be written, so that they can be found and removed after a crash."""
@@ -116,6 +126,10 @@ class RunRegistry(CheckpointRegistry):
         self._metrics = metrics
         self._has_saved = False
 
+    @property
+    def attempt(self) -> Attempt:
+        return self._attempt
+
     def start(self) -> None:
         self._roll_back()
         self.retention.start()
@@ -147,6 +161,7 @@ class RunRegistry(CheckpointRegistry):
             steps_completed=steps_completed,
             size=sum(entry.size for entry in manifest.files),
             validation=self.retention.scores.for_commit(step),
+            health=pending.finding.get("health"),
         )
         if problems:  # The commit succeeded, so storage may be working again.
             for problem in self._metrics.flush_for_commit(step):
@@ -164,4 +179,6 @@ class RunRegistry(CheckpointRegistry):
         return self._metrics.position
 
     def _roll_back(self) -> None:
-        self.retention.scores.recover(self._metrics.continue_from(self._attempt.entry.base))
+        base = self._attempt.entry.base
+        self.retention.scores.recover(self._metrics.continue_from(base))
+        self.monitor.continue_from(self._attempt.log.state.checkpoints.get(base.uuid) if base else None)

@@ -56,6 +56,7 @@ def resume(
         targets = handlers.targets(state)
         capture.check(targets)
         saver.loop.begin(targets, hparams)
+        saver.weights.begin(targets)
         return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
 
     def apply(loading: Loading) -> None:

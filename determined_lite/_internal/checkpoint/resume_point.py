@@ -168,7 +168,7 @@ class RunResumePoints(ResumePoints):
 
     def use_warm_start(self, source: str | None, *, is_pinned: bool) -> None:
         """Pin and use the warm start, unless the run has a checkpoint that `resume()` can load."""
-        if self._log.state.checkpoints and not self.own():
+        if self._log.state.current_checkpoints and not self.own():
             logger.warning(
                 "RUN %r STARTS OVER: each of its checkpoints has been partly deleted.", self._log.name
             )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import delete, direction, scores
+from determined_lite._internal.health.choice import kept_for_recovery
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import AttemptLog
@@ -19,7 +20,9 @@ _RETRY_SECONDS = 60.0
 
 @dataclasses.dataclass(frozen=True)
 class Keep:
-    """A retention policy. A checkpoint stays if any rule wants it; the newest and pinned ones always stay.
+    """A retention policy. A checkpoint stays if any rule wants it.
+
+    The newest, the newest healthy one and pinned ones always stay.
 
     Attributes:
         latest: How many of the newest to keep, or None for all. Those made by `save()` are counted
@@ -82,7 +85,7 @@ def expendable(keep: Keep, commits: Sequence[Commit], lag: int = 0) -> list[str]
     commits = [commit for commit in commits if not commit.set_aside]
     if keep.latest is None or lacks_scores(keep, commits):
         return []
-    kept = _milestones(commits, keep.every)
+    kept = _milestones(commits, keep.every) | kept_for_recovery(commits)
     for kind in {commit.kind for commit in commits}:
         wanted = max(keep.latest, 1)
         # A damaged checkpoint does not count, and stays until enough good ones are newer than it.

@@ -11,6 +11,8 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint.async_save import AsyncSave, SaveHandle
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, PendingCheckpoint
 from determined_lite._internal.checkpoint.transaction import Transaction
+from determined_lite._internal.health.monitor import with_weights
+from determined_lite._internal.health.weights import WeightCheck
 from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_all
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.state import capture, file_format, file_plan
@@ -40,6 +42,7 @@ class Saver:
         self.previous: Previous | None = None  # the checkpoint whose unchanged files the next save may copy
         self.is_partly_loaded = False  # resume() failed while it changed the state
         self.loop = Loop()
+        self.weights = WeightCheck()
         self._registry = registry
         self._store = registry.store
         self._groups = groups
@@ -57,7 +60,7 @@ class Saver:
         pending, snapshot = self._snapshot(state, steps_completed, metadata)
 
         def store() -> None:
-            self._store_snapshot(pending, snapshot)
+            self._store_snapshot(self._with_health(pending, snapshot), snapshot)
             self._on_committed(time.monotonic() - began)
 
         self._running = AsyncSave(store)
@@ -105,6 +108,7 @@ class Saver:
             find_frozen = self.previous is None and self._store.server_side_copy
             with collector_paused():
                 snapshot = capture.capture(state, self._staging, self.loop, find_frozen=find_frozen)
+            self.weights.follow(state)
             taken.append((pending, snapshot))
             return pending.uuid, pending.metadata["steps_completed"]
 
@@ -116,6 +120,12 @@ class Saver:
             )
         pending, snapshot = taken[0]
         return pending._replace(uuid=uuids[0]), snapshot
+
+    def _with_health(self, pending: PendingCheckpoint, snapshot: Snapshot) -> PendingCheckpoint:
+        group = self._groups.background
+        problem = run_on_all(group, _CALL, lambda: self.weights.problem(snapshot))
+        findings = group.gather(_CALL, with_weights(pending.finding, problem))
+        return self._registry.with_findings(pending, findings)
 
     def _store_snapshot(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         """Store the copy in the background. A tensor that several ranks have is stored only once."""

@@ -19,11 +19,12 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, PendingCheckpoint
 from determined_lite._internal.ranks.agreement import run_and_allgather
 from determined_lite._internal.ranks.group import Group
+from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.manifest import Manifest, write_manifest
 from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.transfer import FileEntry
 from determined_lite._internal.storage.visibility import wait_until_visible
-from determined_lite.constants import METADATA_FILE
+from determined_lite.constants import GUARD_FILE, METADATA_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class Transaction:
         self._keeps_files = True
 
     def _begin(self) -> None:
-        uuid, kind, _, _ = self.pending
+        uuid, kind, *_ = self.pending
         self._registry.note_intent(self.pending)
         write_manifest(self._store, Manifest(uuid, self._registry.run, kind, {}, [], "writing"))
 
@@ -102,13 +103,17 @@ class Transaction:
             self._registry.abandon(self.pending)
 
     def _write_manifest(self) -> Manifest:
-        uuid, kind, metadata, _ = self.pending
+        uuid, kind, metadata, *_ = self.pending
         if lag := self._store.visibility_lag:
             wait_until_visible(
                 self._check_present, lag if self._group.size > 1 else 0, errors.CheckpointCorrupt
             )
         manifest = Manifest(
-            uuid, self._registry.run, kind, metadata, sorted([*self.files, *self._add_metadata()])
+            uuid,
+            self._registry.run,
+            kind,
+            metadata,
+            sorted([*self._with_guard_history(), *self._add_metadata()]),
         )
         write_manifest(self._store, manifest)
         return manifest
@@ -123,6 +128,13 @@ class Transaction:
                     f"{entry.path} in {self._store.url}/{uuid} is missing or still changing, so nothing was "
                     "committed. Close files before the block ends, and use a folder that all machines share."
                 )
+
+    def _with_guard_history(self) -> list[FileEntry]:
+        if (history := self.pending.finding.get("history")) is None:
+            return self.files
+        added = transfer.upload(self._store, self.pending.uuid, {GUARD_FILE: [codec.encode(history)]})
+        # A script that copies a restored folder into its next checkpoint brings the old file along.
+        return [*(entry for entry in self.files if entry.path != GUARD_FILE), *added]
 
     def _add_metadata(self) -> list[FileEntry]:
         text = [json.dumps(self.pending.metadata, indent=2).encode()]

@@ -75,6 +75,7 @@ class Checkpoint:
         steps_completed: The step that it was stored with, if any.
         size: Its size in bytes.
         pinned: Whether it is protected from retention.
+        healthy: False if its weights, or the losses reported before it, had diverged.
     """
 
     def __init__(self, catalog: Catalog, commit: Commit) -> None:
@@ -83,6 +84,7 @@ class Checkpoint:
         self.steps_completed = commit.steps_completed
         self.size = commit.size
         self.pinned = bool(commit.pins)
+        self.healthy = not commit.unhealthy
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:

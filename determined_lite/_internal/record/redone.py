@@ -69,7 +69,9 @@ def check_resume(store: ObjectStore, run: str, attempts: Sequence[AttemptEntry],
     for reference in (base.attempt, *repeats):
         if earlier := _values(_rows_after(store, run, reference, base)):
             check = _compare(earlier, _values(_rows_after(store, run, number, base)), base.step or 0)
-            if check.first_difference and _settings_differ(store, run, reference, number):
+            # After a rewind the run may skip batches that it had trained on.
+            was_rewound = any(entry.rewound_to for entry in attempts[reference - 1 : number - 1])
+            if check.first_difference and (was_rewound or _settings_differ(store, run, reference, number)):
                 return ResumeCheck(check.matched)
             return check
     return ResumeCheck()

@@ -193,6 +193,7 @@ class AttemptLog:
         steps_completed: int | None,
         size: int,
         validation: dict[str, float],
+        health: entries.Health | None = None,
     ) -> None:
         """The checkpoint exists from the moment that this entry is stored."""
 
@@ -212,6 +213,7 @@ class AttemptLog:
                 "size": size,
                 "validation": validation,
                 "attempt": self.number,
+                **(health or entries.Health()),
             }
 
         self._append(propose)
@@ -231,9 +233,11 @@ class AttemptLog:
 
         self._append(propose)
 
-    def rewind(self, uuid: str, reason: str | None = None) -> None:
+    def rewind(
+        self, uuid: str | None, reason: str | None = None, divergence: entries.Divergence | None = None
+    ) -> None:
         """Make the next attempt continue from this checkpoint. What this one commits later is set aside."""
-        self._append(lambda state: _rewind_entry(state, uuid, reason))
+        self._append(lambda state: _rewind_entry(state, uuid, reason, divergence))
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         entry = entries.Metadata(type="metadata", metadata=metadata)
@@ -279,10 +283,12 @@ class AttemptLog:
         raise error
 
 
-def _rewind_entry(state: RunState, uuid: str, reason: str | None) -> entries.Rewind:
-    if uuid not in state.checkpoints:
+def _rewind_entry(
+    state: RunState, uuid: str | None, reason: str | None, divergence: entries.Divergence | None = None
+) -> entries.Rewind:
+    if uuid is not None and uuid not in state.checkpoints:
         raise errors.CheckpointNotFound(f"Checkpoint {uuid} has just been deleted.")
-    return {"type": "rewind", "uuid": uuid, "reason": reason}
+    return {"type": "rewind", "uuid": uuid, "reason": reason, "divergence": divergence}
 
 
 def _about_proposal(change: AboutChange) -> Proposal:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import delete, retention, scores
+from determined_lite._internal.health.choice import kept_for_recovery
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
@@ -55,6 +56,8 @@ def wanted(trials: Mapping[str, RunState], saves: Saves, metric: str, smaller_is
         if saves.trial_latest or not state.completed:
             older = set(retention.expendable(retention.Keep(latest=saves.trial_latest), commits))
             kept.update(commit.uuid for commit in commits if commit.uuid not in older)
+        elif any(commit.unhealthy for commit in commits):
+            kept.update(kept_for_recovery(commits))
         # Ranking groups checkpoints by attempt and step, so each trial gets its own attempt numbers.
         pooled += [commit._replace(attempt=attempts + commit.attempt) for commit in commits]
         attempts += len(state.attempts)

@@ -128,6 +128,9 @@ class Supervisor:
                 self._launch_config = self._launch_config._replace(
                     known_run=run, known_storage=storage, restarted=True
                 )
+            if reports.goes_back:  # The guard limits its own retries.
+                logger.warning("Starting again, because %s", result.reason)
+                continue
             stalled = 0 if any(map(_made_progress, reports.attempts)) else stalled + 1
             if restarts >= job.max_restarts:
                 break

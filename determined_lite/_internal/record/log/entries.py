@@ -56,7 +56,15 @@ class Intent(TypedDict):
     uuid: str
 
 
-class Commit(TypedDict):
+class Health(TypedDict, total=False):
+    """A commit has only those of these fields that apply."""
+
+    unhealthy: str
+    suspect: bool
+    good_step: int | None
+
+
+class Commit(Health):
     type: Literal["commit"]
     attempt: int
     uuid: str
@@ -110,12 +118,22 @@ class Purged(TypedDict):
     uuids: list[str]
 
 
+class Divergence(TypedDict):
+    """What the guard adds to its rewind."""
+
+    reached: int  # the step at which it stopped the run
+    tries: int  # how often in a row it has now tripped
+    gave_up: bool
+    skips: dict[str, list[int]]  # for each loader, the first batch to skip and the one after the last
+
+
 class Rewind(TypedDict):
     """This checkpoint becomes the resume point, and all that does not lead up to it is set aside."""
 
     type: Literal["rewind"]
-    uuid: str
+    uuid: str | None  # None for the run's beginning
     reason: str | None
+    divergence: Divergence | None
 
 
 class Remove(TypedDict):

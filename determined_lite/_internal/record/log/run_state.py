@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from determined_lite._internal.record.log import checks, shapes
 from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.record.log.entries import Hold, Kind, RunEntry
+from determined_lite._internal.record.log.entries import Divergence, Health, Hold, Kind, RunEntry
 from determined_lite._internal.storage.store import check_name
 
 
@@ -32,6 +32,9 @@ class Commit(NamedTuple):
     damaged: bool = False  # a resume found it damaged
     partial: bool = False  # some of its files were deleted on purpose
     set_aside: bool = False  # a rewind left it out of the run's history; it is kept, and never resumed
+    unhealthy: str | None = None  # why, if its weights or the losses before it had diverged
+    suspect: bool = False  # it was saved during a spike or a scaler's skipped steps, which may yet last
+    good_step: int | None = None  # of the last normal report before it, if retention must know that
 
     @property
     def point(self) -> Point:
@@ -66,9 +69,10 @@ class AttemptEntry(NamedTuple):
 class Rewind(NamedTuple):
     time: float
     after_attempt: int
-    uuid: str
+    uuid: str | None  # None for the run's beginning
     step: int | None
     reason: str | None
+    divergence: Divergence | None = None
 
 
 def ancestry(attempts: Sequence[AttemptEntry], point: Point | None) -> dict[int, Point]:
@@ -110,7 +114,8 @@ class RunState:
 
     @property
     def can_resume(self) -> bool:
-        return any(not (commit.partial or commit.set_aside) for commit in self.checkpoints.values())
+        # A run that the guard has sent back to its beginning has no checkpoint, but has batches to skip.
+        return bool(self.about.get("skips")) or any(not it.partial for it in self.current_checkpoints)
 
     def orphaned_saves(self) -> list[str]:
         """Unfinished saves that can never be committed, because their attempt is over."""
@@ -135,13 +140,15 @@ class RunState:
     def check(self, entry: Entry) -> None:
         """Raise `ValueError` unless the entry can be the next. `apply` takes any entry that passes."""
         shapes.check_entry(entry)
-        for uuid in entry.get("uuids", [entry["uuid"]] if "uuid" in entry else []):
+        for uuid in entry.get("uuids", [entry["uuid"]] if entry.get("uuid") is not None else []):
             check_name(uuid, "checkpoint id")
         if "attempt" in entry:
             self._check_attempt(entry["attempt"])
         if entry["type"] == "attempt":
             shapes.check_begun_run({**self.about, **entry["about"]})
-        if entry["type"] == "rewind":
+        if entry["type"] == "rewind" and entry["uuid"] is None:
+            self._check_attempt(len(self.attempts))
+        elif entry["type"] == "rewind":
             if entry["uuid"] not in self.checkpoints:
                 raise ValueError(f"the run has no checkpoint {entry['uuid']}")
             self._check_attempt(self.checkpoints[entry["uuid"]].attempt)
@@ -176,6 +183,7 @@ class RunState:
                 self.intents[entry["uuid"]] = entry["attempt"]
             case "commit":
                 fields = {name: stored[name] for name in Commit._fields if name not in Commit._field_defaults}
+                fields |= {name: stored[name] for name in Health.__optional_keys__ if name in stored}
                 # A save can still be on its way when its own attempt rewinds the run.
                 self.checkpoints[entry["uuid"]] = Commit(**fields, set_aside=self.is_rewound)
                 self.intents.pop(entry["uuid"], None)
@@ -194,7 +202,7 @@ class RunState:
             case "purged":
                 self.deleting = [uuid for uuid in self.deleting if uuid not in entry["uuids"]]
             case "rewind":
-                self._rewind(self.checkpoints[entry["uuid"]], stored["time"], entry["reason"])
+                self._rewind(entry["uuid"], stored["time"], entry["reason"], entry.get("divergence"))
             case "remove":
                 self.rewinds = []
                 self.abandoned += self.intents
@@ -206,7 +214,21 @@ class RunState:
             case "removed":
                 self.removing = self.clearing = None
 
-    def _rewind(self, target: Commit, time: float, reason: str | None) -> None:
+    def _rewind(
+        self, uuid: str | None, time: float, reason: str | None, divergence: Divergence | None
+    ) -> None:
+        if uuid is None:
+            for each in self.checkpoints:
+                self._change_commit(each, set_aside=True)
+        else:
+            self._rewind_to(self.checkpoints[uuid])
+        step = self.checkpoints[uuid].step if uuid else 0
+        self.rewinds.append(Rewind(time, len(self.attempts), uuid, step, reason, divergence))
+        for name, batches in divergence["skips"].items() if divergence else ():
+            skips = self.about.get("skips", {})
+            self.about["skips"] = {**skips, name: [*skips.get(name, ()), batches]}
+
+    def _rewind_to(self, target: Commit) -> None:
         aside = {commit.uuid for commit in self.set_aside_by_rewind(target.uuid)}
         for uuid in self.checkpoints:
             self._change_commit(uuid, set_aside=uuid in aside)
@@ -215,7 +237,6 @@ class RunState:
         is_at_end = last.outcome == "completed" and next(reversed(self.checkpoints)) not in aside
         is_at_end &= target.attempt == last.number or last.base == target.point
         self._change_attempt(last.number, rewound_to=None if is_at_end else target.point)
-        self.rewinds.append(Rewind(time, last.number, target.uuid, target.step, reason))
 
     def _check_attempt(self, number: int) -> None:
         if not 1 <= number <= len(self.attempts):

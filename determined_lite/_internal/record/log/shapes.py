@@ -27,6 +27,7 @@ from determined_lite._internal.record.log.checks import (
 )
 
 _kind = one_of("files", "state")
+_range = row_of(is_count, is_count)
 
 _identity = exactly(
     {
@@ -61,6 +62,7 @@ _about = having(
         hooks=having(all_optional(epochs=is_number)),
         links=dict_of(having({"url": or_none(is_text), "id": or_none(is_text)})),
         trackers=dict_of(is_mapping),
+        skips=dict_of(list_of(_range)),
         score_lag=dict_of(is_count),
         keep=or_none(_keep),
         objective=or_none(row_of(is_text, is_flag)),
@@ -105,6 +107,16 @@ _COMMIT: Shape = {
     "kind": _kind,
     "size": is_count,
     "validation": dict_of(is_number),
+    **all_optional(unhealthy=or_none(is_text), suspect=is_flag, good_step=or_none(is_count)),
+}
+_REWIND: Shape = {
+    "uuid": or_none(is_text),
+    "reason": or_none(is_text),
+    "divergence": optional(
+        or_none(
+            having({"reached": is_count, "tries": is_count, "gave_up": is_flag, "skips": dict_of(_range)})
+        )
+    ),
 }
 _IDS: Shape = {"uuids": list_of(is_text)}
 
@@ -125,7 +137,7 @@ _ENTRIES: Mapping[str, Shape] = {
     "pins": {"uuid": is_text, "pins": list_of(is_text)},
     "delete": _IDS,
     "purged": _IDS,
-    "rewind": {"uuid": is_text, "reason": or_none(is_text)},
+    "rewind": _REWIND,
     "remove": {"about": _about},
     "clearing": {"by": or_none(having(HOLD))},
     "removed": {},
@@ -149,9 +161,8 @@ SNAPSHOT: Shape = {
 REWIND_IN_SNAPSHOT: Shape = {
     "time": is_time,
     "after_attempt": is_count,
-    "uuid": is_text,
     "step": or_none(is_count),
-    "reason": or_none(is_text),
+    **_REWIND,
 }
 ATTEMPT_IN_SNAPSHOT: Shape = {
     **HOLD,

@@ -1,0 +1,1 @@
+"""Whether training has diverged: the health of each checkpoint, and the guard."""
