@@ -94,16 +94,21 @@ def test_the_losses_mark_the_scripts_own_files_even_after_a_resume(tmp_path):
 
 
 @pytest.mark.usefixtures("no_scaler")
-def test_gc_and_a_search_keep_the_newest_healthy_checkpoint_and_commands_mark_the_others(tmp_path, capsys):
+def test_gc_and_a_search_keep_the_newest_healthy_checkpoint_and_commands_mark_the_others(
+    tmp_path, capsys, monkeypatch
+):
     diverge(tmp_path)
     state = open_run("job", tmp_path)._log.state
     steps = lambda uuids: sorted(state.checkpoints[uuid].step for uuid in uuids)  # noqa: E731
     assert steps(gc_rules.expired(state, core.Keep(latest=1))) == [1, 3, 4]
+    state.about["trial"] = 1
     for latest, kept in ((0, [2]), (1, [2, 5])):
         assert steps(retention.wanted({"job": state}, retention.Saves(0, 0, latest), "loss", True)) == kept
 
     def output(*words):
-        assert cli.main([*words, "job", "--storage", str(tmp_path)]) == 0
+        monkeypatch.setattr("sys.argv", ["det-lite", *words, "job", "--storage", str(tmp_path)])
+        with pytest.raises(SystemExit, match="0"):
+            cli.main()
         return capsys.readouterr().out
 
     assert ["unhealthy" in line for line in output("checkpoints").splitlines()[1:]] == [False] * 2 + [

@@ -34,8 +34,9 @@ def go_back(
         target = choice.target(attempt.log.state, trip, is_first_try=tries == 1)
     uuid, gave_up, skips = target and target.uuid, tries > guard.retries, {}
     if trip.history and not gave_up:
-        at_target = read_history(reader, uuid)
-        skips = choice.batches_to_skip(trip.history, at_target["drawn"] if at_target else {}, tries)
+        at_target = history["drawn"] if (history := read_history(reader, uuid)) else {}
+        earlier = attempt.log.state.about.get("skips", {})
+        skips = choice.batches_to_skip(trip.history, at_target, tries, earlier)
     divergence = Divergence(reached=reached, tries=tries, gave_up=gave_up, skips=skips)
     attempt.rewind(uuid, trip.cause, divergence)
 

@@ -35,7 +35,7 @@ def candidates(state: RunState, kind: Kind | None = None) -> list[Commit]:
 
     What an attempt saved after it had started over comes last, until it reaches the step that it ignored.
     """
-    commits = [commit for commit in reversed(state.checkpoints.values()) if not commit.partial]
+    commits = [commit for commit in reversed(state.current_checkpoints) if not commit.partial]
     ignored_steps = {
         (int(found[1]), commit.kind): commit.step
         for commit in commits

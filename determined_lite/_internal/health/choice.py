@@ -1,6 +1,6 @@
 """Pure rules: which checkpoints a run can go back to, and which batches it then skips."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from determined_lite._internal.health.monitor import Drawn, History, Trip
 from determined_lite._internal.record.log.run_state import Commit, RunState
@@ -56,15 +56,23 @@ def tries_before(state: RunState, trip: Trip) -> int:
     return 0 if safe and max(safe.step or 0, safe.good_step or 0) > last["reached"] else last["tries"]
 
 
-def batches_to_skip(history: History, at_target: Drawn, tries: int) -> dict[str, list[int]]:
-    """For each loader, the first batch to skip and the one after the last. `tries` counts from 1."""
+def batches_to_skip(
+    history: History, at_target: Drawn, tries: int, skipped: Mapping[str, Sequence[Sequence[int]]]
+) -> dict[str, list[int]]:
+    """For each loader, the first batch to skip and the one after the last.
+
+    `tries` counts from 1, and `skipped` has the ranges of earlier tries.
+    """
     factor, marks = _WIDENING ** (tries - 1), history["marks"]
-    reports_back = _REPORTS_BACK * factor
-    earlier = marks[-reports_back][1] if len(marks) >= reports_back else {}
-    latest = marks[-_REPORTS_BACK:][0][1] if marks else {}
+
+    def drawn_at(name: str, reports_back: int) -> int:
+        at_report = marks[-reports_back][1].get(name, 0) if len(marks) >= reports_back else 0
+        return max(at_report, at_target.get(name, 0))
+
     skips = {}
     for name, end in history["drawn"].items():
-        first = max(earlier.get(name, 0), at_target.get(name, 0))
-        if first < end:
-            skips[name] = [first, end + (factor - 1) * (end - max(latest.get(name, 0), first))]
+        if (first := drawn_at(name, _REPORTS_BACK * factor)) < end:
+            suspects, earlier = range(drawn_at(name, _REPORTS_BACK), end), skipped.get(name, ())
+            trained_on = sum(not any(start <= batch < stop for start, stop in earlier) for batch in suspects)
+            skips[name] = [first, end + (factor - 1) * trained_on]
     return skips
