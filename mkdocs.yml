@@ -55,6 +55,7 @@ nav:
       - guides/distributed.md
       - guides/stopping.md
       - guides/hangs.md
+      - guides/divergence.md
       - guides/slurm.md
       - guides/beaker.md
       - guides/determined-cluster.md

@@ -1,6 +1,5 @@
 """Ties `core.Guard` to a context. Any rank can trip the guard, and the chief then ends the attempt."""
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,8 +13,6 @@ from determined_lite._internal.health.monitor import History, Trip
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.permanent import is_permanent, permanent
-
-logger = logging.getLogger(__name__)
 
 _TOPIC = "divergence"
 
@@ -57,14 +54,8 @@ class GuardContext:
     def note_end(self) -> None:
         """The script has trained to its end."""
         self._monitor.note_end()
-        is_alone = self._groups.world.size == 1  # Otherwise another rank may have reported it.
-        if (
-            self.guard
-            and is_alone
-            and self._monitor.last_step is not None
-            and not self._monitor.has_seen_metric
-        ):
-            logger.warning("The guard has watched no metric, as %r was never reported.", self.guard.metric)
+        if self._groups.world.size == 1:  # Otherwise another rank may have reported the metric.
+            self._monitor.warn_if_blind()
 
     def settle(self, alert: Callable[[str, str, str], None]) -> None:
         """On the chief, once saves have ended: log the way back, and let the error say what it is."""

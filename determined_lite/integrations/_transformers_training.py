@@ -237,7 +237,8 @@ class Training:
     def store(self) -> None:
         args, state = self._trainer.args, self._trainer.state
         folder = self._folder(state.global_step)
-        uuid = self._upload(folder, {"steps_completed": state.global_step, "epoch": state.epoch})
+        with self._run.checking(self._trainer.model):
+            uuid = self._upload(folder, {"steps_completed": state.global_step, "epoch": state.epoch})
         self._saved = state.global_step, self._wrote_end
         self._run.note_saved()
         if args.load_best_model_at_end and state.best_global_step == state.global_step:

@@ -106,6 +106,11 @@ def test_a_guard_that_is_added_later_goes_back_too(tmp_path):
     assert "checkpoint of step 30" in messages[0] and 34 not in seen
 
 
+def test_a_misspelt_metric_is_pointed_out_once(tmp_path, caplog):
+    train(tmp_path, loader(), guard=core.Guard(metric="los"), steps=20)
+    assert caplog.text.count("The guard watches 'los', but") == 1
+
+
 @pytest.mark.parametrize("options", [{"metric": 1}, {"spike": 1}, {"patience": 0}, {"retries": -1}])
 def test_wrong_settings_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=f"Guard.{min(options)}"):

@@ -5,6 +5,7 @@ import gc
 import math
 import re
 import sys
+from typing import Any
 
 from determined_lite._internal.record.history import MetricRow
 from determined_lite.constants import TRAINING, VALIDATION
@@ -22,6 +23,13 @@ def _losses_among(names: tuple[str, ...]) -> list[str]:
     """A term of the loss may be NaN in a healthy run, as for an empty class. So the total is preferred."""
     losses = [name for name in names if _LOSS.search(name) and not _NO_LOSS.search(name)]
     return [name for name in losses if _TOTAL.fullmatch(name)] or losses
+
+
+def number(value: Any) -> float | None:
+    """A reported value as a number, if it is one. A tensor of one element is reported as a list."""
+    while type(value) is list and len(value) == 1:
+        value = value[0]
+    return float(value) if type(value) is float or (type(value) is int and abs(value) < 2**63) else None
 
 
 def has_scaler() -> bool:
@@ -55,7 +63,7 @@ class LossWatch:
         if row.group not in (TRAINING, VALIDATION) or not (names := _losses_among(tuple(row.metrics))):
             return False
         for name in names:
-            if type(value := row.metrics[name]) is float and not math.isfinite(value):
+            if (value := number(row.metrics[name])) is not None and not math.isfinite(value):
                 self._note_non_finite(row, name, value)
                 return False
         if self.problem and row.group in (TRAINING, self._group):

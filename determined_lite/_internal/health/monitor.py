@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from determined_lite._internal.health.guard import Detector, Guard
-from determined_lite._internal.health.losses import LossWatch, is_about_a_loss
+from determined_lite._internal.health.losses import LossWatch, is_about_a_loss, number
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.entries import Health
 from determined_lite._internal.record.log.run_state import Commit
-from determined_lite._internal.util.values import is_number
 from determined_lite.constants import TRAINING
 
 logger = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class Monitor:
         self._marks: collections.deque[tuple[int, Drawn]] = collections.deque(maxlen=_MOST_MARKS)
         self._loaders: Mapping[str, Any] = {}
         self._inherited: Health = {}
-        self._was_healthy = True
+        self._was_healthy, self._has_warned = True, False
 
     def arm(self, guard: Guard, rank: int, on_trip: Callable[[Trip], None]) -> None:
         self.guard, self._rank, self._on_trip = guard, rank, on_trip
@@ -98,9 +97,9 @@ class Monitor:
             group, _, metric = metric.partition("/")
             if group != row.group:
                 return
-        if not is_number(value := row.metrics.get(metric)):
+        if (value := number(row.metrics.get(metric))) is None:
             return
-        if cause := self._detector.add(row.steps_completed, float(value)):  # type: ignore[arg-type]
+        if cause := self._detector.add(row.steps_completed, value):
             self._trip(cause)
         elif not self._detector.unusual:
             self._marks.append((row.steps_completed, self._drawn()))
@@ -114,6 +113,13 @@ class Monitor:
     @property
     def has_seen_metric(self) -> bool:
         return bool(self._detector.count or self._detector.unusual)
+
+    def warn_if_blind(self) -> None:
+        if self.guard and self.last_step is not None and not (self.has_seen_metric or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                "The guard watches %r, but no number of that name was reported.", self.guard.metric
+            )
 
     def finding(self) -> Finding:
         """Describe this moment, at which the training thread takes a checkpoint."""
@@ -142,6 +148,8 @@ class Monitor:
         combined: Finding = {"health": health}
         if history := next((it["history"] for it in findings if "history" in it), None):
             combined["history"] = history
+        elif self.guard and "/" not in self.guard.metric:  # Another group's first report may come later.
+            self.warn_if_blind()
         if cause := health.get("unhealthy"):
             if self._was_healthy:
                 logger.warning("The checkpoint of step %s is unhealthy: %s.", step, cause)
