@@ -50,6 +50,7 @@ def test_a_snapshot_of_another_log_is_ignored_and_one_beyond_the_log_is_refused(
 
     for path in sorted((home(folder_storage, "other") / "log").iterdir())[20:]:
         path.unlink()
+        (path.parent.with_name("log-copy") / path.name).unlink()
     with pytest.raises(errors.RecordCorrupt, match=r"missing, though snapshot\.json"):
         resumed_step(folder_storage, "other")
 

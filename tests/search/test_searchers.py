@@ -321,5 +321,6 @@ def test_a_lost_entry_is_refused_and_never_written_over(tmp_path):
     all_hparams(experiment)
     for number in range(3, 9):
         experiment.store.delete(f"{names.prefix('exp')}/log/{number:010d}.json")
+        experiment.store.delete(f"{names.prefix('exp')}/log-copy/{number:010d}.json")
     with pytest.raises(errors.RecordCorrupt, match="missing"):
         begin(tmp_path, {"name": "random", "max_trials": 6})

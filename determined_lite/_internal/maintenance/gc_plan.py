@@ -115,6 +115,7 @@ def is_quiet(state: RunState) -> bool:
 def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPlan:
     store, options = plan.store, plan.options
     log = RunLog(store, name)
+    log.check_complete()  # A save whose commit is lost would look unfinished.
     state = log.state
     heartbeat, is_lost = {}, False
     if state.attempts and not (last := state.attempts[-1]).end:

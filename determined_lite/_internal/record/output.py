@@ -1,9 +1,11 @@
 """What an attempt printed, kept with its run so that any machine can read or follow it.
 
 Each machine's stream is cut into chunks of one size. Only the last chunk is ever rewritten, and only to
-grow, so a byte offset leads straight to a key and following needs no listing.
+grow, so a byte offset leads straight to a key.
 """
 
+import collections
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +13,8 @@ from collections.abc import Iterator
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.storage.store import ObjectStore
+
+logger = logging.getLogger(__name__)
 
 CHUNK = 64 << 10
 
@@ -91,14 +95,29 @@ def output_nodes(store: ObjectStore, run: str, attempt: int) -> list[int]:
     return sorted(int(name) for name in store.list_names(_folder(run, attempt)) if name.isdecimal())
 
 
+def _is_damaged(chunk: bytes, is_last: bool) -> bool:
+    """Output has no checksum, so a changed byte goes unseen."""
+    return not any(chunk) or (len(chunk) < CHUNK and not is_last)
+
+
+def damaged_chunks(store: ObjectStore, run: str, attempt: int, node: int) -> list[str]:
+    reader = OutputReader(store, run, attempt, node, warns=False)
+    collections.deque(reader.read(), maxlen=0)
+    return reader.damaged
+
+
 class OutputReader:
     """Reads one machine's output of one attempt. To follow it, call `read()` until `finished`.
 
     A supervisor that was killed never finishes its stream, so a follower also watches the attempt's state.
     """
 
-    def __init__(self, store: ObjectStore, run: str, attempt: int, node: int = 0) -> None:
+    def __init__(
+        self, store: ObjectStore, run: str, attempt: int, node: int = 0, *, warns: bool = True
+    ) -> None:
         self._store = store
+        self._warns = warns
+        self.damaged: list[str] = []  # the keys of the chunks that were found damaged
         self._prefix = f"{_folder(run, attempt)}/{node}"
         self.offset = 0
         self.finished = False
@@ -108,12 +127,30 @@ class OutputReader:
         closed = self._get("end") is not None
         while True:
             number, start = divmod(self.offset, CHUNK)
-            if data := (self._get(f"{number:08d}.txt") or b"")[start:]:
+            chunk = self._get(name := f"{number:08d}.txt")
+            is_last = len(chunk or b"") < CHUNK and not self._has_chunk_after(number)
+            if not is_last and len(chunk or b"") < CHUNK:
+                chunk = self._get(name)  # It may have been filled since it was read.
+            if (chunk is not None or not is_last) and _is_damaged(chunk or b"", is_last):
+                self._note_damage(f"{self._prefix}/{name}")
+            if data := (chunk or b"")[start:]:
                 self.offset += len(data)
-                yield data
-            if start + len(data) < CHUNK:
+                if any(chunk or b""):
+                    yield data
+            if is_last:
                 self.finished = closed
                 return
+            self.offset = (number + 1) * CHUNK
+
+    def _note_damage(self, key: str) -> None:
+        if key not in self.damaged:
+            self.damaged.append(key)
+            if self._warns:
+                logger.warning("Some output is missing, because %s/%s is damaged.", self._store.url, key)
+
+    def _has_chunk_after(self, number: int) -> bool:
+        stems = (name.removesuffix(".txt") for name in self._store.list_names(self._prefix))
+        return any(stem.isdecimal() and int(stem) > number for stem in stems)
 
     def _get(self, name: str) -> bytes | None:
         try:

@@ -36,6 +36,16 @@ class RunLog(Log[RunState]):
             formats=entries.FORMATS,
         )
 
+    def check_complete(self) -> None:
+        """Also raise if an attempt has stored files, though the log ends before it began."""
+        if self._is_complete:
+            return
+        # A suspended attempt may write to its folder after the run's removal.
+        last = 0 if self.state.removals else max(self.files.numbers("attempts"), default=0)
+        super().check_complete()
+        while last > len(self.state.attempts) and not self.state.removals:
+            self._read_through(self.length, f"though attempt {last} has stored files")
+
     def begin_attempt(
         self,
         number: int,

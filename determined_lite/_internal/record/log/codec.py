@@ -4,12 +4,14 @@ import contextlib
 import json
 import math
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import xxhash
 
 from determined_lite import errors
+from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import checks
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.values import FLOAT_TAG, is_float_tag, refuse_float_tag
@@ -81,9 +83,20 @@ def interpreting(store: ObjectStore, key: str) -> Iterator[None]:
 
 def damaged(store: ObjectStore, key: str, cause: str) -> errors.RecordCorrupt:
     return errors.RecordCorrupt(
-        f"{store.url}/{key} is damaged: {cause}. Nothing was changed. Restore that file from a backup, "
-        "or start a run under a new name with warm_start= set to a copy of a checkpoint's folder."
+        f"{store.url}/{key} is damaged: {cause}. Nothing was changed. `{repair_command(store, key)}` shows "
+        "what can be rebuilt."
     )
+
+
+def repair_command(store: ObjectStore, key: str) -> str:
+    """The command that repairs the run or the experiment to which `key` belongs."""
+    owner = ["RUN"]
+    for folder, option in ((layout.RUNS, []), (layout.EXPERIMENTS, ["--experiment"])):
+        if key.startswith(f"{folder}/"):
+            name = key.removeprefix(f"{folder}/").partition("/")[0]
+            owner = [*option, name] if option or not name.startswith("-") else ["--", name]
+    storage = ["--storage", store.url]
+    return shlex.join(["det-lite", "repair", *(storage + owner if "--" in owner else owner + storage)])
 
 
 def _tag_floats(value: Any) -> Any:
