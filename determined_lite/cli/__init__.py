@@ -3,6 +3,8 @@
 # Each command's function as "module.function". A module is imported only when its command is needed.
 COMMANDS = {
     "run": "_run.run",
+    "continue": "_course.continue_run",
+    "rewind": "_course.rewind",
     "check-resume": "_check_resume.check_resume",
     "experiment-schema": "_experiment_options.experiment_schema",
     "launch slurm": "_slurm.slurm",

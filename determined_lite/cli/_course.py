@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from determined_lite._internal.checkpoint.names import SHORT_ID
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.job import DEFAULT_GRACE, DEFAULT_MAX_RESTARTS
 from determined_lite._internal.launch.supervisor.run import run_job
@@ -22,7 +23,8 @@ _STEPS_LISTED = 8
 
 def rewind(
     checkpoint: Annotated[
-        str, typer.Argument(metavar="RUN@STEP", help="The checkpoint, by any of its names.", show_default=False)
+        str,
+        typer.Argument(metavar="RUN@STEP", help="The checkpoint, by any of its names.", show_default=False),
     ],
     storage: _options.Storage = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Rewind without asking.")] = False,
@@ -41,7 +43,7 @@ def rewind(
         logger.info("Nothing was changed. --yes rewinds without asking.")
         raise typer.Exit(1)
     rewinding.rewind(plan)
-    undo = f" To undo this: det-lite rewind {plan.set_aside[-1].uuid[:8]}" if plan.set_aside else ""
+    undo = f" To undo this: det-lite rewind {plan.set_aside[-1].uuid[:SHORT_ID]}" if plan.set_aside else ""
     _text.write([f"Rewound. The run's command now continues it from there.{undo}"])
 
 

@@ -1,7 +1,6 @@
 """`det-lite gc`."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -51,6 +50,9 @@ def gc(
     keep_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Also keep one for every STEPS steps.")
     ] = None,
+    set_aside: Annotated[
+        bool, typer.Option("--set-aside", help="Delete the checkpoints that rewinds have set aside.")
+    ] = False,
     remove: Annotated[
         bool, typer.Option("--remove", help="Remove the named runs, or the experiment, whole.")
     ] = False,
@@ -84,8 +86,8 @@ def gc(
 
     store = open_store(storage)
     to_remove = _removable_experiment(store, experiment) if remove and experiment is not None else None
-    names = _scope(store, runs, experiment, remove=remove, exact=remove or bool(keep and yes))
-    plan = gc_plan.make_plan(store, names, GcOptions(keep, remove, ignore_pins, take_over))
+    names = _scope(store, runs, experiment, remove=remove, exact=remove or bool((keep or set_aside) and yes))
+    plan = gc_plan.make_plan(store, names, GcOptions(keep, remove, ignore_pins, take_over, set_aside))
     if metric:
         end = "smallest" if smaller else "largest"
         plan.notes.append(f"The best checkpoints are those with the {end} {metric}.")
@@ -93,7 +95,7 @@ def gc(
     items, deleted, problems = of_experiment + plan.items, None, plan.unreadable
     if not as_json:
         _text.write([*_listed(items), *map(_text.plain, plan.notes), _total(store, items)])
-    refused = bool(items) and not dry_run and not (yes or (not as_json and _is_confirmed()))
+    refused = bool(items) and not dry_run and not (yes or (not as_json and _text.is_confirmed("Delete?")))
     if items and not dry_run and not refused:
         if to_remove:
             to_remove.remove()  # Remove the experiment first, so that no worker restarts a removed trial.
@@ -184,10 +186,3 @@ def _total(store: ObjectStore, items: Sequence[Item]) -> str:
     if not items:
         return f"There is nothing to delete in {where}."
     return f"Deleting {_text.counted(len(items), 'item')} would free {_text.size(_size(items))} in {where}."
-
-
-def _is_confirmed() -> bool:
-    if sys.stdin is None or not sys.stdin.isatty():
-        return False
-    print("Delete? [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite._internal.query.names import find_run
+from determined_lite._internal.checkpoint.names import find_run
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.record.output import OutputReader, output_nodes

@@ -56,8 +56,7 @@ def trials_of(store: ObjectStore, experiment: str) -> list[str]:
     from determined_lite._internal.search import management
 
     if not (names := management.trial_runs(store, experiment)):
-        if not management.StoredExperiment(store, experiment).exists:
-            raise management.unknown(store, experiment)
+        management.check_known(store, experiment)
         raise errors.RunNotFound(f"No run in {store.url} is a trial of an experiment {experiment!r}.")
     return names
 

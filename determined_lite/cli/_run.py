@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from determined_lite._internal.backends.supervision import FORK_VARIABLE
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.job import DEFAULT_GRACE, DEFAULT_MAX_RESTARTS, Job
 from determined_lite._internal.launch.supervisor.run import run_job
@@ -13,6 +14,12 @@ from determined_lite.cli import _experiment_options, _options
 def run(
     command: _options.Command = None,
     name: _options.RunName = None,
+    fork: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RUN@STEP", help="Begin a new run with a copy of this checkpoint and its curves."
+        ),
+    ] = None,
     storage: _options.Storage = None,
     nproc_per_node: _options.NprocPerNode = None,
     max_restarts: _options.MaxRestarts = None,
@@ -52,7 +59,11 @@ def run(
         from determined_lite.cli import _experiment
 
         _experiment_options.refuse_for_experiment(
-            nproc_per_node=nproc_per_node, nodes=nodes, node_rank=node_rank, master_addr=master_addr
+            fork=fork,
+            nproc_per_node=nproc_per_node,
+            nodes=nodes,
+            node_rank=node_rank,
+            master_addr=master_addr,
         )
         code = _experiment.run(
             command[0],
@@ -69,7 +80,7 @@ def run(
     job = Job(
         command=command or [],
         run=_options.run_named(name, storage),
-        environment=environment,
+        environment=environment | ({FORK_VARIABLE: fork} if fork else {}),
         storage=storage,
         nproc_per_node=nproc_per_node,
         max_restarts=DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts,

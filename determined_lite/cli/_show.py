@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.query.names import find_run
+from determined_lite._internal.checkpoint.names import find_run, url
+from determined_lite._internal.query.lineage import Rewind, ancestors
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
+from determined_lite._internal.query.runs import Run
 from determined_lite._internal.ranks.waits import name_ranks
 from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.log.run_state import RunState
@@ -32,8 +34,8 @@ Pairs = Sequence[tuple[str, object]]
 
 def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.Json = False) -> None:
     """Describe a run: hparams, provenance, links, and its attempts with what each one cost."""
-    store = open_store(storage)
-    name, log = find_run(store, run)
+    name, log = find_run(open_store(storage), run)
+    store, rewinds, parents = log.store, Run(name, log).rewinds, ancestors(log)
     summary, attempts, state = overview(name, log), timeline(name, log), log.state
     provenances = lookup.for_each(store, lambda attempt: _provenance(store, name, attempt.number), attempts)
     checks = lookup.for_each(store, lambda attempt: _resume_check(store, name, state, attempt), attempts)
@@ -60,6 +62,11 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
             {
                 **_runs.described(summary),
                 "storage": store.url,
+                "url": url(store, name),
+                "forked_from": [dataclasses.asdict(parent) for parent in parents],
+                "rewinds": [
+                    {**dataclasses.asdict(it), "time": _text.iso_time(it.time.timestamp())} for it in rewinds
+                ],
                 "hparams": hparams,
                 "metadata": secrets.mask_report(state.metadata),
                 "links": state.about.get("links", {}),
@@ -77,6 +84,8 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
         return
     links = state.about.get("links", {})
     lines = _text.table((), _present(_headline(store, summary, state, attempts)))
+    lines += _section("Forked from", [(f"{it.run}@{it.steps_completed}", it.url) for it in parents])
+    lines += _section("Rewinds", [_rewind(rewind) for rewind in rewinds])
     lines += _section("Hparams", list(_flattened(hparams)))
     lines += _section("Metadata", list(_flattened(secrets.mask_report(state.metadata))))
     lines += _section("Links", [(title, link["url"] or link["id"]) for title, link in links.items()])
@@ -125,6 +134,11 @@ def _describe_hangs(hangs: Sequence[tuple[int, Hang]]) -> list[str]:
     return lines
 
 
+def _rewind(rewind: Rewind) -> tuple[str, str]:
+    what = f"{_text.local_time(rewind.time.timestamp())}: to step {rewind.steps_completed}"
+    return f"After attempt {rewind.after_attempt}", what + (f", {rewind.reason}" if rewind.reason else "")
+
+
 def _verdict(check: ResumeCheck) -> str | None:
     matched = f"{_text.counted(check.matched, 'redone step')} matched"
     if check.first_difference:
@@ -147,17 +161,19 @@ def _headline(
     total = sum(attempt.seconds for attempt in attempts)
     saving = sum(attempt.save_seconds or 0 for attempt in attempts)
     share = f" ({min(saving / total, 1):.1%} of the time)" if total else ""
+    aside = f", and {count} set aside" if (count := len(state.checkpoints) - run.checkpoints) else ""
     stopping = run.state == "running" and state.attempts[-1].stop_requested
     return [
         ("Run", run.name),
         ("Storage", store.url),
+        ("URL", url(store, run.name)),
         ("Experiment", run.experiment and f"{run.experiment}, trial {state.about.get('trial')}"),
         ("State", run.state + ", asked to stop" * stopping),
         ("Status", run.status),
         ("Step", run.steps_completed),
         ("Progress", _runs.percent(run.progress)),
         ("Metrics", _runs.latest_metrics(run)),
-        ("Checkpoints", f"{run.checkpoints} ({_text.size(stored)})"),
+        ("Checkpoints", f"{run.checkpoints}{aside} ({_text.size(stored)})"),
         ("Time", f"{_text.duration(total)} in {_text.counted(len(attempts), 'attempt')}"),
         ("Lost to saves", _text.duration(saving) + share),
         ("Steps redone", sum(attempt.steps_redone for attempt in attempts)),

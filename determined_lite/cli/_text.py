@@ -149,3 +149,11 @@ def iso_time(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def is_confirmed(question: str) -> bool:
+    """Ask on the terminal. Without one, the answer is no."""
+    if sys.stdin is None or not sys.stdin.isatty():
+        return False
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from determined_lite._internal.backends.base import Backend
+from determined_lite._internal.checkpoint import names
 from determined_lite._internal.checkpoint.async_save import SaveHandle
 from determined_lite._internal.checkpoint.files import FileWriter
 from determined_lite._internal.checkpoint.open_files import OpenFiles
@@ -38,7 +39,8 @@ class CheckpointContext:
     """Stores and restores checkpoints. One is either committed whole, or never seen.
 
     Use `save()` and `resume()` for training state. The other calls store and read files of your own. Their
-    `selector` is given each relative path, a folder's with a final `/`, and says whether to take it.
+    `selector` is given each relative path, a folder's with a final `/`, and says whether to take it. A
+    `storage_id` may be any name of a checkpoint, such as `RUN@STEP`, `RUN@latest`, `RUN@best` or a URL.
     """
 
     def __init__(
@@ -220,7 +222,9 @@ class CheckpointContext:
             ```
         """
         target = pathlib.Path(os.path.abspath(ckpt_dir))
-        self._reader.download(self._readers(download_mode), storage_id, selector, target)
+        readers = self._readers(download_mode)
+        storage_id = self._reader.resolve(storage_id, readers)
+        self._reader.download(readers, storage_id, selector, target)
         self._registry.resume_points.note_read(storage_id)
 
     @contextlib.contextmanager
@@ -246,7 +250,9 @@ class CheckpointContext:
                     model.load_state_dict(torch.load(path / "model.pt"))
             ```
         """
-        with self._reader.restore(self._readers(download_mode), storage_id, selector) as folder:
+        readers = self._readers(download_mode)
+        storage_id = self._reader.resolve(storage_id, readers)
+        with self._reader.restore(readers, storage_id, selector) as folder:
             self._registry.resume_points.note_read(storage_id)
             yield folder
 
@@ -257,7 +263,7 @@ class CheckpointContext:
             CheckpointNotFound: No committed checkpoint has this id.
         """
         self.wait()
-        return self._reader.metadata(storage_id)
+        return self._reader.metadata(self._reader.resolve(storage_id))
 
     def delete(self, storage_id: str) -> None:
         """Delete a checkpoint, even a pinned one. Deleting it again is no error. Call it on one rank.
@@ -267,6 +273,10 @@ class CheckpointContext:
         """
         self._check()
         self.wait()  # Do not delete a checkpoint before the save that replaces it is committed.
+        if len(storage_id) >= names.SHORT_ID or "@" in storage_id:  # A few letters could fit by chance.
+            storage_id = self._reader.resolve(storage_id)
+        if names.is_url(storage_id):
+            raise ValueError(f"delete() works only in this run's storage, and {storage_id} is in another.")
         self._registry.delete(storage_id)
 
     def is_due(self, seconds: float) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from determined_lite._internal.backends.base import Options
+from determined_lite._internal.checkpoint import names
 from determined_lite._internal.checkpoint.async_save import SaveHandle
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.files import FileWriter
@@ -32,7 +33,8 @@ def confined(options: Options) -> Options:
     if not os.environ.get(VARIABLE):
         return options
     warm_start = options.warm_start and _private_copy(options.warm_start, options.storage)
-    return options._replace(resume="auto", warm_start=warm_start)
+    fork = options.fork and names.url(*names.split_url(open_store(options.storage), options.fork))
+    return options._replace(resume="auto", warm_start=warm_start, fork=fork)
 
 
 def _private_copy(warm_start: str, storage: Any) -> str:

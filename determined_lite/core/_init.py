@@ -40,6 +40,7 @@ def init(
     allow_changed_hparams: bool = False,
     resume: str = "auto",
     warm_start: str | os.PathLike[str] | None = None,
+    fork: str | None = None,
     keep: Keep | None = None,
     guard: Guard | None = None,
     max_length: Mapping[str, int] | int | None = None,
@@ -62,7 +63,9 @@ def init(
         allow_changed_hparams: Let a named run continue with other hparams.
         resume: "auto" continues if it can; "must" and "never" raise rather than start anew or continue;
             "take_over" evicts a live attempt. `DET_LITE_RESUME` replaces "auto".
-        warm_start: A checkpoint id or a local path, used while the run has no checkpoint of its own.
+        warm_start: A checkpoint's name or a local path, used while the run has no checkpoint of its own.
+        fork: A checkpoint such as "RUN@STEP". A new run begins with a copy of it, and of the metrics up to
+            it. `DET_LITE_FORK` replaces this.
         keep: Which checkpoints to keep. By default none is deleted.
         guard: Stops the run if it diverges, and has its next attempt go back.
         max_length: The length of the one operation outside a search, such as `{"batches": 1000}`.
@@ -75,7 +78,8 @@ def init(
         HparamsChanged: A named run was last started with other hparams.
         RunInUse: Another live process is training the named run.
         RunNotFound: `resume="must"` was given, and there is no checkpoint to continue from.
-        RunExists: `resume="never"` was given, and the name is in use.
+        RunExists: `resume="never"` was given, and the name is in use. Or another run has the fork's name.
+        CheckpointNotFound: `warm_start` or `fork` names no checkpoint.
         StorageError: The storage cannot be read or written.
         ValueError: An argument or a launcher's variable is wrong.
 
@@ -91,6 +95,8 @@ def init(
         raise TypeError(f"keep must be a core.Keep, such as core.Keep(latest=2), not {keep!r}")
     if guard is not None and not isinstance(guard, Guard):
         raise TypeError(f'guard must be a core.Guard, such as core.Guard(metric="loss"), not {guard!r}')
+    if fork is not None and (not isinstance(fork, str) or warm_start is not None):
+        raise ValueError('fork takes a name such as "RUN@STEP", and cannot be combined with warm_start.')
     name = (os.environ.get("DET_LITE_RUN") or None) if run is None else run
     options = Options(
         storage=checkpoint_storage if storage_manager is None else storage_manager,
@@ -100,6 +106,7 @@ def init(
         allow_changed_hparams=allow_changed_hparams,
         resume=_resume_mode(resume),
         warm_start=None if warm_start is None else os.fspath(warm_start),
+        fork=fork,
         keep=keep,
         guard=guard,
         max_length=_length(max_length),
@@ -151,6 +158,8 @@ def _open_backend(
 ) -> Backend:
     if task is None:
         return open_standalone(options, groups, interruptions)
+    if options.fork is not None:
+        raise ValueError("fork= does not work on a Determined cluster. Use Continue Trial, or warm_start=.")
     from determined_lite._internal.backends.master.backend import open_master
 
     return open_master(task, options, groups, interruptions)

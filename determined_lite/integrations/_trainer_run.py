@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite import core, errors
+from determined_lite._internal.checkpoint.fork import BEST_MODEL_PIN
 from determined_lite._internal.health import weights
 from determined_lite.constants import TRAINING, VALIDATION
 
@@ -20,8 +21,6 @@ FileTest = Callable[[str], bool]
 
 EVALUATION = "evaluation"  # the group of evaluations outside training, which score no checkpoint
 TEST = "test"
-
-_BEST_MODEL_PIN = "best model of its trainer"
 
 # For each of the script's contexts, the callback whose trainer has stored a checkpoint in it.
 _owners: weakref.WeakKeyDictionary[core.Context, object] = weakref.WeakKeyDictionary()
@@ -190,14 +189,12 @@ class TrainerRun:
         def move_pin() -> None:
             if (run := catalog.manifest(uuid).run) is None:
                 return
-            catalog.pin(uuid, _BEST_MODEL_PIN)
+            catalog.pin(uuid, BEST_MODEL_PIN)
             log = catalog.log(run)
             with log.lock:
-                pinned = [
-                    each.uuid for each in log.state.checkpoints.values() if _BEST_MODEL_PIN in each.pins
-                ]
+                pinned = [each.uuid for each in log.state.checkpoints.values() if BEST_MODEL_PIN in each.pins]
             for other in set(pinned) - {uuid}:
-                log.change_pins(other, lambda pins: [pin for pin in pins if pin != _BEST_MODEL_PIN])
+                log.change_pins(other, lambda pins: [pin for pin in pins if pin != BEST_MODEL_PIN])
 
         self.context._groups.world.run_on_chief("DetCallback", move_pin)
 

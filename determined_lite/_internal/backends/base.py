@@ -32,6 +32,7 @@ class Options(NamedTuple):
     automatic_tensorboard: bool
     hooks: tuple[Any, ...]
     run_argument: str | None = None  # the script's own `run=`, whatever a launcher or DET_LITE_RUN says
+    fork: str | None = None
     guard: Guard | None = None
 
 
@@ -126,7 +127,7 @@ class Backend(abc.ABC):
         """Record that the training loop waited this long for a save."""
 
     def note_hparams_read(self) -> None:  # noqa: B027
-        """Record that the script read its hparams. A search warns if it never does."""
+        """Record that the script read its hparams. A search and `det-lite continue` rely on that."""
 
     @abc.abstractmethod
     def flush(self) -> None:

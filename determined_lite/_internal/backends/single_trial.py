@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 
+from determined_lite._internal.backends import reads
 from determined_lite._internal.backends.base import Reports
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ class SingleTrial:
         return "epochs" if self._max_length is None else self._max_length[0]
 
     def operations(self) -> Iterator[int]:
+        reads.note(reads.LENGTH)
         if self._max_length is None:
             logger.warning(
                 "No length is configured, so searcher.operations() asks for one epoch. "

@@ -17,6 +17,7 @@ from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
 from determined_lite._internal.util import secrets
 
 SUPERVISOR_VARIABLE = "DET_LITE_SUPERVISOR"
+FORK_VARIABLE = "DET_LITE_FORK"
 
 
 class LaunchConfig(NamedTuple):
@@ -56,8 +57,21 @@ class LaunchConfig(NamedTuple):
 
     def read_trial(self) -> dict[str, Any] | None:
         """A search's description of the trial. It is a file, because it can outgrow a variable."""
+        return self._read("trial.json")
+
+    def write_continuation(self, continuation: dict[str, Any]) -> None:
+        pathlib.Path(self.folder, "continuation.json").write_text(json.dumps(continuation))
+
+    def read_continuation(self) -> dict[str, Any] | None:
+        """What `det-lite continue` has for the script."""
+        return self._read("continuation.json")
+
+    def forked(self, fork: str | None) -> "LaunchConfig":
+        return self._replace(launch=self.identity.forked(fork)._asdict())
+
+    def _read(self, name: str) -> dict[str, Any] | None:
         try:
-            return dict(json.loads(pathlib.Path(self.folder, "trial.json").read_bytes()))
+            return dict(json.loads(pathlib.Path(self.folder, name).read_bytes()))
         except FileNotFoundError:
             return None
 

@@ -21,6 +21,7 @@ from determined_lite._internal.checkpoint.transaction import Transaction
 from determined_lite._internal.ranks.group import Solo
 from determined_lite._internal.record import history
 from determined_lite._internal.record.forks import Fork
+from determined_lite._internal.record.log.entries import Health
 from determined_lite._internal.record.log.run_state import Commit, RunState, ancestry
 from determined_lite._internal.record.manifest import Manifest
 from determined_lite._internal.record.provenance import read_provenance
@@ -31,6 +32,9 @@ from determined_lite._internal.storage.store import ObjectStore
 
 # The pin by which a framework's callback keeps the weights that its trainer loads at the end.
 BEST_MODEL_PIN = "best model of its trainer"
+
+# The order of the data depends on the seed, and on the batches that the guard has skipped.
+_INHERITED = ("seed", "skips", "objective")
 
 
 class Parent(NamedTuple):
@@ -100,7 +104,10 @@ def copy_parent(
     fork = Fork(
         parent.name, source.store.url, source.name, target.uuid, target.step, parent.hparams(), attempt.number
     )
-    attempt.update_about(lambda _: {"fork": fork._asdict(), "seed": source.state.about["seed"]})
+    taken = {key: source.state.about[key] for key in _INHERITED if key in source.state.about}
+    if log.state.about.get("objective"):
+        taken.pop("objective", None)
+    attempt.update_about(lambda _: {**taken, "fork": fork._asdict()})
     delete.log_deletion(log, lambda state: state.checkpoints, is_pinned=lambda _: False, by=attempt)
     copies = {}
     with _pinned(parent, f"being copied to the fork {log.name}"):
@@ -146,7 +153,11 @@ class _CopyRegistry(CheckpointRegistry):
         self._attempt.note_intent(pending.uuid)
 
     def register(self, pending: PendingCheckpoint, manifest: Manifest) -> None:
-        original = self._original
+        original, health = self._original, Health()
+        if original.unhealthy:
+            health["unhealthy"] = original.unhealthy
+        if original.suspect or original.good_step is not None:
+            health.update({"suspect": original.suspect, "good_step": original.good_step})
         self._attempt.commit(
             pending.uuid,
             pending.kind,
@@ -155,6 +166,7 @@ class _CopyRegistry(CheckpointRegistry):
             steps_completed=original.steps_completed,
             size=sum(entry.size for entry in manifest.files),
             validation=original.validation,
+            health=health,
         )
         if BEST_MODEL_PIN in original.pins:
             self._attempt.log.change_pins(pending.uuid, lambda _: [BEST_MODEL_PIN])

@@ -23,13 +23,16 @@ from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore, check_name
 from determined_lite._internal.util.spelling import did_you_mean
 
+SHORT_ID = 8  # how many characters of an id we print
+
 _SHOWN_MATCHES = 5
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*://[^#]*)#(.*)", re.DOTALL)
 
 
-def url(store: ObjectStore, name: str) -> str:
-    """The URL of a run or a checkpoint. It holds no credentials."""
-    storage = store.url if "://" in store.url else f"file://{urllib.parse.quote(store.url)}"
+def url(store: ObjectStore | str, name: str) -> str:
+    """The URL of a run or a checkpoint, given a store or its `url`. It holds no credentials."""
+    root = store if isinstance(store, str) else store.url
+    storage = root if "://" in root else f"file://{urllib.parse.quote(root)}"
     return f"{storage}#{urllib.parse.quote(name, safe='@:=,+')}"
 
 
@@ -98,6 +101,19 @@ def locate(catalog: Catalog, typed: str, *, prefer: Kind | None = None, whole: b
         return Located(catalog.store, catalog.manifest(typed))
     store, uuid = find_checkpoint(catalog.store, typed, prefer=prefer, whole=whole)
     return Located(store, (catalog if store is catalog.store else Catalog(store)).manifest(uuid))
+
+
+def find_resume_point(store: ObjectStore, typed: str) -> tuple[RunLog, Commit]:
+    """Find a checkpoint from which a run can continue, and the log of the run that it belongs to."""
+    store, manifest = locate(Catalog(store), typed, prefer="state")
+    if manifest.run is None or not (log := RunLog(store, manifest.run)).state.attempts:
+        raise errors.CheckpointNotFound(
+            f"Checkpoint {manifest.uuid} belongs to no run. Use it with warm_start=, or `det-lite import`."
+        )
+    if (commit := log.state.checkpoints.get(manifest.uuid)) is None or not commit.usable:
+        problem = "is damaged" if commit and commit.damaged else "has been deleted, at least in part"
+        raise errors.CheckpointNotFound(f"Checkpoint {manifest.uuid} {problem}. Choose another.")
+    return log, commit
 
 
 def best_checkpoint(run: str, state: RunState, metric: str | None = None) -> Commit:

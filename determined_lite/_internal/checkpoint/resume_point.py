@@ -17,6 +17,7 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint import warm_start
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.ranks.group import Group, Solo
+from determined_lite._internal.record.forks import Fork
 from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import AttemptLog
@@ -166,6 +167,11 @@ class RunResumePoints(ResumePoints):
             f"(step {latest.step}), which holds the script's own files"
         )
 
+    def begin_at_copy(self) -> None:
+        """Continue from the checkpoints that this attempt has just copied from the parent of its fork."""
+        self._latest = self.own()
+        self._set_base(expected_id(self._log.state))
+
     def use_warm_start(self, source: str | None, *, is_pinned: bool) -> None:
         """Pin and use the warm start, unless the run has a checkpoint that `resume()` can load."""
         if self._log.state.current_checkpoints and not self.own():
@@ -214,6 +220,8 @@ class RunResumePoints(ResumePoints):
             self._set_base(None)
 
     def note_read(self, uuid: str) -> None:
+        if fork := Fork.of(self._log.state):  # Before core.init(), latest_checkpoint names the original.
+            uuid = (fork.copies or {}).get(uuid.rpartition("#")[2], uuid)
         if uuid in self._log.state.checkpoints and not self._is_settled:
             self._read.add(uuid)
             if [uuid] == self._latest[:1]:

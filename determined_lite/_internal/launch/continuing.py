@@ -5,20 +5,21 @@ import os
 import pathlib
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
 from determined_lite import errors
 from determined_lite._internal.backends.standalone.continuation import Continuation
+from determined_lite._internal.backends.supervision import FORK_VARIABLE
 from determined_lite._internal.checkpoint import names, resume_point
 from determined_lite._internal.launch import overrides as config_options
-from determined_lite._internal.launch.job import FORK_VARIABLE, Job
+from determined_lite._internal.launch.job import Job
 from determined_lite._internal.launch.trial_job import with_startup_hook
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import launches
+from determined_lite._internal.record.runs import heartbeat, launches
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search import names as search_names
 from determined_lite._internal.storage.store import ObjectStore
@@ -26,11 +27,6 @@ from determined_lite._internal.util import secrets
 
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "accelerate", "deepspeed", "srun", "mpirun")
 _GIVE_COMMAND = "Give the command after `--`, as in: det-lite continue RUN -- python train.py"
-
-
-class _Source(NamedTuple):
-    log: RunLog
-    commit: Commit | None  # if the user has named one
 
 
 def plan_continuation(
@@ -49,16 +45,18 @@ def plan_continuation(
     provenance = _provenance(log, commit, is_named=bool(named))
     stored_command = _stored_command(log, provenance, is_needed=not command)
 
-    continuation = _settings(log, provenance.get("hparams", state.about["hparams"]))
-    changes = config_options.parse(config, continuation.stored)
-    continuation = _with_length(log, continuation, changes)
+    hparams = provenance.get("hparams", state.about["hparams"])
+    changes = config_options.parse(config, hparams)
+    continuation = _with_length(log, _settings(log, hparams), changes)
     if command:  # What the user has retyped counts for more than the stored value.
         stored = config_options.without_retyped(continuation.stored, stored_command, command)
         continuation = continuation._replace(stored=stored)
     command, in_command = config_options.rewritten(command or stored_command, changes.hparams)
     if unreachable := [key for key in changes.hparams if key not in in_command]:
         _check_reach(log, "hparams", unreachable[0], "hparams from ctx.hparams or from the cluster info")
-    continuation = continuation._replace(overrides=config_options.nested(changes.hparams, continuation.stored))
+    continuation = continuation._replace(overrides=config_options.nested(changes.hparams, hparams))
+    if command != stored_command and not continuation.reads_hparams:
+        continuation = continuation._replace(stored={})  # Other hparams may follow from the new options.
     _check_environment(log, continuation.config)
 
     folder = provenance.get("directory") or os.getcwd()
@@ -79,13 +77,13 @@ def plan_continuation(
     return job, 1 if provenance.get("spawned") else provenance.get("ranks", 1)
 
 
-def _find(store: ObjectStore, typed: str) -> _Source:
+def _find(store: ObjectStore, typed: str) -> tuple[RunLog, Commit | None]:
     try:
-        return _Source(names.find_run(store, typed)[1], None)
+        return names.find_run(store, typed)[1], None
     except errors.RunNotFound:
         if "@" not in typed:
             raise
-    return _Source(*names.find_resume_point(store, typed))
+    return names.find_resume_point(store, typed)
 
 
 def _provenance(log: RunLog, commit: Commit, *, is_named: bool) -> dict[str, Any]:
@@ -123,7 +121,7 @@ def _settings(log: RunLog, hparams: dict[str, Any]) -> Continuation:
         config = copy.deepcopy(search.about.get("config", {}))
         if config and not earlier:
             plan = search.plan
-            last_rung = max((time for bracket in plan.brackets for time in bracket.times), default=None)
+            last_rung = max((time for bracket in plan.brackets for time in bracket.rungs), default=None)
             length = (plan.unit, full) if (full := plan.length or last_rung) else None
             stop_at = (plan.time_metric, last_rung) if plan.time_metric and last_rung else None
     reads_hparams = bool(_reads(log, "hparams"))
@@ -136,7 +134,7 @@ def _with_length(log: RunLog, given: Continuation, changes: config_options.Overr
         unit, number = changes.length
         if stop_at is None:
             _check_reach(log, "length", "searcher.max_length", "length from ctx.searcher.operations()")
-        length = (unit or (length[0] if length else _recorded_unit(log)), number)
+        length = (unit or (length[0] if length else None), number)
         # A search that counts time in another unit than the length cannot say where the new end is.
         is_same_scale = stop_at and given.max_length and given.max_length[1] == stop_at[1]
         stop_at = (stop_at[0], number) if stop_at and is_same_scale else None
@@ -157,10 +155,6 @@ def _with_length(log: RunLog, given: Continuation, changes: config_options.Overr
     return given._replace(max_length=length, stop_at=stop_at, config=config)
 
 
-def _recorded_unit(log: RunLog) -> str | None:
-    return next((it.end["unit"] for it in reversed(log.state.attempts) if it.end and "unit" in it.end), None)
-
-
 def _has_reached(log: RunLog, metric: str, limit: int) -> bool:
     ends = [attempt.end for attempt in log.state.attempts if attempt.end]
     times = (end.get("validation", {}).get(metric, end.get("steps_completed")) for end in ends)
@@ -169,7 +163,9 @@ def _has_reached(log: RunLog, metric: str, limit: int) -> bool:
 
 def _reads(log: RunLog, what: str) -> bool | None:
     """Whether the script took its hparams, or its length, from us. None if no attempt has recorded that."""
-    ends = [attempt.end for attempt in log.state.attempts if attempt.end]
+    *earlier, last = log.state.attempts
+    ends = [it.end or {} for it in earlier]
+    ends.append(last.end or heartbeat.read_heartbeat(log.store, log.name, last.number))
     known = [what in end["reads"] for end in ends if "reads" in end]
     if not known and log.state.about.get("experiment"):
         return True  # Its search has checked that.

@@ -29,6 +29,7 @@ class Job:
         environment: Variables to add for the command.
         folder: Where the command runs.
         trial: A search's description of the trial, which the child gets from `LaunchConfig.read_trial()`.
+        continuation: The same for `det-lite continue`, and `LaunchConfig.read_continuation()`.
         seed: A new run's `trial_seed`. By default it is drawn at random.
         echo: Pass the command's output on to ours, as well as storing it, and let it read our input.
     """
@@ -44,6 +45,7 @@ class Job:
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     folder: str | os.PathLike[str] | None = None
     trial: dict[str, Any] | None = None
+    continuation: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
     seed: int | None = None
     echo: bool = True
 

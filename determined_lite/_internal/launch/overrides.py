@@ -24,7 +24,7 @@ class Overrides(NamedTuple):
 
 
 def parse(assignments: Sequence[str], stored: dict[str, Any]) -> Overrides:
-    """`stored` are the run's hparams. A key that is not among them is refused, since nothing would read it."""
+    """`stored` are the run's hparams. Any other key is refused, since nothing would read it."""
     known = dict(_dotted(stored))
     hparams, length, max_time = {}, None, None
     for assignment in assignments:

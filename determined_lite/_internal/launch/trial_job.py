@@ -1,6 +1,7 @@
 """The supervised job that runs one trial."""
 
 import os
+import pathlib
 import re
 import shutil
 import sys
@@ -75,15 +76,13 @@ def command_of(file: ExperimentFile) -> tuple[list[str], int | None]:
         entrypoint = rest if isinstance(entrypoint, str) else entrypoint[len(launcher[0].split()) :]
         ranks = max(file.config.resources.slots_per_trial, 1)
     command = ["sh", "-c", entrypoint] if isinstance(entrypoint, str) else entrypoint
-    if (file.folder / _STARTUP_HOOK).is_file():
-        command = [
-            shutil.which("bash") or "sh",
-            "-ec",
-            f'. ./{_STARTUP_HOOK}; exec "$@"',
-            "det-lite",
-            *command,
-        ]
-    return command, ranks
+    return with_startup_hook(command, file.folder), ranks
+
+
+def with_startup_hook(command: list[str], folder: pathlib.Path) -> list[str]:
+    if not (folder / _STARTUP_HOOK).is_file():
+        return command
+    return [shutil.which("bash") or "sh", "-ec", f'. ./{_STARTUP_HOOK}; exec "$@"', "det-lite", *command]
 
 
 def _search_path() -> str:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from determined_lite._internal.checkpoint import retention, scores
 from determined_lite._internal.checkpoint.delete import PinTest, deletable
+from determined_lite._internal.checkpoint.fork import BEST_MODEL_PIN
 from determined_lite._internal.checkpoint.resume_point import IGNORED_PIN
 from determined_lite._internal.record.log.run_state import Commit, RunState
 
-_OWN_PIN = re.compile(f"{IGNORED_PIN.pattern}|best model of its trainer")
+_OWN_PIN = re.compile(f"{IGNORED_PIN.pattern}|{BEST_MODEL_PIN}")
 _WARM_START_PIN = re.compile(r"warm start of run (.+)")
 
 
@@ -18,6 +19,7 @@ class GcOptions(NamedTuple):
     remove: bool = False  # whether to remove each run entirely
     ignore_pins: bool = False  # whether a removal also deletes pinned checkpoints
     take_over: bool = False  # whether a silent collector on another machine is known to be dead
+    set_aside: bool = False  # whether to delete what rewinds have set aside
 
 
 class Garbage(NamedTuple):
@@ -36,6 +38,8 @@ def garbage(
     """`is_gone(name)` says whether that run was removed, so that its warm-start pin no longer counts."""
     is_removal = options.remove or state.removing is not None
     proposed = list(state.checkpoints) if is_removal else expired(state, options.keep)
+    if options.set_aside and not is_removal:
+        proposed += [commit.uuid for commit in state.checkpoints.values() if commit.set_aside]
     unwanted = deletable(state, proposed, is_pinned=pin_test(options, is_removal, is_gone))
     pinned = state.checkpoints.keys() - unwanted if is_removal else set()
     spared = {uuid: binding_pins(state.checkpoints[uuid], is_gone) for uuid in proposed if uuid in pinned}

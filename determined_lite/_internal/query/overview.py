@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record import history
-from determined_lite._internal.record.log.run_state import AttemptEntry, RunState
+from determined_lite._internal.record.log.run_state import AttemptEntry, Point, RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
+from determined_lite._internal.search import management
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.constants import TRAINING, VALIDATION
 
@@ -57,12 +58,18 @@ def overview(name: str, log: RunLog) -> Overview:
             step = max(step or 0, entry.end["steps_completed"])
     metrics = {group: summary[group] for group in (TRAINING, VALIDATION) if group in summary}
     progress = summary.get("progress")
-    for earlier in (entry.end for entry in reversed(state.attempts[:-1]) if entry.end):
+    # The attempts before a rewind may have been set aside, unless it left the run complete.
+    since = max((attempt.number for attempt in state.attempts if attempt.rewound_to), default=0)
+    for earlier in (entry.end for entry in reversed(state.attempts[since:-1]) if entry.end):
         if earlier.get("steps_completed", 0) <= (step or 0):  # Later steps were rolled back.
             metrics = {
                 group: earlier[group] for group in (TRAINING, VALIDATION) if group in earlier
             } | metrics
             progress = earlier.get("progress") if progress is None else progress
+    if last.rewound_to:
+        step, progress, metrics = last.rewound_to.step, None, _metrics_at(log, last.rewound_to)
+    elif last.base and len(metrics) < 2 and (state.rewinds or "fork" in state.about):
+        metrics = _metrics_at(log, last.base) | metrics
     return Overview(
         name=name,
         state=run_state,
@@ -72,10 +79,18 @@ def overview(name: str, log: RunLog) -> Overview:
         metrics=metrics,
         experiment=state.about.get("experiment"),
         attempts=len(state.attempts),
-        checkpoints=len(state.checkpoints),
+        checkpoints=len(state.current_checkpoints),
         started=state.attempts[0].started,
         updated=last.ended or summary.get("time", last.started),
     )
+
+
+def _metrics_at(log: RunLog, point: Point) -> dict[str, dict[str, Any]]:
+    try:
+        rows = history.rows_near(log.store, log.name, point)
+    except errors.RecordCorrupt:
+        return {}
+    return {row.group: row.metrics for row in rows if row.group in (TRAINING, VALIDATION)}
 
 
 def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overview]:
@@ -93,6 +108,8 @@ def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overvie
         return None
 
     found = lookup.for_each(store, read, lookup.run_names(store))
+    if experiment is not None and not any(found):
+        management.check_known(store, experiment)
     return sorted(filter(None, found), key=lambda run: run.started)
 
 

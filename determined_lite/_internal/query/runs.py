@@ -11,7 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint import names
 from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.history import read_history
@@ -19,9 +21,11 @@ from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
 from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
+from determined_lite._internal.search import management
 from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.locate import open_store
-from determined_lite.constants import TRAINING
+from determined_lite._internal.util.spelling import did_you_mean
+from determined_lite.constants import TRAINING, VALIDATION
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +79,8 @@ class Checkpoint:
         steps_completed: The step that it was stored with, if any.
         size: Its size in bytes.
         pinned: Whether it is protected from retention.
+        set_aside: Whether a rewind has left it out of the run's history.
+        url: A name for it that includes its storage.
         healthy: False if its weights, or the losses reported before it, had diverged.
     """
 
@@ -84,6 +90,8 @@ class Checkpoint:
         self.steps_completed = commit.steps_completed
         self.size = commit.size
         self.pinned = bool(commit.pins)
+        self.set_aside = commit.set_aside
+        self.url = names.url(catalog.store, commit.uuid)
         self.healthy = not commit.unhealthy
 
     @functools.cached_property
@@ -106,16 +114,40 @@ class Run:
 
     Attributes:
         name: The run's name.
+        url: A name for it that includes its storage.
     """
 
     def __init__(self, name: str, log: RunLog) -> None:
         self.name = name
+        self.url = names.url(log.store, name)
         self._log = log
 
     @property
     def state(self) -> str:
-        """One of running, completed, preempted, cancelled, failed and lost."""
-        return heartbeat.attempt_state(self._log, self._attempt_entries()[-1])
+        """One of running, completed, preempted, cancelled, failed, lost and rewound."""
+        state = heartbeat.attempt_state(self._log, self._attempt_entries()[-1])
+        return "rewound" if self._log.state.is_rewound and state != "running" else state
+
+    @property
+    def rewinds(self) -> list[Rewind]:
+        """The run's rewinds, oldest first."""
+        self._attempt_entries()
+        return [
+            Rewind(_moment(it.time), it.after_attempt, it.uuid, it.step, it.reason)
+            for it in self._log.state.rewinds
+        ]
+
+    @property
+    def forked_from(self) -> ForkPoint | None:
+        """Where the run left its parent, if it is a fork."""
+        self._attempt_entries()
+        return fork_point(self._log.state)
+
+    def forks(self) -> list["Run"]:
+        """The runs in this storage that were forked from this one, oldest first. This opens every run."""
+        began = _moment(self._attempt_entries()[0].started)  # An earlier run may have had the same name.
+        runs = ((run, fork_point(run._log.state)) for run in list_runs(self._log.store))
+        return [run for run, at in runs if at and at.url == self.url and run.attempts[0].started >= began]
 
     @property
     def hparams(self) -> dict[str, Any]:
@@ -167,8 +199,9 @@ class Run:
         With `all_attempts`, one for each report ever made, with `attempt` and `abandoned` too.
         """
         history = read_history(self._log.store, self.name, self._attempt_entries(), abandoned=all_attempts)
-        reports, attempts = [], []
+        reports, attempts, groups = [], [], {TRAINING, VALIDATION}
         for attempt, abandoned, row in history:
+            groups.add(row.group)
             if row.group == group:
                 report = {**row.metrics, "steps_completed": row.steps_completed}
                 if row.batch_metrics is not None:
@@ -177,15 +210,20 @@ class Run:
                 reports.append(
                     {**report, "attempt": attempt, "abandoned": abandoned} if all_attempts else report
                 )
+        # A group that resembles no other may just not have been reported yet.
+        if group not in groups and ((hint := did_you_mean(group, groups)) or self._log.state.completed):
+            hint = hint or f"It has {', '.join(map(repr, sorted(groups)))}."
+            raise ValueError(f"Run {self.name!r} has no metric group {group!r}. {hint}")
         if all_attempts:
             return reports
         return _merged_by_step(reports, attempts)
 
-    def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first, without deleted ones."""
+    def checkpoints(self, *, set_aside: bool = False) -> list[Checkpoint]:
+        """Oldest first, without deleted ones. `set_aside` includes those that a rewind has set aside."""
         self._log.refresh()
         catalog = Catalog(self._log.store, {self.name: self._log})
-        return [Checkpoint(catalog, commit) for commit in self._log.state.checkpoints.values()]
+        commits = self._log.state.checkpoints.values()
+        return [Checkpoint(catalog, commit) for commit in commits if set_aside or not commit.set_aside]
 
     def _attempt_entries(self) -> list[AttemptEntry]:
         self._log.refresh()
@@ -220,7 +258,7 @@ def _moment(seconds: float) -> datetime.datetime:
 
 
 def open_run(name: str, checkpoint_storage: Any = None) -> Run:
-    """The run called `name`. This writes nothing.
+    """The run with this name or URL. This writes nothing.
 
     Raises:
         RunNotFound: The storage has no such run.
@@ -233,17 +271,14 @@ def open_run(name: str, checkpoint_storage: Any = None) -> Run:
         print(open_run(ctx.info.run_name, "runs").metrics("training"))
         ```
     """
-    store = open_store(checkpoint_storage)
-    log = RunLog(store, name)
-    if not log.state.attempts:
-        raise errors.RunNotFound(
-            f"There is no run {name!r} in {store.url}. list_runs() shows those that exist."
-        )
-    return Run(name, log)
+    return Run(*names.find_run(open_store(checkpoint_storage), name, whole=True))
 
 
 def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> list[Run]:
     """Every run, or the trials of one experiment, oldest first. One that cannot be read gets a warning.
+
+    Raises:
+        RunNotFound: The storage has no such experiment.
 
     Example:
         ```python
@@ -262,10 +297,12 @@ def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> 
             return None
 
     # File browsers leave hidden files here.
-    names = [name for name in store.list_names(layout.RUNS) if not name.startswith(".")]
+    listed = [name for name in store.list_names(layout.RUNS) if not name.startswith(".")]
     runs = [
         Run(log.name, log)
-        for log in lookup.for_each(store, open_log, names)
+        for log in lookup.for_each(store, open_log, listed)
         if log and log.state.attempts and experiment in (None, log.state.about.get("experiment"))
     ]
+    if experiment is not None and not runs:
+        management.check_known(store, experiment)
     return sorted(runs, key=lambda run: run._log.state.attempts[0].started)

@@ -167,6 +167,13 @@ def read_history(
                     yield HistoryRow(number, not counts, row)
 
 
+def rows_of(store: ObjectStore, run: str, line: dict[int, Point]) -> Iterator[MetricRow]:
+    """Yield the rows of an `ancestry()`, in order."""
+    for number, point in sorted(line.items()):
+        rows = enumerate(rows_from(store, run, number, 0))
+        yield from (row for position, row in rows if survives(position, row, point))
+
+
 def validation_ranges(store: ObjectStore, run: str, line: dict[int, Point | None]) -> Ranges:
     """The ranges of the surviving rows of a `lineage()`. It reads only the chunks from each point on."""
     ranges: Ranges = {}

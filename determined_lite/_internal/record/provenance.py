@@ -64,6 +64,11 @@ class ProvenanceWriter:
         # These two are read at once, because the script may change them.
         self._directory = _working_directory()
         self._command = list(sys.orig_argv)
+        # A script that starts its own ranks has to be started only once, and with its own command.
+        multiprocessing = sys.modules.get("multiprocessing")
+        self._is_spawned = bool(multiprocessing and multiprocessing.parent_process())
+        if self._is_spawned and "-c" in self._command:
+            self._command = [self._command[0], *sys.argv]
         self._thread = threading.Thread(target=self._write, name="det-lite: provenance", daemon=True)
         self._thread.start()
 
@@ -83,6 +88,7 @@ class ProvenanceWriter:
             "packages": installed_packages(),
             "git": self._describe_repository(),
             "ranks": self._ranks,
+            "spawned": self._is_spawned,
             "host": system.nodename,
             "system": f"{system.sysname} {system.release} {system.machine}",
             "job": recorded_variables(),

@@ -45,6 +45,11 @@ def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:
     return errors.RunNotFound(f"There is no experiment {experiment!r} in {store.url}. {hint}")
 
 
+def check_known(store: ObjectStore, experiment: str) -> None:
+    if not names.open_log(store, experiment, outlives_removal=True).state.about:
+        raise unknown(store, experiment)
+
+
 class StoredExperiment:
     """An experiment opened by name. `remove` refuses if its log has grown since then."""
 

@@ -30,7 +30,9 @@ def redraw(log: RunLog) -> None:
         if history.is_profiler_row(row) or row.steps_completed >= UNKNOWN_STEP:
             continue
         for step, metrics in by_step(row.steps_completed, row.metrics, row.batch_metrics):
-            values = {tag_for(row.group, name): it for name, it in metrics.items() if isinstance(it, float | int)}
+            values = {
+                tag_for(row.group, name): it for name, it in metrics.items() if isinstance(it, float | int)
+            }
             if values:
                 sequence.add(events.scalars(row.time, step, values.items()), step, values)
                 sequence.store_backlog()

@@ -21,7 +21,10 @@ def attempt_of(name: str) -> int | None:
 class EventSequence:
     """Records in the order that loaders must meet them, the restart marker first."""
 
-    def __init__(self, store: ObjectStore, folder: str, *, attempt: int, rank: int, first_step: int) -> None:
+    def __init__(
+        self, store: ObjectStore, folder: str, *, attempt: int, rank: int | str, first_step: int
+    ) -> None:
+        """With a word for `rank`, the sequence comes after those of the attempt's ranks."""
         # Loaders read files in name order. The attempt comes first in the name, because clocks differ.
         self._name = f"events.out.tfevents.attempt-{attempt:06d}.rank-{rank}.{time.time_ns()}"
         self._file = GrowingFile(store, f"{folder}/{self._name}")

@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import sys
 from typing import Any, NamedTuple
 
 from determined_lite import errors
+from determined_lite._internal.backends import reads
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.single_trial import SingleTrial
-from determined_lite._internal.backends.standalone import supervised
+from determined_lite._internal.backends.standalone import forking, supervised
+from determined_lite._internal.backends.standalone.continuation import Continuation
 from determined_lite._internal.backends.standalone.lasting_storage import check_storage_lasts
 from determined_lite._internal.backends.standalone.reports import FollowerReports, RunReports
 from determined_lite._internal.backends.standalone.search_checks import HparamsReads
@@ -20,7 +23,7 @@ from determined_lite._internal.backends.standalone.search_trial import (
     TrialReports,
 )
 from determined_lite._internal.backends.supervision import LaunchConfig
-from determined_lite._internal.checkpoint import resume_point, retention
+from determined_lite._internal.checkpoint import fork, resume_point, retention
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.holds import Holds
 from determined_lite._internal.checkpoint.read import CheckpointReader
@@ -29,17 +32,18 @@ from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import hparams, launches
 from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run, is_for_another_call
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.search.trial import TrialLog
-from determined_lite._internal.stopping.interruptions import Ending, Interruptions
+from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import EventSession
-from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
+from determined_lite._internal.util.cluster_info import ClusterInfo
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +72,8 @@ def open_standalone(options: Options, groups: ProcessGroups, interruptions: Inte
         options = supervised.overridden(options, config)
     if trial:
         options = trial.overridden(options)
+    if continuation := Continuation.received(config):
+        options = continuation.overridden(options)
     backend = (
         _ChiefBackend(options, groups, trial, interruptions, config)
         if groups.world.rank == 0
@@ -84,10 +90,11 @@ class _StandaloneBackend(Backend):
         self._options = options
         self._groups = groups
         self._trial = trial
+        self._continuation = Continuation.received(LaunchConfig.received())
 
     def note_hparams_read(self) -> None:
-        if self._trial:
-            HparamsReads.note()
+        reads.note(reads.HPARAMS)
+        HparamsReads.note()
 
     def _adopt(self, decision: _Decision) -> None:
         """Build `info` from the chief's decision. This is a collective, so all ranks call it."""
@@ -95,6 +102,8 @@ class _StandaloneBackend(Backend):
         self.info = _info(decision, self._options, self._groups, self.registry.resume_points)
         if trial := self._trial:
             self.info = trial.described(self.info, self.hparams, supervised.run_number(trial.spec.experiment))
+        if self._continuation:
+            self.info = self._continuation.described(self.info, self.hparams)
 
 
 class _FollowerBackend(_StandaloneBackend):
@@ -158,6 +167,7 @@ class _ChiefBackend(_StandaloneBackend):
 
     def note_save_wait(self, seconds: float) -> None:
         self._attempt.summary["save_seconds"] = self._attempt.summary.get("save_seconds", 0.0) + seconds
+        self._attempt.summary["reads"] = reads.so_far()
 
     def _begin(self, interruptions: Interruptions, config: LaunchConfig | None) -> _Decision:
         options, trial = self._options, self._trial
@@ -166,6 +176,7 @@ class _ChiefBackend(_StandaloneBackend):
         # Open the search's log first. If another worker now owns the trial, this raises before the claim can
         # evict that worker.
         search = TrialLog(self.store, trial.spec) if trial else None
+        self._fork = forking.Request(self.store, options, config)
         claim = self._claim(config)
         self._attempt = attempt = Attempt(claim, interruptions)
         # Trials count from 1, so a run and an experiment of one name get different folders.
@@ -183,29 +194,47 @@ class _ChiefBackend(_StandaloneBackend):
             attempt, self.reports, Holds(self._groups), options.keep, must_resume=options.resume == "must"
         )
         self.registry.retention.experiment_keep = trial.keep if trial else None
-        self.reports.on_validation = self.registry.retention.note_validation
+        self.reports.on_validation = functools.partial(self._note_validation, interruptions)
         self._has_begun = True
         attempt.start()
+        if parent := self._fork.parent:
+            fork.copy_parent(parent, attempt, self.reports.inherit)
+            self.registry.resume_points.begin_at_copy()
+            if config:
+                supervised.restart_if_misinformed(config, attempt.log)
         self.reports.start()
         self.registry.start()
         return self._choose_start(claim, tensorboard)
+
+    def _note_validation(self, interruptions: Interruptions, row: MetricRow) -> None:
+        self.registry.retention.note_validation(row)
+        if self._continuation and self._continuation.is_at_end(row):
+            interruptions.request_stop(StopReason.SEARCH)
+
+    def _about(self) -> dict[str, Any]:
+        """What the record says of this run's settings, besides its hparams."""
+        trial, keep = self._trial, self._options.keep
+        about = trial.about(keep) if trial else self._continuation.about() if self._continuation else {}
+        objective = trial.objective if trial else retention.objective(keep)
+        return {**about, "objective": objective} if objective[0] else about
 
     def _claim(self, config: LaunchConfig | None) -> Claim:
         options = self._options
 
         def check(name: str, log: RunLog) -> None:
             attached.check_run(options.hooks, name, log)
+            self._fork.check(name, log)
             if self._trial and not self._trial.allows_changed_hparams:
                 self._trial.refuse_edited_defaults(log, request.hparams)
 
         request = Request(
             name=options.run,
-            identity=Identity.current(),
+            identity=(identity := Identity.current()) and identity.forked(self._fork.name),
             hparams=hparams.for_record(options.hparams),
             choose_base=resume_point.expected_id,
-            resume=options.resume,
+            resume="auto" if self._fork.name and options.resume == "must" else options.resume,
             allow_changed_hparams=options.allow_changed_hparams,
-            about=self._trial.about(options.keep) if self._trial else {},
+            about=self._about(),
             check=check,
         )
         if options.run and options.run != options.run_argument:  # The name came from outside the script.
@@ -215,13 +244,14 @@ class _ChiefBackend(_StandaloneBackend):
                 request = dataclasses.replace(request, name=options.run_argument)
         if config is None:
             return claim_run(self.store, request)
-        claim = supervised.claim(self.store, request, config)
+        claim = supervised.claim(self.store, request, config.forked(self._fork.name))
         supervised.report_held(config, self.store, claim.name, claim.attempt)
         return claim
 
     def _choose_start(self, claim: Claim, tensorboard: str) -> _Decision:
         points, trial = self.registry.resume_points, self._trial
-        points.use_warm_start(self._options.warm_start, is_pinned=bool(trial and trial.spec.warm_start))
+        warm_start = None if self._fork.name else self._options.warm_start
+        points.use_warm_start(warm_start, is_pinned=bool(trial and trial.spec.warm_start))
         candidates = points.own()
         # resume() verifies what save() wrote as it loads, so reading that now would read it twice.
         verified = not points.own("state")
@@ -231,14 +261,14 @@ class _ChiefBackend(_StandaloneBackend):
         if isinstance(self.reports, TrialReports):
             self.reports.resume_search(step)
         latest = points.latest_unverified()
-        _announce(
-            f"Run {claim.name}, attempt {claim.attempt}, in {self.store.url}: {points.describe_start()}"
-        )
+        origin, changes = forking.origin(claim, points.start().uuid)
+        start = points.describe_start() + origin
+        _announce(f"Run {claim.name}, attempt {claim.attempt}, in {self.store.url}: {start}")
         return _Decision(
             run=claim.name,
             attempt=claim.attempt,
             seed=claim.log.state.about["seed"],
-            changed_hparams=claim.changed_hparams,
+            changed_hparams=changes,
             tensorboard=tensorboard,
             step=step,
             latest_step=latest.step,
@@ -248,6 +278,7 @@ class _ChiefBackend(_StandaloneBackend):
         )
 
     def _close(self, ending: Ending) -> None:
+        self._attempt.summary["reads"] = reads.so_far()
         with contextlib.ExitStack() as steps:  # The steps run in reverse order, even if some fail.
             steps.callback(self.registry.retention.stop)
             steps.callback(self._attempt.end, ending)
@@ -280,7 +311,7 @@ def _info(decision: _Decision, options: Options, groups: ProcessGroups, points: 
         container_addrs=list(hosts.values()) if len(hosts) > 1 else ["127.0.0.1"],
         container_slot_counts=[places.count(place) for place in hosts.items()],
         container_rank=groups.machine,
-        _trial=TrialInfo(
+        _trial=reads.WatchedTrialInfo(
             number,
             number,
             decision.seed,

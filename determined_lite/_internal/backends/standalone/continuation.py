@@ -1,4 +1,4 @@
-"""Runs in a script that `det-lite continue` has started. It gives the script the stored hparams and length."""
+"""Runs in a script that `det-lite continue` has started, and gives it the stored hparams and length."""
 
 import dataclasses
 import enum
@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Options
+from determined_lite._internal.backends.reads import WatchedTrialInfo
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.runs.hparams import ABSENT, describe, differences, for_record, merge
-from determined_lite._internal.search.plan import STEP_NAMES
 from determined_lite._internal.util import secrets, values
 from determined_lite._internal.util.cluster_info import ClusterInfo
+
+STEP_NAMES = ("batches", "steps", "steps_completed")
 
 
 class Continuation(NamedTuple):
@@ -44,8 +46,14 @@ class Continuation(NamedTuple):
             hparams=hparams,
             allow_changed_hparams=True,
             resume="take_over" if options.resume == "take_over" else "auto",
-            max_length=self.max_length or options.max_length,
+            max_length=self._length(options.max_length),
         )
+
+    def _length(self, own: tuple[str | None, int] | None) -> tuple[str | None, int] | None:
+        if self.max_length is None:
+            return own
+        unit, length = self.max_length
+        return unit or (own[0] if own else None), length
 
     def _check_own_hparams(self, own: dict[str, Any]) -> None:
         changes = differences(merge(self.stored, for_record(self.overrides)), for_record(own))
@@ -62,7 +70,7 @@ class Continuation(NamedTuple):
         return {"continued": fields}
 
     def described(self, info: ClusterInfo, hparams: dict[str, Any]) -> ClusterInfo:
-        trial = type(info.trial)(
+        trial = WatchedTrialInfo(
             info.trial.trial_id,
             info.trial.experiment_id,
             info.trial.trial_seed,

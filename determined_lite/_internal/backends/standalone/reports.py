@@ -3,7 +3,7 @@
 import copy
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from determined_lite import errors
@@ -141,6 +141,19 @@ class RunReports(FollowerReports, RunMetrics):
         elif waiting >= _FLUSH_ROWS:
             self._flushing.wake()
         self._backlog.pace(waiting)
+
+    def inherit(self, rows: Iterable[MetricRow]) -> int:
+        """Store a parent's rows as this attempt's first, and return their number."""
+        for row in rows:
+            history.widen(self._ranges, row)
+            if not history.is_profiler_row(row):
+                self._events.report(row)
+            if self.history.add(row) >= _FLUSH_ROWS:
+                self.history.flush()
+                self._events.sync()
+        self.history.flush()
+        self._events.sync()
+        return self.position
 
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
         base, now = self._attempt.entry.base, time.time()

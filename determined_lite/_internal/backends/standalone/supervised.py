@@ -11,21 +11,26 @@ import xxhash
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
+from determined_lite._internal.backends.reads import WatchedTrialInfo
+from determined_lite._internal.backends.standalone.continuation import Continuation
 from determined_lite._internal.backends.standalone.lasting_storage import TemporaryStorage
 from determined_lite._internal.backends.standalone.search_trial import SearchTrial
-from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig
+from determined_lite._internal.backends.supervision import FORK_VARIABLE, AttemptRef, LaunchConfig
+from determined_lite._internal.checkpoint import names
 from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.checkpoint.fork import Parent, parent_to_copy
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, candidates
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches, restarts
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
+from determined_lite._internal.record.runs.hparams import merge
 from determined_lite._internal.stopping.interruptions import Ending, StopReason
 from determined_lite._internal.storage.locate import location_text, open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import hydra_job
-from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
+from determined_lite._internal.util.cluster_info import ClusterInfo
 
 logger = logging.getLogger(__name__)
 
@@ -152,6 +157,21 @@ def _claim_named(store: ObjectStore, request: Request, launch_config: LaunchConf
     return claim_run(store, dataclasses.replace(request, launch=launch, about={**about, **request.about}))
 
 
+def restart_if_misinformed(launch_config: LaunchConfig, log: RunLog) -> None:
+    """Start a new fork's script again if what it was told before `core.init()` did not reflect the parent."""
+    predicted, answer = _InfoCache.predicted, _InfoCache.early_answer
+    lacks_checkpoint = answer is not None and answer.checkpoint is None
+    has_own_seed = launch_config.read_trial() is not None
+    if lacks_checkpoint or (
+        predicted and not has_own_seed and predicted.trial.trial_seed != log.state.about["seed"]
+    ):
+        launch_config.report("correction", run=log.name, storage=location_text(log.store))
+        raise SystemExit(
+            f"The cluster info was read before core.init() made the fork {log.name!r}, so the script has to "
+            "start again. Pass --fork and --storage to det-lite to save this step."
+        )
+
+
 def report_held(launch_config: LaunchConfig, store: ObjectStore, run: str, attempt: int) -> None:
     launch_config.report("held", held=AttemptRef(run, location_text(store), attempt))
 
@@ -191,13 +211,22 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
     elif name := launch_config.run or os.environ.get("DET_LITE_RUN"):
         run = launches.run_of_task(store, name, None)
     else:
-        run = launches.choose_run(store, launch_config.identity, launch_config.earlier_prefix).name
+        launch = launch_config.identity.forked(os.environ.get(FORK_VARIABLE))
+        run = launches.choose_run(store, launch, launch_config.earlier_prefix).name
     log = RunLog(store, run)
+    parent: Parent | None = None
+    with contextlib.suppress(errors.Error, ValueError):  # core.init() reports what is wrong.
+        parent = parent_to_copy(store, os.environ.get(FORK_VARIABLE) or None, run, log.state)
+    seed = (parent.log if parent else log).state.about.get("seed", launch_config.seed)
     attempt = held.attempt if held else len(log.state.attempts) + 1
 
     trial = search_trial(launch_config)
 
     def find_latest_checkpoint() -> str | None:
+        if parent:
+            source, uuid = parent.log.store, parent.checkpoints()[-1].uuid
+            _InfoCache.early_answer = _Answer(store.url, run, uuid)
+            return uuid if source is store else names.url(source, uuid)
         reader = CheckpointReader(Catalog(store, {run: log}))
         try:
             found = ResumePoints(reader, [commit.uuid for commit in candidates(log.state)]).latest()
@@ -220,11 +249,11 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
         container_addrs=[os.environ.get("MASTER_ADDR") or "127.0.0.1", *[""] * (machines - 1)],
         container_slot_counts=[local_size] * machines,
         container_rank=int(os.environ.get("GROUP_RANK") or 0),
-        _trial=TrialInfo(
-            run_number(run), run_number(run), log.state.about.get("seed", launch_config.seed), {}
-        ),
+        _trial=WatchedTrialInfo(run_number(run), run_number(run), seed, {}),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
     if trial:
         predicted = trial.described(predicted, trial.spec.hparams, run_number(trial.spec.experiment))
+    if continuation := Continuation.received(launch_config):
+        predicted = continuation.described(predicted, merge(continuation.stored, continuation.overrides))
     return predicted

@@ -12,7 +12,7 @@ from determined_lite._internal.hooks.attached import OFFLINE_VARIABLE
 from determined_lite._internal.hooks.base import Checkpoint, End, Hook, Metrics, Position, Start
 from determined_lite._internal.hooks.client_process import ClientProcess
 from determined_lite._internal.hooks.trackers import sync
-from determined_lite._internal.record import trackers
+from determined_lite._internal.record import forks, history, trackers
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import default_folder
 from determined_lite._internal.util import secrets
@@ -21,6 +21,7 @@ from determined_lite.constants import TRAINING
 logger = logging.getLogger(__name__)
 
 _MODES = ("online", "offline", "disabled")
+_INHERITED_AT_ONCE = 1000
 
 
 class Tracker(Hook, abc.ABC):
@@ -121,6 +122,20 @@ class Tracker(Hook, abc.ABC):
             self._note_upload()
         finally:
             self.run.publish(self._title, earlier.get("url"), self._upload.id)
+        self._send_inherited()
+
+    def _send_inherited(self) -> None:
+        """Begin a fork's curves with its parent's. The journal keeps them if the tracker is out of reach."""
+        about, note = self._log.state.about, f"{self._tracker} has the parent's metrics"
+        if not about.get("fork") or about.get("hooks", {}).get(note):
+            return
+        for row in forks.inherited_rows(self._log):
+            if not history.is_profiler_row(row):
+                self._add_report(row.group, row.steps_completed, row.metrics)
+            if len(self._rows) >= _INHERITED_AT_ONCE:
+                self._send_rows()
+        self._send_rows()
+        trackers.remember(self._log, "hooks", {note: True})
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._note_upload()
@@ -132,8 +147,16 @@ class Tracker(Hook, abc.ABC):
             self._noted = True
 
     def on_metrics(self, report: Metrics) -> None:
-        prefix = "" if report.group == TRAINING else f"{report.group}/"
-        self._add(report.steps_completed, {prefix + name: value for name, value in report.metrics.items()})
+        self._add_report(report.group, report.steps_completed, report.metrics)
+
+    def _add_report(self, group: str, step: int, metrics: dict[str, Any]) -> None:
+        prefix = "" if group == TRAINING else f"{group}/"
+        self._add(step, {prefix + name: value for name, value in metrics.items()})
+
+    def _send_rows(self) -> None:
+        if rows := self._rows:
+            self._rows = []
+            self._send("log", rows=rows)
 
     def on_progress(self, at: Position) -> None:
         values = {"progress/fraction": at.progress, "progress/epoch": at.epoch, "progress/tokens": at.tokens}
@@ -152,9 +175,7 @@ class Tracker(Hook, abc.ABC):
     def on_tick(self) -> None:
         if self._client is None or not self._started:
             return
-        if rows := self._rows:
-            self._rows = []
-            self._send("log", rows=rows)
+        self._send_rows()
         if (links := self._links_as_config()) != self._links_sent:
             self._links_sent = links
             self._send("configure", config=links)

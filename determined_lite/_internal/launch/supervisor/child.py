@@ -40,6 +40,8 @@ class Child:
         if job.trial is not None:
             launch_config.write_trial(job.trial)
             secrets.remember(secrets.found_in(job.trial))  # The script can print them before core.init().
+        if job.continuation is not None:
+            launch_config.write_continuation(job.continuation)
         environment = {
             "PYTHONUNBUFFERED": "1",
             **os.environ,

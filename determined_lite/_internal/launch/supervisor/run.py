@@ -110,6 +110,7 @@ def _followers_through_srun(job: Job, count: int, port: int, secret: str) -> Ite
         "nproc_per_node": job.nproc_per_node,
         "environment": dict(job.environment),
         "folder": job.folder and os.fspath(job.folder),
+        "continuation": job.continuation,
         "storage": job.storage and location_text(job.storage),
     }
     environment = {

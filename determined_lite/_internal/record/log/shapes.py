@@ -49,6 +49,23 @@ _keep = exactly(
         "every": or_none(is_count),
     }
 )
+_fork = having(
+    {
+        **dict.fromkeys(["name", "storage", "run", "uuid"], is_text),
+        "step": or_none(is_count),
+        "hparams": is_mapping,
+        "attempt": is_count,
+        "copies": or_none(dict_of(is_text)),
+        "rows": is_count,
+    }
+)
+_continued = having(
+    {
+        "max_length": or_none(row_of(or_none(is_text), is_count)),
+        "stop_at": or_none(row_of(is_text, is_count)),
+        "experiment": or_none(is_text),
+    }
+)
 _about = having(
     all_optional(
         hparams=is_mapping,
@@ -65,6 +82,8 @@ _about = having(
         skips=dict_of(list_of(_range)),
         score_lag=dict_of(is_count),
         keep=or_none(_keep),
+        fork=_fork,
+        continued=_continued,
         objective=or_none(row_of(is_text, is_flag)),
     )
 )
@@ -86,6 +105,7 @@ _SUMMARY = all_optional(
     progress=lambda share: is_number(share) and not (share < 0 or share > 1),  # NaN can be reported
     status=is_text,
     save_seconds=is_time,
+    reads=list_of(is_text),
     search=having({"names": list_of(or_none(is_text)), "checks": dict_of(or_none(is_text))}),
     time=is_time,
 )
@@ -209,6 +229,7 @@ MANIFEST: Shape = {
 PROVENANCE: Shape = {
     **dict.fromkeys(["directory", "python", "determined_lite", "host", "system"], is_text),
     "command": list_of(is_text),
+    **all_optional(hparams=is_mapping, executable=is_text, ranks=is_count, spawned=is_flag),
     "packages": dict_of(is_text),
     "job": dict_of(is_text),
     "git": or_none(

@@ -45,6 +45,10 @@ class Identity(NamedTuple):
         added = {path: digest for path in paths if path not in self.files and (digest := _digest(path))}
         return self._replace(files={**self.files, **added})
 
+    def forked(self, checkpoint: str | None) -> "Identity":
+        """A fork often has its parent's command, and must be another run all the same."""
+        return self._replace(arguments=[*self.arguments, f"--fork={checkpoint}"]) if checkpoint else self
+
     def with_current_digests(self) -> "Identity":
         return self._replace(files={path: _digest(path) or digest for path, digest in self.files.items()})
 
