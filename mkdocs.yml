@@ -56,6 +56,7 @@ nav:
       - guides/stopping.md
       - guides/hangs.md
       - guides/divergence.md
+      - guides/changing-course.md
       - guides/slurm.md
       - guides/beaker.md
       - guides/determined-cluster.md
