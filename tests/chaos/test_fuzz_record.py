@@ -155,7 +155,7 @@ def removed(storage):
 
 
 @pytest.mark.parametrize("kind", _DOCUMENTS)
-def test_garbled_bytes_give_our_error_or_the_right_answer(sample_storage, scratch, kind):
+def test_garbled_bytes_give_our_error_or_the_right_answer(sample_storage, scratch, kind, caplog):
     bench, draw = Bench(sample_storage, scratch, kind), fuzzing.generator(kind)
     bench.reset()
     sound = bench.use("with no damage")
@@ -170,6 +170,8 @@ def test_garbled_bytes_give_our_error_or_the_right_answer(sample_storage, scratc
                 allowed.append(_REFUSED)
             if kind == "manifest" and use is resumed:
                 allowed.append(LAST_SAVE - 1)
+            if kind == "metrics" and use is curves and "are missing" in caplog.text:
+                allowed.append([row for row in sound[use] if row in outcome])
             if outcome not in allowed:
                 bench.add_problem(f"in case {case}", f"{use.__name__} gave {outcome}")
     bench.check()

@@ -56,5 +56,5 @@ def test_new_metrics_need_only_their_own_room_and_are_stored_once(folder_storage
 
     chunks = sorted(pathlib.Path(folder_storage, ".det-lite/runs/job/attempts/1/metrics").iterdir())
     chunks[1].unlink()
-    with pytest.raises(errors.RecordCorrupt, match="rows are missing"):
-        stored_steps(folder_storage)
+    left = stored_steps(folder_storage)
+    assert left == sorted(set(left)) and len(left) < 20 and (left[0], left[-1]) == (0, 19)

@@ -131,11 +131,11 @@ def test_a_damaged_log_is_an_error_and_never_an_earlier_start(folder_storage, da
     make_run(folder_storage, [1], name="sound")
     [path] = (p for p in entry_path(folder_storage, 0).parent.iterdir() if b'"step":2' in p.read_bytes())
     damage(path)
+    (path.parent.with_name("log-copy") / path.name).unlink()
     with pytest.raises(errors.RecordCorrupt, match=re.escape(f"{path} is damaged")):
         resumed_step(folder_storage)
-    assert [run.name for run in list_runs(folder_storage)] == [
-        "sound"
-    ] and "Leaving out run 'job'" in caplog.text
+    assert [run.name for run in list_runs(folder_storage)] == ["job", "sound"]
+    assert "Run 'job' is read from what is intact" in caplog.text
 
 
 def test_a_newer_format_is_refused(folder_storage):
@@ -181,6 +181,7 @@ def test_the_readers_view(folder_storage, tmp_path):
 def test_a_long_gap_in_the_log_is_found_too(folder_storage, lost):
     make_run(folder_storage, range(1, 7))
     for number in lost:
-        entry_path(folder_storage, number).unlink()
-    with pytest.raises(errors.RecordCorrupt, match="missing, though later entries exist"):
+        (path := entry_path(folder_storage, number)).unlink()
+        (path.parent.with_name("log-copy") / path.name).unlink()
+    with pytest.raises(errors.RecordCorrupt, match="is missing, though"):
         resumed_step(folder_storage)

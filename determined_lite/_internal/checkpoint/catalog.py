@@ -4,6 +4,8 @@ import json
 from typing import Any, NamedTuple
 
 from determined_lite import errors
+from determined_lite._internal.record.damage.salvage import read_log
+from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.manifest import (
     Manifest,
     read_manifest,
@@ -38,7 +40,7 @@ class Catalog:
         try:
             manifest = read_manifest(self.store, uuid)
         except errors.RecordCorrupt as error:
-            raise errors.CheckpointCorrupt(f"The manifest of checkpoint {uuid} is damaged") from error
+            raise self._lost_manifest(uuid, "damaged") from error
         if manifest is None:
             return self._listing(uuid)
         log = None if manifest.run is None else self.log(manifest.run)
@@ -54,11 +56,18 @@ class Catalog:
 
     def _listing(self, uuid: str) -> Manifest:
         if any(uuid in log.state.checkpoints for log in self._logs.values()):
-            raise errors.CheckpointCorrupt(f"The manifest of checkpoint {uuid} is missing")
+            raise self._lost_manifest(uuid, "missing")
         files = transfer.list_files(self.store, uuid)
         if not files:
             raise self.not_found(uuid)
         return Manifest(uuid, None, "files", stored_metadata(self.store, uuid), files)
+
+    def _lost_manifest(self, uuid: str, how: str) -> errors.CheckpointCorrupt:
+        home = next((log.prefix for log in self._logs.values() if uuid in log.state.checkpoints), "")
+        command = codec.repair_command(self.store, home)
+        return errors.CheckpointCorrupt(
+            f"The manifest of checkpoint {uuid} is {how}. `{command}` rebuilds it"
+        )
 
     def not_found(self, uuid: str) -> errors.CheckpointNotFound:
         return errors.CheckpointNotFound(f"There is no checkpoint {uuid!r} in {self.store.url}. {_LIST_HINT}")
@@ -68,7 +77,7 @@ class Catalog:
         if run in self._logs:
             self._logs[run].refresh()
         else:
-            self._logs[run] = RunLog(self.store, run)
+            self._logs[run] = read_log(self.store, run, listed=False)
         return self._logs[run]
 
     def pin(self, uuid: str, reason: str) -> None:

@@ -14,6 +14,7 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint import direction, scores
 from determined_lite._internal.checkpoint.catalog import Catalog, Located
 from determined_lite._internal.record import layout, trackers
+from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.manifest import is_uuid, read_manifest
@@ -58,14 +59,14 @@ def find_run(
     """
     store, typed = split_url(store, typed)
     name = trackers.resolve_run(store, check_name(typed, "run name"))
-    log = RunLog(store, name)
+    log = read_log(store, name)
     if log.state.attempts or (half_removed and log.state.removing is not None):
         return name, log
     if log.state.removals:
         raise errors.RunNotFound(f"Run {name!r} has been removed from {store.url}.")
     names, matches = lookup.run_names(store), []
     for name in () if whole else names:
-        if name.startswith(typed) and (log := RunLog(store, name)).state.attempts:
+        if name.startswith(typed) and (log := read_log(store, name)).state.attempts:
             matches.append((name, log))
             if len(matches) > _SHOWN_MATCHES:
                 break
@@ -207,7 +208,7 @@ def _by_start_of_id(store: ObjectStore, typed: str) -> str:
 
 def _exists(store: ObjectStore, run: str) -> bool:
     try:
-        return bool(RunLog(store, run).state.attempts)
+        return bool(read_log(store, run, listed=False).state.attempts)
     except lookup.UNREADABLE:
         return False
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import warm_start
+from determined_lite._internal.checkpoint import lost_manifest, warm_start
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.record.forks import Fork
@@ -101,9 +101,18 @@ class ResumePoints:
     ) -> tuple[str, T]:
         """Return the first checkpoint that `read` accepts. `read` must fail on all ranks or on none."""
         problems = []
+
+        def read_or_mend(uuid: str) -> T:
+            try:
+                return read(uuid)
+            except (errors.CheckpointCorrupt, errors.CheckpointNotFound):
+                if not (group or Solo()).run_on_chief("repairing a checkpoint", lambda: self._mend(uuid)):
+                    raise
+            return read(uuid)
+
         for uuid in uuids:
             try:
-                return uuid, read(uuid)
+                return uuid, read_or_mend(uuid)
             except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
                 problems.append(error)
                 (group or Solo()).run_on_chief(
@@ -121,6 +130,10 @@ class ResumePoints:
 
     def note_read(self, uuid: str) -> None:
         """Record that the script restored or downloaded this checkpoint, perhaps to continue from it."""
+
+    def _mend(self, uuid: str) -> bool:
+        """Return whether the checkpoint was repaired, and is worth another try."""
+        return False
 
     def _skip(self, uuid: str, error: Exception) -> None:
         logger.warning("CHECKPOINT %s IS DAMAGED, and the one before it is tried instead: %s", uuid, error)
@@ -269,6 +282,9 @@ class RunResumePoints(ResumePoints):
         for uuid in newest.values():
             with contextlib.suppress(errors.CheckpointNotFound, errors.CheckpointCorrupt):
                 self.reader.catalog.pin(uuid, f"ignored by attempt {self._attempt.number}")
+
+    def _mend(self, uuid: str) -> bool:
+        return lost_manifest.restore_if_certain(self._log, uuid)
 
     def _skip(self, uuid: str, error: Exception) -> None:
         super()._skip(uuid, error)

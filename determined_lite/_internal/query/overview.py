@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record import history
+from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.log.run_state import AttemptEntry, Point, RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
@@ -98,7 +99,7 @@ def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overvie
 
     def read(name: str) -> Overview | None:
         try:
-            log = RunLog(store, name)
+            log = read_log(store, name)
             if log.state.attempts and experiment in (None, log.state.about.get("experiment")):
                 return overview(name, log)
         except lookup.UNREADABLE as error:
@@ -121,10 +122,7 @@ def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
         entry = state.attempts[index]
         summary = _summary(log, name, entry)
         # A killed attempt's heartbeat can be some seconds older than its last stored metrics.
-        try:
-            rows = history.last_rows(log.store, name, entry.number)
-        except errors.RecordCorrupt:
-            rows = []
+        rows = history.last_rows(log.store, name, entry.number)
         steps = [row.steps_completed for row in rows if row.group == TRAINING][-1:]
         last_step = max([_step_reached(state, entry, summary) or 0, *steps])
         saves = [commit.time for commit in state.checkpoints.values() if commit.attempt == entry.number]

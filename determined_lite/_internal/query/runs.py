@@ -15,6 +15,7 @@ from determined_lite._internal.checkpoint import names
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.history import read_history
 from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
@@ -198,7 +199,8 @@ class Run:
         If the steps start again within an attempt, the new rows follow the earlier ones.
         With `all_attempts`, one for each report ever made, with `attempt` and `abandoned` too.
         """
-        history = read_history(self._log.store, self.name, self._attempt_entries(), abandoned=all_attempts)
+        entries, commits = self._attempt_entries(), list(self._log.state.checkpoints.values())
+        history = read_history(self._log.store, self.name, entries, commits, abandoned=all_attempts)
         reports, attempts, groups = [], [], {TRAINING, VALIDATION}
         for attempt, abandoned, row in history:
             groups.add(row.group)
@@ -262,7 +264,7 @@ def open_run(name: str, checkpoint_storage: Any = None) -> Run:
 
     Raises:
         RunNotFound: The storage has no such run.
-        RecordCorrupt: The run's log is damaged.
+        RecordCorrupt: Nothing of the run's record can be read. Lesser damage gives a warning.
 
     Example:
         ```python
@@ -291,7 +293,7 @@ def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> 
 
     def open_log(name: str) -> RunLog | None:
         try:
-            return RunLog(store, name)
+            return read_log(store, name)
         except (*lookup.UNREADABLE, ValueError) as error:
             logger.warning("Leaving out run %r: %s", name, error)
             return None

@@ -1,18 +1,22 @@
 """Metric history: each attempt's rows in chunks, and the rule that rolls them back."""
 
 import collections
+import contextlib
 import itertools
+import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
-from determined_lite._internal.record.log.run_state import AttemptEntry, Point, ancestry
+from determined_lite._internal.record.log.run_state import AttemptEntry, Commit, Point, ancestry
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.values import is_number
 from determined_lite.constants import VALIDATION
+
+logger = logging.getLogger(__name__)
 
 # The last chunk is rewritten until it is this large, so that the number of objects depends on the amount of
 # data and not on the run's duration.
@@ -151,27 +155,52 @@ def _never_trained(attempt: AttemptEntry) -> bool:
     return attempt.end is not None and attempt.end.get("trained") is False
 
 
+def promised_rows(attempts: Sequence[AttemptEntry], commits: Iterable[Commit], attempt: int) -> int:
+    """How many rows the attempt is known to have reported."""
+    points = [*(commit.point for commit in commits), *(entry.base for entry in attempts if entry.base)]
+    return max((point.position for point in points if point.attempt == attempt), default=0)
+
+
 def read_history(
-    store: ObjectStore, run: str, attempts: Sequence[AttemptEntry], *, abandoned: bool = False
+    store: ObjectStore,
+    run: str,
+    attempts: Sequence[AttemptEntry],
+    commits: Collection[Commit] = (),
+    *,
+    abandoned: bool = False,
 ) -> Iterator[HistoryRow]:
-    """Yield the rows that were not rolled back, in order. With `abandoned`, yield the others too."""
+    """Yield the rows that were not rolled back, in order. With `abandoned`, yield the others too.
+
+    Damage gives a warning. The run's `commits` show it if an attempt's last rows are missing.
+    """
     line = lineage(attempts)
     for number in range(1, len(attempts) + 1):
         if number not in line and not abandoned:
             continue
-        point = line.get(number)
-        for chunk in _chunks(store, run, number):
-            for position, row in enumerate(_read_chunk(store, chunk), chunk.start):
-                counts = number in line and (point is None or survives(position, row, point))
-                if counts or abandoned:
-                    yield HistoryRow(number, not counts, row)
+        point, promised = line.get(number), promised_rows(attempts, commits, number)
+        for position, row in numbered_rows(store, run, number, promised):
+            counts = number in line and (point is None or survives(position, row, point))
+            if counts or abandoned:
+                yield HistoryRow(number, not counts, row)
 
 
-def rows_of(store: ObjectStore, run: str, line: dict[int, Point]) -> Iterator[MetricRow]:
-    """Yield the rows of an `ancestry()`, in order."""
-    for number, point in sorted(line.items()):
-        rows = enumerate(rows_from(store, run, number, 0))
-        yield from (row for position, row in rows if survives(position, row, point))
+def numbered_rows(
+    store: ObjectStore, run: str, attempt: int, promised: int = 0
+) -> Iterator[tuple[int, MetricRow]]:
+    """Yield an attempt's intact rows with their positions. It is known to have at least `promised`."""
+    for chunk in _chunks(store, run, attempt, promised):
+        yield from enumerate(_read_chunk(store, chunk), chunk.start)
+
+
+class Hole(NamedTuple):
+    key: str
+    rows: str  # says which rows are lost
+    is_unreadable: bool  # the file exists, and is damaged
+
+
+def holes(store: ObjectStore, run: str, attempt: int, promised: int) -> list[Hole]:
+    found = (_examine(store, chunk)[1] for chunk in _chunks(store, run, attempt, promised))
+    return [hole for hole in found if hole]
 
 
 def validation_ranges(store: ObjectStore, run: str, line: dict[int, Point | None]) -> Ranges:
@@ -222,40 +251,55 @@ class _Chunk(NamedTuple):
     key: str
     start: int
     length: int | None  # unknown for the last
+    least: int  # how many rows it must have
 
 
-def _chunks(store: ObjectStore, run: str, attempt: int) -> list[_Chunk]:
+def _chunks(store: ObjectStore, run: str, attempt: int, promised: int = 0) -> list[_Chunk]:
     folder = _folder(run, attempt)
     stems = (name.removesuffix(".json") for name in store.list_names(folder))
     starts = sorted(int(stem) for stem in stems if stem.isdecimal())
-    if not starts:
+    if not starts and not promised:
         return []
     starts = sorted({0, *starts})
     lengths = [*(later - start for start, later in itertools.pairwise(starts)), None]
     return [
-        _Chunk(f"{folder}/{at:012d}.json", at, length) for at, length in zip(starts, lengths, strict=True)
+        _Chunk(f"{folder}/{at:012d}.json", at, length, length or max(promised - at, 1))
+        for at, length in zip(starts, lengths, strict=True)
     ]
 
 
 def _ranges_before(store: ObjectStore, chunk: _Chunk) -> Ranges | None:
-    """None if the chunk was written without them."""
-    before = (codec.read(store, chunk.key) or {}).get("before")
-    with codec.interpreting(store, chunk.key):
-        if before is None:
-            return None
+    """None if the chunk was written without them, or is damaged."""
+    with contextlib.suppress(errors.RecordCorrupt), codec.interpreting(store, chunk.key):
+        before = (codec.read(store, chunk.key) or {})["before"]
         ranges = {name: (least, greatest) for name, (least, greatest) in before.items()}
-        if not all(map(is_number, itertools.chain(*ranges.values()))):
-            raise ValueError("its ranges are not numbers")
-        return ranges
+        if all(map(is_number, itertools.chain(*ranges.values()))):
+            return ranges
+    return None
 
 
 def _read_chunk(store: ObjectStore, chunk: _Chunk) -> list[MetricRow]:
+    rows, hole = _examine(store, chunk)
+    if hole:
+        cause = "is damaged" if hole.is_unreadable else "does not have them"
+        logger.warning("%s are missing, because %s/%s %s.", hole.rows, store.url, hole.key, cause)
+    return rows
+
+
+def _examine(store: ObjectStore, chunk: _Chunk) -> tuple[list[MetricRow], Hole | None]:
     """Read a chunk and drop rows that the next one repeats, as after a write whose reply was lost."""
-    document = codec.read(store, chunk.key)
-    with codec.interpreting(store, chunk.key):
-        rows = [] if document is None else document["rows"][: chunk.length]
-        if not (isinstance(rows, list) and all(map(shapes.is_metric_row, rows))):
-            raise ValueError("it holds something that is no row of metrics")
-        if len(rows) < (chunk.length or 0):
-            raise ValueError(f"rows are missing between {chunk.start + len(rows)} and the next chunk")
-        return [MetricRow(*fields) for fields in rows]
+    try:
+        document = codec.read(store, chunk.key)
+        with codec.interpreting(store, chunk.key):
+            rows = [] if document is None else document["rows"][: chunk.length]
+            if not (isinstance(rows, list) and all(map(shapes.is_metric_row, rows))):
+                raise ValueError("it holds something that is no row of metrics")
+        is_unreadable = False
+    except errors.RecordCorrupt:
+        rows, is_unreadable = [], True
+    hole = None
+    if len(rows) < chunk.least:
+        end = "and later" if chunk.length is None else f"to {chunk.start + chunk.length}"
+        span = f"Metric rows {chunk.start + len(rows) + 1} {end} of attempt {chunk.key.split('/')[-3]}"
+        hole = Hole(chunk.key, span, is_unreadable)
+    return [MetricRow(*fields) for fields in rows], hole

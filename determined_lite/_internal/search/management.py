@@ -8,11 +8,11 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.shapes import HEARTBEAT
-from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import names
 from determined_lite._internal.search.state import ExperimentState
@@ -27,7 +27,7 @@ def trial_runs(store: ObjectStore, experiment: str, *, half_removed: bool = Fals
 
     def is_trial(run: str) -> bool:
         try:
-            state = RunLog(store, run).state
+            state = read_log(store, run, listed=False).state
         except lookup.UNREADABLE as error:
             logger.warning("Leaving out run %r: %s", run, error)
             return False
@@ -69,20 +69,9 @@ class StoredExperiment:
         return bool(self.state.about)
 
     def live_workers(self) -> list[Holder]:
-        """The workers that hold a trial. To answer at once, this assumes that machines' clocks agree."""
+        """The workers that hold a trial now."""
         self._log.refresh()
-        return [
-            Holder.stored(worker["holder"]) for worker in _workers(self.state) if self._seems_alive(worker)
-        ]
-
-    def _seems_alive(self, worker: dict[str, Any]) -> bool:
-        if (running := Holder.stored(worker["holder"]).is_running_here()) is not None:
-            return running
-        try:
-            heartbeat = codec.read(self._store, names.worker_key(self.name, worker["id"]), HEARTBEAT)
-        except lookup.UNREADABLE:
-            return False
-        return bool(heartbeat and time.time() - heartbeat["time"] <= 2 * worker["lease"])
+        return live_workers(self._store, self.name, self.state)
 
     def request_stop(self) -> bool:
         """Ask the workers to stop. False if the experiment has ended."""
@@ -119,3 +108,18 @@ class StoredExperiment:
 
 def _workers(state: ExperimentState) -> list[dict[str, Any]]:
     return list({trial.worker["id"]: trial.worker for trial in state.open.values() if trial.worker}.values())
+
+
+def live_workers(store: ObjectStore, experiment: str, state: ExperimentState) -> list[Holder]:
+    """The workers that hold a trial. To answer at once, this assumes that machines' clocks agree."""
+
+    def seems_alive(worker: dict[str, Any]) -> bool:
+        if (running := Holder.stored(worker["holder"]).is_running_here()) is not None:
+            return running
+        try:
+            heartbeat = codec.read(store, names.worker_key(experiment, worker["id"]), HEARTBEAT)
+        except lookup.UNREADABLE:
+            return False
+        return bool(heartbeat and time.time() - heartbeat["time"] <= 2 * worker["lease"])
+
+    return [Holder.stored(worker["holder"]) for worker in _workers(state) if seems_alive(worker)]

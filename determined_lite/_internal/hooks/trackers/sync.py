@@ -13,9 +13,9 @@ from determined_lite import errors
 from determined_lite._internal.hooks import client_process
 from determined_lite._internal.hooks.trackers import uploader
 from determined_lite._internal.record import trackers
+from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.lease import configured_lease
 from determined_lite._internal.record.log import codec
-from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
@@ -140,7 +140,7 @@ def _locked(folder: pathlib.Path) -> Iterator[int | None]:
 
 def _may_still_be_written(store: ObjectStore, upload: Upload, folder: pathlib.Path) -> bool:
     """Such an attempt must wait, because W&B would mark it as uploaded and ignore the rest."""
-    log = RunLog(store, upload.run)
+    log = read_log(store, upload.run)
     attempts = log.state.attempts[upload.attempt - 1 : upload.attempt]
     if any(heartbeat.attempt_state(log, attempt) == "running" for attempt in attempts):
         return True

@@ -80,6 +80,7 @@ _about = having(
         links=dict_of(having({"url": or_none(is_text), "id": or_none(is_text)})),
         trackers=dict_of(is_mapping),
         skips=dict_of(list_of(_range)),
+        lost=list_of(is_text),
         score_lag=dict_of(is_count),
         keep=or_none(_keep),
         fork=_fork,

@@ -26,6 +26,7 @@ from determined_lite._internal.record.runs.hparams import Changes, describe, dif
 from determined_lite._internal.record.runs.identity import (
     FileDigests,
     Identity,
+    has_lost,
     recorded_files,
     stored_identity,
 )
@@ -236,6 +237,8 @@ class _Claimant:
 
     def _differences(self, identity: Identity, state: RunState) -> list[str]:
         stored = stored_identity(state)
+        if stored is None and has_lost(state, "identity"):
+            stored = identity  # Its name shows that it is of this command.
         if stored is None:
             return ["it was not started by this script"]
         found = [f"{path} changed" for path in stored.changed_files()]
@@ -310,6 +313,8 @@ class _Claimant:
                 # The script's hparams may show a secret that its launcher could not recognise.
                 masked = identity._replace(arguments=secrets.mask_arguments(identity.arguments))
                 about[key] = masked.continuing(stored_identity(log.state, key)).without_outputs()._asdict()
+        if has_lost(log.state, "identity"):
+            about["lost"] = []
         if not earlier:
             about["seed"] = int.from_bytes(os.urandom(4), "big") >> 1
 
@@ -333,4 +338,6 @@ class _Claimant:
     def _changed_hparams(self, state: RunState) -> Changes:
         if state.about.get("imported", {}).get("attempt") == len(state.attempts):
             return {}  # An imported checkpoint's hparams are unknown.
+        if has_lost(state, "hparams"):
+            return {}
         return differences(state.about["hparams"], self._request.hparams)

@@ -132,6 +132,11 @@ def stored_identity(state: RunState, key: str = "identity") -> Identity | None:
     return Identity(**fields) if fields else None
 
 
+def has_lost(state: RunState, fact: str) -> bool:
+    """Whether a repair did not find the "identity" or the "hparams", and no start has set them since."""
+    return fact in state.about.get("lost", ())
+
+
 def recorded_files(state: RunState) -> dict[str, str]:
     """The files of both identities. The script's digests win, because every attempt renews them."""
     identities = (stored_identity(state, key) for key in ("launch", "identity"))

@@ -16,7 +16,7 @@ from determined_lite._internal.record.log import checks, codec, shapes
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.record.runs.hparams import differences
-from determined_lite._internal.record.runs.identity import FileDigests, stored_identity
+from determined_lite._internal.record.runs.identity import FileDigests, has_lost, stored_identity
 from determined_lite._internal.storage.store import ObjectStore
 
 
@@ -45,9 +45,8 @@ class Summary(NamedTuple):
         summary = cls(log.name, log.length, last.started, last.holder, state.completed, may_resume, sweep)
         if state.completed:
             return summary
-        return summary._replace(
-            files=(stored.files if (stored := stored_identity(state)) else {}), hparams=about["hparams"]
-        )
+        files = stored.files if (stored := stored_identity(state)) else {}
+        return summary._replace(files=files, hparams=None if has_lost(state, "hparams") else about["hparams"])
 
 
 class CommandRuns:
@@ -102,6 +101,11 @@ class CommandRuns:
     def unfinished(self, hparams: dict[str, Any] | None, files: FileDigests | None) -> Iterator[RunLog]:
         """Open the unfinished runs, newest first. Leave out those known to have other hparams or files."""
         for summary in self.summaries:
+            if not summary.completed and summary.hparams is None:
+                raise errors.RecordCorrupt(
+                    f"Run {summary.name!r} has lost its hparams, so it may or may not be this one. Continue "
+                    f'it with DET_LITE_RUN={summary.name}, or start a new run with resume="never".'
+                )
             if summary.completed or (hparams is not None and differences(summary.hparams or {}, hparams)):
                 continue
             if files and files.changed(summary.files or {}):

@@ -15,6 +15,7 @@ from determined_lite._internal.record.runs.hparams import differences
 from determined_lite._internal.record.runs.identity import (
     FileDigests,
     Identity,
+    has_lost,
     recorded_files,
     stored_identity,
 )
@@ -73,7 +74,8 @@ def choose_run(
 
     def is_own(log: RunLog) -> bool:
         identities = (stored_identity(log.state, key) for key in ("launch", "identity"))
-        return log.name not in taken and any(stored and stored.same_command(launch) for stored in identities)
+        is_same = any(stored and stored.same_command(launch) for stored in identities)
+        return log.name not in taken and (is_same or has_lost(log.state, "identity"))
 
     def can_continue(log: RunLog) -> bool:
         if not is_own(log) or files.changed(recorded_files(log.state)):
