@@ -1,10 +1,10 @@
 """Which W&B run or Comet experiment belongs to which run, and the links that hooks have published."""
 
+import contextlib
 import re
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.store import ObjectStore
@@ -78,7 +78,7 @@ def resolve_run(store: ObjectStore, name: str) -> str:
         owner = _owner(store, "wandb", check_id("wandb", name))
     except ValueError:
         return name
-    return name if owner is None or read_log(store, name, listed=False).state.attempts else owner
+    return name if owner is None or RunLog(store, name).state.attempts else owner
 
 
 def _owner(store: ObjectStore, tracker: str, tracker_id: str) -> str | None:
@@ -87,6 +87,9 @@ def _owner(store: ObjectStore, tracker: str, tracker_id: str) -> str | None:
         pointer = codec.read(store, place(tracker, tracker_id) + ".json")
     except errors.RecordCorrupt:
         return None
-    if pointer and recorded(read_log(store, pointer["run"], listed=False), tracker).get("id") == tracker_id:
-        return str(pointer["run"])
-    return None
+    if not pointer:
+        return None
+    with contextlib.suppress(errors.RecordCorrupt):  # A damaged log cannot deny it.
+        if recorded(RunLog(store, pointer["run"]), tracker).get("id") != tracker_id:
+            return None
+    return str(pointer["run"])

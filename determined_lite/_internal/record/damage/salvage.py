@@ -139,7 +139,7 @@ class Salvage:
         later = (self._entries[n] for n in range(number + 1, self.remains.length) if n in self._entries)
         following = next((e for e in later if e["type"] == "commit" and _is_well_formed(e)), None)
         count = following["attempt"] if following else max(self._evidence.attempts, len(self.state.attempts))
-        limit = following and following["step"]
+        limit = following["step"] if following else None
 
         def is_in_gap(uuid: str) -> bool:
             step = self._evidence.step(uuid)
