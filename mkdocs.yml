@@ -65,6 +65,7 @@ nav:
       - guides/hooks.md
       - guides/secrets.md
       - guides/cleaning-up.md
+      - guides/repair.md
       - guides/testing.md
       - guides/troubleshooting.md
   - Reference:
