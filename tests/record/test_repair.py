@@ -17,7 +17,7 @@ from determined_lite import core, errors, list_runs, open_run
 from determined_lite._internal.maintenance import gc, gc_plan
 from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.maintenance.repair import plan_run
-from determined_lite._internal.record import history, output
+from determined_lite._internal.record import history, layout, output
 from determined_lite._internal.search import management, names
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
@@ -214,6 +214,10 @@ def test_an_unnamed_run_whose_log_is_gone_is_continued_after_its_repair(tmp_path
 
     start(*(launcher and [*launcher[:3], "--max-restarts", "0", *launcher[3:]]))
     [home] = (storage / ".det-lite/runs").iterdir()
+    (index := storage / ".det-lite/index" / layout.command_prefix(home.name)).mkdir(
+        parents=True, exist_ok=True
+    )
+    (index / "summaries.json").write_bytes(bytes(40))
     shutil.rmtree(home / "log")
     shutil.rmtree(home / "log-copy")
     assert f"det-lite repair {home.name}" in (refused := start(*launcher)).stderr + refused.stdout

@@ -122,6 +122,9 @@ def _examine_attempt(plan: Plan, run: str, state: RunState, number: int) -> None
     store, folder = plan.files.store, layout.attempt(run, number)
     plan.move_aside_if_damaged(f"{folder}/heartbeat.json", shapes.HEARTBEAT)
     plan.move_aside_if_damaged(f"{folder}/provenance.json", shapes.PROVENANCE)
+    for hang in store.list(f"{folder}/hangs"):
+        if hang.key.endswith(".json"):
+            plan.move_aside_if_damaged(hang.key)
     promised = history.promised_rows(state.attempts, state.checkpoints.values(), number)
     for hole in history.holes(store, run, number, promised):
         plan.notes.append(f"{hole.rows} cannot be brought back.")

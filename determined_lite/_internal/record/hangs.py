@@ -2,10 +2,14 @@
 
 import dataclasses
 import datetime
+import logging
 
+from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import checks, codec
 from determined_lite._internal.storage.store import ObjectStore
+
+logger = logging.getLogger(__name__)
 
 _SHAPE: checks.Shape = {
     "time": checks.is_time,
@@ -55,7 +59,12 @@ def write_hang(store: ObjectStore, run: str, attempt: int, hang: Hang) -> None:
 def read_hangs(store: ObjectStore, run: str, attempt: int) -> list[Hang]:
     """Oldest first."""
     names = sorted(name for name in store.list_names(_folder(run, attempt)) if name[:1].isdecimal())
-    found = [codec.read(store, f"{_folder(run, attempt)}/{name}", _SHAPE) for name in names]
+    found = []
+    for name in names:
+        try:
+            found.append(codec.read(store, f"{_folder(run, attempt)}/{name}", _SHAPE))
+        except errors.RecordCorrupt as error:
+            logger.warning("Leaving out a hang: %s", error)
     return [
         Hang(
             datetime.datetime.fromtimestamp(fields["time"], datetime.timezone.utc),
