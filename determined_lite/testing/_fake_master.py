@@ -53,6 +53,7 @@ class FakeMaster(MasterState):
         early_exit: The reason that it has given for ending early, if any.
         alerts: All alerts that it has sent.
         acknowledged: Whether the current allocation has acknowledged a preemption.
+        experiment_error: Why the searcher has ended the experiment, if it has.
     """
 
     def __init__(
@@ -96,7 +97,7 @@ class FakeMaster(MasterState):
 
     def allocate(self, task_type: str = "TRIAL", slots: int = 1) -> dict[str, str]:
         """Begin the next allocation, as after a preemption, and return its container's variables."""
-        run_id, latest = self._allocate(), self.latest_checkpoint
+        run_id, latest = self._allocate(task_type), self.latest_checkpoint
         variables = {
             "DET_MASTER": self.url,
             "DET_CLUSTER_ID": "cluster-1",

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 TRIAL_ID, EXPERIMENT_ID, STORAGE_ID = 7, 3, 11
 
+_LARGEST_INT32 = 2**31 - 1
+
 Json = dict[str, Any]
 
 
@@ -35,6 +37,7 @@ class MasterState:
         status, progress, metadata, early_exit: The latest that the trial has reported.
         alerts, sources, searcher_metrics: All that it has reported.
         acknowledged: Whether the current allocation has acknowledged a preemption.
+        experiment_error: Why the searcher has ended the experiment, if it has.
     """
 
     def __init__(self, config: Json, operations: list[int] | None) -> None:
@@ -49,7 +52,9 @@ class MasterState:
         self.sources: list[Json] = []
         self.searcher_metrics: list[float] = []
         self.acknowledged = False
+        self.experiment_error: str | None = None
         self._run_id = 0
+        self._is_preemptible = True
         self._preempting = False
         self._preempt_step: int | None = None
         self._rows: dict[tuple[str, int], Json] = {}
@@ -81,13 +86,14 @@ class MasterState:
 
     @property
     def latest_checkpoint(self) -> str | None:
-        """What the next allocation is told to resume from."""
+        """What the next allocation is told to resume from. Of one step, it is the oldest, as it may be."""
         whole = [each for each in self.checkpoints.values() if each["state"] == "STATE_COMPLETED"]
-        latest = max(reversed(whole), key=lambda each: each["metadata"]["steps_completed"], default=None)
+        latest = max(whole, key=lambda each: each["metadata"]["steps_completed"], default=None)
         return None if latest is None else str(latest["uuid"])
 
-    def _allocate(self) -> int:
+    def _allocate(self, task_type: str) -> int:
         with self._changed:
+            self._is_preemptible = task_type in ("TRIAL", "GENERIC")
             self._run_id += 1
             self._preempting = self.acknowledged = False
             self._groups_of_run.clear()
@@ -131,6 +137,8 @@ class MasterState:
         raise Refusal(501, "Not Implemented")
 
     def _hold_until_preempted(self, request: Request) -> Json:
+        if not self._is_preemptible:
+            raise Refusal(500, "allocation is not preemptible")
         epoch, seconds = self._epoch, int(request.query.get("timeout_seconds", 0))
         self._changed.wait_for(lambda: self._preempting or self._away or self._epoch != epoch, seconds)
         return {"preempt": self._preempting and self._epoch == epoch}
@@ -145,6 +153,10 @@ class MasterState:
         if step is None:
             self._timed_rows.append((group, values))
             return
+        if step > _LARGEST_INT32:
+            raise Refusal(400, f"the step {step} is no int32")
+        if group == "validation":
+            self._show_to_searcher(values)
         if report["metrics"].get("batchMetrics") is not None:
             values["batch_metrics"] = report["metrics"]["batchMetrics"]
         if group not in self._groups_of_run:  # A new allocation replaces the rows from this step on.
@@ -157,6 +169,13 @@ class MasterState:
         if self._preempt_step is not None and step >= self._preempt_step:
             self._preempt_step = None
             self.preempt()
+
+    def _show_to_searcher(self, values: Json) -> None:
+        searcher = self.config["searcher"]
+        for name in (searcher["metric"], searcher["time_metric"]) if "time_metric" in searcher else ():
+            if type(values.get(name)) not in (int, float):
+                self.experiment_error = f"ASHA needs the number {name} in every validation"
+                raise Refusal(400, self.experiment_error)
 
     def _exit_early(self, request: Request) -> None:
         if request.body["reason"] != "EXITED_REASON_INVALID_HP" or self.early_exit:
@@ -179,6 +198,8 @@ class MasterState:
     def _add_checkpoint(self, request: Request) -> None:
         if "steps_completed" not in request.body["metadata"]:
             raise Refusal(400, "a checkpoint's metadata needs steps_completed")
+        if request.body["metadata"]["steps_completed"] > _LARGEST_INT32:
+            raise Refusal(400, "a checkpoint's steps_completed must be an int32")
         if request.body["uuid"] in self.checkpoints:
             raise Refusal(500, "duplicate checkpoint id")
         self.checkpoints[request.body["uuid"]] = dict(request.body)

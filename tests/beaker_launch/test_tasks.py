@@ -10,6 +10,7 @@ import pytest
 
 import determined_lite
 from determined_lite import core
+from determined_lite._internal.launch import beaker_tasks
 from tests.support.processes import Job, write_script
 from tests.support.ranks import NO_DNS
 
@@ -114,6 +115,34 @@ def test_words_folder_and_umask_arrive_intact(dry_run, tmp_path, supervise):
         assert job.wait() == 0, job.output
     (line,) = [line for line in job.output.splitlines() if line.startswith("seen")]
     assert json.loads(line[4:]) == [words, os.getcwd(), 0o002]
+
+
+@pytest.mark.parametrize(
+    ("network", "given", "expected"),
+    [
+        ("ethernet", {}, "|||"),
+        ("infiniband", {}, "ib|^=mlx5_bond_0||"),
+        ("infiniband", {"NCCL_SOCKET_IFNAME": "eth3"}, "eth3|||"),
+        ("tcpxo", {}, "enp0s12||a b|tcpxo"),
+    ],
+)
+def test_nccl_is_given_the_nodes_fast_network(dry_run, tmp_path, monkeypatch, network, given, expected):
+    files = {
+        "ethernet": ("net/ib0/operstate", "down\n"),
+        "infiniband": ("net/ibp24s0/operstate", "up\n"),
+        "tcpxo": ("tcpxo/nccl-env-profile.sh", "a=(a b); export NCCL_SOCKET_IFNAME=enp0s12 NCCL_X=${a[*]}"),
+    }
+    shown = "$NCCL_SOCKET_IFNAME|$NCCL_IB_HCA|$NCCL_X|${LD_LIBRARY_PATH##*/}"
+    for name, text in (files[network], ("bin/torchrun", f'#!/bin/sh\necho "{shown}"')):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.setattr(beaker_tasks, "_NETWORK_DEVICES", tmp_path / "net")
+    monkeypatch.setattr(beaker_tasks, "_TCPXO", tmp_path / "tcpxo")
+    (task,) = dry_run("--no-supervise", "--nodes=2", "--gpus=8", "--", "python", "train.py")["tasks"]
+    with start(task, tmp_path, LD_LIBRARY_PATH="", **given) as job:
+        assert (job.wait(), job.output) == (0, f"{expected}\n")
 
 
 def test_git_trusts_the_checkout(dry_run, tmp_path):

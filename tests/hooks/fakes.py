@@ -17,6 +17,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         data = reply.encode() if isinstance(reply, str) else json.dumps(reply).encode()
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
+            self.send_header("Content-Type", "text/plain" if isinstance(reply, str) else "application/json")
             for name, value in {"Content-Length": len(data), **dict(headers)}.items():
                 self.send_header(name, value)
             self.end_headers()
@@ -102,6 +103,8 @@ class FakeWandB:
                     return 500, {}
                 run["history"][chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
                 self.after_history()
+            if request.get("preempting"):
+                run["preempting"] = True
             if request.get("complete"):
                 run["exit_codes"].append(request.get("exitcode", 0))
         return 200, {}
@@ -114,7 +117,7 @@ class FakeWandB:
             project = {"name": run.get("project", "none"), "entity": {"name": run.get("entity", "me")}}
             bucket = {"id": run_id, "name": run_id, "displayName": run.get("displayName"), "project": project}
             return {"upsertBucket": {"bucket": {**bucket, "historyLineCount": len(run["history"])}}}
-        if "RunResumeStatus" in query:
+        if "historyTail" in query:
             run_id = variables["name"]
             bucket = (run := self.runs.get(run_id)) and {
                 **dict.fromkeys(["logLineCount", "eventsLineCount"], 0),
@@ -138,6 +141,7 @@ class FakeComet:
     def __init__(self):
         self.experiments = {}  # by key: the request that made each
         self.requests = []
+        self.after_metrics = lambda: None
 
     @property
     def env(self):
@@ -145,13 +149,27 @@ class FakeComet:
 
     def values(self, name):
         """Each (step, value) of a metric, as it arrived."""
+        return [(each["step"], each["metricValue"]) for each in self.metrics if each["metricName"] == name]
+
+    @property
+    def metrics(self):
         batches = [request["values"] for path, request in self.requests if path.endswith("/metric")]
-        found = [value for batch in batches for value in batch if value["metricName"] == name]
-        return [(value["step"], value["metricValue"]) for value in found]
+        return [value for batch in batches for value in batch]
 
     def answer(self, path, body):
         request = json.loads(body) if body.startswith(b"{") else {}
         self.requests.append((path, request))
+        if path.endswith("/metric"):
+            self.after_metrics()
+        if "/experiment/metrics/get-all" in path:
+            return 200, {
+                "metrics": [{**each, "metricValue": str(each["metricValue"])} for each in self.metrics]
+            }
+        if "/experiment/metadata" in path:
+            if (key := path.rpartition("=")[2]) not in self.experiments:
+                return 404, {"msg": "no such experiment"}
+            names = dict.fromkeys(["workspaceName", "projectName", "projectId", "experimentName"], "any")
+            return 200, {"experimentKey": key, "archived": False, **names}
         handshake = {"runId": "1", "focusUrl": f"{self.address}/view/"}
         if path.endswith("/add/run"):
             if request["experimentKey"] in self.experiments and not request["getOrCreateEnabled"]:

@@ -82,6 +82,18 @@ def test_no_secret_reaches_the_script():
     assert "hunter" not in script and "export PLAIN=shown" in script and setup[2] in script
 
 
+def test_each_rank_gets_a_cpu_unless_a_number_is_given():
+    assert "#SBATCH --mincpus=8\n" in launch.slurm(["true"], gpus=8, dry_run=True).script
+    assert "mincpus" not in launch.slurm(["true"], gpus=8, cpus=4, dry_run=True).script
+
+
+def test_an_export_option_that_would_lose_a_secret_is_refused():
+    command = ["train", "password=hunter4"]
+    assert launch.slurm(command, sbatch=["--export=ALL,A=b c"], dry_run=True).script
+    with pytest.raises(ValueError, match="Add ALL"):
+        launch.slurm(command, sbatch=["--export=NONE"], dry_run=True)
+
+
 def test_secrets_are_found_in_shell_commands_and_storage_settings():
     command = ["sh", "-c", "train --api-key 'hunter1 hunter1' --lr 0.00000001 --password short"]
     storage = json.dumps({"type": "s3", "bucket": "the-bucket", "secret_key": "hunter2hunter2"})

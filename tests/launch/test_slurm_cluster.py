@@ -292,6 +292,23 @@ def a_crash_fails_the_job_and_a_refusal_leaves_nothing(cluster, folder, _):
     assert cluster.show(job.id)["ExitCode"] == "7:0"
 
 
+@scenario
+def a_sites_defaults_do_not_break_a_job(cluster, folder, _):
+    source = """
+        import os, time
+        from determined_lite import core
+        with core.init() as ctx:
+            print("seen", os.environ["CREDENTIAL"], os.environ["SLURM_CPUS_ON_NODE"])
+            ctx.distributed.allgather(None)
+    """
+    script = write_ranks_script(folder / "ranks.py", source)
+    site = {"SBATCH_EXPORT": "NONE", "SQUEUE_PARTITION": "high", "CREDENTIAL": "inherited"}
+    # This cluster has no GPUs, so the variable stands for the one that `sbatch --gpus=16` sets.
+    options = ["--nodes=2", "--nproc-per-node=2", "--setup=export SLURM_GPUS=16", "--max-restarts=0"]
+    output = det_lite(folder, "launch", "slurm", *options, "--follow", "--", PYTHON, script, env=site)
+    assert output.count("seen inherited 2") == 4, output
+
+
 @pytest.fixture(scope="module")
 def running(slurm, tmp_path_factory, request):
     selected = [

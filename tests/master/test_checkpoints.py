@@ -282,8 +282,8 @@ def test_the_master_decides_identity_and_retention(fake_master, caplog):
 
 
 def test_another_kind_of_task_is_preempted_and_keeps_its_own_record(fake_master):
-    with fake_master.task("COMMAND"), core.init(run="mine") as ctx:
-        assert (ctx.info.task_type, ctx.info.master_url) == ("COMMAND", fake_master.url)
+    with fake_master.task("GENERIC"), core.init(run="mine") as ctx:
+        assert (ctx.info.task_type, ctx.info.master_url) == ("GENERIC", fake_master.url)
         ctx.train.report_training_metrics(1, {"loss": 1})
         fake_master.preempt()
         wait_until(ctx.preempt.should_preempt)
@@ -365,7 +365,7 @@ def test_ranks_stop_save_and_resume_together(fake_master):
         results = run_ranks(train_on_ranks, 2, mode, env=fake_master.allocate(slots=2))
         assert results == [([rank, *range(1, step + 1)], latest) for rank in (0, 1)]
         assert fake_master.acknowledged
-        latest = fake_master.latest_checkpoint
+        *_, latest = fake_master.checkpoints
     assert set(fake_master.checkpoints[latest]["resources"]) == {"part-0", "part-1", "metadata.json"}
     assert [row["loss"] for row in fake_master.metrics()] == [0, 0]
     assert fake_master.metrics("inference")[1] == {"rows_0": 10, "rows_1": 10, "steps_completed": 2}

@@ -93,8 +93,9 @@ def test_a_run_saves_and_stops_in_time_with_no_signal(tmp_path, monkeypatch):
 
 def test_squeue_is_asked_about_this_array_task_alone(tmp_path, monkeypatch):
     squeue = tmp_path / "squeue"
-    squeue.write_text('#!/bin/sh\n[ "$2" = --jobs=7_3 ] && echo 0:00\n')
+    squeue.write_text('#!/bin/sh\n[ "$2" = --jobs=7_3 ] && [ -z "$SQUEUE_PARTITION" ] && echo 0:00\n')
     squeue.chmod(0o755)
+    monkeypatch.setenv("SQUEUE_PARTITION", "another")
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     for name, value in {"JOB_ID": "7", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "3"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)

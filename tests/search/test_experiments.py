@@ -320,6 +320,20 @@ def test_gpus_are_listed_by_nvidia_smi_and_too_few_are_refused(tmp_path, monkeyp
         devices.divide(devices.visible_gpus(), 1, 4)
 
 
+def test_an_integrated_amd_gpu_does_not_hide_nvidias_cards(tmp_path, monkeypatch):
+    (tmp_path / "nodes/1").mkdir(parents=True)
+    (tmp_path / "nodes/1/gpu_id").write_text("4242")
+    monkeypatch.setattr(devices, "_KFD_NODES", tmp_path / "nodes")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert devices.visible_gpus() == ("rocm", ["0"])
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a; echo GPU-b\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    assert devices.visible_gpus() == ("cuda", ["GPU-a", "GPU-b"])
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "0")
+    assert devices.visible_gpus() == ("rocm", ["0"])
+
+
 def test_the_example_runs(tmp_path):
     example = pathlib.Path(__file__).parents[2] / "examples/asha/experiment.yaml"
     short = ["searcher.max_trials=1", "searcher.max_time=2", "hyperparameters.validate_every=2"]

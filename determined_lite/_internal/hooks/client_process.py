@@ -18,9 +18,12 @@ from typing import Any
 JOURNAL = "journal.jsonl"  # every call, for replay; its time is updated while the client runs
 ONLINE = "online"  # the client has reached its service, so there is nothing to upload later
 FINISHED = "finished"  # the client has closed its files
+UPLOAD_BEGUN = "upload-begun"  # some of them may have reached the service
 UPLOADED = "uploaded"  # `det-lite sync` has sent them
 OUTPUT = "output"
 CLIENT_LOG = "client.log"
+
+Row = tuple[int, dict[str, Any]]  # a step and its values
 
 # These variables stop the clients from contacting anything but their service.
 _QUIET = {

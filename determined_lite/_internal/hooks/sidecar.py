@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from determined_lite._internal.hooks import client_process
 from determined_lite._internal.util import secrets
 
-# Once the trainer has gone, how many seconds one call may take before the process gives up.
+# Once the trainer has gone, how many seconds may pass without progress before the process gives up.
 _CALL_TIMEOUT = 120.0
 _EXIT = client_process.ClientProcess.encode("exit")
 
@@ -29,6 +30,7 @@ class Sidecar:
     def __init__(self, offline: bool, folder: pathlib.Path | None) -> None:
         self.offline = offline
         self.folder = folder
+        self.backlog: Callable[[], int] = lambda: 0  # A client sets this if it can count its unsent values.
         self._calls: queue.Queue[bytes] = queue.Queue(10_000)
         self._replies = os.dup(1)
         self._parent = os.getppid()
@@ -104,7 +106,12 @@ class Sidecar:
             self._calls.put(_EXIT)
 
     def _watch(self) -> None:
+        unsent = 0
         while not (self._trainer_gone and time.monotonic() > self._last_call + _CALL_TIMEOUT):
+            with contextlib.suppress(Exception):  # This thread must outlive any fault of a client library.
+                earlier, unsent = unsent, self.backlog()
+                if unsent < earlier:
+                    self._last_call = time.monotonic()
             if self.folder:
                 with contextlib.suppress(OSError):
                     os.utime(self.folder / client_process.JOURNAL)

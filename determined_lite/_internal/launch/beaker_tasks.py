@@ -29,6 +29,8 @@ _LAUNCHERS = ("torchrun", "deepspeed", "mpirun", "det-lite")
 _SHELL_OPERATORS = ("||", "|", ">", ">>")
 # Replicas share their machine's ports with other jobs.
 _PORTS = range(29400, 30000)
+_NETWORK_DEVICES = "/sys/class/net"
+_TCPXO = "/var/lib/tcpxo/lib64"  # Google's network plug-in for NCCL
 
 
 class Supervision(NamedTuple):
@@ -169,10 +171,24 @@ def _environment(settings: Settings) -> dict[str, str]:
     return {**variables, **attached.environment(settings.hook), **settings.env}
 
 
+def _nccl_setup() -> str:
+    """Shell lines that give NCCL the node's fast network, unless the task has chosen a network itself."""
+    # mlx5_bond_0 is Ethernet on Beaker's InfiniBand clusters. TCPXO's profile needs bash.
+    return f"""if [ -n "$NCCL_SOCKET_IFNAME" ]; then :
+elif grep -qsx up {_NETWORK_DEVICES}/ib*/operstate; then
+  export NCCL_SOCKET_IFNAME=ib NCCL_IB_HCA="${{NCCL_IB_HCA:-^=mlx5_bond_0}}"
+elif [ -f {_TCPXO}/nccl-env-profile.sh ]; then
+  export NCCL_LIB_DIR={_TCPXO} LD_LIBRARY_PATH="{_TCPXO}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+  eval "$(bash -c '. {_TCPXO}/nccl-env-profile.sh >&2; set -o posix; export -p' | grep '^export NCCL_')"
+fi"""
+
+
 def _script(settings: Settings, supervision: Supervision, mounts: Sequence[Mount], folder: str | None) -> str:
     lines = [] if folder is None else ["umask 002", f"cd {shlex.quote(folder)} || exit"]
     options = {"nproc-per-node": supervision.nproc_per_node}
     peers = ""
+    if settings.nodes > 1 and settings.gpus:
+        lines.append(_nccl_setup())
     if settings.nodes > 1:
         port = _PORTS[zlib.crc32(str(supervision.run).encode()) % len(_PORTS)]
         options |= {"nnodes": str(settings.nodes), "master-port": str(port)}

@@ -27,6 +27,9 @@ class Gpus(NamedTuple):
 
 def visible_gpus() -> Gpus:
     amd = _amd_gpus()
+    # An AMD processor's integrated GPU is listed like a card.
+    if amd and not {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & os.environ.keys() and _nvidia_gpus():
+        amd = 0
     kind = "rocm" if amd or "HIP_VISIBLE_DEVICES" in os.environ else "cuda"
     listed = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
     if listed is not None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from determined_lite import errors
 from determined_lite._internal.schedulers import slurm
-from determined_lite._internal.stopping.deadline import configured_deadline
+from determined_lite._internal.stopping.deadline import was_set_and_passed
 from determined_lite._internal.stopping.interruptions import StopReason
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def step_on_other_nodes(
             "--job-name=det-lite",
             *command,
         ],
-        env={**os.environ, **environment},
+        env=slurm.without_job_totals({**os.environ, **environment}),
         stdin=subprocess.DEVNULL,
         start_new_session=True,
     )
@@ -132,8 +132,6 @@ def requeue() -> bool:
 
 
 def _began_after_deadline() -> bool:
-    """A requeued job keeps its variables, so it would take one step and stop again, for ever."""
     with contextlib.suppress(ValueError):  # The command has reported it.
-        deadline, limit_watcher = configured_deadline(os.environ)
-        return deadline is not None and limit_watcher is None and deadline.end <= _STARTED
+        return was_set_and_passed(os.environ, _STARTED)
     return False

@@ -97,8 +97,10 @@ def render(
     log: str,
     grace: float,
     environment: Mapping[str, str],
+    ranks: int = 1,
 ) -> str:
-    """`log` is a pattern for sbatch's --output."""
+    """`log` is a pattern for sbatch's --output. `ranks` is for each node."""
+    processes = max(ranks, resources.gpu_count)
     options = {
         "job-name": resources.job_name or name,
         "partition": resources.partition,
@@ -107,12 +109,15 @@ def render(
         "ntasks-per-node": 1,
         "gres": f"gpu:{resources.gpus}" if resources.gpu_count else None,
         "cpus-per-task": resources.cpus,
+        # A task gets one CPU by default. Unlike --cpus-per-task, this does not lower a site's larger default.
+        "mincpus": processes if resources.cpus is None and processes > 1 else None,
         "mem": resources.memory,
         "time": resources.time,
         "array": resources.array,
         "chdir": folder,
         "output": log,
         "open-mode": "append",
+        "export": "ALL",
         "signal": f"B:USR1@{warning_seconds(grace, resources.time)}",
     }
     directives = [f"--{key}={_quoted(str(value))}" for key, value in options.items() if value is not None]
@@ -129,6 +134,12 @@ def overriding_variables(script: str) -> list[str]:
     """sbatch lets these override the script's directives, and sites often set them as defaults."""
     options = re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE)
     return [f"SBATCH_{_VARIABLE_SPELLINGS.get(name, name).replace('-', '_').upper()}" for name in options]
+
+
+def exports_everything(script: str) -> bool:
+    """Whether the job gets all of sbatch's variables. The last directive counts."""
+    names = re.findall(r'^#SBATCH --export="?([^"\n]*)', script, re.MULTILINE)[-1]
+    return "ALL" in names.upper().split(",")
 
 
 def _other_directive(option: str) -> str:

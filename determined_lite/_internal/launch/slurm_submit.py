@@ -19,6 +19,7 @@ from determined_lite._internal.launch.job import DEFAULT_GRACE, SECRET_VARIABLE,
 from determined_lite._internal.launch.slurm_script import (
     ARRAY_TASK,
     Resources,
+    exports_everything,
     overriding_variables,
     render,
     variable,
@@ -28,7 +29,7 @@ from determined_lite._internal.launch.supervisor.processes import MARK_PREFIX
 from determined_lite._internal.record.runs import first_release, launches
 from determined_lite._internal.record.runs.identity import Identity
 from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
-from determined_lite._internal.schedulers.slurm import raw_job_id, without_job
+from determined_lite._internal.schedulers.slurm import raw_job_id, without_job, without_queue_filters
 from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
 from determined_lite._internal.storage.locate import location_text, open_store
 from determined_lite._internal.util import secrets
@@ -162,6 +163,7 @@ def slurm(
         ["run", *arguments, "--", *command],
         wanted,
         name=launches.script_stem(launch),
+        ranks=int(str(nproc_per_node)) if str(nproc_per_node).isdecimal() else 1,
         grace=grace,
         environment=environment,
         dry_run=dry_run,
@@ -184,6 +186,7 @@ def submit(
     resources: Resources,
     *,
     name: str,
+    ranks: int = 1,
     grace: float | None = None,
     environment: Mapping[str, str] | None = None,
     dry_run: bool = False,
@@ -208,7 +211,12 @@ def submit(
         log=f"{str(folder).replace('%', '%%')}/{'task-%a' if resources.array else 'job'}.log",
         grace=DEFAULT_GRACE if grace is None else grace,
         environment=shown,
+        ranks=ranks,
     )
+    if secret_variables and not exports_everything(script):
+        raise ValueError(
+            "The job's secrets reach it as variables, which --export would leave out. Add ALL to that option."
+        )
     log = folder / ("task-*.log" if resources.array else "job.log")
     if dry_run:
         return SlurmJob(None, None, log, script)
@@ -296,7 +304,10 @@ def _write(data: bytes) -> None:
 
 def _final_state(job: str) -> str | None:
     """None while the job or any of its tasks may still run, and "" if Slurm has forgotten it."""
-    done = _call(["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T"], os.environ)
+    done = _call(
+        ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T"],
+        without_queue_filters(os.environ),
+    )
     if done.returncode:
         return "" if "Invalid job id" in done.stderr else None  # The controller may be down briefly.
     states = set(done.stdout.split())

@@ -104,6 +104,16 @@ def without_job_options(environment: Environment) -> dict[str, str]:
     return _without(environment, ("SLURM_", "SRUN_"), keep=_JOB_ID_VARIABLES)
 
 
+def without_job_totals(environment: Environment) -> dict[str, str]:
+    """`srun` would take the whole job's GPU count as its own request. With none, it gets its nodes' share."""
+    return {name: value for name, value in environment.items() if name != "SLURM_GPUS"}
+
+
+def without_queue_filters(environment: Environment) -> dict[str, str]:
+    """A user's defaults for `squeue` can hide even a job that is asked for by its id."""
+    return _without(environment, ("SQUEUE_",), keep=())
+
+
 def _without(environment: Environment, prefixes: tuple[str, ...], keep: tuple[str, ...]) -> dict[str, str]:
     return {
         name: value for name, value in environment.items() if name in keep or not name.startswith(prefixes)
@@ -200,5 +210,11 @@ def _scontrol(*arguments: str) -> str:
 def _run(command: list[str], timeout: float) -> subprocess.CompletedProcess[str]:
     # In its own session, the command survives a stop signal sent to our process group.
     return subprocess.run(
-        command, capture_output=True, text=True, errors="replace", timeout=timeout, start_new_session=True
+        command,
+        env=without_queue_filters(os.environ),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=timeout,
+        start_new_session=True,
     )

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # The score of a failure, and of a NaN or missing metric.
 WORST = math.inf
+# If time_metric has one of these names and is not reported, steps_completed is used.
+STEP_NAMES = ("batches", "steps", "steps_completed")
 
 
 class Bracket(NamedTuple):

@@ -98,6 +98,12 @@ def configured_deadline(environment: Environment) -> tuple[Deadline | None, Time
     return deadline, TimeLimitWatcher(job.time_left, deadline)
 
 
+def was_set_and_passed(environment: Environment, moment: float) -> bool:
+    """A restarted job keeps its variables, so it would take one step and stop again, for ever."""
+    deadline, limit_watcher = configured_deadline(environment)
+    return deadline is not None and limit_watcher is None and deadline.end <= moment
+
+
 def _parse_moment(text: str) -> float:
     try:
         if re.fullmatch(r"[\d.]+", text):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout, preparation
 from determined_lite._internal.record.runs.hparams import merge
 from determined_lite._internal.schedulers.determined import Task, describe_task
+from determined_lite._internal.stopping.deadline import was_set_and_passed
 from determined_lite._internal.stopping.interruptions import Ending, Interruptions, StopReason
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.paths import get_sync_path
@@ -110,7 +112,7 @@ def _open_other_task(
 ) -> Backend:
     """Use the standalone backend for a notebook, shell or command.
 
-    The master stores no run for these tasks, but it can still preempt them.
+    The master stores no run for these tasks, and preempts only generic ones.
     """
     link.listen()
     backend = open_standalone(options, groups, interruptions)
@@ -124,6 +126,7 @@ def _open_other_task(
 
 class _TrialBackend(Backend):
     registry: MasterRegistry
+    reports: MasterReports
 
     def __init__(
         self, task: Task, info: ClusterInfo, link: _Link, options: Options, groups: ProcessGroups
@@ -154,6 +157,11 @@ class _TrialBackend(Backend):
         points = self.registry.resume_points
 
         def begin() -> _Decision:
+            if was_set_and_passed(os.environ, time.time()):
+                raise errors.Error(
+                    "DET_LITE_DEADLINE has passed, and the master would restart this trial after each step. "
+                    "Move or remove that variable in the experiment's config, and continue the experiment."
+                )
             _warn_of_ignored_options(options, trial._config)
             if configured is not None:
                 events_store.make_public_root()  # All the cluster's users write there.
@@ -185,6 +193,9 @@ class _TrialBackend(Backend):
 
     def _close(self, ending: Ending) -> None:
         self._link.end(ending, self.store)
+        # A resumed attempt may have made its usable validations earlier.
+        if self.reports.asha and ending.outcome == "completed" and not self.info.trial._steps_completed:
+            self.reports.asha.check_scored()
 
 
 def _seen_by_script(

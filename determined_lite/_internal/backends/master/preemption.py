@@ -14,6 +14,8 @@ from determined_lite._internal.util.cluster_info import ClusterInfo
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 60
+# Other tasks get "not preemptible" for good. These get it only while the master has not restored them.
+_PREEMPTIBLE_TASKS = ("TRIAL", "GENERIC")
 
 
 class Preemption:
@@ -25,6 +27,7 @@ class Preemption:
         self._outbox = outbox
         self._interruptions = interruptions
         self._acknowledged = False
+        self._task_type = info.task_type
         self._thread = threading.Thread(target=self._watch, name="det-lite: Asking the master", daemon=True)
 
     def start(self) -> bool:
@@ -36,6 +39,8 @@ class Preemption:
             if self._ask(0):
                 return True
         except errors.BadRequestException as error:
+            if self._is_never_preempted(error):
+                return False
             if not isinstance(error, errors.APIException) and not session.is_transient(error):
                 raise
         self._thread.start()
@@ -59,6 +64,9 @@ class Preemption:
         path = f"{self._signals}/preemption?timeout_seconds={seconds}"
         return bool(self._session.call_once("GET", path, held=seconds).get("preempt"))
 
+    def _is_never_preempted(self, error: Exception) -> bool:
+        return self._task_type not in _PREEMPTIBLE_TASKS and "not preemptible" in str(error)
+
     def _watch(self) -> None:
         failures = 0
         while not self._session.cancelled:
@@ -72,6 +80,8 @@ class Preemption:
                 self._interruptions.fail(error)
                 return
             except errors.BadRequestException as error:
+                if self._is_never_preempted(error):
+                    return
                 failures += 1
                 if failures == 4 and not self._session.cancelled:
                     logger.warning("Cannot ask whether to stop, and will keep trying. %s", error)

@@ -16,7 +16,7 @@ from determined_lite._internal.backends.master.errors import (
     NotFoundException,
 )
 from determined_lite._internal.backends.master.outbox import Outbox
-from determined_lite._internal.backends.master.reports import MasterReports, timestamp
+from determined_lite._internal.backends.master.reports import LARGEST_STEP, MasterReports, timestamp
 from determined_lite._internal.backends.master.resume_point import MasterResumePoints
 from determined_lite._internal.backends.master.session import Session, is_duplicate
 from determined_lite._internal.checkpoint.catalog import Catalog
@@ -66,7 +66,10 @@ class MasterCatalog(Catalog):
 
     def metadata(self, uuid: str) -> dict[str, Any]:
         known = self.look_up(uuid)
-        return dict(known.get("metadata") or {}) if known else super().metadata(uuid)
+        metadata = dict(known.get("metadata") or {})
+        return (
+            metadata if known and metadata.get("steps_completed") != LARGEST_STEP else super().metadata(uuid)
+        )
 
     def look_up(self, uuid: str) -> dict[str, Any]:
         try:
@@ -109,10 +112,10 @@ class MasterRegistry(CheckpointRegistry):
             "storageId": self.storage_id,
             "state": "STATE_COMPLETED",
             "training": {},
-            # The master rejects a checkpoint that has no step.
+            # The master needs a step, and one that fits. The manifest has the script's own.
             "metadata": {
                 **pending.metadata,
-                "steps_completed": self._reports.last_step if step is None else step,
+                "steps_completed": self._reports.last_step if step is None else min(step, LARGEST_STEP),
             },
             "resources": dict(_resources(manifest.files)),
         }

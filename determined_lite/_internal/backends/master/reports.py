@@ -4,6 +4,7 @@ import datetime
 from typing import Any
 
 from determined_lite._internal.backends.master import errors
+from determined_lite._internal.backends.master.asha import EXTREME_SCORE, AshaValidations
 from determined_lite._internal.backends.master.outbox import Outbox, PendingRequest
 from determined_lite._internal.backends.master.session import Session
 from determined_lite._internal.record.history import MetricRow
@@ -11,6 +12,7 @@ from determined_lite._internal.util import secrets
 from determined_lite._internal.util.cluster_info import ClusterInfo
 from determined_lite.constants import TRAINING, VALIDATION
 
+LARGEST_STEP = 2**31 - 1  # The master keeps steps as int32.
 _ALERT_LEVELS = {"debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR"}
 
 
@@ -30,11 +32,20 @@ class MasterReports:
         self._session = session
         self._outbox = outbox
         self._is_chief = is_chief
+        searcher = info.trial._config.get("searcher") or {}
+        self.asha = AshaValidations(searcher) if searcher.get("time_metric") else None
 
     def report(self, row: MetricRow) -> None:
+        if row.steps_completed > LARGEST_STEP:
+            raise ValueError(
+                f"A Determined master takes steps_completed up to {LARGEST_STEP:,}, not "
+                f"{row.steps_completed:,}. Count batches, and report larger counts as metrics."
+            )
         if row.group == TRAINING:
             self.last_step = row.steps_completed
         if self._is_chief or row.group not in (TRAINING, VALIDATION):
+            if self.asha and row.group == VALIDATION:
+                row = self.asha.fit(row)
             values = {"avgMetrics": row.metrics, "batchMetrics": row.batch_metrics}
             self._outbox.post(self._metrics(row.group, values, row.steps_completed, None))
 
@@ -87,7 +98,8 @@ class MasterReports:
             best = self._session.call("GET", path).get("metric")
         except errors.NotFoundException:
             return None
-        return None if best is None else float(best)
+        # Under ASHA, a trial whose score was NaN has reported an extreme one.
+        return None if best is None or (self.asha and abs(float(best)) > EXTREME_SCORE / 2) else float(best)
 
     def alert(self, title: str | None, description: str | None, level: str) -> None:
         data = {

@@ -60,6 +60,7 @@ class MasterResumePoints(ResumePoints):
         """Return the master's choice, or an older intact checkpoint if that one is damaged."""
         if self._latest is None:
             return self.reader.warm_start
+        self._latest = self._newest_of_step(self._latest, self._whole())
         if not self._was_deleted_earlier(self._latest):
             with contextlib.suppress(errors.CheckpointCorrupt):
                 return self.newest_whole([self._latest])
@@ -87,11 +88,26 @@ class MasterResumePoints(ResumePoints):
 
     def _history(self) -> list[str]:
         """Return the trial's checkpoints in the order in which a resume should try them."""
-        whole = [each for each in self._listed() or [] if each.get("state") == "STATE_COMPLETED"]
+        whole = self._whole()
+        if self._latest is not None:
+            self._latest = self._newest_of_step(self._latest, whole)
         # The master chose before the container started, and a process may have restarted inside it since.
         since = [each["uuid"] for each in whole if each.get("allocationId") == self._info.allocation_id]
         uuids = [*reversed(self.committed), *since, self._latest, *(each["uuid"] for each in whole)]
         return [uuid for uuid in dict.fromkeys(uuids) if uuid and uuid not in self.deleted]
+
+    def _newest_of_step(self, uuid: str, whole: list[dict[str, Any]]) -> str:
+        """The master chooses by step alone, and may name any of several checkpoints of that step."""
+        steps = {
+            each["uuid"]: (each.get("metadata") or {}).get("steps_completed")
+            for each in whole
+            if each.get("allocationId") != self._info.allocation_id
+        }
+        return next((other for other in steps if uuid in steps and steps[other] == steps[uuid]), uuid)
+
+    def _whole(self) -> list[dict[str, Any]]:
+        """Newest first."""
+        return [each for each in self._listed() or [] if each.get("state") == "STATE_COMPLETED"]
 
     def _listed(self) -> list[dict[str, Any]] | None:
         path = f"/trials/{self._info.trial.trial_id}/checkpoints"

@@ -10,6 +10,7 @@ from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.backends.standalone.reports import RunReports
 from determined_lite._internal.backends.standalone.search_checks import TrialChecks
 from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.search.asha import STEP_NAMES
 from determined_lite._internal.search.trial import TrialLog
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.util import values
@@ -19,8 +20,6 @@ from determined_lite.constants import VALIDATION
 logger = logging.getLogger(__name__)
 
 _PUBLISH_SECONDS = 5.0
-# If time_metric has one of these names and is not reported, steps_completed is used.
-_STEP_NAMES = ("batches", "steps", "steps_completed")
 
 
 class _Validation(NamedTuple):
@@ -103,7 +102,7 @@ class TrialSearchClient:
         time = numbers.get(time_metric or "", same.time)
         value = numbers.get(self._plan.metric, same.value)
         self._last = now = _Validation(
-            step, step if time is None and time_metric in _STEP_NAMES else time, value
+            step, step if time is None and time_metric in STEP_NAMES else time, value
         )
         self._note_value(value)
         if now.time is not None:

@@ -1,19 +1,27 @@
-"""The calls to the Comet library. Only a `ClientProcess` imports this."""
+"""The calls to the Comet library. Only a `ClientProcess` and the uploader import this."""
 
-from collections.abc import Iterator
+import pathlib
+import time
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import comet_ml
 
 from determined_lite._internal.hooks import client_process
+from determined_lite._internal.hooks.client_process import Row
+from determined_lite._internal.hooks.trackers.thinning import Thinning, Value
 
 if TYPE_CHECKING:
     from determined_lite._internal.hooks.sidecar import Sidecar
+
+# Comet takes 12,000 values a minute from an online experiment. Its client queues the excess without limit.
+_VALUES_PER_SECOND, _BURST = 100, 5000
 
 
 class Client:
     def __init__(self, sidecar: "Sidecar") -> None:
         self._sidecar = sidecar
+        self._thinning = Thinning(_VALUES_PER_SECOND, _BURST, time.monotonic())
 
     def start(
         self,
@@ -51,6 +59,7 @@ class Client:
                 raise ConnectionError("Comet's server cannot be reached, or refused the API key")
             (folder / client_process.ONLINE).touch()
             self._sidecar.reply(url=self._experiment.url)
+            self._sidecar.backlog = self._backlog
         self._experiment.log_parameters(dict(_flattened(config)))
         self.configure({"command": " ".join(arguments)})
 
@@ -58,13 +67,43 @@ class Client:
         self._experiment.log_others(config)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
-        for name, value in _flattened(values):
-            if value is not None:
-                self._experiment.log_metric(name, value, step=step)
+        found = [Value(name, step, value) for name, value in _flattened(values) if value is not None]
+        self._send(found if self._sidecar.offline else self._thinning.admit(found, time.monotonic()))
 
     def finish(self, outcome: str) -> None:
+        self._send(self._thinning.rest())
         self.configure({"outcome": outcome})
         self._experiment.end()
+
+    def _send(self, values: Iterable[Value]) -> None:
+        for name, step, value in values:
+            self._experiment.log_metric(name, value, step=step)
+
+    def _backlog(self) -> int:
+        streamer: Any = self._experiment.streamer
+        return int(streamer._online_streamer._get_remaining_messages())
+
+
+def unsent(folder: pathlib.Path, start: dict[str, Any], rows: list[Row]) -> list[Row]:
+    """Leave out the values that the service has. Comet uploads them in no fixed order."""
+    experiment = comet_ml.API(cache=False).get_experiment_by_key(start["id"])  # type: ignore[no-untyped-call]
+    stored = {
+        (each["metricName"], each["step"], _as_text(each["metricValue"]))
+        for each in (experiment.get_metrics() if experiment else ())
+    }
+
+    def missing(step: int, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: each for name, each in _flattened(values) if (name, step, _as_text(each)) not in stored}
+
+    return [(step, missing(step, values)) for step, values in rows]
+
+
+def _as_text(value: Any) -> str:
+    """Comet returns every value as text, and may write 1 as 1.0."""
+    try:
+        return str(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return str(value)
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,18 +1,24 @@
 """Sending one attempt's files to W&B or Comet, in a process that outlives the command which started it.
 
-Neither service can continue an upload, and a repeated one shows values twice. So Ctrl-C or a closed
-terminal must not cut it off.
+Neither client can continue an upload, and a repeated one would show values twice. So after an interrupted
+upload, the files are made again without the values that the service already has.
 """
 
+import contextlib
+import importlib
 import itertools
+import json
+import os
 import pathlib
 import shutil
 import subprocess
 import sys
+import tempfile
+from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.hooks import client_process
-from determined_lite._internal.hooks.client_process import FINISHED, JOURNAL, OUTPUT, UPLOADED
+from determined_lite._internal.hooks.client_process import FINISHED, JOURNAL, OUTPUT, UPLOAD_BEGUN, UPLOADED
 from determined_lite._internal.record.trackers import TITLES
 from determined_lite._internal.util.extras import missing_extra
 
@@ -29,7 +35,7 @@ def upload(tracker: str, folder: pathlib.Path, lock: int) -> None:
     for name in ("WANDB_MODE", "COMET_START_ONLINE"):  # left over from the job's settings
         environment.pop(name, None)
     process = subprocess.Popen(
-        [sys.executable, "-m", __name__, tracker, folder],
+        [sys.executable, "-m", __name__, tracker, folder, str(lock)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -42,20 +48,48 @@ def upload(tracker: str, folder: pathlib.Path, lock: int) -> None:
         raise Failed(said or f"Its upload ended with status {process.returncode}.")
 
 
-def _main(tracker: str, folder: pathlib.Path) -> None:
+def _main(tracker: str, folder: pathlib.Path, lock: int) -> None:
+    # The client's process keeps the lock too, because it goes on uploading if this one is killed.
+    os.set_inheritable(lock, True)
     try:
-        if not (folder / FINISHED).exists():
-            _rebuild(tracker, folder)
+        rest = _unsent_calls(tracker, folder) if (folder / UPLOAD_BEGUN).exists() else None
+        if rest or not (folder / FINISHED).exists():
+            _rebuild(tracker, folder, rest or (folder / JOURNAL).read_bytes())
+        (folder / UPLOAD_BEGUN).touch()
         (_upload_wandb if tracker == "wandb" else _upload_comet)(folder / OUTPUT)
         (folder / UPLOADED).touch()
     except (Failed, OSError) as error:
         sys.exit(str(error))
 
 
-def _rebuild(tracker: str, folder: pathlib.Path) -> None:
-    """Replay the journal, because a client that was killed leaves empty or truncated files."""
+def _unsent_calls(tracker: str, folder: pathlib.Path) -> bytes | None:
+    """The journal without the values that the service has, or None if it has none of them."""
+    calls: list[tuple[str, dict[str, Any]]] = []
+    for line in (folder / JOURNAL).read_bytes().splitlines():
+        with contextlib.suppress(ValueError):  # A kill or a full disk can cut a line short.
+            calls.append(json.loads(line))
+    rows = [tuple(row) for method, arguments in calls if method == "log" for row in arguments["rows"]]
+    try:
+        start, *others = (call for call in calls if call[0] != "log")
+        rest = importlib.import_module(f"{__package__}.{tracker}_client").unsent(folder, start[1], rows)
+    except Exception as error:
+        raise Failed(
+            f"An earlier upload was interrupted, and {TITLES[tracker]} did not say how far it got: "
+            f"{_explained(tracker, str(error))}. Try again, or delete {folder / UPLOAD_BEGUN} to send it all."
+        ) from None
+    if rest == rows:
+        return None
+    calls = [start, ("log", {"rows": rest}), *others]
+    return b"".join(client_process.ClientProcess.encode(method, **arguments) for method, arguments in calls)
+
+
+def _rebuild(tracker: str, folder: pathlib.Path, calls: bytes) -> None:
+    """Replay calls from the journal. A client that was killed leaves empty or truncated files."""
+    (folder / FINISHED).unlink(missing_ok=True)
     shutil.rmtree(folder / OUTPUT, ignore_errors=True)
-    with open(folder / JOURNAL, "rb") as journal:
+    with tempfile.TemporaryFile(dir=folder) as journal:
+        journal.write(calls)
+        journal.seek(0)
         output = _execute(
             client_process.command(tracker, folder, offline=True), stdin=journal.fileno()
         ).stdout
@@ -95,6 +129,7 @@ def _execute(arguments: list[str], stdin: int = subprocess.DEVNULL) -> "subproce
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
+            close_fds=False,
             timeout=_LONGEST_UPLOAD,
         )
     except subprocess.TimeoutExpired:
@@ -114,4 +149,4 @@ def _summary(output: str) -> str:
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], pathlib.Path(sys.argv[2]))
+    _main(sys.argv[1], pathlib.Path(sys.argv[2]), int(sys.argv[3]))

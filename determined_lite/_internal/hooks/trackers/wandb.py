@@ -53,6 +53,6 @@ class WandB(Tracker):
 
     def _default_mode(self) -> str:
         mode = os.environ.get("WANDB_MODE") or "online"
-        mode = {"dryrun": "offline", "run": "online"}.get(mode, mode)
+        mode = {"dryrun": "offline", "run": "online", "shared": "online"}.get(mode, mode)
         settings.check_choice("WANDB_MODE", mode, ("online", "offline", "disabled"))
         return mode

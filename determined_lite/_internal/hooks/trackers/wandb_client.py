@@ -1,20 +1,32 @@
-"""The calls to the W&B library. Only a `ClientProcess` imports this."""
+"""The calls to the W&B library. Only a `ClientProcess` and the uploader import this."""
 
 import collections
 import contextlib
+import json
+import pathlib
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import wandb
+import xxhash
 from wandb.sdk import mailbox
 
 from determined_lite._internal.hooks import client_process
+from determined_lite._internal.hooks.client_process import Row
 
 if TYPE_CHECKING:
     from determined_lite._internal.hooks.sidecar import Sidecar
 
 _AXIS = "steps_completed"
+# Each offline row has a digest under this name, which shows how far an interrupted upload got.
+_DIGEST = "_det_lite_row"
+_PROJECT_FILE = "project"  # the project that W&B chose, which can depend on the working folder
+_LAST_ROW = """
+query LastRow($project: String, $entity: String, $name: String!) {
+  model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) { historyTail } }
+}
+"""
 _ROWS_KEPT = 20_000  # W&B sends what it has every 15 s
 # Which one is raised depends on what the call was doing when W&B's background process ended.
 _SERVICE_GONE = (ConnectionError, mailbox.MailboxClosedError, mailbox.HandleAbandonedError)
@@ -39,11 +51,14 @@ class Client:
         arguments: list[str],
     ) -> None:
         sys.argv = arguments  # W&B shows these as the run's command
+        project = _project(self._folder, project)
         self._identity: dict[str, Any] = {"id": id, "entity": owner, "project": project, "name": name}
         self._config = config
         (self._folder / client_process.OUTPUT).mkdir(exist_ok=True)
         self._open()
-        if not self._run.offline:
+        if self._run.offline:
+            (self._folder / _PROJECT_FILE).write_text(self._run.project)
+        else:
             (self._folder / client_process.ONLINE).touch()
             self._sidecar.reply(url=self._run.url)
 
@@ -53,6 +68,8 @@ class Client:
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         row = {**values, _AXIS: step}
+        if self._sidecar.offline:
+            row[_DIGEST] = _digest(self._folder, (step, values))
         self._call_or_reconnect(lambda: self._run.log(row))
         self._recent.append(row)
         if self._rows is not None:
@@ -64,7 +81,10 @@ class Client:
     def finish(self, outcome: str) -> None:
         def finish() -> None:
             self._run.summary["outcome"] = outcome
-            self._run.finish(exit_code=int(outcome in ("failed", "killed")))
+            if outcome == "preempted":
+                self._run.mark_preempting()
+            # W&B shows a run as finished after exit code 0, even if it was marked.
+            self._run.finish(exit_code=int(outcome in ("failed", "killed", "preempted")))
 
         self._call_or_reconnect(finish)
         _end_service()
@@ -116,6 +136,28 @@ class Client:
         for row in self._recent:
             self._run.log(row)
         self._rows = arrived + 1 + len(self._recent)
+
+
+def unsent(folder: pathlib.Path, start: dict[str, Any], rows: list[Row]) -> list[Row]:
+    """Leave out the rows up to the last one that the service has. W&B uploads rows in order."""
+    names = {"name": start["id"], "entity": start["owner"], "project": _project(folder, start["project"])}
+    try:
+        reply: dict[str, Any] = wandb.Api()._service_api.execute_graphql(_LAST_ROW, names)
+    finally:
+        _end_service()
+    run = (reply.get("model") or {}).get("bucket") or {}
+    tail = json.loads(run.get("historyTail") or "[]")
+    last = json.loads(tail[-1]).get(_DIGEST) if tail else None
+    return next((rows[at + 1 :] for at, row in enumerate(rows) if _digest(folder, row) == last), rows)
+
+
+def _digest(folder: pathlib.Path, row: Row) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps([folder.name, row]).encode())
+
+
+def _project(folder: pathlib.Path, given: str | None) -> str | None:
+    noted = folder / _PROJECT_FILE
+    return given or (noted.read_text() if noted.exists() else None) or None
 
 
 def _end_service() -> None:
