@@ -81,7 +81,7 @@ class Client:
 
     def _backlog(self) -> int:
         streamer: Any = self._experiment.streamer
-        return int(streamer._online_streamer._get_remaining_messages())
+        return int(streamer.online_streamer._get_remaining_messages())
 
 
 def unsent(folder: pathlib.Path, start: dict[str, Any], rows: list[Row]) -> list[Row]:
