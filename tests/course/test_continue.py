@@ -23,6 +23,8 @@ SCRIPT = """
     defaults = {"steps": args.steps, "opt": {"lr": float(os.environ.get("LR", 0.5)), "betas": (1, 2)}}
     defaults["folder"] = pathlib.Path(os.environ.get("FOLDER", "default"))
     hparams = defaults
+    if args.style == "context":
+        os.chdir(os.sep)
     if args.style in ("info", "endless"):
         hparams, defaults = det.get_cluster_info().trial.hparams, None
 
@@ -45,8 +47,8 @@ SCRIPT = """
 
 
 def first_run(folder, *arguments):
-    script = write_script(folder / "train.py", SCRIPT)
-    run_script(folder, script, *arguments, env={"DET_LITE_RUN": "lm", "FOLDER": "mine"})
+    write_script(folder / "train.py", SCRIPT)
+    run_script(folder, "train.py", *arguments, env={"DET_LITE_RUN": "lm", "FOLDER": "mine"})
 
 
 def command(folder, *arguments, expect=0, env=None):
@@ -60,7 +62,7 @@ def test_stored_hparams_replace_the_scripts_defaults_and_overrides_last(storage,
     command(
         tmp_path.parent, "continue", "lm", "--config", "steps=3", "--config", "opt.lr=1e-1", env={"LR": 9}
     )
-    command(tmp_path.parent, "continue", "lm", "--config", "steps=4")
+    command(tmp_path.parent, "continue", "lm", "--config", "steps=4", "--config", "folder=other/mine")
     assert column(storage, "lm", "lr") == [0.5, 0.5, 0.1, 0.1]
     assert [run.state for run in list_runs()] == ["completed"]
 
@@ -127,3 +129,21 @@ def test_a_trial_continues_as_a_fork(storage, tmp_path, style, searcher, key):
     assert fork.state == "completed"
     assert [run.name for run in list_runs(experiment="sweep")] == [trial.name]
     assert (files_under(record / "experiments"), files_under(record / "runs/sweep-trial-1")) == before
+
+
+@pytest.mark.slow
+def test_a_run_continues_with_as_many_ranks_as_it_had(storage, tmp_path):
+    code = """
+        from determined_lite import core
+
+        with core.init(run="lm", hparams={"steps": 1}) as ctx:
+            for step in range(ctx.checkpoint.resume({"model": {}}) + 1, ctx.hparams["steps"] + 1):
+                if ctx.distributed.rank == 0:
+                    ctx.train.report_training_metrics(step, {"ranks": ctx.distributed.size})
+                ctx.checkpoint.save({"model": {}}, step)
+    """
+    command(
+        tmp_path, "run", "--nproc-per-node=2", "--", sys.executable, write_script(tmp_path / "train.py", code)
+    )
+    command(tmp_path, "continue", "lm", "--config", "steps=2")
+    assert column(storage, "lm", "ranks") == [2, 2]

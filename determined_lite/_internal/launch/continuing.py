@@ -1,6 +1,7 @@
 """Plans `det-lite continue`: the command, the hparams and the length with which a stored run goes on."""
 
 import copy
+import logging
 import os
 import pathlib
 import sys
@@ -25,6 +26,8 @@ from determined_lite._internal.search import names as search_names
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
 
+logger = logging.getLogger(__name__)
+
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "accelerate", "deepspeed", "srun", "mpirun")
 _GIVE_COMMAND = "Give the command after `--`, as in: det-lite continue RUN -- python train.py"
 
@@ -48,7 +51,7 @@ def plan_continuation(
     hparams = provenance.get("hparams", state.about["hparams"])
     changes = config_options.parse(config, hparams)
     continuation = _with_length(log, _settings(log, hparams), changes)
-    if command:  # What the user has retyped counts for more than the stored value.
+    if is_retyped := bool(command):  # What the user has retyped counts for more than the stored value.
         stored = config_options.without_retyped(continuation.stored, stored_command, command)
         continuation = continuation._replace(stored=stored)
     command, in_command = config_options.rewritten(command or stored_command, changes.hparams)
@@ -59,9 +62,13 @@ def plan_continuation(
         continuation = continuation._replace(stored={})  # Other hparams may follow from the new options.
     _check_environment(log, continuation.config)
 
-    folder = provenance.get("directory") or os.getcwd()
+    folder = provenance.get("start_directory") or provenance.get("directory") or os.getcwd()
     if not os.path.isdir(folder):
         raise errors.Error(f"Run {log.name!r} ran in {folder}, which does not exist on this machine.")
+    if state.completed and not (config or named or is_retyped or continuation.experiment):
+        logger.warning(
+            "Run %r is complete. To train it further, give a greater length with --config.", log.name
+        )
     environment = {}
     if named or state.about.get("experiment") or name not in (None, log.name):
         name = name or _fork_name(log.name, named, config)

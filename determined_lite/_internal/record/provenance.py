@@ -13,7 +13,7 @@ from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.schedulers.job import recorded_variables
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.util import secrets
+from determined_lite._internal.util import hydra_job, secrets
 from determined_lite.constants import VERSION
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class ProvenanceWriter:
         self._ranks = ranks
         # These two are read at once, because the script may change them.
         self._directory = _working_directory()
-        self._command = list(sys.orig_argv)
+        self._command, self._original_folder = list(sys.orig_argv), hydra_job.original_folder()
         # A script that starts its own ranks has to be started only once, and with its own command.
         multiprocessing = sys.modules.get("multiprocessing")
         self._is_spawned = bool(multiprocessing and multiprocessing.parent_process())
@@ -81,6 +81,7 @@ class ProvenanceWriter:
         document = {
             "command": secrets.mask_arguments(self._command),
             "directory": self._directory,
+            "start_directory": _start_directory(self._command) or self._original_folder,
             "hparams": self._hparams,
             "python": sys.version.split()[0],
             "executable": sys.executable,
@@ -150,6 +151,13 @@ class ProvenanceWriter:
                 return None if process.returncode else output.read().decode(errors="replace").splitlines()
         except OSError:
             return None
+
+
+def _start_directory(command: list[str]) -> str | None:
+    """Where the command was started, if its relative script path shows that. The script may have moved on."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    typed = next((word for word in command[1:] if script.endswith(os.sep + word)), None)
+    return script.removesuffix(os.sep + typed) or os.sep if typed else None
 
 
 def _working_directory() -> str:

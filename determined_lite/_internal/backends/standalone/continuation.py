@@ -12,7 +12,7 @@ from determined_lite._internal.backends.reads import WatchedTrialInfo
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.runs.hparams import ABSENT, describe, differences, for_record, merge
-from determined_lite._internal.util import secrets, values
+from determined_lite._internal.util import secrets
 from determined_lite._internal.util.cluster_info import ClusterInfo
 
 STEP_NAMES = ("batches", "steps", "steps_completed")
@@ -38,7 +38,10 @@ class Continuation(NamedTuple):
     def overridden(self, options: Options) -> Options:
         own = options.hparams
         if self.reads_hparams:
-            hparams = merge(_restored(self.run, own, for_record(own), self.stored), self.overrides)
+            kept = _without(self.stored, self.overrides)
+            hparams = _restored(
+                self.run, _restored(self.run, own, for_record(own), kept), ABSENT, self.overrides
+            )
         else:
             hparams = own
             self._check_own_hparams(own)
@@ -87,7 +90,15 @@ class Continuation(NamedTuple):
             return False
         metric, limit = self.stop_at
         time = validation.metrics.get(metric, validation.steps_completed if metric in STEP_NAMES else None)
-        return values.is_number(time) and time >= limit
+        return isinstance(time, int | float) and time >= limit
+
+
+def _without(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without(value, overrides[key]) if key in overrides else value
+        for key, value in stored.items()
+        if key not in overrides or (isinstance(value, dict) and isinstance(overrides[key], dict))
+    }
 
 
 def _restored(run: str, own: Any, recorded: Any, stored: Any, name: str = "") -> Any:
@@ -98,11 +109,11 @@ def _restored(run: str, own: Any, recorded: Any, stored: Any, name: str = "") ->
     if own is not ABSENT and not differences({"": stored}, {"": recorded}):
         return own
     if isinstance(stored, dict) and (own is ABSENT or isinstance(own, Mapping)):
-        restored = {} if own is ABSENT else dict(own)
+        restored = dict(own) if isinstance(own, Mapping) else {}
         keys = {str(key): key for key in restored}
         for text, value in stored.items():
             key = keys.get(text, text)
-            known = recorded.get(text) if isinstance(recorded, dict) else None
+            known = recorded.get(text, ABSENT) if isinstance(recorded, dict) else ABSENT
             restored[key] = _restored(run, restored.get(key, ABSENT), known, value, f"{name}.{text}")
         return restored
     if secrets.MASK in repr(stored):
