@@ -82,6 +82,7 @@ def test_a_log_with_lost_entries_is_left_alone(storage):
     ids = make_run(storage, [1, 2, 3, 4, 5])
     for entry in sorted(pathlib.Path(storage, layout.run("job"), "log").iterdir())[6:10]:
         entry.unlink()
+        (entry.parent.with_name("log-copy") / entry.name).unlink()
     assert "is missing" in det_lite("gc", "--keep-latest", 1, "--yes", expect=1).stderr
     assert folders(storage) == set(ids)
 
@@ -139,6 +140,7 @@ def test_the_plan_points_out_a_save_that_lacks_only_its_commit(storage):
     [uuid] = make_run(storage, [1])
     for entry in sorted(pathlib.Path(storage, layout.run("job"), "log").iterdir())[2:]:
         entry.unlink()
+        (entry.parent.with_name("log-copy") / entry.name).unlink()
     end = {"outcome": "failed", "reason": "the commit could not be written"}
     RunLog(open_store(), "job").append(lambda _: {"type": "end", "attempt": 1, "end": end})
     assert f"Save {uuid} of run 'job' was written whole" in det_lite("gc", "--dry-run").stdout

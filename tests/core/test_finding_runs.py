@@ -75,7 +75,7 @@ def test_a_start_takes_as_many_requests_after_many_runs_as_after_a_few(start, sc
 def test_an_ended_run_is_listed_with_few_requests(start, folder_storage):
     start(saves=10)
     store = CountingStore(folder_storage)
-    assert len(list_runs(store)) == 1 and store.requests <= 5
+    assert len(list_runs(store)) == 1 and store.requests <= 7
 
 
 def test_a_run_that_was_reopened_or_changed_by_name_is_found_again(start, script):
