@@ -12,7 +12,10 @@ from determined_lite._internal.launch.job import DEFAULT_GRACE
 from determined_lite._internal.record.runs import hparams
 from determined_lite._internal.search import names, retention
 from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.state import ExperimentState
 from determined_lite.cli import _text, _trials
+
+_ERRORS_SHOWN = 10
 
 
 def run(
@@ -47,7 +50,8 @@ def run(
     result = _result(experiment)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    print(json.dumps(_finite(result)) if as_json else "\n".join(_describe(result, was_stopped=code > 1)))
+    is_held = any(trial.worker for trial in experiment.state.open.values())
+    print(json.dumps(_finite(result)) if as_json else "\n".join(_describe(result, is_held=is_held)))
     return code
 
 
@@ -74,12 +78,24 @@ def _result(experiment: Experiment) -> dict[str, Any]:
         "metric": state.plan.metric,
         "best": best,
         "deleted_checkpoints": (state.finish or {}).get("deleted", 0),
-        "errors": [
-            *state.faults.values(),
-            *(f"The entrypoint of trial {error.trial.number} failed: {error.text}" for error in state.errors),
-        ],
+        "errors": _errors(state),
         "warnings": [text for kind, text in state.warnings.items() if kind not in state.faults],
     }
+
+
+def _errors(state: ExperimentState) -> list[str]:
+    found = list(state.faults.values())
+    for trial, outcome, text in state.errors:
+        if outcome != "failed":
+            found.append(f"The entrypoint of trial {trial.number} failed: {text}")
+        elif not state.faults:
+            found.append(f"Trial {trial.number} failed: {text}")
+    if state.has_only_nan:
+        found.append(
+            f"Every trial's {state.plan.metric} was NaN or infinite. Mend the script or the ranges, and "
+            "choose another name, as with --config name=NEW."
+        )
+    return found
 
 
 def _finite(value: Any) -> Any:
@@ -87,15 +103,17 @@ def _finite(value: Any) -> Any:
     return json.loads(json.dumps(value), parse_constant=lambda name: None)
 
 
-def _describe(result: dict[str, Any], *, was_stopped: bool) -> list[str]:
+def _describe(result: dict[str, Any], *, is_held: bool) -> list[str]:
     name, metric, best = _trials.shown(result["experiment"]), _trials.shown(result["metric"]), result["best"]
     counts = _trials.counts(result["trials"])
     lines = [f"Warning: {text}" for text in result["warnings"]]
-    lines += [f"Error: {_trials.shown(text)}" for text in result["errors"]]
+    lines += [f"Error: {_trials.shown(text)}" for text in result["errors"][-_ERRORS_SHOWN:]]
     if result["state"] == "failed":
         lines.append(f"Experiment {name} failed: {counts}. Fix the cause, and run this again.")
+        if best and result["trials"]["failed"]:
+            lines[-1] += " If some hparams cannot work, have the script raise InvalidHP for them."
     elif result["state"] == "unfinished":
-        rest = "Run this again to continue." if was_stopped else "Other workers are running the last trials."
+        rest = "Other workers are running its trials." if is_held else "Run this again to continue."
         lines.append(f"Experiment {name} is unfinished: {counts}. {rest}")
     else:
         lines.append(f"Experiment {name} completed: {counts}.")

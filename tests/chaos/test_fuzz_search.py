@@ -68,7 +68,7 @@ def worked_on(file, store):
             trial_log(experiment, trial).enter_rungs(4, 4, 0.5, 0.5)
             experiment.end(trial, "completed")
     result = _experiment._result(experiment)
-    return _experiment._describe({**result, "storage": ""}, was_stopped=False)
+    return _experiment._describe({**result, "storage": ""}, is_held=False)
 
 
 def outcomes(file, storage, change=""):

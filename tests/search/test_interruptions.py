@@ -189,7 +189,7 @@ def test_a_trial_that_is_stopped_every_time_fails_unless_it_gets_further(tmp_pat
                 (path / "weights").write_text("w")
     """
     set_up(tmp_path, script, {"name": "random", "max_trials": 2}, hyperparameters={}, max_restarts=0)
-    output = run(tmp_path, "--workers=2")
+    output = run(tmp_path, "--workers=2", expect=1)
     assert "(1 completed, 1 failed)" in output and "stopped 5 times in a row" in output
 
 
@@ -213,12 +213,13 @@ def test_a_frozen_worker_loses_its_trial_to_another(tmp_path):
     ]
 
 
-def test_under_a_scheduler_a_worker_with_nothing_to_do_leaves(tmp_path):
+def test_under_a_scheduler_a_worker_with_nothing_to_do_leaves_and_claims_no_success(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 1})
     hold(tmp_path, "1-2-after")
     with start(tmp_path, env={"DET_LITE_LEASE_SECONDS": 9}) as busy:
         holder(tmp_path, 1, busy)
-        assert "Other workers are running" in run(tmp_path, env={"BEAKER_TASK_ID": "idle"})
+        idle = {"BEAKER_TASK_ID": "idle"}
+        assert "Other workers are running" in run(tmp_path, env=idle, expect=75)
         let_go(tmp_path)
         assert busy.wait() == 0
     assert len(assert_whole(tmp_path, 1)["exp-trial-1"].attempts) == 1
@@ -252,6 +253,7 @@ def test_the_batch_script_is_an_array_without_secrets(tmp_path):
         tmp_path, "--dry-run", "--workers=3", "--gpus=4", *(f"--config={item}" for item in overrides)
     )
     assert "--array=0-2" in script and "--workers=2" in script and "searcher.max_trials=5" in script
+    assert "export DET_LITE_ARRAY_WORKER=1" in script
     assert "hunter2" not in script and not (tmp_path / "store").exists()
 
 

@@ -116,6 +116,41 @@ def test_restarts_and_late_errors_survive_a_snapshot(tmp_path):
     assert list(begin(tmp_path, searcher).state.open) == [5]
 
 
+def test_a_crashed_trial_fails_the_search_which_keeps_its_result_and_tries_that_trial_again(tmp_path):
+    crash = "            assert step < 3 or ctx.hparams['x'] == 1 or __import__('os').path.exists('mended')\n"
+    set_up(tmp_path, script() + crash, GRID, hyperparameters=XS, max_restarts=0)
+    found = result(tmp_path, expect=1)
+    assert (found["state"], found["best"]["hparams"]) == ("failed", {"x": 1})
+    assert "AssertionError" in found["errors"][0] and found["deleted_checkpoints"] == 0
+    (tmp_path / "mended").touch()
+    found = result(tmp_path)
+    assert (found["trials"]["completed"], found["trials"]["failed"], found["errors"]) == (2, 0, [])
+    assert sorted(attempts(tmp_path).values()) == [1, 2]
+
+
+def test_a_failed_trial_that_is_tried_again_gives_up_its_last_place_at_the_rung(tmp_path):
+    searcher = {"name": "async_halving", "num_rungs": 2, "max_time": 5, "max_trials": 2, "time_metric": "t"}
+    experiment = begin(tmp_path, searcher)
+    experiment.end(experiment.take(worker("a")), "completed")
+    experiment.end(experiment.take(worker("a")), "failed", error="out of memory")
+    assert len(experiment.state.rungs[0][0]) == 1
+    state = begin(tmp_path, searcher).state
+    assert (list(state.open), len(state.rungs[0][0])) == ([2], 0)
+
+
+def test_a_search_with_only_nan_fails_and_is_not_trained_again(tmp_path):
+    set_up(tmp_path, script(x='ctx.hparams["x"] * float("nan")'), {"name": "random", "max_trials": 1})
+    for _ in range(2):
+        assert "Every trial's loss was NaN" in run(tmp_path, expect=1)
+    assert attempts(tmp_path) == {"exp-trial-1": 1} and steps(tmp_path) == [1, 2, 3, 4, 5]
+
+
+def test_a_varied_name_that_the_script_does_not_read_ends_the_search(tmp_path):
+    set_up(tmp_path, script(x='ctx.hparams.get("lr", 1)'), GRID, hyperparameters=XS)
+    assert "varies 'x', but the script reads only 'lr'" in run(tmp_path, expect=1)
+    assert attempts(tmp_path) == {"exp-trial-1": 1}
+
+
 def test_a_search_whose_trials_were_all_cancelled_has_failed(tmp_path):
     experiment = begin(tmp_path, {"name": "random", "max_trials": 2})
     while trial := experiment.take(worker("a")):

@@ -25,6 +25,8 @@ from determined_lite._internal.util import secrets
 
 logger = logging.getLogger(__name__)
 
+_ARRAY_VARIABLE = "DET_LITE_ARRAY_WORKER"
+
 Watch = Callable[[Ended | None], object]
 
 
@@ -73,7 +75,11 @@ def run_experiment(
             slurm_allocation.requeue()
     if worker.stop:
         return experiment, EXIT_CANCELLED if outcome == "cancelled" else EXIT_PREEMPTED
-    return experiment, int(experiment.state.has_failed)
+    if experiment.state.has_failed:
+        return experiment, 1
+    # An array succeeds only if all its tasks do, so its last worker answers for the idle ones that left.
+    is_success = experiment.state.finish is not None or os.environ.get(_ARRAY_VARIABLE)
+    return experiment, 0 if is_success else EXIT_PREEMPTED
 
 
 def _with_hooks(file: ExperimentFile, environment: Mapping[str, str]) -> dict[str, str]:
@@ -123,7 +129,7 @@ def submit_experiment(
         "storage": storage and location_text(storage),
     }
     arguments = ["run", *as_options(options)]
-    variables = dict(environment)
+    variables = {**environment, _ARRAY_VARIABLE: "1"}
     for index, override in enumerate(overrides):
         if _may_be_secret(override):  # Slurm keeps a job's script, and shows it.
             name = f"DET_LITE_SECRET_OVERRIDE_{index}"

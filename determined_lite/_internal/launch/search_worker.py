@@ -22,11 +22,13 @@ from determined_lite._internal.search.state import Checks, OpenTrial
 from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none
+from determined_lite._internal.util import secrets
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _MAX_STALLED_STOPS = 5
+_LONGEST_ERROR = 200  # Every trial reads the state that holds these.
 _THREAD_NAME = "det-lite: trial "
 # When a trial stops for one of these reasons, the whole machine is about to be shut down.
 _MACHINE_WIDE_STOPS = {
@@ -240,7 +242,9 @@ class SearchWorker:
             if self._experiment.release(trial) and result.was_refused:
                 raise errors.Error(f"Trial {trial.number} cannot continue. {result.reason}")
             return None
-        ended = self._experiment.end(trial, verdict.outcome, verdict.checks, verdict.error)
+        error = (verdict.reason or "it failed") if verdict.outcome == "failed" else verdict.error
+        error = error and secrets.mask_text(error)[:_LONGEST_ERROR]
+        ended = self._experiment.end(trial, verdict.outcome, verdict.checks, error)
         return ended and Ended(*ended, verdict.reason, result.tail, verdict.error)
 
     def _judge(self, log: RunLog, result: Result) -> _Verdict:

@@ -132,7 +132,9 @@ class Experiment:
             return None
         if "hparams" in state.faults or (state.faults and not self._was_corrected):
             return {"type": "restart"}
-        return {"type": "retry" if self._was_corrected or state.has_no_result else "reopen"}
+        if self._was_corrected or state.has_no_result:
+            return {"type": "retry"}
+        return {"type": "reopen"} if state.errors else None
 
     def _pin_warm_start(self) -> str | None:
         """Pin once for all trials. One pin each would grow the source's log and slow later trials."""
@@ -211,7 +213,7 @@ class Experiment:
     ) -> tuple[OpenTrial, str] | None:
         """Returns the trial as it last was and its outcome, or None if another worker has taken it.
 
-        `error` says how the entrypoint failed after the run had completed.
+        `error` says how the entrypoint failed, whether or not the run had completed.
         """
         ended = trial, outcome
 

@@ -48,8 +48,8 @@ class Result(NamedTuple):
     best: float | None
 
 
-class LateError(NamedTuple):
-    """A trial whose run completed, but whose entrypoint then failed."""
+class TrialError(NamedTuple):
+    """A trial that crashed, or whose entrypoint failed after its run had completed."""
 
     trial: OpenTrial
     outcome: str
@@ -77,7 +77,7 @@ class ExperimentState:
         self.recent: list[Result] = []  # only if the sampler learns from them
         self.warnings: dict[str, str] = {}  # about the script, for workers to show; one of each kind
         self.checks: Checks = {}
-        self.errors: list[LateError] = []
+        self.errors: list[TrialError] = []
         self.finish: dict[str, Any] | None = None  # set once retention has been applied
 
     def has_passed(self, check: str) -> bool:
@@ -108,8 +108,14 @@ class ExperimentState:
         return self.is_over and (bool(self.faults) or not self.ended["completed"] + self.ended["stopped"])
 
     @property
+    def has_only_nan(self) -> bool:
+        """Whether trials ran to their end and reported the metric, but none has a value to rank by."""
+        has_reported = self.checks.get("metric", "") is None
+        return self.is_over and not self.has_no_result and has_reported and not self.leaders
+
+    @property
     def has_failed(self) -> bool:
-        return self.has_no_result or (self.is_over and bool(self.errors))
+        return self.has_no_result or self.has_only_nan or (self.is_over and bool(self.errors))
 
     def bracket_with_room(self) -> int | None:
         """Where the next trial goes: the bracket that is least far along, so that all advance together."""
@@ -190,7 +196,7 @@ class ExperimentState:
                 self._end(trial, entry["outcome"])
                 self.checks = merged_checks(self.checks, entry.get("checks", {}))
                 if entry.get("error"):
-                    self.errors = [*self.errors, LateError(trial, entry["outcome"], entry["error"])]
+                    self.errors = [*self.errors, TrialError(trial, entry["outcome"], entry["error"])]
             case "finish":
                 self.finish = {**entry["finish"]}
             case "stop":
@@ -234,6 +240,8 @@ class ExperimentState:
     def _reopen(self) -> None:
         for trial, outcome, _ in self.errors:
             self.ended[outcome] -= 1
+            if outcome == "failed" and self.rungs[trial.bracket] and trial.stopped_at is None:
+                self.rungs[trial.bracket][len(trial.scores)].remove(WORST)
             self.open[trial.number] = trial._replace(worker=None)
         self.leaders = [result for result in self.leaders if result.number not in self.open]
         self.recent = [result for result in self.recent if result.number not in self.open]
@@ -264,7 +272,7 @@ class ExperimentState:
         self.plan = Plan.stored(snapshot["plan"])
         self.open = {trial.number: trial for trial in map(_stored_trial, snapshot["open"])}
         self.skipped, self.checks = snapshot.get("skipped", 0), snapshot.get("checks", {})
-        self.errors = [LateError(_stored_trial(trial), *rest) for trial, *rest in snapshot.get("errors", ())]
+        self.errors = [TrialError(_stored_trial(trial), *rest) for trial, *rest in snapshot.get("errors", ())]
         self.rungs = [[_unpack(text) for text in rungs] for rungs in snapshot["rungs"]]
         self.leaders = [Result(*fields) for fields in snapshot["leaders"]]
         self.recent = [Result(*fields) for fields in snapshot["recent"]]

@@ -4,12 +4,16 @@ The results go into the attempt's summary, so they are stored together with its 
 """
 
 import contextlib
+import json
 import pathlib
-from typing import Any
+import re
+import sys
+from types import FrameType
+from typing import Any, ClassVar
 
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.record.history import MetricRow
-from determined_lite._internal.search import trial_runs
+from determined_lite._internal.search import hparam_uses, trial_runs
 from determined_lite._internal.search.plan import Plan
 from determined_lite._internal.search.space import Space
 from determined_lite._internal.search.state import Checks
@@ -19,23 +23,41 @@ from determined_lite.constants import VALIDATION
 
 _HOW_TO_READ = "Take the values from ctx.hparams or info.trial.hparams."
 _NAMES_SHOWN = 20
+_ACCESSORS = ("hparams", "note_hparams_read", "__getattribute__")
+# Such an hparam only asks for several trials with the same values, so a script need not read it.
+_REPEATS = re.compile("repeat|repetition|replica|dummy", re.IGNORECASE)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("determined_lite.")
 
 
 class HparamsReads:
     """Notes reads in a file, because any rank may be the reader, and so may a script that starts another."""
 
-    _has_noted = False
+    _noted: ClassVar[set[tuple[str, int]]] = set()  # the lines of code that have read the hparams
+    _reads: ClassVar[set[hparam_uses.Path]] = set()
 
     @classmethod
     def note(cls) -> None:
-        if not cls._has_noted and (marker := cls._marker()):
-            cls._has_noted = True
-            with contextlib.suppress(OSError):
-                marker.touch()
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name in _ACCESSORS and _is_ours(frame):
+            frame = frame.f_back
+        line = frame.f_code.co_filename, frame.f_lineno
+        if line not in cls._noted and (marker := cls._marker()):
+            cls._noted.add(line)
+            reads = hparam_uses.read_by(frame)
+            cls._reads |= reads
+            with contextlib.suppress(OSError), marker.open("ab", 0) as file:
+                file.write(json.dumps(list(reads)).encode() + b"\n")
 
     @classmethod
-    def any(cls) -> bool:
-        return cls._has_noted or bool((marker := cls._marker()) and marker.exists())
+    def all(cls) -> list[hparam_uses.Path]:
+        reads = set(cls._reads)
+        with contextlib.suppress(OSError):
+            *lines, _unfinished = marker.read_bytes().split(b"\n") if (marker := cls._marker()) else [b""]
+            reads.update(tuple(path) for line in lines for path in json.loads(line))
+        return sorted(reads)
 
     @staticmethod
     def _marker() -> pathlib.Path | None:
@@ -48,9 +70,9 @@ class TrialChecks:
         self._plan = plan
         self._summary = summary
         self._has_hparams = bool(spec.hparams)
-        self._varies = spec.config["searcher"]["name"] != "single" and any(
-            dimension.low < dimension.high for dimension in Space(spec.config["hyperparameters"]).dimensions
-        )
+        dimensions = Space(spec.config["hyperparameters"]).dimensions
+        is_single = spec.config["searcher"]["name"] == "single"
+        self._varied = [it.path for it in dimensions if it.low < it.high and not is_single]
         self._checks: Checks = {}
         self._names: set[str] = set()
         self._has_reported = False
@@ -67,21 +89,20 @@ class TrialChecks:
                 [name for name, it in row.metrics.items() if values.is_number(it)] or row.metrics
             )
         is_first, self._has_reported = not self._has_reported, True
-        if not is_first or not self._has_hparams or self._check_hparams():
+        if not is_first or not self._has_hparams or self._unread() is None or HparamsReads.all():
             return None
-        effect = "The search fails if it never does" if self._varies else "They may have no effect"
+        effect = "The search fails if it never does" if self._varied else "They may have no effect"
         return f"The script reports metrics without having read its hparams. {effect}. {_HOW_TO_READ}"
 
     def finish(self, *, completed: bool, resumed: bool) -> None:
         """Fail the checks that a completed attempt has not passed."""
-        if not self._check_hparams() and completed and self._varies:
-            cause = "The script never read its hparams, so the search would change nothing."
-            self._record({"hparams": f"{cause} {_HOW_TO_READ}"})
+        if (problem := self._unread()) and completed and self._varied:
+            self._record({"hparams": problem})
         if not completed or (resumed and not self._has_reported):
             return
         halves = self._plan.time_metric is not None
         # A grid of jobs that report nothing needs no score.
-        needs_score = self._names or halves or self._plan.observes or (self._varies and self._has_reported)
+        needs_score = self._names or halves or self._plan.observes or (self._varied and self._has_reported)
         for kind, is_needed in (("metric", needs_score), ("time_metric", halves)):
             if is_needed and kind not in self._checks:
                 self._record({kind: self.describe_missing(kind, "no validation report had such a number.")})
@@ -91,10 +112,23 @@ class TrialChecks:
         name = getattr(self._plan, kind)
         return f"searcher.{kind} is {name!r}, but {problem} The script has reported {reported}."
 
-    def _check_hparams(self) -> bool:
-        if were_read := HparamsReads.any():
-            self.note_passed("hparams")
-        return were_read
+    def _unread(self) -> str | None:
+        """Pass the check of the hparams, or say what the script has not read so far."""
+        if not (reads := HparamsReads.all()):
+            return f"The script never read its hparams, so the search would change nothing. {_HOW_TO_READ}"
+        for path in self._varied:
+            if not (
+                hparam_uses.is_read(path, reads)
+                or _REPEATS.search(path[-1])
+                or hparam_uses.is_named_beside(sys.argv[0], path[-1])
+            ):
+                read = ", ".join(repr(".".join(read)) for read in reads[:_NAMES_SHOWN])
+                return (
+                    f"The file varies {'.'.join(path)!r}, but the script reads only {read}. Mend the script, "
+                    "or correct the file and choose another name, as with --config name=NEW."
+                )
+        self.note_passed("hparams")
+        return None
 
     def _record(self, results: Checks) -> None:
         # The heartbeat's thread reads the summary, so its values are replaced and never changed.
