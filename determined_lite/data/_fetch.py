@@ -75,8 +75,7 @@ def start(source: torch.utils.data.Dataset[Any], **options: Any) -> Iterator[Any
     )
     if not loader.num_workers:
         return iter(loader)
-    context = loader.multiprocessing_context or torch.multiprocessing
-    with loader_workers.stop_signals_blocked(context.get_start_method()):
+    with loader_workers.stop_signals_blocked(loader):
         return iter(loader)
 
 

@@ -172,3 +172,12 @@ def test_stopped_ranks_finish_their_scripts_and_publish_nothing(tmp_path, shell)
     run_script(tmp_path, *supervisor, *shell, sys.executable, script(tmp_path, source), expect=75)
     assert (tmp_path / "finished").exists() and not (tmp_path / "published").exists()
     assert [attempt.state for attempt in open_run("job", tmp_path / "runs").attempts] == ["preempted"]
+
+
+@pytest.mark.slow
+def test_plain_torchrun_does_not_restart_a_cancelled_run(tmp_path):
+    source = "train(signal.SIGINT if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' else None)"
+    address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = ["-m", "torch.distributed.run", *address, "--nproc-per-node=2", "--max-restarts=1"]
+    assert "does not continue it" in run_script(tmp_path, *torchrun, script(tmp_path, source), expect=1)
+    assert [attempt.state for attempt in open_run("job", tmp_path / "runs").attempts] == ["cancelled"]

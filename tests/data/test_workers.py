@@ -51,7 +51,15 @@ def workers_in(output):
     return [int(pid) for pid in re.search(r"workers ([\d ]+) ready", output)[1].split()]
 
 
-@pytest.mark.parametrize(("kind", "method"), [("stock", "fork"), ("stock", "spawn"), ("resumable", "fork")])
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        ("stock", "fork"),
+        ("stock", "spawn"),
+        pytest.param("stock", "forkserver", marks=pytest.mark.slow),
+        ("resumable", "fork"),
+    ],
+)
 def test_the_last_save_survives_signals_to_the_process_group(tmp_path, kind, method):
     script = write_script(tmp_path / "train.py", SCRIPT)
     with Job(tmp_path, script, kind, method, tmp_path / "storage") as job:

@@ -6,6 +6,7 @@ The script goes on after its `with` block as usual. Only the code that the proce
 import atexit
 import contextlib
 import os
+import pathlib
 import signal
 import sys
 import threading
@@ -23,6 +24,7 @@ EXIT_CODES = {"completed": 0, "preempted": EXIT_PREEMPTED, "cancelled": EXIT_CAN
 _TEST_RUNNERS = ("_pytest.", "unittest.", "doctest", "determined_lite.testing.")
 # A process that one of these starts ends with os._exit().
 _FORKING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
+_TORCHRUN_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 
 class _Process:
@@ -41,6 +43,9 @@ def note_outcome(run: Hashable, outcome: str, error: BaseException | None) -> bo
     if any(str(frame.f_globals.get("__name__")).startswith(_TEST_RUNNERS) for frame in frames):
         return False
     _Process.unfinished[run] = _code_of(error) or EXIT_CODES[outcome]
+    if outcome == "cancelled" and (marker := _cancellation_marker()):
+        with contextlib.suppress(OSError):
+            marker.write_text(os.environ.get(_TORCHRUN_RESTARTS, "0"))
     if frames and sys.gettrace() is None and threading.current_thread() is threading.main_thread():
         # Exit handlers are not told the script's own exit code, but it passes through the outermost frame.
         frames[-1].f_trace, frames[-1].f_trace_lines = _note_own_code, False
@@ -50,6 +55,24 @@ def note_outcome(run: Hashable, outcome: str, error: BaseException | None) -> bo
 
         multiprocessing.util.Finalize(None, _exit_forked_process, exitpriority=-sys.maxsize)
     return True
+
+
+def exit_if_cancelled() -> None:
+    """End a rank that plain torchrun has restarted, because it took a cancelled run for a crash.
+
+    After a preemption the ranks do go on, since that is how an elastic job outlives one of its machines.
+    """
+    marker = _cancellation_marker()
+    if marker and marker.exists() and marker.read_text() != os.environ.get(_TORCHRUN_RESTARTS, "0"):
+        print("The run was cancelled, so torchrun's restart does not continue it.", file=sys.stderr)
+        sys.exit(EXIT_CANCELLED)
+
+
+def _cancellation_marker() -> pathlib.Path | None:
+    """A file in the folder that torchrun makes for each launch. It holds the number of the restart."""
+    error_file = pathlib.Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    is_usual = error_file.match("*/attempt_*/*/error.json")
+    return error_file.parents[2] / "det-lite-cancelled" if is_usual else None
 
 
 def _main_frames() -> Iterator[FrameType]:

@@ -35,15 +35,12 @@ def _wrap(loader_type: Any) -> Callable[[], None]:
     def iterate(loader: Any) -> Any:
         if not loader.num_workers:
             return original(loader)
-        import multiprocessing
-
         from determined_lite._internal.stopping import loader_workers
 
         own = loader.worker_init_fn
         loader.worker_init_fn = functools.partial(loader_workers.shield_then, own)
         try:
-            method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-            with loader_workers.stop_signals_blocked(method):
+            with loader_workers.stop_signals_blocked(loader):
                 return original(loader)
         finally:
             loader.worker_init_fn = own

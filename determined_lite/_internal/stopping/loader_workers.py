@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -66,14 +67,15 @@ def _end_with_parent(arrived: int, sentinel: int, parent_pid: int) -> None:
 
 
 @contextlib.contextmanager
-def stop_signals_blocked(start_method: str) -> Iterator[None]:
-    """Workers started in this block hold stop signals back until they run `worker_init_fn`."""
-    if start_method == "forkserver":
-        # The server would pass the blocked signals on to every later process.
-        yield
-        return
+def stop_signals_blocked(loader: Any) -> Iterator[None]:
+    """Workers that the loader starts in this block hold stop signals back until they run `worker_init_fn`."""
+    own_context = loader.multiprocessing_context
+    start_method = (own_context or multiprocessing).get_start_method()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
+        if start_method == "forkserver":
+            # A stop signal ends the fork server, and its workers follow. Spawned workers get the same data.
+            loader.multiprocessing_context = start_method = "spawn"
         if start_method == "spawn":
             from multiprocessing import resource_tracker
 
@@ -83,6 +85,7 @@ def stop_signals_blocked(start_method: str) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        loader.multiprocessing_context = own_context
 
 
 def _end_workers() -> None:
