@@ -215,6 +215,7 @@ class PreemptContext:
     def _begin_leaving(self, is_orderly: bool, has_master: bool) -> None:
         """Stop signals from interrupting the script from now on, except for a second Ctrl-C."""
         self._signals.graceful = True
+        self._signals.note_missed()
         # With `auto_ack=False`, a master expects the script itself to acknowledge.
         was_told = self._signals.reached_script if has_master else self._was_told
         if is_orderly and was_told and not self._acknowledged:

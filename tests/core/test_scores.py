@@ -56,6 +56,17 @@ def test_scores_that_fall_behind_the_saves_keep_the_best(folder_storage, on_time
     assert saved_steps(folder_storage) == [on_time + 2, 9]
 
 
+def test_scores_that_suddenly_come_far_behind_keep_the_best_even_across_starts(folder_storage):
+    with start(folder_storage) as ctx:
+        for step in range(1, 10):
+            save(ctx, step)
+            score(ctx, {step: 5} if step <= 2 else {})
+    make_run(folder_storage, [10, 11], keep=BEST)
+    with start(folder_storage) as ctx:
+        score(ctx, {step: abs(step - 8) for step in range(3, 12)})
+    assert saved_steps(folder_storage) == [8, 11]
+
+
 def test_late_scores_may_overtake_each_other(folder_storage):
     arrivals = {3: {1: 5}, 4: {3: 4}, 5: {2: 1}, 6: {4: 3, 5: 3, 6: 3}}
     with start(folder_storage) as ctx:

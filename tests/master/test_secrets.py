@@ -23,7 +23,7 @@ def test_no_secret_reaches_the_master_or_its_storage(fake_master, monkeypatch):
         assert ctx.hparams == {"api_key": OF_MASTER, "hf_token": OF_SCRIPT}
         ctx.train.report_training_metrics(1, {"note": text}, batch_metrics=[{"note": text}])
         ctx.train.report_validation_metrics(1, {"loss": 1, "nested": {"notes": [text]}})
-        ctx.train.report_metrics("samples", 1, {"note": text})
+        ctx.train.report_metrics("samples", 1, {text: 1})
         ctx.train.set_status(text)
         ctx.train.set_metadata({"config": ctx.hparams, "note": text})
         ctx.alert(text, text)

@@ -227,7 +227,7 @@ class Retention:
         elif not self.scores.has_saved:  # This start only evaluates, and the next may score the others.
             waiting = [commit.uuid for commit in commits if keep.metric not in commit.validation]
         else:
-            waiting = [] if self._is_ending else self.scores.overdue(commits, keep.metric)
+            waiting = self.scores.overdue(commits, keep.metric, may_guess=not self._is_ending)
         return [commit.uuid for commit in commits if commit.uuid not in waiting]
 
     def _tidy(self) -> None:

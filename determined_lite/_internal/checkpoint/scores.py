@@ -4,7 +4,6 @@ The functions read scores from a run's log. `Scores` puts a live attempt's repor
 """
 
 import collections
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -20,8 +19,8 @@ Numbers = dict[str, float]
 _PAIRING_WINDOW = 256
 # A metric's lag is the largest among this many of its latest scores.
 _LAG_WINDOW = 8
-# How many checkpoints wait for a score that has so far been on time.
-_MOST_OVERDUE = 4
+# How many checkpoints wait for a score while the interval between validations is unknown.
+_MOST_GUESSED = 4
 
 
 def rank_by_score(commits: Sequence[Commit], metric: str, smaller_is_better: bool) -> list[Commit]:
@@ -136,14 +135,14 @@ class Scores:
     def names(self) -> list[str]:
         return sorted({name for numbers in list(self._validations.values()) for name in numbers})
 
-    def overdue(self, commits: Sequence[Commit], metric: str) -> list[str]:
-        """Return the first few checkpoints for which the interval between validations promises a score."""
-        steps = sorted(step for step, numbers in list(self._validations.items()) if metric in numbers)
-        if not steps:
-            return []
-        last, interval = steps[-1], steps[-1] - steps[-2] if steps[1:] else 1
-        due = (it for it in commits if it.step and it.step > last and (it.step - last) % interval == 0)
-        return [commit.uuid for commit in itertools.islice(due, _MOST_OVERDUE)]
+    def overdue(self, commits: Sequence[Commit], metric: str, *, may_guess: bool) -> list[str]:
+        """Return the checkpoints for which the interval between validations promises a score."""
+        validations = [*self._recovered.items(), *list(self._validations.items())]
+        steps = sorted({step for step, numbers in validations if metric in numbers})
+        newer = {it.uuid: it.step - steps[-1] for it in commits if steps and it.step and it.step > steps[-1]}
+        if len(steps) < 2:
+            return list(newer)[:_MOST_GUESSED] if may_guess else []
+        return [uuid for uuid, ahead in newer.items() if ahead % (steps[-1] - steps[-2]) == 0]
 
     def log_late_ones(self, *, is_settled: bool) -> None:
         """Log the scores of checkpoints that were committed before their validation.

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.stopping.arrivals import Arrivals
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.stopping.lost_output import discard_unread_output
 
@@ -63,6 +65,8 @@ class StopSignals:
         self._signals = configured_signals()
         self._previous: dict[signal.Signals, Any] = {}
         self._ours: dict[signal.Signals, _Handler] = {}
+        self._arrivals: Arrivals | None = None
+        self._handled: set[int] = set()
         self._dumps_stacks = False
         self._interrupted = False
         self._last_exit = -math.inf
@@ -77,6 +81,7 @@ class StopSignals:
             )
             return
         _installed.append(self)
+        self._arrivals = Arrivals()
         if StopSignals._undelivered:
             self._interruptions.request_stop(StopReason.SIGNAL)
         for signum in self._signals:
@@ -96,6 +101,19 @@ class StopSignals:
             current = _signal.getsignal(signum)  # signal.getsignal() takes microseconds.
             if current is not ours and self._may_chain(current):
                 self._put_in_front(signum, functools.partial(self._pass_on, current))
+                self.note_missed()
+
+    def note_missed(self) -> None:
+        """Note the signals that a handler of the script's received before ours was in front of it."""
+        # Scripts that handle SIGUSR1 under Slurm do so to leave before the time limit.
+        stopping = {*self._signals, *([signal.SIGUSR1] if slurm.job_id() else [])}
+        for signum in (self._arrivals.take() if self._arrivals else set()) & (stopping - self._handled):
+            self._note_scripts_own(signum)
+
+    def _note_scripts_own(self, signum: int) -> None:
+        reason = StopReason.INTERRUPT if signum == signal.SIGINT else StopReason.SIGNAL
+        self._interruptions.request_stop(reason)
+        self.reached_script = True
 
     def _may_chain(self, handler: object) -> bool:
         is_innermost = _installed[-1:] == [self]
@@ -112,6 +130,9 @@ class StopSignals:
         if self not in _installed or threading.current_thread() is not threading.main_thread():
             return
         _installed.remove(self)
+        arrivals, self._arrivals = self._arrivals, None
+        if arrivals:
+            arrivals.close()
         for signum, previous in self._previous.items():
             current = signal.getsignal(signum)
             if current == self._handle:
@@ -123,15 +144,14 @@ class StopSignals:
 
     def _pass_on(self, handler: _Handler, signum: int, frame: FrameType | None) -> None:
         self._keep_output_usable()
-        reason = StopReason.INTERRUPT if signum == signal.SIGINT else StopReason.SIGNAL
-        self._interruptions.request_stop(reason)
-        self.reached_script = True
+        self._note_scripts_own(signum)
         handler(signum, frame)
 
     def _keep_output_usable(self) -> None:
         discard_unread_output(0 if self._interruptions.reason else _READER_EXIT_SECONDS)
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
+        self._handled.add(signum)
         previous = self._previous.get(signal.Signals(signum))
         if not self.graceful and callable(previous) and previous is not signal.default_int_handler:
             # A script that never calls should_preempt() relies on its own handler to stop.

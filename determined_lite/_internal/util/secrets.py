@@ -104,7 +104,7 @@ def mask_text(text: str) -> str:
 def mask(value: Any, name: str = "") -> Any:
     """A copy of settings, which are plain data, with their secrets hidden."""
     if isinstance(value, Mapping):
-        return {key: mask(item, _inner_name(name, key)) for key, item in value.items()}
+        return {_mask_key(key): mask(item, _inner_name(name, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [mask(item, name) for item in value]
     if isinstance(value, str) and value:
@@ -119,11 +119,21 @@ def mask_report(value: Any, name: str = "") -> Any:
     """
     if isinstance(value, str):
         return MASK if len(value) >= SHORTEST_SECRET and is_secret_name(name) else mask_text(value)
+    if isinstance(value, dict) and _Known.values and _holds_known("\0".join(map(str, value))):
+        return {_mask_key(key): mask_report(item, _inner_name(name, key)) for key, item in value.items()}
     if isinstance(value, dict) and not _NOT_TEXT.issuperset(map(type, value.values())):
         return {key: mask_report(item, _inner_name(name, key)) for key, item in value.items()}
     if isinstance(value, list) and not _NOT_TEXT.issuperset(map(type, value)):
         return [mask_report(item, name) for item in value]
     return value
+
+
+def _holds_known(text: str) -> bool:
+    return any(map(text.__contains__, _Known.values))
+
+
+def _mask_key(key: Any) -> Any:
+    return mask_text(key) if isinstance(key, str) and _holds_known(key) else key
 
 
 def _inner_name(name: str, key: object) -> str:
