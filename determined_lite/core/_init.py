@@ -15,6 +15,7 @@ from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.runs.claim import RESUME_MODES
 from determined_lite._internal.record.runs.hparams import for_record, to_dict
 from determined_lite._internal.schedulers import determined
+from determined_lite._internal.stopping import exit_code
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.stop_file import watch_stop_file
 from determined_lite._internal.storage.store import check_name
@@ -118,6 +119,7 @@ def init(
     note_secrets()
     preempt_mode = PreemptMode(preempt_mode)
     _preempt.check_settings()
+    exit_code.exit_if_cancelled()
     task = determined.find_task()
     if task is not None and guard is not None and guard.retries:
         raise ValueError(

@@ -85,6 +85,23 @@ def test_files_of_an_attempt_that_started_over_are_resumed_only_once_they_are_as
     assert saved_steps(folder_storage)[:2] == [900, 1000]
 
 
+def test_an_export_neither_completes_nor_sets_back_an_unfinished_run(init, folder_storage, caplog):
+    state = {"progress": {}}
+    with init() as ctx:
+        ctx.train.report_training_metrics(3, {"loss": 1})
+        ctx.checkpoint.save(state, 3)
+        ctx.preempt.acknowledge_preemption_signal()
+    for _ in range(2):
+        with init() as ctx:
+            save(ctx, 3)
+        assert open_run("job", folder_storage).state == "preempted" and metric_steps(folder_storage) == [3]
+    with init() as ctx:
+        assert ctx.checkpoint.resume(state) == 3
+    with init() as ctx:
+        save(ctx, 3)
+    assert open_run("job", folder_storage).state == "completed" and "STARTED OVER" not in caplog.text
+
+
 def test_a_script_that_called_resume_is_not_told_to_call_it(init, folder_storage, caplog):
     make_run(folder_storage, [4])
     with init() as ctx:

@@ -141,7 +141,7 @@ class RunRegistry(CheckpointRegistry):
         return super().new(kind, metadata)
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
-        if not self._has_saved:
+        if not self._has_saved and not self._is_export(pending):
             self.resume_points.settle()
             self._attempt.note_later_imports()
             self._has_saved = True
@@ -177,6 +177,21 @@ class RunRegistry(CheckpointRegistry):
 
     def _position(self) -> int:
         return self._metrics.position
+
+    def leaves_training_unfinished(self) -> bool:
+        """Whether an attempt that ends now, such as an export, has done nothing for an unfinished run."""
+        earlier = self._attempt.log.state.attempts[: self._attempt.number - 1]
+        is_unfinished = bool(earlier) and (earlier[-1].outcome != "completed" or bool(earlier[-1].rewound_to))
+        return is_unfinished and self._has_left_training_alone()
+
+    def _is_export(self, pending: PendingCheckpoint) -> bool:
+        """Files of an earlier step show that the script has started over."""
+        step = pending.metadata.get("steps_completed")
+        is_behind = step is not None and step < (self.resume_points.start().step or 0)
+        return pending.kind == "files" and not is_behind and self._has_left_training_alone()
+
+    def _has_left_training_alone(self) -> bool:
+        return self._metrics.last_step is None and self.resume_points.has_ignored_state()
 
     def _roll_back(self) -> None:
         base = self._attempt.entry.base

@@ -254,6 +254,10 @@ class RunResumePoints(ResumePoints):
                 'first. To start over, give the run a new name, or no name and resume="never".'
             )
 
+    def has_ignored_state(self) -> bool:
+        """Whether `save()` made a checkpoint of this run, and the script has neither read nor replaced it."""
+        return not (self._resume_was_called or self._read or self._is_settled) and bool(self.own("state"))
+
     def settle(self) -> None:
         """Fix the attempt's base at its first save, by which time the script has restored any checkpoint."""
         if self._is_settled:

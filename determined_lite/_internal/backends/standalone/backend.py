@@ -279,6 +279,8 @@ class _ChiefBackend(_StandaloneBackend):
 
     def _close(self, ending: Ending) -> None:
         self._attempt.summary["reads"] = reads.so_far()
+        if ending == Ending("completed") and not self._trial and self.registry.leaves_training_unfinished():
+            ending = Ending("preempted", "this attempt did not continue the unfinished training")
         with contextlib.ExitStack() as steps:  # The steps run in reverse order, even if some fail.
             steps.callback(self.registry.retention.stop)
             steps.callback(self._attempt.end, ending)
