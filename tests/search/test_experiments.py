@@ -172,7 +172,7 @@ def test_bad_trials_never_end_the_experiment(tmp_path):
     """
     searcher = {**HALVING, "time_metric": "batches", "max_time": 9, "max_trials": 4}
     set_up(tmp_path, WORSE_AND_WORSE + loop, searcher, max_restarts=1)
-    output = run(tmp_path, "--workers", "2")
+    output = run(tmp_path, "--workers", "2", expect=1)
     assert "(1 completed, 2 stopped early, 1 with invalid hparams, 1 failed)" in output
     assert "Best trial: 5" in output and "too wide" in output and "Trial 2: Restart 1 of 1" in output
     assert re.search(r"Trial 2 failed.*out of memory\n(    .*\n)*    Traceback", output)

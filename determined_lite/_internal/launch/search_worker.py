@@ -242,9 +242,9 @@ class SearchWorker:
             if self._experiment.release(trial) and result.was_refused:
                 raise errors.Error(f"Trial {trial.number} cannot continue. {result.reason}")
             return None
-        error = (verdict.reason or "it failed") if verdict.outcome == "failed" else verdict.error
-        error = error and secrets.mask_text(error)[:_LONGEST_ERROR]
-        ended = self._experiment.end(trial, verdict.outcome, verdict.checks, error)
+        failure = (verdict.reason or "it failed") if verdict.outcome == "failed" else verdict.error
+        failure = failure and secrets.mask_text(failure)[:_LONGEST_ERROR]
+        ended = self._experiment.end(trial, verdict.outcome, verdict.checks, failure)
         return ended and Ended(*ended, verdict.reason, result.tail, verdict.error)
 
     def _judge(self, log: RunLog, result: Result) -> _Verdict:
