@@ -38,7 +38,8 @@ class TrainContext:
     With several ranks, each metric is kept from the lowest rank that reports it.
 
     A metric may be a Python or NumPy number, a tensor, a string, or a list or dict of those. It is
-    copied during the call, and stored in the background.
+    copied during the call, and stored in the background. The values in a dict become metrics of their own,
+    with names such as "accuracy.top1".
     """
 
     def __init__(
@@ -120,6 +121,8 @@ class TrainContext:
         self, group: str, step: int, metrics: dict[str, Any], batches: list[dict[str, Any]] | None
     ) -> None:
         row = MetricRow(group, step_count(step), time.time(), mask_report(metrics), batches)
+        if not self._has_master:  # A master gets what Determined's own client would send.
+            row = row.flat()
         self._check()
         note_progress()
         if self._collector:

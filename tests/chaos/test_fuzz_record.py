@@ -15,7 +15,7 @@ from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.query import overview
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
-from determined_lite.cli import _show
+from determined_lite.cli._query import show
 from tests.chaos import fuzzing
 from tests.chaos.sample import HPARAMS, LAST_SAVE, NEIGHBOUR, RUN, state_at
 
@@ -129,8 +129,8 @@ def files(storage):
 def shown(storage):
     overview.overviews(open_store(storage))
     with contextlib.redirect_stdout(io.StringIO()):
-        _show.show(RUN, str(storage))
-        _show.show(RUN, str(storage), as_json=True)
+        show.show(RUN, str(storage))
+        show.show(RUN, str(storage), as_json=True)
 
 
 def resumed(storage):

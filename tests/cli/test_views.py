@@ -15,7 +15,8 @@ from determined_lite._internal.record import trackers
 from determined_lite._internal.record.output import CHUNK, OutputBuffer, OutputWriter
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
-from determined_lite.cli import _plot, _text
+from determined_lite.cli import _text
+from determined_lite.cli._query import plot
 from tests.cli.support import COMMAND, as_json, det_lite, supervised
 from tests.support.processes import Job
 from tests.support.training import files_under, make_run, save
@@ -218,10 +219,10 @@ def test_the_shell_completes_run_names(folder_storage):
 
 def test_a_chart_puts_points_where_they_belong():
     series = {"run": [(0, 1e308), (5, math.nan), (9, -1e308)]}
-    lines = _plot.chart("loss", series, columns=23, rows=10, unicode=False, colour=False)
+    lines = plot.chart("loss", series, columns=23, rows=10, unicode=False, colour=False)
     assert lines[0] == "loss (1 not finite)"
     assert [line.partition("|")[2].index("*") for line in lines[1:11]] == list(range(10))
-    flat = _plot.chart("loss", {"run": [(3, 2.0)]}, columns=23, rows=3, unicode=True, colour=False)
+    flat = plot.chart("loss", {"run": [(3, 2.0)]}, columns=23, rows=3, unicode=True, colour=False)
     assert flat[2].split() == ["2", "|", "\u2802"]  # the seventh of 12 dots from the bottom
 
 

@@ -21,7 +21,8 @@ from determined_lite._internal.record import history, layout, output
 from determined_lite._internal.search import management, names
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
-from determined_lite.cli import _repair, _show
+from determined_lite.cli import _repair
+from determined_lite.cli._query import show
 from tests.search.support import begin
 from tests.search.test_searchers import all_hparams
 from tests.support.training import files_under, make_run, resumed_step, saved_steps
@@ -128,7 +129,7 @@ def test_one_damaged_file_needs_no_person_and_loses_no_step(fresh, caplog, file)
         rows = open_run("job", storage).metrics()
         assert rows == CURVE or (file == "metrics" and "are missing" in caplog.text)
         assert len(rows) >= LAST - 3 and all(row in CURVE for row in rows)
-        _show.show("job", str(storage))
+        show.show("job", str(storage))
         collect(storage)
         if repairs_first:
             repair(storage)

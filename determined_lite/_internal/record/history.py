@@ -13,7 +13,7 @@ from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import AttemptEntry, Commit, Point, ancestry
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.util.values import is_number
+from determined_lite._internal.util.values import flattened, is_number
 from determined_lite.constants import VALIDATION
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,11 @@ class MetricRow(NamedTuple):
     time: float
     metrics: dict[str, Any]
     batch_metrics: list[dict[str, Any]] | None
+
+    def flat(self) -> "MetricRow":
+        """The row with the metrics in nested dicts named with dots."""
+        group, step, time, metrics, batches = self
+        return MetricRow(group, step, time, flattened(metrics), batches and [*map(flattened, batches)])
 
 
 # The least and the greatest value of each validation metric.
@@ -302,4 +307,8 @@ def _examine(store: ObjectStore, chunk: _Chunk) -> tuple[list[MetricRow], Hole |
         end = "and later" if chunk.length is None else f"to {chunk.start + chunk.length}"
         span = f"Metric rows {chunk.start + len(rows) + 1} {end} of attempt {chunk.key.split('/')[-3]}"
         hole = Hole(chunk.key, span, is_unreadable)
-    return [MetricRow(*fields) for fields in rows], hole
+    found = [MetricRow(*fields) for fields in rows]
+    # Earlier releases stored nested metrics as they were reported.
+    dicts = itertools.chain((row.metrics for row in found), *(row.batch_metrics or () for row in found))
+    is_nested = dict in map(type, itertools.chain.from_iterable(map(dict.values, dicts)))
+    return [row.flat() for row in found] if is_nested else found, hole

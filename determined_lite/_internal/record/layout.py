@@ -52,6 +52,10 @@ def attempt(name: str, number: int) -> str:
     return f"{run(name)}/attempts/{number}"
 
 
+def evaluators(name: str) -> str:
+    return f"{run(name)}/evaluators"
+
+
 def manifest(uuid: str) -> str:
     return f"{MANIFESTS}/{check_name(uuid, 'checkpoint id')}.json"
 

@@ -85,6 +85,33 @@ class RunLog(Log[RunState]):
     def update_about(self, change: AboutChange) -> None:
         self.append(_about_proposal(change))
 
+    def change_run(self, change: Callable[[RunState], dict[str, Any]]) -> None:
+        """Like `update_about`, for a process that has no attempt, so the run may be gone."""
+
+        def propose(state: RunState) -> RunEntry | None:
+            if not state.attempts:
+                raise errors.RunNotFound(f"Run {self.name!r} has been removed from {self.store.url}.")
+            return _about_proposal(lambda _: change(state))(state)
+
+        self.append(propose)
+
+    def score_from_outside(self, uuid: str, evaluator: str, metrics: dict[str, float]) -> None:
+        def validation(state: RunState) -> dict[str, float]:
+            if uuid not in state.checkpoints:
+                raise errors.CheckpointNotFound(
+                    f"Checkpoint {uuid} of run {self.name!r} has been deleted, so its scores were not stored."
+                )
+            return {**state.checkpoints[uuid].validation, **metrics}
+
+        validation(self.state)
+        # This field tells readers to skip the snapshots of earlier releases, which would lose the report.
+        self.change_run(lambda state: {"evaluators": state.about.get("evaluators", {})})
+        self.append(
+            lambda state: entries.OutsideScore(
+                type="score", uuid=uuid, validation=validation(state), evaluator=evaluator, metrics=metrics
+            )
+        )
+
     def change_pins(self, uuid: str, change: Callable[[list[str]], list[str]]) -> None:
         def propose(state: RunState) -> entries.Pins | None:
             if uuid not in state.checkpoints:
@@ -229,13 +256,14 @@ class AttemptLog:
         self._append(propose)
 
     def score(self, uuid: str, metrics: dict[str, float]) -> None:
-        """Add validation metrics that were reported after the commit."""
+        """Add validation metrics that were reported after the commit. An evaluator's values stay."""
 
         def propose(state: RunState) -> entries.Score | None:
             if uuid not in state.checkpoints:
                 return None
             before = state.checkpoints[uuid].validation
-            after = {**before, **metrics}
+            taken = {name for it in state.evaluations if it.uuid == uuid for name in it.metrics}
+            after = {**before, **{name: value for name, value in metrics.items() if name not in taken}}
             # Compare the values as text, because NaN does not equal itself.
             return (
                 None if repr(after) == repr(before) else {"type": "score", "uuid": uuid, "validation": after}

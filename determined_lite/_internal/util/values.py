@@ -79,6 +79,19 @@ def _plain_mapping(mapping: Mapping[Any, Any], where: str) -> dict[str, Any]:
     return copy
 
 
+def flattened(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Name the values of nested dicts with dots. A dict stays whole if that would give one name twice."""
+    if dict not in map(type, mapping.values()):
+        return mapping
+    flat: dict[str, Any] = {}
+    for name, value in mapping.items():
+        inner = flattened(value) if type(value) is dict else {}
+        named = {f"{name}.{key}": item for key, item in inner.items()}
+        is_free = named and not any(key in flat or key in mapping for key in named)
+        flat.update(named if is_free else {name: value})
+    return flat
+
+
 def is_float_tag(value: dict[str, Any]) -> bool:
     return len(value) == 1 and value.get(FLOAT_TAG) in ("nan", "inf", "-inf")
 

@@ -36,6 +36,10 @@ _SNAPSHOT_ON_LEAVING = 16
 _VISIBILITY_SECONDS = 70
 
 
+class IncompleteSnapshot(errors.RecordCorrupt):
+    """An earlier release made the snapshot, and left out what it does not know."""
+
+
 class Replay(Protocol):
     def apply(self, entry: Entry, /) -> None: ...
 
@@ -261,7 +265,7 @@ class Log(Generic[State]):
                 self.length, nonce = snapshot["length"], snapshot["state"].pop("nonce")
                 self._newest_format = max(snapshot.get("format", 0), codec.FIRST_FORMAT)
                 self.state.load_snapshot(snapshot["state"])
-        except errors.NewerFormat:
+        except (errors.NewerFormat, IncompleteSnapshot):
             return False
         except errors.RecordCorrupt:
             logger.warning(

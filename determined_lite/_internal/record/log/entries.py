@@ -82,6 +82,13 @@ class Score(TypedDict):
     validation: dict[str, float]
 
 
+class OutsideScore(Score):
+    """A score that no attempt reported. Earlier releases read it as any other score."""
+
+    evaluator: str
+    metrics: dict[str, float]  # the part of `validation` that this report gave
+
+
 class Damaged(TypedDict):
     type: Literal["damaged"]
     uuid: str

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from determined_lite._internal.record.log import checks, shapes
-from determined_lite._internal.record.log.append_log import Entry
+from determined_lite._internal.record.log.append_log import Entry, IncompleteSnapshot
 from determined_lite._internal.record.log.entries import Divergence, Health, Hold, Kind, RunEntry
 from determined_lite._internal.storage.store import check_name
 
@@ -75,6 +75,18 @@ class Rewind(NamedTuple):
     divergence: Divergence | None = None
 
 
+class Evaluation(NamedTuple):
+    """Scores that were given to a checkpoint from outside its run. They outlast the checkpoint."""
+
+    uuid: str
+    attempt: int
+    position: int
+    step: int | None
+    time: float
+    evaluator: str
+    metrics: dict[str, float]
+
+
 def ancestry(attempts: Sequence[AttemptEntry], point: Point | None) -> dict[int, Point]:
     """Map each attempt that led up to `point` to the last point of it that did."""
     line: dict[int, Point] = {}
@@ -97,6 +109,7 @@ class RunState:
         self.removing: dict[str, Any] | None = None  # holds the run's trial number during a removal
         self.clearing: Hold | None = None  # the holder and lease of whoever deletes its folders
         self.rewinds: list[Rewind] = []
+        self.evaluations: list[Evaluation] = []
 
     @property
     def completed(self) -> bool:
@@ -191,6 +204,9 @@ class RunState:
                 self.abandoned += [uuid for uuid in entry["uuids"] if self.intents.pop(uuid, None)]
             case "score":
                 self._change_commit(entry["uuid"], validation=entry["validation"])
+                if {"evaluator", "metrics"} <= stored.keys() and entry["uuid"] in self.checkpoints:
+                    report = stored["time"], stored["evaluator"], stored["metrics"]
+                    self.evaluations.append(Evaluation(*self.checkpoints[entry["uuid"]].point, *report))
             case "damaged":
                 self._change_commit(entry["uuid"], damaged=True)
             case "trim":
@@ -204,7 +220,7 @@ class RunState:
             case "rewind":
                 self._rewind(entry["uuid"], stored["time"], entry["reason"], entry.get("divergence"))
             case "remove":
-                self.rewinds = []
+                self.rewinds, self.evaluations = [], []
                 self.abandoned += self.intents
                 self.attempts, self.intents, self.about, self.metadata = [], {}, {}, {}
                 self.removals += 1
@@ -264,6 +280,12 @@ class RunState:
         self.clearing = snapshot["clearing"]
         self.rewinds = [
             checks.row(Rewind, it, shapes.REWIND_IN_SNAPSHOT) for it in snapshot.get("rewinds", ())
+        ]
+        if "evaluators" in self.about and "evaluations" not in snapshot:
+            raise IncompleteSnapshot("The snapshot lacks the evaluators' scores.")
+        self.evaluations = [
+            checks.row(Evaluation, it, shapes.EVALUATION_IN_SNAPSHOT)
+            for it in snapshot.get("evaluations", ())
         ]
         self.attempts = []
         for fields in snapshot["attempts"]:

@@ -66,6 +66,17 @@ _continued = having(
         "experiment": or_none(is_text),
     }
 )
+is_holder = having(
+    {
+        "host": is_text,
+        "pid_space": is_text,
+        "pid": lambda pid: is_count(pid) and 0 < pid < 2**31,
+        "process_start": is_text,
+        "job": or_none(is_text),
+        "job_start": is_text,
+    }
+)
+HOLD: Shape = {"holder": is_holder, "lease": lambda lease: is_number(lease) and 0 < lease < math.inf}
 _about = having(
     all_optional(
         hparams=is_mapping,
@@ -86,17 +97,12 @@ _about = having(
         fork=_fork,
         continued=_continued,
         objective=or_none(row_of(is_text, is_flag)),
+        tags=list_of(is_text),
+        note=or_none(is_text),
+        display_name=or_none(is_text),
+        evaluators=dict_of(having({**HOLD, "name": is_text, "reading": or_none(is_text)})),
+        last_keep=having({"attempt": is_count, "keep": _keep}),
     )
-)
-is_holder = having(
-    {
-        "host": is_text,
-        "pid_space": is_text,
-        "pid": lambda pid: is_count(pid) and 0 < pid < 2**31,
-        "process_start": is_text,
-        "job": or_none(is_text),
-        "job_start": is_text,
-    }
 )
 
 _SUMMARY = all_optional(
@@ -106,6 +112,7 @@ _SUMMARY = all_optional(
     progress=lambda share: is_number(share) and not (share < 0 or share > 1),  # NaN can be reported
     status=is_text,
     save_seconds=is_time,
+    stopped_early=is_flag,
     reads=list_of(is_text),
     search=having({"names": list_of(or_none(is_text)), "checks": dict_of(or_none(is_text))}),
     time=is_time,
@@ -120,7 +127,6 @@ _end = having(
     }
 )
 
-HOLD: Shape = {"holder": is_holder, "lease": lambda lease: is_number(lease) and 0 < lease < math.inf}
 POINT: Shape = {"uuid": is_text, "attempt": is_count, "position": is_count, "step": or_none(is_count)}
 _COMMIT: Shape = {
     **POINT,
@@ -139,6 +145,7 @@ _REWIND: Shape = {
         )
     ),
 }
+_EVALUATION: Shape = {"evaluator": is_text, "metrics": dict_of(is_number)}
 _IDS: Shape = {"uuids": list_of(is_text)}
 
 EVERY_ENTRY: Shape = {"type": is_text, "time": is_time}
@@ -152,7 +159,7 @@ _ENTRIES: Mapping[str, Shape] = {
     "intent": {"attempt": is_count, "uuid": is_text},
     "commit": _COMMIT,
     "abandon": _IDS,
-    "score": {"uuid": is_text, "validation": _COMMIT["validation"]},
+    "score": {"uuid": is_text, "validation": _COMMIT["validation"], **all_optional(**_EVALUATION)},
     "damaged": {"uuid": is_text},
     "trim": {"uuid": is_text, "size": is_count},
     "pins": {"uuid": is_text, "pins": list_of(is_text)},
@@ -178,7 +185,9 @@ SNAPSHOT: Shape = {
     "removing": or_none(_about),
     "clearing": or_none(having(HOLD)),
     "rewinds": optional(list_of(of(list))),
+    "evaluations": optional(list_of(of(list))),
 }
+EVALUATION_IN_SNAPSHOT: Shape = {**POINT, "time": is_time, **_EVALUATION}
 REWIND_IN_SNAPSHOT: Shape = {
     "time": is_time,
     "after_attempt": is_count,

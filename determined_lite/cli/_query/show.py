@@ -21,7 +21,8 @@ from determined_lite._internal.record.runs.hparams import shortened
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
-from determined_lite.cli import _naming, _options, _runs, _text
+from determined_lite.cli import _naming, _options, _text
+from determined_lite.cli._query import runs
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
         ]
         _text.write_json(
             {
-                **_runs.described(summary),
+                **runs.described(summary),
                 "storage": store.url,
                 "url": url(store, name),
                 "forked_from": [dataclasses.asdict(parent) for parent in parents],
@@ -171,8 +172,8 @@ def _headline(
         ("State", run.state + ", asked to stop" * stopping),
         ("Status", run.status),
         ("Step", run.steps_completed),
-        ("Progress", _runs.percent(run.progress)),
-        ("Metrics", _runs.latest_metrics(run)),
+        ("Progress", runs.percent(run.progress)),
+        ("Metrics", runs.latest_metrics(run)),
         ("Checkpoints", f"{run.checkpoints}{aside} ({_text.size(stored)})"),
         ("Time", f"{_text.duration(total)} in {_text.counted(len(attempts), 'attempt')}"),
         ("Lost to saves", _text.duration(saving) + share),

@@ -18,7 +18,8 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite._internal.util.values import is_number
-from determined_lite.cli import _naming, _options, _plot, _text
+from determined_lite.cli import _naming, _options, _text
+from determined_lite.cli._query.plot import chart
 from determined_lite.constants import TRAINING, VALIDATION
 
 logger = logging.getLogger(__name__)
@@ -164,7 +165,7 @@ def _charts(reports: Sequence[Report], all_attempts: bool) -> Iterator[str]:
     if not charts:
         logger.info("None of the metrics is a number.")
     for title, series in charts.items():
-        yield from _plot.chart(
+        yield from chart(
             title,
             series,
             columns=shutil.get_terminal_size().columns,
