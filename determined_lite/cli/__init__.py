@@ -16,7 +16,7 @@ COMMANDS = {
     "checkpoints": "_checkpoints.checkpoints",
     "stop": "_stop.stop",
     "gc": "_gc.gc",
-    "repair": "_repair.repair",
+    "repair": "_gc.repair",
     "tensorboard": "_tensorboard.tensorboard",
     "sync": "_sync.sync",
     "import": "_import.import_checkpoint",

@@ -1,4 +1,4 @@
-"""`det-lite gc`."""
+"""`det-lite gc` and `det-lite repair`, which both show a plan and ask before they change a run."""
 
 import logging
 from collections.abc import Sequence
@@ -14,8 +14,10 @@ from determined_lite._internal.maintenance import gc_plan
 from determined_lite._internal.maintenance.gc import carry_out
 from determined_lite._internal.maintenance.gc_plan import Item
 from determined_lite._internal.maintenance.gc_rules import GcOptions
+from determined_lite._internal.maintenance.repair import plan_run
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.search import management
+from determined_lite._internal.search.salvage import plan_experiment
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.cli import _naming, _options, _text
@@ -186,3 +188,42 @@ def _total(store: ObjectStore, items: Sequence[Item]) -> str:
     if not items:
         return f"There is nothing to delete in {where}."
     return f"Deleting {_text.counted(len(items), 'item')} would free {_text.size(_size(items))} in {where}."
+
+
+def repair(
+    run: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="RUN", help="A run's whole name.", autocompletion=_naming.complete_run, show_default=False
+        ),
+    ] = None,
+    storage: _options.Storage = None,
+    experiment: Annotated[
+        str | None, typer.Option("--experiment", metavar="NAME", help="Repair this experiment's own log.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Repair without asking.")] = False,
+    as_json: _options.Json = False,
+) -> None:
+    """Rebuild a damaged run's record from what is intact.
+
+    It prints its plan and asks first. It sets damaged files aside, and deletes nothing.
+    """
+    if (run is None) == (experiment is None):
+        raise ValueError("Give either a run's name or --experiment.")
+    store = open_store(storage)
+    plan = plan_run(store, run or "") if experiment is None else plan_experiment(store, experiment)
+    if not as_json:
+        rows = [(step.key, step.action) for step in plan.steps]
+        table = _text.table(("FILE", "PLAN"), rows) if rows else ["There is nothing to repair."]
+        _text.write([*table, *map(_text.plain, plan.notes)])
+    is_repaired = bool(plan.steps) and (yes or (not as_json and _text.is_confirmed("Repair?")))
+    if is_repaired:
+        plan.carry_out()
+    if as_json:
+        steps = [{"file": step.key, "action": step.action} for step in plan.steps]
+        _text.write_json({"plan": steps, "notes": plan.notes, "repaired": is_repaired})
+    elif is_repaired:
+        _text.write([_text.plain(f"Repaired. Any damaged files are kept in {store.url}/{plan.files.aside}.")])
+    if plan.steps and not is_repaired:
+        logger.info("Nothing was changed. --yes repairs without asking.")
+        raise typer.Exit(1)

@@ -21,7 +21,6 @@ from determined_lite._internal.record import history, layout, output
 from determined_lite._internal.search import management, names
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
-from determined_lite.cli import _repair
 from determined_lite.cli._query import show
 from tests.search.support import begin
 from tests.search.test_searchers import all_hparams
@@ -269,16 +268,16 @@ def test_the_command_shows_its_plan_and_refuses_a_live_run(folder_storage, monke
     with core.init(checkpoint_storage=folder_storage, run="job"):
         entry.write_bytes(b"")
         with pytest.raises(typer.Exit):
-            _repair.repair("job", folder_storage)
+            _gc.repair("job", folder_storage)
         assert "restore it from its copy" in capsys.readouterr().out
         with pytest.raises(errors.RunInUse):
-            _repair.repair("job", folder_storage, yes=True)
+            _gc.repair("job", folder_storage, yes=True)
         assert entry.read_bytes() == b""
     capsys.readouterr()
-    _repair.repair("job", folder_storage, yes=True, as_json=True)
+    _gc.repair("job", folder_storage, yes=True, as_json=True)
     assert json.loads(capsys.readouterr().out)["repaired"] and entry.read_bytes()
     with pytest.raises(errors.RunNotFound):
-        _repair.repair("other", folder_storage)
+        _gc.repair("other", folder_storage)
 
 
 def test_each_entry_of_a_first_release_run_can_be_lost(fresh):
@@ -338,7 +337,7 @@ def test_a_search_goes_on_after_damage_to_its_log(tmp_path, folders):
             with pytest.raises(errors.RecordCorrupt, match="det-lite repair --experiment exp"):
                 begin(folder, searcher)
             with contextlib.suppress(errors.RunInUse):  # A trial whose end is lost is held by this process.
-                _repair.repair(None, store.url, "exp", yes=True)
+                _gc.repair(None, store.url, "exp", yes=True)
                 assert begin(folder, searcher).state.created == 3
         else:
             assert begin(folder, searcher).state.is_over

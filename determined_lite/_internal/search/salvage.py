@@ -1,15 +1,39 @@
-"""Replays a search's log across lost entries. Its trials' runs are not touched."""
+"""Plans the repair of a search's log. Its trials' runs are not touched."""
 
 import copy
 
 from determined_lite import errors
+from determined_lite._internal.maintenance.repair import Plan
 from determined_lite._internal.record.damage.remains import Remains
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
+from determined_lite._internal.record.log.files import LogFiles
+from determined_lite._internal.search import management, names
 from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.storage.store import ObjectStore
 
 
-def salvage(remains: Remains[ExperimentState]) -> tuple[ExperimentState, list[str]]:
+def plan_experiment(store: ObjectStore, name: str) -> Plan:
+    remains = Remains(LogFiles(store, names.prefix(name)), ExperimentState)
+    if not remains.length:
+        raise management.unknown(store, name)
+    state, guesses = _salvage(remains)
+
+    def refuse_if_live() -> None:
+        if workers := management.live_workers(store, name, state):
+            raise errors.RunInUse(
+                f"Experiment {name!r} is running in {workers[0]}. End it, and then repair it."
+            )
+
+    plan = Plan(remains.files, refuse_if_live)
+    plan.mend_log(remains, state, guesses)
+    for heartbeat in store.list(names.workers_folder(name)):
+        if heartbeat.key.endswith(".json"):
+            plan.move_aside_if_damaged(heartbeat.key)
+    return plan
+
+
+def _salvage(remains: Remains[ExperimentState]) -> tuple[ExperimentState, list[str]]:
     """Return the state, and what had to be guessed.
 
     A trial whose `end` is lost stays open. The next worker finds its run completed, and ends it again.
