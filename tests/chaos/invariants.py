@@ -45,7 +45,7 @@ def _compare(name, found, expected):
 def log(harness):
     """No replaced attempt committed, and no committed work was done again unless it had been damaged."""
     attempts, safe_step = 0, 0
-    for key in harness.place.keys(f".det-lite/runs/{job.RUN}/log"):
+    for key in harness.place.keys(f".det-lite/runs/{job.RUN}/log/"):
         if TEMPORARY_PREFIX in key:
             continue
         entry = json.loads(harness.place.read(key))["body"]

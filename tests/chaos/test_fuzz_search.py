@@ -109,6 +109,7 @@ def test_garbled_bytes_give_our_error_or_the_right_answer(sample, scratch, kind)
         path = fresh_copy(sample, scratch, kind, draw)
         before = path.read_bytes()
         path.write_bytes(fuzzing.garbled(before, draw))
+        (path.parent.with_name("log-copy") / path.name).unlink(missing_ok=True)
         is_spare = kind == "snapshot" or path.read_bytes().strip() == before.strip()
         assert outcomes(sample[0], scratch) == (sound if is_spare else {read: REFUSED}), case
 

@@ -81,7 +81,7 @@ def test_runs_filters_and_leaves_out_what_it_cannot_read(storage):
     assert "no runs" in det_lite("runs").stderr
     for name in ("good", "bad", "again"):
         make_run(storage, [5], name)
-    pathlib.Path(storage, ".det-lite/runs/bad/log/0000000000.json").write_text("{")
+    pathlib.Path(storage, ".det-lite/runs/bad/log/0000000000.json").write_text('{"format":999}')
     pathlib.Path(storage, ".det-lite/runs/bad/snapshot.json").unlink(missing_ok=True)
     with core.init(run="again"):
         result = det_lite("runs", "--json")

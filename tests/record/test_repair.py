@@ -21,6 +21,7 @@ from determined_lite._internal.record import history, layout, output
 from determined_lite._internal.search import management, names
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+from determined_lite.cli import _gc
 from determined_lite.cli._query import show
 from tests.search.support import begin
 from tests.search.test_searchers import all_hparams
