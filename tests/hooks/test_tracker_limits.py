@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 
 import psutil
 import pytest
@@ -41,7 +40,7 @@ def test_comet_gets_the_end_of_a_fast_run_within_its_limit(init, comet):
 def test_comets_backlog_can_be_counted(comet, tmp_path):
     """The count is private to Comet's library, and the client's process waits only while it shrinks."""
     script = """
-        import os, pathlib
+        import os, pathlib, time
         from determined_lite._internal.hooks import client_process, sidecar
         os.environ.update(client_process.environment())
         from determined_lite._internal.hooks.trackers import comet_client
@@ -50,11 +49,13 @@ def test_comets_backlog_can_be_counted(comet, tmp_path):
         client = comet_client.Client(process)
         client.start("a" * 32, None, "p", "lm", {}, [])
         client.log(1, {f"loss{n}": 1.0 for n in range(4000)})
-        waiting = process.backlog()
+        while process.backlog() < 1000:
+            time.sleep(0.01)
+        pathlib.Path("counted").touch()
         client.finish("completed")
-        assert waiting > process.backlog()
+        assert process.backlog() < 1000
     """
-    comet.after_metrics = lambda: time.sleep(0.1)  # a slow service
+    comet.after_metrics = lambda: wait_until((tmp_path / "counted").exists)
     run_script(tmp_path, write_script(tmp_path / "backlog.py", script))
 
 
