@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import random
 
 import pytest
@@ -100,7 +101,12 @@ def test_a_second_crash_is_compared_with_the_unbroken_attempt_and_show_prints_it
     }
 
 
-def test_changed_hparams_explain_a_difference(tmp_path, caplog):
+def test_changed_hparams_explain_a_difference_however_slow_git_is(tmp_path, caplog, monkeypatch):
     train(tmp_path, lambda step: {"loss": 1.5}, hparams={"lr": 1})
+    (git := tmp_path / "git").write_text("#!/bin/sh\nsleep 0.5\n")
+    git.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
     check = train(tmp_path, lambda step: {"loss": 2.5}, hparams={"lr": 2}, allow_changed_hparams=True)
     assert check == (0, None) and "does not repeat" not in caplog.text

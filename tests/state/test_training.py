@@ -106,6 +106,48 @@ def test_a_save_after_a_validation_resumes_in_train_mode_without_an_optimizer_in
     assert all(layer.training for layer in model.modules())
 
 
+class Trainer:
+    """It accumulates two batches, anneals its dropout, and freezes a layer in its third step."""
+
+    def __init__(self):
+        self.model = network().append(Memory())
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+
+    def take_step(self, step):
+        if step % 2 == 0:
+            self.optimizer.zero_grad()
+        backward(self.model)
+        if step % 2:
+            self.optimizer.step()
+        self.model[1].p *= 0.8
+        if step == 2:
+            self.model[2].eval().requires_grad_(False)
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def test_a_model_and_an_optimizer_inside_an_object_of_the_script(tmp_path):
+    saved = assert_exact(tmp_path, lambda: ({"trainer": (trainer := Trainer())}, trainer.take_step))
+    has_gradients = ["'optimizer'" in repr(entries["trainer"]["extra"]) for entries in saved]
+    assert has_gradients == [True, False, True, False, True]
+
+
+def test_a_rate_that_training_annealed_resumes_unless_the_script_builds_another(tmp_path):
+    def build():
+        layer = nn.Dropout(0.5)
+        return {"layer": layer}, lambda _: setattr(layer, "p", layer.p / 2)
+
+    train(tmp_path, build, 2, "run")
+    for built, expected in ((0.5, 0.125), (0.3, 0.3)):
+        resume(tmp_path, {"layer": (layer := nn.Dropout(built))})
+        assert layer.p == expected
+
+
 class Memory(nn.Module):
     """It changes one buffer in place, and replaces another that began as a second name of a third."""
 

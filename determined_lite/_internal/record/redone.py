@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _MOST_ROWS = 10_000
 _MOST_VALUES = 100_000
 _LONGEST_LIST = 16
 _ROWS_AT_FIRST_CHECK = 100
+_PROVENANCE_SECONDS = 2.0  # how long an attempt that has found a difference waits at its end
 
 # The values by step, metric, and how often that metric had been reported at the step.
 _Values = dict[tuple[int, str, int], float]
@@ -152,11 +154,24 @@ class ResumeWatch:
             if self._last_redone <= (attempts[-1].base.step or 0):
                 self._is_done = True
             elif (is_last := ended or step > self._last_redone) or position >= self._next_position:
-                self._is_done, self._next_position = is_last or position >= _MOST_ROWS, 10 * position
-                self._warn_of_difference(attempts)
+                if ended or self._has_provenance(len(attempts), patience=0):
+                    self._is_done, self._next_position = is_last or position >= _MOST_ROWS, 10 * position
+                    self._warn_of_difference(attempts)
+
+    def _has_provenance(self, attempt: int, patience: float) -> bool:
+        """It says whether the settings have changed. Another thread stores it, after waiting for git."""
+        deadline = time.monotonic() + patience
+        while read_provenance(self._store, self._run, attempt) is None:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+        return True
 
     def _warn_of_difference(self, attempts: Sequence[AttemptEntry]) -> None:
-        if difference := check_resume(self._store, self._run, attempts, len(attempts)).first_difference:
+        def find() -> MetricDifference | None:
+            return check_resume(self._store, self._run, attempts, len(attempts)).first_difference
+
+        if find() and self._has_provenance(len(attempts), _PROVENANCE_SECONDS) and (difference := find()):
             self._is_done = True
             logger.warning(
                 "Run %r does not repeat the steps that it is redoing: %s. Unless you changed the code or "

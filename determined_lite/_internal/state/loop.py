@@ -7,19 +7,19 @@ from typing import Any
 from determined_lite._internal.state import generators, kinds, tree
 from determined_lite._internal.state.handlers.restore import Restore
 from determined_lite._internal.state.handlers.stateful import current_value
+from determined_lite._internal.state.saved import SavedEntry
 from determined_lite._internal.state.training import (
     buffers,
     ddp,
     first_format,
     gradients,
     hparams,
+    left_out,
     names,
     settings,
     wrappers,
 )
 from determined_lite._internal.state.training.modes import Modes
-
-_MOST_MEMBERS = 16
 
 Changes = Mapping[str, tuple[Any, Any]]  # the old and new value of each hparam that changed
 
@@ -50,6 +50,8 @@ class Loop:
                 and _may_copy_hparams(target)
             ):
                 self._copies[name] = hparams.find_copies(current_value(target), run_hparams)
+        everything = _with_parts(targets)
+        for target in everything.values():
             if kinds.is_module(target):
                 buffers.note_built(target)
                 self._undo += [hook.remove for hook in generators.follow_rnn_dropout(target)]
@@ -57,31 +59,38 @@ class Loop:
         members = {name: each for found in self._members.values() for name, each in found.items()}
         self._groups_before = {name: _groups_of(each) for name, each in members.items()}
         self._built = settings.Built({**targets, **members}, run_hparams)
-        self._watch(targets, _parameters(targets), is_untrained=True)
+        self._watch(everything, _parameters(everything), is_untrained=True)
 
     def describe(self, targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """JSON to store beside the value of each entry."""
-        by_entry = _parameters(targets)
-        self._watch(targets, by_entry, is_untrained=False)
-        everything = {name: each for parameters in by_entry.values() for name, each in parameters.items()}
+        everything = _with_parts(targets)
+        by_entry = _parameters(everything)
+        self._watch(everything, by_entry, is_untrained=False)
+        known = {name: each for entry in targets for name, each in by_entry[entry].items()}
         members = {name: _members(name, targets) for name in targets}
         objects = [*targets.values(), *(each for found in members.values() for each in found.values())]
         records = self._built.record if self._built.covers(objects) else {}
         described = {}
         for name, target in targets.items():
-            parameters = by_entry[name]
             fields = {"built": records.get(name), "hparams": self._copies.get(name)}
             fields["members"] = {each: records[each] for each in members[name] if each in records} or None
             if kinds.is_optimizer(target):
-                fields["names"] = names.of_optimizer(target, everything)
+                fields["names"] = names.of_optimizer(target, known)
                 marker = self._markers.get(wrappers.inner_optimizer(target))
                 fields["gradients_outlast_steps"] = (marker and marker.outlast_steps) or None
-            if name in self._modes:
-                fields["modes"] = self._modes[name].describe(parameters)
-            if kinds.is_module(target):
-                fields["ddp"] = ddp.describe(parameters) or None
+            fields |= self._describe_model(name, target, by_entry[name])
+            fields["parts"] = {
+                key: self._describe_model(key, part, by_entry[key])
+                for key, part in _parts(name, targets).items()
+                if kinds.is_module(part)
+            } or None
             described[name] = {key: value for key, value in fields.items() if value is not None}
         return described
+
+    def _describe_model(self, name: str, target: Any, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        fields = {"modes": self._modes[name].describe(parameters)} if name in self._modes else {}
+        orders = ddp.describe(parameters) if kinds.is_module(target) else None
+        return fields | ({"ddp": orders} if orders else {})
 
     def keep_hparams(self, restores: Sequence[Restore], changed: Changes) -> list[str]:
         """Call this before the entries are loaded. Returns what it keeps, in words."""
@@ -112,16 +121,11 @@ class Loop:
     def restore(self, restores: Sequence[Restore]) -> None:
         """Restore what lies outside the entries' values. A warm start takes none of it."""
         optimizers = [restore for restore in restores if kinds.is_optimizer(restore.target)]
+        targets = {restore.saved.name: restore.target for restore in restores}
         for restore in restores:
-            saved = restore.saved
-            parameters = names.parameters_in({saved.name: restore.target})
-            for name in saved.content.get("ddp", {}).keys() & parameters.keys():
-                # The ranks of a DDP must agree on its buckets, whatever order each of them saw.
-                rank = ddp.first_rank(parameters[name]) % saved.reader.index.world_size
-                orders = saved.reader.rank(rank).entries.get(saved.name, {}).get("ddp", {})
-                ddp.restore({name: parameters[name]}, orders)
-            if "modes" in saved.content and saved.name in self._modes:
-                self._modes[saved.name].restore(parameters, saved.content["modes"])
+            name = restore.saved.name
+            for key, target in {name: restore.target, **_parts(name, targets)}.items():
+                self._restore_model(restore.saved, key, target)
         for restore in optimizers:
             saved = restore.saved
             if marker := self._markers.get(wrappers.inner_optimizer(restore.target)):
@@ -129,6 +133,21 @@ class Loop:
             first_format.warn_of_losses(
                 saved.name, restore.target, saved.content, is_alone=len(optimizers) == 1
             )
+
+    def _restore_model(self, saved: SavedEntry, name: str, target: Any) -> None:
+        """`name` is that of the entry, or of one of its parts."""
+
+        def fields(entry: Mapping[str, Any]) -> Any:
+            return entry if name == saved.name else entry.get("parts", {}).get(name, {})
+
+        parameters, own = names.parameters_in({name: target}), fields(saved.content)
+        for first in own.get("ddp", {}).keys() & parameters.keys():
+            # The ranks of a DDP must agree on its buckets, whatever order each of them saw.
+            rank = ddp.first_rank(parameters[first]) % saved.reader.index.world_size
+            orders = fields(saved.reader.rank(rank).entries.get(saved.name, {})).get("ddp", {})
+            ddp.restore({first: parameters[first]}, orders)
+        if "modes" in own and name in self._modes:
+            self._modes[name].restore(parameters, own["modes"])
 
     def close(self) -> None:
         while self._undo:
@@ -165,17 +184,23 @@ def _parameters(targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {name: names.parameters_in({name: target}) for name, target in targets.items()}
 
 
+def _parts(name: str, targets: Mapping[str, Any]) -> dict[str, Any]:
+    """The modules and optimizers that an entry holds as attributes, unless they are entries themselves."""
+    entries = {id(each) for each in targets.values()}
+    return {
+        f"{name}.{key}": part
+        for key, part in left_out.parts(targets[name]).items()
+        if id(part) not in entries
+    }
+
+
+def _with_parts(targets: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: part for name in targets for key, part in _parts(name, targets).items()} | dict(targets)
+
+
 def _members(name: str, targets: Mapping[str, Any]) -> dict[str, Any]:
     """The optimizers and schedulers that an object of the script's own keeps as attributes."""
-    target = targets[name]
-    if not kinds.is_stateful(target) or kinds.is_module(target) or settings.has_settings(target):
-        return {}
-    found: dict[str, Any] = {}
-    for attribute, value in getattr(target, "__dict__", {}).items():
-        if isinstance(value, list | tuple):
-            found |= {f"{name}.{attribute}[{n}]": each for n, each in enumerate(value[:_MOST_MEMBERS])}
-        else:
-            found[f"{name}.{attribute}"] = value
+    found = {f"{name}.{key}": each for key, each in left_out.attributes(targets[name]).items()}
     # An object that is reached in two ways counts once.
     known = {id(each) for each in targets.values()}
     members = {id(each): (key, each) for key, each in found.items() if settings.has_settings(each)}

@@ -11,7 +11,7 @@ from determined_lite._internal.state.handlers import modules, optimizers, plain
 from determined_lite._internal.state.handlers.restore import Aliases, Restore, class_name
 from determined_lite._internal.state.handlers.stateful import StatefulRestore, current_value
 from determined_lite._internal.state.saved import SavedEntry
-from determined_lite._internal.state.training import names, wrappers
+from determined_lite._internal.state.training import left_out, names, wrappers
 
 
 class Handler(NamedTuple):
@@ -32,8 +32,8 @@ HANDLERS = (
         optimizers.describe,
         optimizers.extra,
     ),
-    Handler(kinds.is_module, modules.restore, modules.value, modules.describe, modules.extra),
-    Handler(kinds.is_stateful, StatefulRestore),
+    Handler(kinds.is_module, modules.restore, modules.value, modules.describe, left_out.of_module),
+    Handler(kinds.is_stateful, StatefulRestore, extra=left_out.of_owner),
     Handler(
         plain.accepts, plain.PlainRestore, value=plain.value, describe=plain.describe, extra=plain.attributes
     ),

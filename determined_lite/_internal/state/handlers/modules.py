@@ -9,7 +9,7 @@ from determined_lite._internal.state import arrays, kinds, tree
 from determined_lite._internal.state.handlers.restore import Aliases, Restore, listed, load_into
 from determined_lite._internal.state.handlers.stateful import StatefulRestore
 from determined_lite._internal.state.saved import SavedEntry, TensorLoad
-from determined_lite._internal.state.training import buffers, comm_hooks, fsdp, metrics, wrappers
+from determined_lite._internal.state.training import left_out, wrappers
 
 
 def value(module: Any) -> Any:
@@ -20,16 +20,6 @@ def value(module: Any) -> Any:
 
 def describe(module: Any) -> dict[str, Any]:
     return {"format": 2} if _wrapped_prefixes(module) else {}
-
-
-def extra(module: Any) -> dict[str, Any]:
-    found = {
-        "metrics": metrics.running_values(module),
-        "gradients": fsdp.unreduced_gradients(module),
-        "buffers": buffers.changed(module),
-        "comm_hooks": comm_hooks.running_values(module),
-    }
-    return {name: values for name, values in found.items() if values}
 
 
 def restore(target: Any, saved: SavedEntry, exact: bool, aliases: Aliases) -> Restore:
@@ -72,11 +62,7 @@ class ModuleRestore(Restore):
     def apply(self) -> None:
         self.target.load_state_dict(_wrapped(self._value(), self._prefixes))
         if self._exact and self.saved.extra.preview:
-            extra = load_into(self.saved.extra, self._other_loads)
-            metrics.restore(self.target, extra.get("metrics", {}))
-            buffers.restore(self.target, extra.get("buffers", {}))
-            comm_hooks.restore(self.target, extra.get("comm_hooks", {}))
-            fsdp.restore(self.target, extra.get("gradients", {}))
+            left_out.restore_module(self.target, load_into(self.saved.extra, self._other_loads))
 
     def _run(self, load: TensorLoad) -> Any:
         return load.run(borrow=load in self._borrowing)

@@ -4,8 +4,9 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.state import arrays, kinds, tree
-from determined_lite._internal.state.handlers.restore import Restore
+from determined_lite._internal.state.handlers.restore import Restore, load_into
 from determined_lite._internal.state.saved import TensorLoad
+from determined_lite._internal.state.training import left_out
 
 
 class StatefulRestore(Restore):
@@ -20,7 +21,14 @@ class StatefulRestore(Restore):
         for tensor, like in zip(self.saved.tensors, likes, strict=True):
             if arrays.has_elements(like):
                 self._check_tensor(like, tensor, dtype=False)
+        if self._exact:
+            self._other_loads = self._extra_loads(None for _ in self.saved.extra.tensors)
         return self._copies(likes)
+
+    def apply(self) -> None:
+        super().apply()
+        if self._exact and self.saved.extra.preview:
+            left_out.restore_owner(self.target, load_into(self.saved.extra, self._other_loads))
 
 
 def current_value(target: Any) -> Any:

@@ -8,10 +8,14 @@ from determined_lite._internal.state import tree
 
 def check(content: Mapping[str, Any]) -> None:
     """Call this inside `file_format.parsing`."""
+    for part in content.get("parts", {}).values():
+        check(part)
     for record in filter(None, [content.get("built"), *content.get("members", {}).values()]):
         tree.decode(record["values"], lambda *_: None)
     modes = content.get("modes", {})
-    flags = [flag for name, values in modes.items() if name != "others" for flag in values.values()]
+    flags = [flag for name in ("training", "requires_grad") for flag in modes.get(name, {}).values()]
+    for first, now in modes.get("numbers", {}).values():
+        float(first), float(now)
     places = [
         *content.get("zero_gradients", ()),
         *(n for order in content.get("ddp", {}).values() for n in order),

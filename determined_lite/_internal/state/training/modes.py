@@ -1,4 +1,4 @@
-"""Saves what training has changed of `requires_grad`, and of train and eval mode.
+"""Saves what training has changed of `requires_grad`, of train and eval mode, and of modules' numbers.
 
 Only differences from how the script built a model are stored. A model that a later start freezes in another
 way therefore stays as that script wants it.
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from determined_lite._internal.state import kinds
-from determined_lite._internal.state.training import first_seen, wrappers
+from determined_lite._internal.state.training import first_seen, numbers, wrappers
 
 Flags = dict[str, dict[str, bool]]  # for each attribute, its value by the name of a module or parameter
 
@@ -21,7 +21,9 @@ class Modes:
         self._modules = _modules(target)
         self._at_last_step: list[bool] = []
         self._built = _read(self._modules, parameters) if is_untrained else None
+        self._numbers: numbers.Numbers = {}
         if self._built and self._modules:
+            self._numbers = first_seen.remember(target, numbers.read(self._modules), "numbers")
             self._built = first_seen.remember(target, self._built)
             self.note_step()  # The script may save before a step, or keep its optimizer out of the state.
 
@@ -42,7 +44,9 @@ class Modes:
             attribute: {n: value for n, value in values.items() if value != self._built[attribute].get(n)}
             for attribute, values in flags.items()
         }
-        return changes if any(changes.values()) else {}
+        found = changes if any(changes.values()) else {}
+        changed = numbers.changes(self._modules, self._numbers)
+        return {**found, "numbers": changed} if changed else found
 
     def restore(self, parameters: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
         for attribute, owners in (("training", self._modules), ("requires_grad", parameters)):
@@ -51,6 +55,7 @@ class Modes:
                 value = saved.get(attribute, {}).get(name, saved.get("others", built.get(name)))
                 if value is not None and value != getattr(owner, attribute) and _can_change(owner):
                     setattr(owner, attribute, bool(value))
+        numbers.restore(self._modules, saved.get("numbers", {}))
         self.note_step()
 
 
