@@ -50,6 +50,7 @@ class Position:
             "mid_epoch": mid_epoch,
             "loaders_made_in_epoch": self._fit_loop._last_train_dl_reload_epoch,
             "generators": self._capture(),
+            "has_validation_loaders": bool(self._validation_loaders()),
             "before_loaders": self._before_loaders,
             "workers": self._workers.starts,
             "before_iter": self._before_iter,
@@ -71,6 +72,11 @@ class Position:
         self._epoch_loop.restarting = False
         self._epoch_loop.reset_restart_stage()
         self._fit_loop._last_train_dl_reload_epoch = state["loaders_made_in_epoch"]
+        if state.get("has_validation_loaders") and not self._validation_loaders():
+            # Lightning would make them only in an epoch that validates, after their generators are restored.
+            self._trainer.validating = True
+            self._epoch_loop.val_loop.setup_data()
+            self._trainer.training = True
         if state["world_size"] != self._trainer.world_size:
             if self._trainer.is_global_zero:
                 logger.warning(
@@ -99,7 +105,7 @@ class Position:
             self._before_loaders = before
 
     def _begin_validation(self, original: Callable[[], None]) -> None:
-        for index, loader in enumerate(self._epoch_loop.val_loop._combined_loader.flattened):
+        for index, loader in enumerate(self._validation_loaders()):
             self._workers.prepare(f"validation {index}", loader, self._trainer.global_step)
         original()
 
@@ -165,11 +171,19 @@ class Position:
     def _loaders(self) -> list[Any]:
         return list(self._fit_loop._combined_loader.flattened)
 
+    def _validation_loaders(self) -> list[Any]:
+        return list(getattr(self._epoch_loop.val_loop._combined_loader, "flattened", ()))
+
+    def _all_loaders(self) -> list[Any]:
+        return self._loaders() + self._validation_loaders()
+
     def _loaders_are_stateful(self) -> bool:
         return all(map(_is_stateful, self._loaders()))
 
     def _own_generators(self) -> list[torch.Generator]:
-        owners = [owner for loader in self._loaders() for owner in (loader, getattr(loader, "sampler", None))]
+        owners = [
+            owner for loader in self._all_loaders() for owner in (loader, getattr(loader, "sampler", None))
+        ]
         found = (getattr(owner, "generator", None) for owner in owners)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -177,7 +191,7 @@ class Position:
         return {
             "global": generators.capture(),
             "own": [each.get_state() for each in self._own_generators()],
-            "held": [without_arrays(held_by(loader).state_dict()) for loader in self._loaders()],
+            "held": [without_arrays(held_by(loader).state_dict()) for loader in self._all_loaders()],
         }
 
     def _restore(self, states: dict[str, Any] | None) -> None:
@@ -185,7 +199,7 @@ class Position:
             generators.restore(states["global"])
             for generator, state in zip(self._own_generators(), states["own"], strict=False):
                 generator.set_state(state)
-            for loader, held in zip(self._loaders(), states.get("held", ()), strict=False):
+            for loader, held in zip(self._all_loaders(), states.get("held", ()), strict=False):
                 held_by(loader).load_state_dict(held)
 
 

@@ -148,13 +148,21 @@ def persistent(rows):
 
 
 CASES = {
-    "persistent workers": {"loader": lambda: persistent(ROWS[:8]), "validates_alike": True},
+    "persistent workers": {
+        "loader": lambda: persistent(ROWS[:8]),
+        "validates_alike": True,
+        "trainer": {"max_epochs": 2},
+    },
     "persistent workers that draw random numbers": {
         "loader": lambda: persistent(Noisy(draws_globally=True)),
         "validates_alike": True,
         "is_seeded_anew": True,
     },
-    "a dataset's own generator": {"loader": lambda: DataLoader(Noisy(draws_globally=False), 4)},
+    "a dataset's own generator": {
+        "loader": lambda: DataLoader(Noisy(draws_globally=False), 4),
+        "validates_alike": True,
+        "trainer": {"check_val_every_n_epoch": 2, "max_epochs": 4},
+    },
     "a loader that is drawn anew for each epoch": {
         "loader": lambda: DataLoader(ROWS[torch.randperm(12)[:8]], 4),
         "trainer": {"reload_dataloaders_every_n_epochs": 1},

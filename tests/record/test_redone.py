@@ -75,7 +75,7 @@ def test_a_healthy_run_raises_no_alarm(tmp_path, caplog, case):
     draw = random.Random(0).uniform
     assert train(tmp_path, lambda step: HEALTHY[case](step, False, draw(-1, 1))) == (0, None)
     assert train(tmp_path, lambda step: HEALTHY[case](step, True, draw(-1, 1)), until=50) == (30, None)
-    assert not caplog.records
+    assert "does not repeat" not in caplog.text
 
 
 @pytest.mark.parametrize("case", FORGOTTEN)

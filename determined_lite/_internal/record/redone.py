@@ -153,10 +153,12 @@ class ResumeWatch:
                 self._last_redone = max((row.steps_completed for row in rows), default=0)
             if self._last_redone <= (attempts[-1].base.step or 0):
                 self._is_done = True
-            elif (is_last := ended or step > self._last_redone) or position >= self._next_position:
-                if ended or self._has_provenance(len(attempts), patience=0):
-                    self._is_done, self._next_position = is_last or position >= _MOST_ROWS, 10 * position
-                    self._warn_of_difference(attempts)
+                return
+            is_last = ended or step > self._last_redone
+            is_due = is_last or position >= self._next_position
+            if is_due and (ended or self._has_provenance(len(attempts), patience=0)):
+                self._is_done, self._next_position = is_last or position >= _MOST_ROWS, 10 * position
+                self._warn_of_difference(attempts)
 
     def _has_provenance(self, attempt: int, patience: float) -> bool:
         """It says whether the settings have changed. Another thread stores it, after waiting for git."""
