@@ -115,7 +115,7 @@ def _begin_worker(own_init: Callable[[int], None] | None, number: Any, worker_id
     def begin_pass(kind: Any, dataset: Any, is_batched: bool, collate: Any, *rest: Any) -> Any:
         if not roots:
             # Each follows its own first state, since a dataset may rely on equal draws in all workers.
-            found = [random._inst, numpy.random.mtrand._rand, torch.default_generator]  # type: ignore[attr-defined]
+            found = [random._inst, numpy.random.mtrand._rand, torch.default_generator]
             roots.extend(
                 (each, _digest(each)) for each in [*found, *Generators(dataset, collate).owned.values()]
             )

@@ -27,7 +27,8 @@ def changed(root: Any) -> dict[str, dict[str, Any]]:
     """By the prefix of each module. All buffers count if it is not known how the module was built."""
     found = {}
     for prefix, module in _owners(root):
-        built, tensors = first_seen.recall(module, _TOPIC) or ({}, {})
+        recalled: tuple[dict[str, Any], dict[str, Any]] = first_seen.recall(module, _TOPIC) or ({}, {})
+        built, tensors = recalled
         values = {n: value for n, value in _values(module).items() if _differs(built.get(n, _ABSENT), value)}
         buffers = {name: values.pop(name) for name in list(values) if name in module._buffers}
         if buffers:
@@ -73,7 +74,7 @@ def _is_dense(value: Any) -> bool:
     """Leave out the tensors whose comparison fails or takes a collective."""
     torch = kinds.import_torch()
     is_plain = type(value) is torch.Tensor and value.layout == torch.strided
-    return is_plain and not (value.is_meta or value.is_quantized)
+    return is_plain and not (value.is_meta or value.is_quantized or value.is_nested)
 
 
 def _copy(value: Any) -> Any:
@@ -83,8 +84,11 @@ def _copy(value: Any) -> Any:
 def _differs(built: Any, value: Any) -> bool:
     if not kinds.is_tensor(built) or not kinds.is_tensor(value):
         return type(built) is not type(value) or bool(built != value)
-    # A script may move or convert its model after it has resumed.
-    return not kinds.import_torch().equal(built.to(value.dtype), value.cpu())
+    try:
+        # A script may move or convert its model after it has resumed.
+        return not kinds.import_torch().equal(built.to(value.dtype), value.cpu())
+    except RuntimeError:  # An unusual type must not make the save fail.
+        return False
 
 
 def _fits(live: Any, value: Any) -> bool:

@@ -37,8 +37,9 @@ def restore(modules: Mapping[str, Any], saved: Mapping[str, list[str]]) -> None:
     for key, (first, now) in saved.items():
         prefix = key[: key.rfind(".") + 1]
         attributes = vars(modules[prefix]) if prefix in modules else {}
-        if _is_number(live := attributes.get(key[len(prefix) :])) and repr(float(live)) == first:
-            attributes[key[len(prefix) :]] = float(now)
+        name = key[len(prefix) :]
+        if _is_number(attributes.get(name)) and repr(float(attributes[name])) == first:
+            attributes[name] = float(now)
 
 
 def _is_number(value: Any) -> bool:
