@@ -38,6 +38,7 @@ from determined_lite.core._train import EarlyExitReason, TrainContext
 logger = logging.getLogger(__name__)
 
 _ALERT_LEVELS = ("debug", "info", "warn", "error")
+_DIVERGED = max(StopReason) + 1
 
 
 class Context:
@@ -266,8 +267,7 @@ class Context:
             attempt(lambda: self._groups.abort(failures[0] if failures else error or SystemExit()))
         attempt(backend.flush)
         if not failures and self._is_clean_exit(error):
-            attempt(self._wait_for_other_ranks)
-            self._settle_guard(error, failures)  # Another rank's last report may have tripped it.
+            attempt(lambda: self._wait_for_other_ranks(error, failures))
         if collector := self.train._collector:
             attempt(lambda: collector.close(is_complete=not failures and self._is_clean_exit(error)))
             if collector.has_reported:
@@ -313,9 +313,17 @@ class Context:
             return not error.code or bool(self.preempt._acknowledged)
         return error is None
 
-    def _wait_for_other_ranks(self) -> None:
+    def _wait_for_other_ranks(self, error: BaseException | None, failures: list[BaseException]) -> None:
         """Wait for all ranks, and share any acknowledged stop. One stopped rank leaves the run unfinished."""
-        acknowledged = self._groups.world.maximum("leaving core.init()", self.preempt._acknowledged)
+        vote = _DIVERGED if self._guard.has_told_chief else self.preempt._acknowledged
+        if (acknowledged := self._groups.world.maximum("leaving core.init()", vote)) == _DIVERGED:
+            # Another rank's last report has tripped the guard. The others wait for the chief's error.
+            self._settle_guard(error, failures)
+            if failures:
+                self._groups.abort(failures[0])
+            else:
+                self._groups.world.maximum("ending a diverged run", 0)
+            return
         self.preempt._acknowledged = StopReason(acknowledged)
         self._stops_together = self._groups.world.size > 1 and self._ending(None).outcome != "completed"
 

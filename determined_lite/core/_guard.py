@@ -31,7 +31,7 @@ class GuardContext:
         self._registry, self._monitor = backend.registry, backend.registry.monitor
         self._groups, self._interruptions = groups, interruptions
         self._trip: Trip | None = None
-        self._has_told_chief = self._is_settled = False
+        self.has_told_chief = self._is_settled = False
         if guard is not None:
             self._monitor.arm(guard, groups.world.rank, self._note_trip)
             if groups.world.rank == 0:
@@ -87,8 +87,8 @@ class GuardContext:
 
     def _note_trip(self, trip: Trip) -> None:
         if self._groups.world.rank != 0:
-            if not self._has_told_chief:
-                self._has_told_chief = True
+            if not self.has_told_chief:
+                self.has_told_chief = True
                 cause = f"On rank {self._groups.world.rank}, {trip.cause}"
                 self._groups.send_to_chief({"trip": trip._replace(cause=cause)}, _TOPIC)
         elif self._trip is None:

@@ -14,7 +14,18 @@ def marks(storage):
 
 
 def train(
-    storage, batches, *, poison=(), ruin=math.nan, steps=60, accumulate=1, every=10, until=None, **options
+    storage,
+    batches,
+    *,
+    poison=(),
+    ruin=math.nan,
+    steps=60,
+    accumulate=1,
+    every=10,
+    until=None,
+    reports=1,
+    on_ruin=lambda: None,
+    **options,
 ):
     """Return the samples that it has trained on in all. A `poison` sample ruins the weight for good."""
     options = {"guard": core.Guard(), "keep": core.Keep(latest=1), **options}
@@ -26,7 +37,9 @@ def train(
                 state["seen"].append(sample := int(next(batches)[0]))
                 if sample in poison:
                     state["weights"][:] = ruin
-            ctx.train.report_training_metrics(step, {"loss": loss})
+                    on_ruin()
+            if step % reports == 0:
+                ctx.train.report_training_metrics(step, {"loss": loss})
             if step % every == 0:
                 ctx.checkpoint.save(state, step)
             if step == until:

@@ -77,6 +77,13 @@ def test_divergence_before_the_first_checkpoint_or_in_the_last_steps(tmp_path, s
     assert all(healthy for _, healthy in marks(tmp_path))
 
 
+@pytest.mark.parametrize("ruin", [math.nan, 50.0])
+def test_rare_reports_and_frequent_saves_leave_a_checkpoint_to_go_back_to(tmp_path, ruin):
+    options = {"steps": 90, "reports": 3, "every": 2, "guard": core.Guard(patience=3)}
+    seen, [message] = recover(tmp_path, loader, poison={69}, ruin=ruin, **options)
+    assert 69 not in seen and "checkpoint of step 68" in message
+
+
 def test_the_history_survives_a_resume(tmp_path):
     for until in (10, 20, 30):
         train(tmp_path, loader(), until=until)
