@@ -10,7 +10,7 @@ import pytest
 
 from determined_lite import core, errors, open_run
 from tests.health.support import marks
-from tests.support.processes import run_script, write_script
+from tests.support.processes import Job, run_script, write_script
 from tests.support.ranks import NO_DNS, run_ranks
 
 PROJECT = pathlib.Path(__file__).parents[2]
@@ -100,7 +100,6 @@ def test_one_ranks_trouble_counts_for_all(tmp_path, ruined):
 @pytest.mark.slow
 @pytest.mark.parametrize("poison", [1, 3], ids=["to the beginning", "to a checkpoint"])
 def test_a_crash_at_any_storage_operation_still_goes_back_once(tmp_path, poison):
-    output = run_script(
-        tmp_path, "-m", "tests.health.crashing", tmp_path, poison, env={"PYTHONPATH": PROJECT}
-    )
-    assert int(re.search(r"crashed at (\d+) operations", output)[1]) >= 20
+    with Job(tmp_path, "-m", "tests.health.crashing", tmp_path, poison, env={"PYTHONPATH": PROJECT}) as job:
+        assert job.wait(timeout=280) == 0, job.output[-3000:]
+        assert int(re.search(r"crashed at (\d+) operations", job.output)[1]) >= 20
