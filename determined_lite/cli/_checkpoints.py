@@ -11,6 +11,7 @@ import typer
 from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.names import find_run, locate
+from determined_lite._internal.query import annotations
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.manifest import Manifest
 from determined_lite._internal.record.runs import lookup
@@ -22,7 +23,6 @@ from determined_lite.cli import _naming, _options, _text
 logger = logging.getLogger(__name__)
 
 _ACTIONS = ("download", "verify", "pin", "unpin")
-_BY_HAND = "by hand"
 _SHORT_ID = 8
 
 
@@ -157,11 +157,9 @@ def _change_pins(
     log = lookup.open_for_writing(store, manifest.run)
 
     if action == "pin":
-        Catalog(store, {manifest.run: log}).pin(uuid, f"{_BY_HAND}: {reason}" if reason else _BY_HAND)
+        annotations.pin(log, uuid, reason)
     else:
-        log.change_pins(
-            uuid, lambda pins: [] if every_pin else [p for p in pins if p.partition(":")[0] != _BY_HAND]
-        )
+        annotations.unpin(log, uuid, every_pin=every_pin)
     pins = log.state.checkpoints[uuid].pins if uuid in log.state.checkpoints else ()
     line = f"Checkpoint {uuid} is pinned: {'; '.join(pins)}." if pins else f"Checkpoint {uuid} is not pinned."
     return {"pins": pins}, line + " --all removes that too." * bool(pins and action == "unpin")

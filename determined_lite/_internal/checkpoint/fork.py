@@ -19,7 +19,7 @@ from determined_lite._internal.checkpoint.registry import CheckpointRegistry, Pe
 from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.checkpoint.transaction import Transaction
 from determined_lite._internal.ranks.group import Solo
-from determined_lite._internal.record import history
+from determined_lite._internal.record import evaluations, history
 from determined_lite._internal.record.forks import Fork
 from determined_lite._internal.record.log.entries import Health
 from determined_lite._internal.record.log.run_state import Commit, RunState, ancestry
@@ -62,7 +62,9 @@ class Parent(NamedTuple):
 
     def rows(self) -> Iterator[history.MetricRow]:
         log = self.log
-        return history.rows_of(log.store, log.name, ancestry(log.state.attempts, self.commit.point))
+        line = ancestry(log.state.attempts, self.commit.point)
+        yield from history.rows_of(log.store, log.name, line)
+        yield from evaluations.rows(log.state, line)
 
     def hparams(self) -> dict[str, Any]:
         """A later attempt of the parent may have changed them."""

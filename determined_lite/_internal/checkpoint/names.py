@@ -93,7 +93,7 @@ def find_checkpoint(
     if not at:
         return store, _by_id(store, typed)
     name, log = find_run(store, run, half_removed=True, whole=whole)
-    return store, _in_run(name, log.state, which, prefer).uuid
+    return store, in_run(name, log.state, which, prefer).uuid
 
 
 def locate(catalog: Catalog, typed: str, *, prefer: Kind | None = None, whole: bool = True) -> Located:
@@ -143,7 +143,7 @@ def best_checkpoint(run: str, state: RunState, metric: str | None = None) -> Com
     return scores.rank_by_score(scored, metric, smaller_is_better)[0]
 
 
-def _in_run(run: str, state: RunState, which: str, prefer: Kind | None) -> Commit:
+def in_run(run: str, state: RunState, which: str, prefer: Kind | None) -> Commit:
     word, _, metric = which.partition(":")
     if which.isdecimal():
         return _at_step(run, state, int(which), prefer)

@@ -1,21 +1,25 @@
 """Decides which checkpoints a `Keep` policy deletes, and applies the policy after each commit."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete, direction, scores
+from determined_lite._internal.checkpoint import backlog, delete, direction, scores
 from determined_lite._internal.health.choice import kept_for_recovery
+from determined_lite._internal.record.evaluators import Evaluator, EvaluatorWatch
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.run_state import Commit, RunState
-from determined_lite._internal.record.run_log import AttemptLog
+from determined_lite._internal.record.run_log import AttemptLog, RunLog
 from determined_lite._internal.util.background import Periodic
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 60.0
+# A dead evaluator's backlog shrinks by one with each save, so that a quick restart finds most of it.
+_OVERDUE_AT_ONCE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +74,16 @@ def objective(keep: Keep | None) -> tuple[str | None, bool]:
         return None, True
     way_out = "Give Keep smaller_is_better=False if larger values are better, and otherwise True."
     return keep.metric, direction.smaller_is_better(keep.metric, keep.smaller_is_better, way_out)
+
+
+def ranking_metric(keep: Keep | None) -> str | None:
+    """Return the metric by which the policy keeps the best checkpoints, if it does."""
+    return keep.metric if keep and keep.best else None
+
+
+def stored(keep: Keep) -> dict[str, object]:
+    """Return the policy as the record holds it."""
+    return {**dataclasses.asdict(keep), "smaller_is_better": objective(keep)[1]}
 
 
 def lacks_scores(keep: Keep, commits: Sequence[Commit]) -> bool:
@@ -127,15 +141,16 @@ class RetentionTracker:
         self._settled: set[str] = set()
         self._settled_by_interval: dict[int, str] = {}
 
-    def expendable(self, checkpoints: dict[str, Commit], lag: int = 0) -> list[str]:
-        """`checkpoints` are one run's, in commit order."""
+    def expendable(self, checkpoints: dict[str, Commit], lag: int = 0, *, ranks: bool = True) -> list[str]:
+        """`checkpoints` are one run's, in commit order. Without `ranks`, `Keep.best` is left out."""
         if self._other_rules.latest is None:
             return []
         new = itertools.takewhile(
             lambda uuid: uuid not in self._open and uuid not in self._settled, reversed(checkpoints)
         )
         commits = [checkpoints[uuid] for uuid in (*self._open, *reversed([*new])) if uuid in checkpoints]
-        unwanted = expendable(self._other_rules, commits, lag)
+        rules = self._other_rules if ranks else dataclasses.replace(self._other_rules, best=0)
+        unwanted = expendable(rules, commits, lag)
         rivals = (self._settled_by_interval.get(self._interval(commit)) for commit in commits)
         settled = [checkpoints[uuid] for uuid in rivals if uuid in checkpoints]
         for uuid in _milestones([*settled, *commits], self._every).intersection(unwanted):
@@ -146,6 +161,33 @@ class RetentionTracker:
 
     def _interval(self, commit: Commit) -> int:
         return (commit.steps_completed or 0) // (self._every or 1)
+
+
+def apply_after_evaluator(log: RunLog, evaluator: str) -> None:
+    """Delete what an ended attempt had to leave for an evaluator that has now finished."""
+    watch = EvaluatorWatch(log)
+
+    def unwanted(state: RunState) -> list[str]:
+        left = state.about.get("last_keep")
+        if not left or left["attempt"] != len(state.attempts) or not (last := state.attempts[-1]).end:
+            return []
+        keep, commits = Keep(**left["keep"]), list(state.checkpoints.values())
+        metric = ranking_metric(keep)
+        # This evaluator counts as being at the last checkpoint, since it left out any others on purpose.
+        live = [*watch.live(), Evaluator(evaluator, commits[-1].uuid)] if commits else []
+        waiting = backlog.backlog(state, metric, live)
+        return [
+            uuid
+            for uuid in expendable(keep, commits, scores.lag(state, metric))
+            if uuid not in waiting.spared and uuid not in waiting.overdue
+            if last.base or state.checkpoints[uuid].attempt == last.number
+        ]
+
+    log.refresh()
+    if uuids := delete.deletable(log.state, unwanted(log.state)):
+        log.check_complete()
+        delete.log_deletion(log, unwanted)
+        delete.purge(log, [uuid for uuid in uuids if uuid in log.state.deleting])
 
 
 class Retention:
@@ -166,7 +208,8 @@ class Retention:
         self._keep = keep
         self._tracker = None if keep is None else RetentionTracker(keep)
         self._holds = holds
-        self._is_ending = self._warned_of_metric = False
+        self._evaluators = EvaluatorWatch(attempt.log)
+        self._is_ending = self._warned_of_metric = self._warned_of_evaluator = False
         self._thread = Periodic("Removing old checkpoints", self._tidy, _RETRY_SECONDS, rest=0.1)
 
     def start(self) -> None:
@@ -196,6 +239,17 @@ class Retention:
         self.apply()
         with self._log.lock:
             self._warn_if_unscored(self._log.state, least=1)
+            with contextlib.suppress(errors.Error):
+                self._leave_policy(self._log.state)
+
+    def _leave_policy(self, state: RunState) -> None:
+        """Record the policy if an evaluator has yet to finish, so that it can apply it then."""
+        keep = self._keep
+        if keep is None or self.experiment_keep or not self.scores.has_saved:
+            return
+        if "evaluators" in state.about or lacks_scores(keep, list(state.checkpoints.values())):
+            left = {"attempt": self._attempt.number, "keep": stored(keep)}
+            self._attempt.update_about(lambda _: {"last_keep": left})
 
     def stop(self) -> None:
         self._thread.stop()
@@ -205,10 +259,31 @@ class Retention:
             logger.warning("Some files are left for the run's next start to remove: %s", error)
 
     def _unwanted(self, state: RunState) -> list[str]:
+        """Return what the policies do not want, and no evaluator needs."""
+        live = self._evaluators.live()
+        waiting = backlog.backlog(state, ranking_metric(self._keep), live)
+        of_search = backlog.backlog(state, ranking_metric(self.experiment_keep), live)
+        spared = waiting.spared | of_search.spared
+        ranks = not waiting.is_abandoned or ranking_metric(self._keep) in self.scores.names()
+        unwanted = [uuid for uuid in self._unwanted_by_policies(state, ranks) if uuid not in spared]
+        late = {*waiting.overdue, *of_search.overdue}
+        overdue = [uuid for uuid in delete.deletable(state, unwanted) if uuid in late]
+        later = set(overdue[0 if self._is_ending else _OVERDUE_AT_ONCE :])
+        if len(later) < len(overdue) and not self._warned_of_evaluator:
+            self._warned_of_evaluator = True
+            logger.warning(
+                "No evaluator is scoring this run's checkpoints, so older ones are deleted without a score. "
+                "The newest %d wait for it to be started again.",
+                backlog.MOST_UNATTENDED,
+            )
+        return [uuid for uuid in unwanted if uuid not in later]
+
+    def _unwanted_by_policies(self, state: RunState, ranks: bool) -> list[str]:
         assert self._keep and self._tracker
         # Wait for a second checkpoint before warning, because validation may come after the save.
         self._warn_if_unscored(state, least=2)
-        unwanted = self._tracker.expendable(state.checkpoints, scores.lag(state, self._keep.metric))
+        lag = scores.lag(state, self._keep.metric)
+        unwanted = self._tracker.expendable(state.checkpoints, lag, ranks=ranks)
         if self._attempt.entry.base is None:  # An attempt that started over leaves the earlier work alone.
             unwanted = [uuid for uuid in unwanted if state.checkpoints[uuid].attempt == self._attempt.number]
         unwanted = self._not_awaited(self._keep, [state.checkpoints[uuid] for uuid in unwanted])
@@ -254,11 +329,14 @@ class Retention:
     def _warn_if_unscored(self, state: RunState, *, least: int) -> None:
         if self._keep is None or self._warned_of_metric or len(state.checkpoints) < least:
             return
+        if "evaluators" in state.about and not state.evaluations:
+            return  # The metric may be in an evaluator's first report.
         if self._keep.best and lacks_scores(self._keep, list(state.checkpoints.values())):
             self._warned_of_metric = True
+            names = {*self.scores.names(), *(name for it in state.evaluations for name in it.metrics)}
             logger.warning(
                 "No checkpoint is deleted until the validation metric %r has been reported for the "
                 "steps_completed of one. Reported so far: %s.",
                 self._keep.metric,
-                ", ".join(map(repr, self.scores.names())) or "none",
+                ", ".join(map(repr, sorted(names))) or "none",
             )

@@ -10,6 +10,7 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint import delete
 from determined_lite._internal.maintenance import gc_plan, gc_removal, gc_rules
 from determined_lite._internal.maintenance.gc_plan import Item, Plan, RunPlan
+from determined_lite._internal.record.evaluators import EvaluatorWatch
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.lease import LeaseWatcher
 from determined_lite._internal.record.log.run_state import Commit, RunState
@@ -132,7 +133,8 @@ class _Collector:
     def _garbage(self, state: RunState) -> gc_rules.Garbage:
         options = self._plan.options._replace(remove=False)  # By now the log says whether the run is removed.
         is_gone = gc_plan.gone_test(self._plan.store)
-        return gc_rules.garbage(state, options, seems_lost=False, is_gone=is_gone)
+        evaluators = EvaluatorWatch(self._log).live()
+        return gc_rules.garbage(state, options, seems_lost=False, is_gone=is_gone, evaluators=evaluators)
 
     def _still_unwanted(self, state: RunState) -> list[str]:
         planned = set(self._run.garbage.unwanted)

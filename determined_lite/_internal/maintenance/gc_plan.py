@@ -6,10 +6,11 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete, retention, scores
+from determined_lite._internal.checkpoint import backlog, delete, retention, scores
 from determined_lite._internal.maintenance import gc_rules
 from determined_lite._internal.maintenance.gc_rules import Garbage, GcOptions
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.evaluators import EvaluatorWatch
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.manifest import read_manifest
@@ -103,7 +104,7 @@ def gone_test(store: ObjectStore, also: Container[str] = ()) -> Callable[[str], 
 def run_folders(name: str, state: RunState) -> list[str]:
     """Return the folders that a removal deletes besides the checkpoints."""
     about = state.about if state.removing is None else state.removing
-    return [f"{layout.run(name)}/attempts", lookup.tensorboard_folder(name, about)]
+    return [f"{layout.run(name)}/attempts", layout.evaluators(name), lookup.tensorboard_folder(name, about)]
 
 
 def is_quiet(state: RunState) -> bool:
@@ -123,7 +124,8 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
         is_lost = seems_lost(last, heartbeat)
         if options.remove and not is_lost:
             raise errors.RunInUse(f"Run {name!r} is running. End it first, with `det-lite stop --wait`.")
-    garbage = gc_rules.garbage(state, options, seems_lost=is_lost, is_gone=is_gone)
+    evaluators = EvaluatorWatch(log).live()
+    garbage = gc_rules.garbage(state, options, seems_lost=is_lost, is_gone=is_gone, evaluators=evaluators)
 
     items = _checkpoint_items(plan, name, log, garbage)
     if (size := _removal_size(plan, name, state, garbage)) is not None:
@@ -136,6 +138,10 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
         )
     if options.keep:
         plan.notes += _score_notes(name, state, options.keep)
+        if spared := set(retention.expendable(options.keep, state.current_checkpoints)).intersection(
+            backlog.backlog(state, retention.ranking_metric(options.keep), evaluators).spared
+        ):
+            plan.notes.append(f"Run {name!r} keeps these for its evaluator: {', '.join(sorted(spared))}.")
     return RunPlan(name, state, heartbeat, garbage, items)
 
 

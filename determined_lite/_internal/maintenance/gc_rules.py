@@ -1,13 +1,14 @@
 """Pure rules for what garbage collection may delete. They are applied to plan, and again to delete."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from determined_lite._internal.checkpoint import retention, scores
+from determined_lite._internal.checkpoint import backlog, retention, scores
 from determined_lite._internal.checkpoint.delete import PinTest, deletable
 from determined_lite._internal.checkpoint.fork import BEST_MODEL_PIN
 from determined_lite._internal.checkpoint.resume_point import IGNORED_PIN
+from determined_lite._internal.record.evaluators import Evaluator
 from determined_lite._internal.record.log.run_state import Commit, RunState
 
 _OWN_PIN = re.compile(f"{IGNORED_PIN.pattern}|{BEST_MODEL_PIN}")
@@ -33,11 +34,16 @@ class Garbage(NamedTuple):
 
 
 def garbage(
-    state: RunState, options: GcOptions, *, seems_lost: bool, is_gone: Callable[[str], bool]
+    state: RunState,
+    options: GcOptions,
+    *,
+    seems_lost: bool,
+    is_gone: Callable[[str], bool],
+    evaluators: Sequence[Evaluator],
 ) -> Garbage:
     """`is_gone(name)` says whether that run was removed, so that its warm-start pin no longer counts."""
     is_removal = options.remove or state.removing is not None
-    proposed = list(state.checkpoints) if is_removal else expired(state, options.keep)
+    proposed = list(state.checkpoints) if is_removal else expired(state, options.keep, evaluators)
     if options.set_aside and not is_removal:
         proposed += [commit.uuid for commit in state.checkpoints.values() if commit.set_aside]
     unwanted = deletable(state, proposed, is_pinned=pin_test(options, is_removal, is_gone))
@@ -49,7 +55,7 @@ def garbage(
     return Garbage(unwanted, list(state.deleting), orphaned + abandoned, doubtful, spared)
 
 
-def expired(state: RunState, keep: retention.Keep | None) -> list[str]:
+def expired(state: RunState, keep: retention.Keep | None, evaluators: Sequence[Evaluator] = ()) -> list[str]:
     if keep is None or not state.attempts:
         return []
     commits, last = list(state.checkpoints.values()), state.attempts[-1]
@@ -57,7 +63,8 @@ def expired(state: RunState, keep: retention.Keep | None) -> list[str]:
     restoring = not last.end and last.base and not any(commit.attempt == last.number for commit in commits)
     in_use = last.base.uuid if restoring and last.base else None
     unwanted = retention.expendable(keep, commits, scores.lag(state, keep.metric))
-    return [uuid for uuid in unwanted if uuid != in_use]
+    waiting = backlog.backlog(state, retention.ranking_metric(keep), evaluators)
+    return [uuid for uuid in unwanted if uuid != in_use and uuid not in waiting.spared]
 
 
 def pin_test(options: GcOptions, is_removal: bool, is_gone: Callable[[str], bool]) -> PinTest:

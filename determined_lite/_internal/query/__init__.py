@@ -1,1 +1,1 @@
-"""Read-only views of stored runs."""
+"""Stored runs as other processes see them. Python's API and the commands are thin layers on this."""

@@ -4,17 +4,30 @@ import logging
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.query.runs import Run
-from determined_lite._internal.record import history
+from determined_lite._internal.checkpoint import direction, names
+from determined_lite._internal.record import evaluations, history
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.log.run_state import AttemptEntry, Point, RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING, VALIDATION
 
 logger = logging.getLogger(__name__)
+
+
+class Extremes(NamedTuple):
+    """The range of one validation metric over a run's history."""
+
+    least: float
+    greatest: float
+    smaller_is_better: bool | None  # None if neither the run's settings nor the name say
+
+    @property
+    def value(self) -> float:
+        return self.least if self.smaller_is_better else self.greatest
 
 
 class Overview(NamedTuple):
@@ -29,6 +42,20 @@ class Overview(NamedTuple):
     checkpoints: int
     started: float
     updated: float
+    url: str
+    display_name: str | None
+    tags: list[str]
+    note: str | None
+    trial: int | None
+    stopped_early: bool
+    hparams: dict[str, Any]
+    objective: str | None  # the metric of its search or its `Keep`
+    extremes: dict[str, Extremes]
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The best value of each validation metric whose direction is known."""
+        return {name: it.value for name, it in self.extremes.items() if it.smaller_is_better is not None}
 
 
 class AttemptSummary(NamedTuple):
@@ -48,8 +75,23 @@ class AttemptSummary(NamedTuple):
     save_seconds: float | None
 
 
+def state_of(log: RunLog) -> str:
+    if not log.state.attempts:
+        raise errors.RunNotFound(f"Run {log.name!r} has been removed from {log.store.url}.")
+    state = heartbeat.attempt_state(log, log.state.attempts[-1])
+    return "rewound" if log.state.is_rewound and state != "running" else state
+
+
+def was_stopped_early(state: RunState) -> bool:
+    """Whether its search cut it, and nobody has trained it further since."""
+    for attempt in reversed(state.attempts):
+        if not attempt.end or attempt.end.get("stopped_early") or attempt.end.get("trained"):
+            return state.completed and bool(attempt.end and attempt.end.get("stopped_early"))
+    return False
+
+
 def overview(name: str, log: RunLog) -> Overview:
-    run_state, state = Run(name, log).state, log.state
+    run_state, state = state_of(log), log.state
     last = state.attempts[-1]
     summary = _summary(log, name, last)
     step = _step_reached(state, last, summary)
@@ -71,6 +113,11 @@ def overview(name: str, log: RunLog) -> Overview:
         step, progress, metrics = last.rewound_to.step, None, _metrics_at(log, last.rewound_to)
     elif last.base and len(metrics) < 2 and (state.rewinds or "fork" in state.about):
         metrics = _metrics_at(log, last.base) | metrics
+    scored = evaluations.rows(state)
+    if scored:
+        latest = {name: value for row in scored for name, value in row.metrics.items()}
+        at_end = scored[-1].metrics if scored[-1].steps_completed >= (step or 0) else {}
+        metrics[VALIDATION] = {**latest, **metrics.get(VALIDATION, {}), **at_end}
     return Overview(
         name=name,
         state=run_state,
@@ -83,7 +130,27 @@ def overview(name: str, log: RunLog) -> Overview:
         checkpoints=len(state.current_checkpoints),
         started=state.attempts[0].started,
         updated=last.ended or summary.get("time", last.started),
+        url=names.url(log.store, name),
+        display_name=state.about.get("display_name"),
+        tags=list(state.about.get("tags", ())),
+        note=state.about.get("note"),
+        trial=state.about.get("trial"),
+        stopped_early=was_stopped_early(state),
+        hparams=secrets.mask(state.about["hparams"]),  # The first release masked less.
+        objective=(state.about.get("objective") or [None])[0],
+        extremes=_extremes(log, scored),
     )
+
+
+def _extremes(log: RunLog, scored: list[history.MetricRow]) -> dict[str, Extremes]:
+    ranges = history.validation_ranges(log.store, log.name, history.lineage(log.state.attempts))
+    for row in scored:
+        history.widen(ranges, row)
+    own, own_direction = log.state.about.get("objective") or (None, None)
+    return {
+        name: Extremes(*span, own_direction if name == own else direction.plain_direction(name))
+        for name, span in ranges.items()
+    }
 
 
 def _metrics_at(log: RunLog, point: Point) -> dict[str, dict[str, Any]]:
@@ -115,7 +182,8 @@ def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overvie
 
 
 def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
-    attempts, state = Run(name, log).attempts, log.state
+    state = log.state
+    states = [heartbeat.attempt_state(log, entry) for entry in list(state.attempts)]
     starts = [(entry.base and entry.base.step) or 0 for entry in state.attempts]
 
     def summarize(index: int) -> AttemptSummary:
@@ -129,20 +197,20 @@ def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
         seen = max([summary.get("time", entry.started), *saves, *(row.time for row in rows[-1:])])
         return AttemptSummary(
             number=entry.number,
-            state=attempts[index].state,
-            reason=attempts[index].reason,
+            state=states[index],
+            reason=entry.end["reason"] if entry.end else None,
             host=entry.holder["host"],
             job=entry.holder["job"],
             started=entry.started,
             seconds=max((entry.ended or seen) - entry.started, 0),
-            resumed_from=attempts[index].resumed_from,
+            resumed_from=entry.base.uuid if entry.base else None,
             first_step=starts[index],
             last_step=last_step,
             steps_redone=max(last_step - starts[index + 1], 0) if entry.number < len(starts) else 0,
             save_seconds=summary.get("save_seconds"),
         )
 
-    return lookup.for_each(log.store, summarize, range(len(attempts)))
+    return lookup.for_each(log.store, summarize, range(len(states)))
 
 
 def _summary(log: RunLog, name: str, entry: AttemptEntry) -> dict[str, Any]:

@@ -1,34 +1,36 @@
-"""The read-only view of runs."""
+"""A run as other processes see it."""
 
 import copy
 import dataclasses
 import datetime
 import functools
 import logging
-import os
-import pathlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import names
-from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.query import annotations, comparing, overview
+from determined_lite._internal.query.checkpoints import Checkpoint, script_name
+from determined_lite._internal.query.following import Follower
 from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point
-from determined_lite._internal.record import layout
+from determined_lite._internal.record import evaluations, layout
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.hangs import Hang, read_hangs
-from determined_lite._internal.record.history import read_history
-from determined_lite._internal.record.log.run_state import AttemptEntry, Commit
+from determined_lite._internal.record.history import MetricRow, read_history
+from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.search import management
-from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite.constants import TRAINING, VALIDATION
 
 logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,44 +74,6 @@ class Attempt:
         return hangs
 
 
-class Checkpoint:
-    """A committed checkpoint.
-
-    Attributes:
-        uuid: Its id.
-        steps_completed: The step that it was stored with, if any.
-        size: Its size in bytes.
-        pinned: Whether it is protected from retention.
-        set_aside: Whether a rewind has left it out of the run's history.
-        url: A name for it that includes its storage.
-        healthy: False if its weights, or the losses reported before it, had diverged.
-    """
-
-    def __init__(self, catalog: Catalog, commit: Commit) -> None:
-        self._catalog = catalog
-        self.uuid = commit.uuid
-        self.steps_completed = commit.steps_completed
-        self.size = commit.size
-        self.pinned = bool(commit.pins)
-        self.set_aside = commit.set_aside
-        self.url = names.url(catalog.store, commit.uuid)
-        self.healthy = not commit.unhealthy
-
-    @functools.cached_property
-    def metadata(self) -> dict[str, Any]:
-        """The metadata that it was stored with."""
-        return self._catalog.manifest(self.uuid).metadata
-
-    def download(self, dir: str | os.PathLike[str]) -> pathlib.Path:
-        """Copy its files into `dir`, verified, and return that folder."""
-        folder = pathlib.Path(dir)
-        transfer.download(self._catalog.store, self.uuid, self._catalog.manifest(self.uuid).files, folder)
-        return folder
-
-    def __repr__(self) -> str:
-        return f"Checkpoint(uuid={self.uuid!r}, steps_completed={self.steps_completed})"
-
-
 class Run:
     """A run, as its storage describes it at the time of each call.
 
@@ -126,8 +90,72 @@ class Run:
     @property
     def state(self) -> str:
         """One of running, completed, preempted, cancelled, failed, lost and rewound."""
-        state = heartbeat.attempt_state(self._log, self._attempt_entries()[-1])
-        return "rewound" if self._log.state.is_rewound and state != "running" else state
+        self._log.refresh()
+        return overview.state_of(self._log)
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether it is a trial that its search cut before the top rung. Its state is then completed."""
+        self._attempt_entries()
+        return overview.was_stopped_early(self._log.state)
+
+    @property
+    def tags(self) -> list[str]:
+        """Its tags, in the order in which they were added."""
+        return list(self._about("tags") or ())
+
+    @property
+    def note(self) -> str | None:
+        """Its note, if it has one."""
+        return self._about("note") or None
+
+    @property
+    def display_name(self) -> str | None:
+        """A name for people to read, if it has one. Commands and calls still take `name`."""
+        return self._about("display_name") or None
+
+    def annotate(
+        self,
+        *,
+        add_tags: Iterable[str] | str = (),
+        remove_tags: Iterable[str] | str = (),
+        note: str | None = None,
+        display_name: str | None = None,
+    ) -> None:
+        """Change the run's tags, note or display name, and nothing else. The run may be live.
+
+        None leaves the note or the display name as it is, and "" removes it.
+
+        Raises:
+            ValueError: A tag is empty or has a comma, or a text is too long.
+
+        Example:
+            ```python
+            from determined_lite import open_run
+
+            open_run(ctx.info.run_name, "runs").annotate(add_tags=["baseline"], note="Before the data fix.")
+            ```
+        """
+        annotations.Change.of(add_tags, remove_tags, note, display_name).apply(self._log)
+
+    def summary(self) -> dict[str, Any]:
+        """One flat dict, to be a row of a leaderboard. A list becomes its JSON text.
+
+        Beside the run's name, state, step, times and annotations, it has these keys:
+
+        - `hparams.NAME` for each hparam.
+        - `training.NAME` and `validation.NAME` for the latest metrics.
+        - `best.NAME` for each validation metric. If its direction is unknown, `min.NAME` and `max.NAME`.
+
+        Example:
+            ```python
+            from determined_lite import list_runs
+
+            leaderboard = [run.summary() for run in list_runs("runs")]
+            ```
+        """
+        self._log.refresh()
+        return comparing.summary(overview.overview(self.name, self._log))
 
     @property
     def rewinds(self) -> list[Rewind]:
@@ -217,15 +245,56 @@ class Run:
             hint = hint or f"It has {', '.join(map(repr, sorted(groups)))}."
             raise ValueError(f"Run {self.name!r} has no metric group {group!r}. {hint}")
         if all_attempts:
-            return reports
-        return _merged_by_step(reports, attempts)
+            scores = evaluations.reports(self._log.state, abandoned=True) if group == VALIDATION else ()
+            return reports + [
+                {**row.metrics, "steps_completed": row.steps_completed, "attempt": n, "abandoned": abandoned}
+                for n, abandoned, row in scores
+            ]
+        return _merged_by_step(
+            reports, attempts, evaluations.rows(self._log.state) if group == VALIDATION else []
+        )
 
     def checkpoints(self, *, set_aside: bool = False) -> list[Checkpoint]:
         """Oldest first, without deleted ones. `set_aside` includes those that a rewind has set aside."""
         self._log.refresh()
-        catalog = Catalog(self._log.store, {self.name: self._log})
         commits = self._log.state.checkpoints.values()
-        return [Checkpoint(catalog, commit) for commit in commits if set_aside or not commit.set_aside]
+        return [Checkpoint(self._log, commit) for commit in commits if set_aside or not commit.set_aside]
+
+    def checkpoint(self, which: int | str = "latest") -> Checkpoint:
+        """One checkpoint, named by what follows the @ in its name: a step, "latest", "best" or "best:METRIC".
+
+        Raises:
+            CheckpointNotFound: The run has no such checkpoint.
+        """
+        self._attempt_entries()
+        return Checkpoint(self._log, names.in_run(self.name, self._log.state, str(which), None))
+
+    def follow_checkpoints(
+        self, name: str | None = None, restart_timeout: float = 60
+    ) -> Iterator[Checkpoint]:
+        """Yield the run's checkpoints in the order of their commits, and wait for more until the run ends.
+
+        Retention leaves each one until the loop asks for the next. That needs the right to write.
+
+        Args:
+            name: The evaluator's name. Checkpoints that it has scored before are skipped. The default is
+                the script's file name.
+            restart_timeout: How many seconds to wait for the next attempt after the run has failed, or was
+                preempted or lost. `math.inf` waits until the run is completed or cancelled.
+
+        Raises:
+            RunNotFound: The run has been removed.
+        """
+        if name is not None and not (isinstance(name, str) and name):
+            raise ValueError(f"name must be a string that is not empty, not {name!r}")
+        if not restart_timeout >= 0:
+            raise ValueError(f"restart_timeout must be 0 or more seconds, not {restart_timeout!r}")
+        self._attempt_entries()
+        return Follower(self._log, name or script_name(), restart_timeout).checkpoints()
+
+    def _about(self, field: str) -> Any:
+        self._attempt_entries()
+        return self._log.state.about.get(field)
 
     def _attempt_entries(self) -> list[AttemptEntry]:
         self._log.refresh()
@@ -241,7 +310,9 @@ class Run:
         return f"Run({self.name!r})"
 
 
-def _merged_by_step(reports: list[dict[str, Any]], attempts: list[int]) -> list[dict[str, Any]]:
+def _merged_by_step(
+    reports: list[dict[str, Any]], attempts: list[int], scores: list[MetricRow]
+) -> list[dict[str, Any]]:
     """If an attempt's steps begin again, as with a count for each epoch, the new rows follow the old."""
     passes: list[dict[int, dict[str, Any]]] = [{}]
     previous = (0, 0)
@@ -252,6 +323,10 @@ def _merged_by_step(reports: list[dict[str, Any]], attempts: list[int]) -> list[
             passes.append({})
         passes[-1].setdefault(step, report).update(report)
         previous = attempt, step
+    for row in scores:
+        step = row.steps_completed
+        by_step = next((it for it in reversed(passes) if step in it), passes[-1])
+        by_step[step] = {**by_step.get(step, {}), **row.metrics, "steps_completed": step}
     return [by_step[step] for by_step in passes for step in sorted(by_step)]
 
 
@@ -259,8 +334,10 @@ def _moment(seconds: float) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
 
 
-def open_run(name: str, checkpoint_storage: Any = None) -> Run:
+def open_run(name: str, checkpoint_storage: Any = None, *, wait: float = 0) -> Run:
     """The run with this name or URL. This writes nothing.
+
+    `wait` is how many seconds to wait for a run that has not begun yet.
 
     Raises:
         RunNotFound: The storage has no such run.
@@ -273,7 +350,14 @@ def open_run(name: str, checkpoint_storage: Any = None) -> Run:
         print(open_run(ctx.info.run_name, "runs").metrics("training"))
         ```
     """
-    return Run(*names.find_run(open_store(checkpoint_storage), name, whole=True))
+    store, deadline = open_store(checkpoint_storage), time.monotonic() + wait
+    while True:
+        try:
+            return Run(*names.find_run(store, name, whole=True))
+        except errors.RunNotFound:
+            if not time.monotonic() < deadline:
+                raise
+        time.sleep(_POLL_SECONDS)
 
 
 def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> list[Run]:

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete, retention, scores
+from determined_lite._internal.checkpoint import backlog, delete, retention, scores
 from determined_lite._internal.health.choice import kept_for_recovery
+from determined_lite._internal.record.evaluators import EvaluatorWatch
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
@@ -110,7 +111,12 @@ def apply(store: ObjectStore, runs: Sequence[str], saves: Saves, plan: Plan, *, 
         unwanted = set()
 
     def collect(log: RunLog) -> None:
-        delete.log_deletion(log, lambda state: [uuid for uuid in state.checkpoints if uuid in unwanted])
+        def policy(state: RunState) -> list[str]:
+            metric = plan.metric if ranks_them else None
+            spared = backlog.backlog(state, metric, EvaluatorWatch(log).live()).spared
+            return [uuid for uuid in state.checkpoints if uuid in unwanted and uuid not in spared]
+
+        delete.log_deletion(log, policy)
         delete.purge(log, log.state.deleting)
 
     with ThreadPoolExecutor(_THREADS) as pool:

@@ -3,7 +3,7 @@
 from determined_lite._internal.record import history
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
-from determined_lite._internal.tensorboard import events
+from determined_lite._internal.tensorboard import evaluations, events
 from determined_lite._internal.tensorboard.metric_writers import by_step, tag_for
 from determined_lite._internal.tensorboard.sequence import EventSequence, attempt_of
 from determined_lite._internal.tensorboard.session import UNKNOWN_STEP
@@ -14,6 +14,7 @@ def redraw(log: RunLog) -> None:
 
     A restart marker alone would not do. The default server ignores it, and it cannot bring points back.
     """
+    evaluations.draw(log)
     store, state = log.store, log.state
     folder = lookup.tensorboard_folder(log.name, state.about)
     if all(attempt_of(name) is None for name in store.list_names(folder)):

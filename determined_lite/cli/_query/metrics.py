@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from determined_lite import errors
+from determined_lite._internal.record import evaluations
 from determined_lite._internal.record.history import read_history
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
@@ -98,7 +99,8 @@ class _Selection:
         # Reports are keyed by step, or by order of arrival when all attempts are shown.
         found: dict[str, dict[int, Report]] = {group: {} for group in self._groups}
         history = read_history(log.store, run, log.state.attempts, abandoned=self._all_attempts)
-        for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(history):
+        rows = itertools.chain(history, evaluations.reports(log.state, abandoned=self._all_attempts))
+        for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(rows):
             self._groups_seen.add(group)
             if (reports := found.get(group)) is None:
                 continue

@@ -7,22 +7,29 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint.names import find_run, url
+from determined_lite._internal.checkpoint.names import find_run, split_url, url
 from determined_lite._internal.query.lineage import Rewind, ancestors
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.ranks.waits import name_ranks
+from determined_lite._internal.record import layout
+from determined_lite._internal.record.damage.salvage import read_log
+from determined_lite._internal.record.evaluators import EvaluatorWatch
 from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.record.runs.hparams import shortened
+from determined_lite._internal.search import management
+from determined_lite._internal.search.names import folder_name
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
+from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite.cli import _naming, _options, _text
 from determined_lite.cli._query import runs
+from determined_lite.cli._query.experiment import show_experiment
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +41,25 @@ Pairs = Sequence[tuple[str, object]]
 
 
 def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.Json = False) -> None:
-    """Describe a run: hparams, provenance, links, and its attempts with what each one cost."""
-    name, log = find_run(open_store(storage), run)
+    """Describe a run with its hparams, provenance and attempts, or a search with its winner."""
+    store, typed = split_url(open_store(storage), run)
+    if _is_experiment(store, typed):
+        show_experiment(store, typed, as_json=as_json)
+        return
+    try:
+        name, log = find_run(store, typed)
+    except errors.RunNotFound:
+        if did_you_mean(typed, store.list_names(layout.EXPERIMENTS)) and "-trial-" not in typed:
+            raise errors.RunNotFound(
+                f"There is no run {typed!r}. {management.unknown(store, typed)}"
+            ) from None
+        raise
     store, rewinds, parents = log.store, Run(name, log).rewinds, ancestors(log)
     summary, attempts, state = overview(name, log), timeline(name, log), log.state
     provenances = lookup.for_each(store, lambda attempt: _provenance(store, name, attempt.number), attempts)
     checks = lookup.for_each(store, lambda attempt: _resume_check(store, name, state, attempt), attempts)
     hangs = lookup.for_each(store, lambda attempt: _hangs(store, name, attempt.number), attempts)
-    hparams = secrets.mask(state.about["hparams"])  # The first release masked less.
+    hparams, evaluators = summary.hparams, EvaluatorWatch(log).live()
     if as_json:
         described = [
             {
@@ -70,6 +88,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
                 ],
                 "hparams": hparams,
                 "metadata": secrets.mask_report(state.metadata),
+                "evaluators": [evaluator._asdict() for evaluator in evaluators],
                 "links": state.about.get("links", {}),
                 "unhealthy_checkpoints": [
                     {"uuid": commit.uuid, "steps_completed": commit.step, "cause": commit.unhealthy}
@@ -85,6 +104,11 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
         return
     links = state.about.get("links", {})
     lines = _text.table((), _present(_headline(store, summary, state, attempts)))
+    if summary.note:
+        lines += ["", "Note", *(f"  {line}" for line in _text.plain_lines(summary.note).splitlines())]
+    lines += _section(
+        "Evaluators", [(it.name, it.reading and f"at checkpoint {it.reading}") for it in evaluators]
+    )
     lines += _section("Forked from", [(f"{it.run}@{it.steps_completed}", it.url) for it in parents])
     lines += _section("Rewinds", [_rewind(rewind) for rewind in rewinds])
     lines += _section("Hparams", list(_flattened(hparams)))
@@ -99,6 +123,14 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     lines += _section("Resume checks", _present(verdicts))
     lines += _describe_hangs([(number, hang) for number, found in enumerate(hangs, 1) for hang in found])
     _text.write([*lines, "", "Attempts", *(f"  {line}" for line in _attempts(attempts))])
+
+
+def _is_experiment(store: ObjectStore, typed: str) -> bool:
+    """A run with exactly this name comes first."""
+    if folder_name(typed) not in store.list_names(layout.EXPERIMENTS):
+        return False
+    is_run = lookup.is_name(typed) and read_log(store, typed).state.attempts
+    return not is_run and management.StoredExperiment(store, typed).exists
 
 
 def _resume_check(store: ObjectStore, run: str, state: RunState, attempt: AttemptSummary) -> ResumeCheck:
@@ -166,14 +198,20 @@ def _headline(
     stopping = run.state == "running" and state.attempts[-1].stop_requested
     return [
         ("Run", run.name),
+        ("Name", run.display_name),
+        ("Tags", ", ".join(run.tags)),
         ("Storage", store.url),
         ("URL", url(store, run.name)),
         ("Experiment", run.experiment and f"{run.experiment}, trial {state.about.get('trial')}"),
-        ("State", run.state + ", asked to stop" * stopping),
+        (
+            "State",
+            run.state + ", asked to stop" * stopping + ", stopped early by its search" * run.stopped_early,
+        ),
         ("Status", run.status),
         ("Step", run.steps_completed),
         ("Progress", runs.percent(run.progress)),
         ("Metrics", runs.latest_metrics(run)),
+        ("Best", " ".join(f"{name}={_text.shown(value)}" for name, value in run.best.items())),
         ("Checkpoints", f"{run.checkpoints}{aside} ({_text.size(stored)})"),
         ("Time", f"{_text.duration(total)} in {_text.counted(len(attempts), 'attempt')}"),
         ("Lost to saves", _text.duration(saving) + share),

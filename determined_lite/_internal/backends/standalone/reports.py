@@ -187,6 +187,9 @@ class RunReports(FollowerReports, RunMetrics):
     def report_early_exit(self, reason: str) -> None:
         self._attempt.summary["early_exit"] = reason
 
+    def note_stopped_early(self) -> None:
+        self._attempt.summary["stopped_early"] = True
+
     def note_searcher_metric(self, metric: float) -> None:
         self._searcher_metric = self._attempt.summary["searcher_metric"] = metric
 

@@ -72,6 +72,8 @@ class TrialSearchClient:
         self._publishing.stop()
         if completed:
             self._finish_step(self._last)
+        if self._was_pruned():
+            self._reports.note_stopped_early()
         self._checks.finish(completed=completed, resumed=self._is_resumed)
         with contextlib.suppress(errors.Superseded):
             self._publish()

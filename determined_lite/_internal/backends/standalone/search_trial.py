@@ -49,7 +49,7 @@ class SearchTrial:
             # The launcher would store the entrypoint's shell text with secrets unmasked. The experiment
             # records the entrypoint instead.
             "launch": None,
-            "keep": keep and {**dataclasses.asdict(keep), "smaller_is_better": retention.objective(keep)[1]},
+            "keep": keep and retention.stored(keep),
         }
 
     def overridden(self, options: Options) -> Options:
