@@ -9,9 +9,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.state.loading.randomness import Generators
 from determined_lite.data import _fetch
 from determined_lite.data._lanes import Rounds, Share, Source, Tail, shuffled
-from determined_lite.data._randomness import Generators
 from determined_lite.data._stream_position import StreamPosition
 
 Step = tuple[Any, StreamPosition]  # a batch, and the position after it

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from determined_lite._internal.state.loading.randomness import Generators
 from determined_lite._internal.stopping import loader_workers
 from determined_lite.data._order import Batch, Order, Position
-from determined_lite.data._randomness import Generators
 
 
 @dataclasses.dataclass

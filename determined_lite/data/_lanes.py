@@ -16,8 +16,8 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from determined_lite import errors
-from determined_lite.data._order import derive_seed
-from determined_lite.data._randomness import Generators
+from determined_lite._internal.state.loading.randomness import Generators
+from determined_lite._internal.state.loading.seeds import derive_seed
 from determined_lite.data._stream_position import Place, not_taken
 
 _T = TypeVar("_T")

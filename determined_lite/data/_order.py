@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import xxhash
 
+from determined_lite._internal.state.loading.seeds import derive_seed, seed_words
+
 # A permutation takes 8 bytes a sample. The order of a longer dataset is computed index by index.
 LONGEST_PERMUTATION = 1 << 22
 
@@ -19,15 +21,6 @@ class Position(NamedTuple):
 class Batch(NamedTuple):
     epoch: int
     indices: list[int]
-
-
-def derive_seed(*parts: object) -> int:
-    return xxhash.xxh3_128_intdigest(" ".join(map(str, parts)).encode())
-
-
-def seed_words(seed: int) -> list[int]:
-    """A 128-bit seed in the form that NumPy's legacy generator takes."""
-    return [seed >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from determined_lite.data._attributes import ABSENT, PLAIN, reachable
+from determined_lite._internal.state.loading.attributes import ABSENT, PLAIN, reachable
 
 logger = logging.getLogger(__name__)
 

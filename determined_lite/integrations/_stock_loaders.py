@@ -11,8 +11,8 @@ import numpy
 import torch
 
 from determined_lite._internal.state import generators
-from determined_lite.data._order import derive_seed
-from determined_lite.data._randomness import Generators, seed_generator
+from determined_lite._internal.state.loading.randomness import Generators, seed_generator
+from determined_lite._internal.state.loading.seeds import derive_seed
 from determined_lite.integrations._wrapping import wrapped
 
 

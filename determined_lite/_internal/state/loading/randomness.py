@@ -9,8 +9,8 @@ from typing import Any
 import numpy
 import torch
 
-from determined_lite.data._attributes import reachable
-from determined_lite.data._order import derive_seed, seed_words
+from determined_lite._internal.state.loading.attributes import reachable
+from determined_lite._internal.state.loading.seeds import derive_seed, seed_words
 
 _KINDS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 

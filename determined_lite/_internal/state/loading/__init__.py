@@ -1,0 +1,1 @@
+"""What our loaders and the trainer callbacks share to make loading repeatable."""
