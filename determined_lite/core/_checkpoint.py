@@ -68,8 +68,8 @@ class CheckpointContext:
     ) -> SaveHandle:
         """Copy `state` and the random generators, and commit the copy behind the loop. All ranks call this.
 
-        It first waits for the save before it. If storing fails, a later call or the end of the `with` block
-        raises the error.
+        It first waits until the save before it is written, which with a bucket means to the local disk. If
+        storing fails, a later call or the end of the `with` block raises the error.
 
         Args:
             state: Names for objects with `state_dict` and `load_state_dict`, tensors, containers and

@@ -101,6 +101,8 @@ class Context:
         self.searcher = SearcherContext(
             backend.searcher, groups.world, self.preempt._is_stopping, self._hooks
         )
+        if backend.store.outages:
+            backend.store.outages.job_end = self.preempt._job_end
         groups.on_failure(self._note_rank_failure)
         if supervisor := LaunchConfig.received():
             self._publisher = progress.Publisher(
@@ -254,7 +256,7 @@ class Context:
 
     def _run_exit_steps(self, error: BaseException | None) -> list[BaseException]:
         failures: list[BaseException] = []
-        attempt = functools.partial(_attempt, failures)
+        attempt = functools.partial(self._attempt, failures)
         backend = self._backend
         if self._hooks is not None:
             self._hooks.expect_end()
@@ -282,10 +284,10 @@ class Context:
         if diverged := self._guard.error:
             if diverged is not error:
                 failures.insert(0, diverged)
-            _attempt(failures, lambda: self._guard.settle(self.alert))
+            self._attempt(failures, lambda: self._guard.settle(self.alert))
 
     def _end(self, ending: Ending, failures: list[BaseException]) -> None:
-        attempt = functools.partial(_attempt, failures)
+        attempt = functools.partial(self._attempt, failures)
         backend, hooks = self._backend, self._hooks
         superseded = isinstance(self._interruptions.error, errors.Superseded)
         attempt(backend.events.discard if superseded else backend.events.close)
@@ -307,6 +309,14 @@ class Context:
         if self._publisher is not None:
             attempt(self._publisher.stop)
         attempt(self.preempt.close)
+
+    def _attempt(self, failures: list[BaseException], step: Callable[[], object]) -> None:
+        try:
+            step()
+        except BaseException as failure:
+            failures.append(failure)
+            if isinstance(failure, KeyboardInterrupt) and self._backend.store.outages:
+                self._backend.store.outages.cancel()  # Otherwise each later step would wait again.
 
     def _is_clean_exit(self, error: BaseException | None) -> bool:
         if isinstance(error, SystemExit) and not isinstance(error, SignalExit):
@@ -359,13 +369,6 @@ class Context:
             return None
         logger.warning("The run counts as failed, because the script ended without `with` or ctx.close().")
         return RuntimeError("the script ended without ctx.close()")
-
-
-def _attempt(failures: list[BaseException], step: Callable[[], object]) -> None:
-    try:
-        step()
-    except BaseException as failure:
-        failures.append(failure)
 
 
 def _is_failure(error: BaseException | None) -> bool:

@@ -18,6 +18,7 @@ from determined_lite._internal.schedulers import determined
 from determined_lite._internal.stopping import exit_code
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.stop_file import watch_stop_file
+from determined_lite._internal.storage import backlog_folder, outages
 from determined_lite._internal.storage.store import check_name
 from determined_lite._internal.tensorboard.session import TensorboardMode
 from determined_lite._internal.util import secrets, values
@@ -119,6 +120,8 @@ def init(
     note_secrets()
     preempt_mode = PreemptMode(preempt_mode)
     _preempt.check_settings()
+    outages.configured_limit()
+    backlog_folder.configured_limit()
     exit_code.exit_if_cancelled()
     task = determined.find_task()
     if task is not None and guard is not None and guard.retries:

@@ -2,6 +2,7 @@
 
 import enum
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -68,9 +69,10 @@ class PreemptContext:
         self._watchers: list[Periodic] = []
 
         # The chief's clock decides, unless the chief may never ask.
-        self._deadline, limit_watcher = None, None
-        if groups.world.rank == 0 or mode is PreemptMode.WorkersAskMaster:
-            self._deadline, limit_watcher = configured_deadline(os.environ)
+        self._known_deadline, limit_watcher = configured_deadline(os.environ)
+        self._deadline = self._known_deadline
+        if groups.world.rank != 0 and mode is not PreemptMode.WorkersAskMaster:
+            self._deadline = limit_watcher = None
         if limit_watcher:
             self._watchers.append(limit_watcher)
         self._cloud = configured_cloud(os.environ)
@@ -200,6 +202,10 @@ class PreemptContext:
     def _note_save(self, seconds: float) -> None:
         if self._deadline:
             self._deadline.note_save(seconds)
+
+    def _job_end(self) -> float:
+        """The time until which a stop may wait for storage."""
+        return self._known_deadline.end if self._known_deadline and self._interruptions.reason else math.inf
 
     def _is_stopping(self) -> bool:
         """For calls that cut the script's work short if it should stop, which leaves the run unfinished."""

@@ -69,6 +69,26 @@ class FaultyFront(http.server.ThreadingHTTPServer):
         self.requests = []
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,))
 
+    @contextlib.contextmanager
+    def outage(self, kind="errors"):
+        """The store is away until the block ends.
+
+        Requests get a 503 with "errors", lose their connection with "resets", and get no reply with "hangs".
+        """
+        over, usual = threading.Event(), self.rule
+
+        def away(request):
+            if kind == "hangs":
+                over.wait()
+            return refusal(503, "ServiceUnavailable") if kind == "errors" else None
+
+        self.rule = away
+        try:
+            yield
+        finally:
+            self.rule = usual
+            over.set()
+
     def __enter__(self):
         self._thread.start()
         return self

@@ -102,6 +102,7 @@ class ChildReports:
 
     def __init__(self, reports: list[dict[str, Any]]) -> None:
         self.attempts: list[AttemptRef] = []
+        self.backlog_ids: dict[AttemptRef, str | None] = {}  # They name each attempt's local folders.
         self.ending: dict[str, Any] | None = None  # of the last attempt: outcome, reason and orderly
         self.stopped: dict[AttemptRef, dict[str, Any]] = {}  # endings of the runs that it left unfinished
         self.listeners: set[int] = set()  # the processes that have called should_preempt()
@@ -127,6 +128,7 @@ class ChildReports:
     def _apply(self, report: dict[str, Any]) -> None:
         match report["kind"]:
             case "held" if (attempt := AttemptRef(*report["held"])) not in self.attempts:
+                self.backlog_ids[attempt] = report.get("backlog_id")
                 self.attempts.append(attempt)
                 self.ending, self.listeners, self.permanent_error = None, set(), None
                 self.goes_back = False

@@ -1,6 +1,7 @@
-"""The thread that stores one `save()`, and the script's handle on it."""
+"""The threads that store a `save()`, and the script's handle on it."""
 
 import threading
+import time
 import traceback
 from collections.abc import Callable
 
@@ -18,25 +19,45 @@ class SaveHandle:
         return self._uuid
 
     def wait(self) -> None:
-        """Block until the checkpoint is committed. Raises if it could not be."""
+        """Block until the checkpoint is committed. Raises if it could not be.
+
+        If a newer save has replaced it during an outage, this waits for that one.
+        """
         self._wait()
 
     def __repr__(self) -> str:
         return f"SaveHandle(uuid={self._uuid!r})"
 
 
-class AsyncSave:
-    """One save on a thread of its own."""
+class Outcome:
+    """How one save ends."""
 
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self.began = time.monotonic()
         self.error: BaseException | None = None
-        self.reported = False
+        self.ended = threading.Event()
+        self._on_error = on_error
+
+    def end(self, error: BaseException | None = None) -> None:
+        if error is not None:
+            self.error = error
+            self._on_error(error)
+        self.ended.set()
+
+
+class AsyncSave:
+    """Work on saves, on a thread of its own."""
+
+    def __init__(
+        self, work: Callable[[], None], name: str, on_error: Callable[[BaseException], None] = lambda _: None
+    ) -> None:
+        self._on_error = on_error
         # _run() pops the work, so it runs once and a handle does not keep the snapshot in memory.
         self._work = [work]
         self._started = False
         self._ended = threading.Event()
         # The thread is a daemon, so that the process can exit if a wait is interrupted.
-        self._thread = threading.Thread(target=self._run, name="det-lite: save", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"det-lite: {name}", daemon=True)
 
     def start(self) -> None:
         try:
@@ -62,7 +83,7 @@ class AsyncSave:
             work()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
-            self.error = error
+            self._on_error(error)
         finally:
             del work  # Free the snapshot, which an error's traceback would keep alive through this frame.
             self._ended.set()

@@ -5,22 +5,25 @@ master.
 """
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import delete
+from determined_lite._internal.checkpoint import delete, scores
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.holds import Holds
+from determined_lite._internal.checkpoint.local.backlog import LocalBacklog
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, RunResumePoints
 from determined_lite._internal.checkpoint.retention import Keep, Retention
 from determined_lite._internal.health.monitor import Finding, Monitor
+from determined_lite._internal.record import history
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.entries import Kind
-from determined_lite._internal.record.log.run_state import Point
+from determined_lite._internal.record.log.run_state import Commit, Point
 from determined_lite._internal.record.manifest import Manifest
 from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.util import secrets, values
@@ -38,6 +41,7 @@ class PendingCheckpoint(NamedTuple):
     metadata: dict[str, Any]
     position: int  # how many metric rows this attempt had reported by then
     finding: Finding = Finding()
+    made_by: int | None = None  # the earlier attempt that left it on the local disks
 
 
 def checked_metadata(metadata: object) -> dict[str, Any]:
@@ -55,6 +59,7 @@ class CheckpointRegistry:
         self.reader = resume_points.reader
         self.store = self.reader.catalog.store
         self.run = run
+        self.backlog = LocalBacklog(self.store)
         self.commit_listeners: list[CommitListener] = []
         self.warned_of_metadata_file = False
         self.monitor = Monitor()
@@ -69,6 +74,14 @@ class CheckpointRegistry:
         """`findings` are those of all ranks on the chief, and None elsewhere."""
         step = pending.metadata.get("steps_completed")
         return pending._replace(finding=self.monitor.combine(findings, step)) if findings else pending
+
+    def prepare_local(self, pending: PendingCheckpoint, waiting: Sequence[str]) -> list[str | None]:
+        """Put a save's metrics on the local disk, and return the checkpoints that it may directly follow."""
+        return []
+
+    def unwanted(self, waiting: Sequence[PendingCheckpoint]) -> list[str]:
+        """Note which saves wait for the bucket, and return those that retention would not keep."""
+        return []
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
         """Record that files are about to be written, so that they can be found and removed after a crash."""
@@ -102,6 +115,12 @@ class RunMetrics:
         """How many rows have been reported."""
         return 0
 
+    def flush_locally(self, step: int) -> None:
+        """Put the rows up to a checkpoint on the local disk."""
+
+    def fill_in_events(self, rows: Iterable[MetricRow]) -> None:
+        """Give TensorBoard the rows of an earlier attempt that it never got."""
+
     def flush_for_commit(self, step: int | None) -> list[str]:
         """Store the rows up to a checkpoint, and return a message for each failure."""
         return []
@@ -130,8 +149,18 @@ class RunRegistry(CheckpointRegistry):
     def attempt(self) -> Attempt:
         return self._attempt
 
-    def start(self) -> None:
+    def start(self, recovered: Sequence[str] = ()) -> None:
+        """`recovered` are the saves that this attempt has committed for an earlier one."""
+        stored_up_to = self._attempt.entry.base
+        if recovered:
+            self.resume_points.note_recovered()
         self._roll_back()
+        if recovered:
+            newest = self._attempt.log.state.checkpoints[recovered[-1]].point
+            with contextlib.suppress(errors.RecordCorrupt):
+                self._metrics.fill_in_events(
+                    history.rows_between(self.store, self._attempt.run, stored_up_to, newest)
+                )
         self.retention.start()
 
     def new(self, kind: Kind, metadata: object) -> PendingCheckpoint:
@@ -140,8 +169,36 @@ class RunRegistry(CheckpointRegistry):
             self.resume_points.check_resumed()
         return super().new(kind, metadata)
 
+    def prepare_local(self, pending: PendingCheckpoint, waiting: Sequence[str]) -> list[str | None]:
+        self._metrics.flush_locally(pending.metadata["steps_completed"])
+        if not self.resume_points.is_settled:  # The script may have started over, and the log not say so yet.
+            return []
+        return [next(reversed(self._attempt.log.state.checkpoints.copy()), None), *waiting]
+
+    def unwanted(self, waiting: Sequence[PendingCheckpoint]) -> list[str]:
+        known, number = self.retention.scores, self._attempt.number
+        steps = [pending.metadata["steps_completed"] for pending in waiting]
+        known.waiting_steps = frozenset(steps)
+        return self.retention.would_delete(
+            [
+                Commit(
+                    it.uuid,
+                    number,
+                    it.position,
+                    step,
+                    step,
+                    it.kind,
+                    0,
+                    0.0,
+                    known.so_far(step),
+                    **it.finding.get("health", {}),
+                )
+                for it, step in zip(waiting, steps, strict=True)
+            ]
+        )
+
     def note_intent(self, pending: PendingCheckpoint) -> None:
-        if not self._has_saved and not self._is_export(pending):
+        if not (self._has_saved or pending.made_by or self._is_export(pending)):
             self.resume_points.settle()
             self._attempt.note_later_imports()
             self._has_saved = True
@@ -151,18 +208,23 @@ class RunRegistry(CheckpointRegistry):
         steps_completed = pending.metadata.get("steps_completed")
         known = (steps_completed, self._metrics.last_step, self.resume_points.start().step)
         step = next((step for step in known if step is not None), None)
-        # Metrics go first, because a resume from this checkpoint will not report them again.
-        problems = self._metrics.flush_for_commit(step)
-        self._attempt.commit(
+        commit = functools.partial(
+            self._attempt.commit,
             pending.uuid,
             pending.kind,
             position=pending.position,
             step=step,
             steps_completed=steps_completed,
             size=sum(entry.size for entry in manifest.files),
-            validation=self.retention.scores.for_commit(step),
             health=pending.finding.get("health"),
         )
+        if pending.made_by:
+            point = Point(pending.uuid, pending.made_by, pending.position, step)
+            commit(validation=scores.stored(self._attempt.log, point), made_by=pending.made_by)
+            return
+        # Metrics go first, because a resume from this checkpoint will not report them again.
+        problems = self._metrics.flush_for_commit(step)
+        commit(validation=self.retention.scores.for_commit(step))
         if problems:  # The commit succeeded, so storage may be working again.
             for problem in self._metrics.flush_for_commit(step):
                 logger.warning("%s", problem)

@@ -25,6 +25,7 @@ from determined_lite._internal.state.reader import Reader
 from determined_lite._internal.state.saved import SavedEntry
 from determined_lite._internal.state.training import fields, settings
 from determined_lite._internal.state.writer import Previous
+from determined_lite._internal.storage.transfer import Original
 from determined_lite._internal.util.collector import collector_paused
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def resume(
     """Return the step that the run continues from, or None if it starts from the beginning."""
 
     def check_arguments() -> Request:
+        saver.wait()
         saver.check_ready()
         targets = handlers.targets(state)
         capture.check(targets)
@@ -76,7 +78,8 @@ def resume(
                 own, lambda uuid: stack.enter_context(prepared(uuid, own=True)), world
             )
             apply(loading)
-            saver.previous, step = loading.as_previous(), loading.steps_completed
+            saver.previous, saver.uploads.original = loading.as_previous()
+            step = loading.steps_completed
         elif warm_start is not None:
             apply(stack.enter_context(prepared(warm_start, own=False)))
             if world.rank == 0:
@@ -165,13 +168,13 @@ class Loading:
         if self._generators is not None:
             generators.restore(self._generators)
 
-    def as_previous(self) -> Previous | None:
+    def as_previous(self) -> tuple[Previous | None, Original | None]:
         """Describe this checkpoint so that the next save can copy its unchanged files."""
         if self._generators is None:
-            return None
-        reader = self._reader
-        return Previous(
-            reader.name, reader.rank(self._rank).tensors, reader.index.files, self._files.versions
+            return None, None
+        reader, files = self._reader, self._reader.index.files
+        return Previous(reader.rank(self._rank).tensors, files), Original(
+            reader.name, files, self._files.versions
         )
 
     def close(self) -> None:

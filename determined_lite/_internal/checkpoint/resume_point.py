@@ -162,6 +162,16 @@ class RunResumePoints(ResumePoints):
     def start(self) -> Start:
         return Start(base.uuid, base.step) if (base := self._attempt.entry.base) else Start()
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the log says for certain which checkpoint this attempt continues from."""
+        return self._is_settled or not self._latest
+
+    def note_recovered(self) -> None:
+        """Start from the saves that an earlier attempt left on the local disks, now committed."""
+        self._latest = self.own()
+        self._attempt.set_base(expected_id(self._log.state))
+
     def latest_unverified(self) -> Start:
         """Return the checkpoint that `latest_checkpoint` will name unless it turns out to be damaged."""
         with self._log.lock:
@@ -244,9 +254,9 @@ class RunResumePoints(ResumePoints):
         """Raise if `save()` would follow a checkpoint of `save()` that the script has not restored."""
         if self._resume_was_called or self._read:
             return
-        with self._log.lock:
-            earlier = (self._log.state.checkpoints.get(uuid) for uuid in self._latest)
-            ignored = next((c for c in earlier if c and c.kind == "state" and c.usable), None)
+        # This takes no lock, because a thread that waits for storage may hold the log's.
+        earlier = (self._log.state.checkpoints.get(uuid) for uuid in self._latest)
+        ignored = next((c for c in earlier if c and c.kind == "state" and c.usable), None)
         if ignored:
             raise errors.Error(
                 f"Run {self._log.name!r} has a checkpoint at step {ignored.step} that this script has not "

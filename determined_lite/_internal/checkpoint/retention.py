@@ -234,6 +234,23 @@ class Retention:
             logger.warning("Retention is put off until the next checkpoint: %s", error)
         self._thread.wake()
 
+    def would_delete(self, waiting: Sequence[Commit]) -> list[str]:
+        """Return the saves that the policy would delete if they were committed now, in this order.
+
+        It takes no lock, because a thread that waits for storage may hold the log's.
+        """
+        if self._keep is None:
+            return []
+        state = self._log.state
+        commits = list({**state.checkpoints.copy(), **{commit.uuid: commit for commit in waiting}}.values())
+        unwanted = list(waiting)
+        for keep in filter(None, (self._keep, self.experiment_keep)):
+            by_rules = set(expendable(keep, commits, scores.lag(state, keep.metric)))
+            unwanted = [commit for commit in unwanted if commit.uuid in by_rules]
+            spare = self._not_awaited(keep, unwanted)
+            unwanted = [commit for commit in unwanted if commit.uuid in spare]
+        return [commit.uuid for commit in unwanted]
+
     def apply_at_end(self) -> None:
         self._is_ending = True
         self.apply()

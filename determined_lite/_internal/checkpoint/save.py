@@ -1,14 +1,19 @@
-"""`checkpoint.save()`: copy the state while the loop waits, then store and commit the copy on a thread."""
+"""`checkpoint.save()`: copy the state while the loop waits, then store the copy on a thread.
+
+With a bucket, the copy goes to the local disk, and `local/upload_queue.py` takes it from there. With a
+folder, or if the local disk has no room, the thread commits it directly.
+"""
 
 import functools
+import logging
 import operator
 import os
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint.async_save import AsyncSave, SaveHandle
+from determined_lite._internal.checkpoint.async_save import AsyncSave, Outcome, SaveHandle
+from determined_lite._internal.checkpoint.local.upload_queue import CALL, UploadQueue
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, PendingCheckpoint
 from determined_lite._internal.checkpoint.transaction import Transaction
 from determined_lite._internal.health.monitor import with_weights
@@ -22,14 +27,20 @@ from determined_lite._internal.state.staging import Staging
 from determined_lite._internal.state.writer import Previous, Writer
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from determined_lite._internal.storage.transfer import FileEntry
 from determined_lite._internal.util.collector import collector_paused
 
-_CALL = "checkpoint.save()"
+logger = logging.getLogger(__name__)
+
+# Runs work that stores files on every rank, and returns the files of all.
+Step = Callable[[Callable[[], Sequence[FileEntry]]], list[FileEntry]]
+Write = Callable[[ObjectStore, Step], tuple[list[FileEntry], list[FileEntry]]]
 
 
 class Saver:
-    """Runs one rank's saves, one at a time. Only the training thread may call its methods."""
+    """Runs one rank's saves, in order. Only the training thread may call its methods."""
 
     def __init__(
         self,
@@ -39,7 +50,7 @@ class Saver:
         on_committed: Callable[[float], None],
     ) -> None:
         """`on_committed` receives the total seconds that each save took."""
-        self.previous: Previous | None = None  # the checkpoint whose unchanged files the next save may copy
+        self.previous: Previous | None = None
         self.is_partly_loaded = False  # resume() failed while it changed the state
         self.loop = Loop()
         self.weights = WeightCheck()
@@ -47,49 +58,55 @@ class Saver:
         self._store = registry.store
         self._groups = groups
         self._interruptions = interruptions
-        self._on_committed = on_committed
         self._pid = os.getpid()
         self._staging = Staging()
         self._running: AsyncSave | None = None
+        self.uploads = UploadQueue(registry, groups, on_committed)
+        self._unreported: list[BaseException] = []
+        self._has_warned_of_disk = False
         interruptions.checks.append(self._raise_failure)
 
     def save(
         self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
     ) -> SaveHandle:
-        began = time.monotonic()
+        outcome = Outcome(self._unreported.append)
         pending, snapshot = self._snapshot(state, steps_completed, metadata)
-
-        def store() -> None:
-            self._store_snapshot(self._with_health(pending, snapshot), snapshot)
-            self._on_committed(time.monotonic() - began)
-
-        self._running = AsyncSave(store)
+        self._running = AsyncSave(
+            lambda: self._store_snapshot(self._with_health(pending, snapshot), snapshot, outcome),
+            "save",
+            outcome.end,
+        )
         self._running.start()
-        return SaveHandle(pending.uuid, functools.partial(self._wait_for, self._running))
+        return SaveHandle(pending.uuid, functools.partial(self._wait_for, self._running, outcome))
 
     def wait(self) -> None:
-        """Wait for the save in progress, and raise its error if nothing has raised it yet."""
-        if self._running is not None and os.getpid() == self._pid:
-            self._running.finish()
-            self._raise_failure()
+        """Wait until every save is committed, and raise an error that nothing has raised yet."""
+        self._finish()
+        self._raise_failure()
 
     def check_ready(self) -> None:
-        """Wait for the last save and check for `Superseded`.
+        """Wait until the last copy of the state has left the memory, and check for errors.
 
         Call this inside a collective step, so that all ranks raise when the chief does.
         """
-        self.wait()
+        if self._running is not None:
+            self._running.finish()
+        self._raise_failure()
         self._interruptions.raise_if_superseded()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        if self._running is not None:
-            self._running.finish()
+        self._finish()
         self._staging.release()
         self.loop.close()
         self.previous = None
         self._raise_failure()
+
+    def _finish(self) -> None:
+        if self._running is not None and os.getpid() == self._pid:
+            self._running.finish()
+            self.uploads.wait()
 
     def _snapshot(
         self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
@@ -112,7 +129,7 @@ class Saver:
             taken.append((pending, snapshot))
             return pending.uuid, pending.metadata["steps_completed"]
 
-        uuids, steps = zip(*run_and_allgather(self._groups.world, _CALL, take), strict=True)
+        uuids, steps = zip(*run_and_allgather(self._groups.world, CALL, take), strict=True)
         if len(set(steps)) > 1:
             raise errors.CollectiveMismatch(
                 f"The ranks called checkpoint.save() with different steps_completed: {list(steps)}. "
@@ -123,53 +140,88 @@ class Saver:
 
     def _with_health(self, pending: PendingCheckpoint, snapshot: Snapshot) -> PendingCheckpoint:
         group = self._groups.background
-        problem = run_on_all(group, _CALL, lambda: self.weights.problem(snapshot))
-        findings = group.gather(_CALL, with_weights(pending.finding, problem))
+        problem = run_on_all(group, CALL, lambda: self.weights.problem(snapshot))
+        findings = group.gather(CALL, with_weights(pending.finding, problem))
         return self._registry.with_findings(pending, findings)
 
-    def _store_snapshot(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
+    def _store_snapshot(self, pending: PendingCheckpoint, snapshot: Snapshot, outcome: Outcome) -> None:
         """Store the copy in the background. A tensor that several ranks have is stored only once."""
         group, copies = self._groups.background, self._store.server_side_copy
-        writer = Writer(self._store, snapshot, group.rank, self.previous if copies else None)
-        offer = run_on_all(group, _CALL, lambda: writer.offer(compare=copies or group.size > 1))
-        offers = group.gather(_CALL, offer) or []
-        plan = group.run_on_chief(
-            _CALL, lambda: file_plan.plan(offers, fine=copies and self.previous is None)
-        )
+        writer = Writer(snapshot, group.rank, self.previous if copies else None)
+        offer = run_on_all(group, CALL, lambda: writer.offer(compare=copies or group.size > 1))
+        offers = group.gather(CALL, offer) or []
+        plan = group.run_on_chief(CALL, lambda: file_plan.plan(offers, fine=copies and self.previous is None))
+        size = run_on_all(group, CALL, lambda: writer.accept(plan))
+        newest_format = max((offer.format for offer in offers), default=0)
 
-        with Transaction(self._registry, group, _CALL, pending) as transaction:
-            transaction.write(lambda: writer.write(pending.uuid, plan))
-            files = {entry.path: entry for entry in transaction.files}
-            transaction.write(lambda: self._write_index(pending, files, offers) if group.rank == 0 else [])
-            versions = group.allgather(_CALL, writer.versions) if copies else []
+        def write(store: ObjectStore, step: Step) -> tuple[list[FileEntry], list[FileEntry]]:
+            """Return all ranks' files, and this rank's."""
+            own: list[FileEntry] = []
+
+            def keep(entries: list[FileEntry]) -> list[FileEntry]:
+                own.extend(entries)
+                return entries
+
+            original = self.uploads.original if store is self._store else None
+            files = step(lambda: keep(writer.write(store, pending.uuid, original)))
+            by_path = {entry.path: entry for entry in files}
+            index = file_format.Index(pending.metadata["steps_completed"], group.size, by_path, newest_format)
+            files += step(lambda: keep(_write_index(store, pending.uuid, index)) if group.rank == 0 else [])
+            self.previous = Previous(writer.records, by_path) if copies else None
+            return files, own
+
+        if self._store.outages and self._queue_locally(pending, size, write, outcome):
+            self.uploads.keep_pace()
+            return
+        self.uploads.wait()  # Checkpoints are committed in the order in which they were asked for.
+        with Transaction(self._registry, group, CALL, pending) as transaction:
+            _, own = write(self._store, transaction.write)
+            original = transaction.as_original(own)
             transaction.commit()
-        merged = {key: version for of_rank in versions for key, version in of_rank.items()}
-        self.previous = Previous(pending.uuid, writer.records, files, merged) if copies else None
+        self.uploads.note_committed(original, outcome)
+        outcome.end()
 
-    def _write_index(
-        self, pending: PendingCheckpoint, files: dict[str, FileEntry], offers: list[file_plan.Offer]
-    ) -> list[FileEntry]:
-        step, newest = pending.metadata["steps_completed"], max(offer.format for offer in offers)
-        index = file_format.Index(step, self._groups.world.size, files, newest)
-        return transfer.upload(
-            self._store, pending.uuid, {file_format.INDEX_FILE: [file_format.dump_index(index)]}
-        )
+    def _queue_locally(self, pending: PendingCheckpoint, size: int, write: Write, outcome: Outcome) -> bool:
+        """Write the save to the local disks, and queue it. False on all ranks if any disk cannot take it."""
+        group, folder = self._groups.background, self._registry.backlog.folder
+
+        def step(work: Callable[[], Sequence[FileEntry]]) -> list[FileEntry]:
+            return [entry for entries in run_and_allgather(group, CALL, work) for entry in entries]
+
+        if not self.uploads.has_room(size) or folder is None:
+            return False
+        try:
+            run_on_all(group, CALL, folder.make)
+            self.uploads.add(pending, *write(FilesystemStore(folder.path), step), outcome)
+        except errors.StorageError as error:
+            folder.remove(pending.uuid)
+            if group.rank == 0 and not self._has_warned_of_disk:
+                self._has_warned_of_disk = True
+                logger.warning("%s Meanwhile saves go straight to the bucket, and the loop may wait.", error)
+            return False
+        return True
 
     def _raise_failure(self) -> None:
-        save = self._running
-        if save is not None and save.error is not None and not save.reported and os.getpid() == self._pid:
-            save.reported = True
-            raise save.error
+        if self._unreported and os.getpid() == self._pid:
+            error = self._unreported[0]
+            self._unreported.clear()
+            raise error
 
-    def _wait_for(self, save: AsyncSave) -> None:
+    def _wait_for(self, save: AsyncSave, outcome: Outcome) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "A forked process cannot wait for a save. Do that where core.init() was called."
             )
         save.finish()
-        if save.error is not None:
-            save.reported = True
-            raise save.error
+        outcome.ended.wait()
+        if outcome.error is not None:
+            while outcome.error in self._unreported:
+                self._unreported.remove(outcome.error)
+            raise outcome.error
+
+
+def _write_index(store: ObjectStore, uuid: str, index: file_format.Index) -> list[FileEntry]:
+    return transfer.upload(store, uuid, {file_format.INDEX_FILE: [file_format.dump_index(index)]})
 
 
 def _with_step(metadata: Mapping[str, Any] | None, steps_completed: Any) -> dict[str, Any]:

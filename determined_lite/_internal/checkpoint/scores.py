@@ -7,11 +7,13 @@ import collections
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from determined_lite import errors
 from determined_lite._internal.record import history
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.run_state import Commit, Point, RunState
-from determined_lite._internal.record.run_log import AttemptLog
+from determined_lite._internal.record.run_log import AttemptLog, RunLog
 from determined_lite._internal.util import values
+from determined_lite.constants import VALIDATION
 
 Numbers = dict[str, float]
 
@@ -92,11 +94,22 @@ def _numbers(row: MetricRow) -> Numbers:
     return {name: value for name, value in row.metrics.items() if values.is_number(value)}
 
 
+def stored(log: RunLog, point: Point) -> Numbers:
+    """Return a checkpoint's score, from the stored metrics."""
+    try:
+        rows = history.rows_near(log.store, log.name, point)
+    except errors.RecordCorrupt:
+        return {}
+    validations = (row for row in rows if row.group == VALIDATION and row.steps_completed == point.step)
+    return {name: value for row in validations for name, value in _numbers(row).items()}
+
+
 class Scores:
     """Pairs a live attempt's validations with checkpoints, in whichever order the two arrive."""
 
     def __init__(self, attempt: AttemptLog, trained_step: Callable[[], int | None]) -> None:
         """`trained_step` gives the step of this attempt's last training report."""
+        self.waiting_steps: frozenset[int] = frozenset()  # of the saves that are not uploaded yet
         self._attempt = attempt
         self._trained_step = trained_step
         self._validations: dict[int, Numbers] = {}
@@ -115,8 +128,9 @@ class Scores:
         """Remember a validation without waiting for storage."""
         step, numbers = row.steps_completed, _numbers(row)
         self._validations[step] = {**self._validations.get(step, {}), **numbers}
-        if len(self._validations) > _PAIRING_WINDOW:
-            del self._validations[next(iter(self._validations))]
+        waiting = self.waiting_steps
+        if len(self._validations) > _PAIRING_WINDOW + len(waiting):
+            del self._validations[next(step for step in self._validations if step not in waiting)]
         newest = self._saved[-1] if self._saved else self._base_step()
         self._unlogged.append((step, numbers, max((newest or 0) - step, 0)))
 
@@ -130,6 +144,9 @@ class Scores:
     def for_commit(self, step: int | None) -> Numbers:
         """Note that a checkpoint of this step is being committed, and return its score so far."""
         self._saved.append(step)
+        return self.so_far(step)
+
+    def so_far(self, step: int | None) -> Numbers:
         return {} if step is None else {**self._recovered.get(step, {}), **self._validations.get(step, {})}
 
     def names(self) -> list[str]:

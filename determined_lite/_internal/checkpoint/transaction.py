@@ -58,11 +58,21 @@ class Transaction:
         if error is not None:
             self._abort(error)
 
-    def write(self, store_files: Callable[[], Sequence[FileEntry]]) -> None:
-        """Run a step that stores files durably under the checkpoint's id, and lists them."""
-        self.files += [
-            entry for entries in run_and_allgather(self._group, self._call, store_files) for entry in entries
-        ]
+    def write(self, store_files: Callable[[], Sequence[FileEntry]]) -> list[FileEntry]:
+        """Run a step that stores files durably under the checkpoint's id. Return all ranks' new files."""
+        by_rank = run_and_allgather(self._group, self._call, store_files)
+        written = [entry for entries in by_rank for entry in entries]
+        self.files += written
+        return written
+
+    def as_original(self, own: Sequence[FileEntry]) -> transfer.Original | None:
+        """Describe the written files so that the next save can copy them. `own` are this rank's."""
+        if not self._store.server_side_copy:
+            return None
+        uuid = self.pending.uuid
+        by_rank = self._group.allgather(self._call, transfer.versions_of(self._store, uuid, own))
+        versions = {key: version for of_rank in by_rank for key, version in of_rank.items()}
+        return transfer.Original(uuid, {entry.path: entry for entry in self.files}, versions)
 
     def commit(self) -> None:
         self._group.run_on_chief(self._call, self._commit)

@@ -17,7 +17,7 @@ from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.ranks.handshake import Settings
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.ranks.rendezvous import Rendezvous, choose_rendezvous, machine_rendezvous
-from determined_lite._internal.ranks.waits import BACKGROUND, LOCAL, WORLD, Wait, name_ranks
+from determined_lite._internal.ranks.waits import BACKGROUND, LOCAL, UPLOADS, WORLD, Wait, name_ranks
 from determined_lite._internal.schedulers.rank_layout import Layout
 from determined_lite.errors import RankFailed
 
@@ -52,8 +52,10 @@ class ConnectedGroups(ProcessGroups):
         _open_groups.add(self)
         try:
             if layout.rank == 0:
-                _allow_descriptors(3 * layout.size + 2 * layout.local_size)
-            self.world, self.background = self._join(rendezvous, range(layout.size), [WORLD, BACKGROUND])
+                _allow_descriptors(4 * layout.size + 2 * layout.local_size)
+            self.world, self.background, self.uploads = self._join(
+                rendezvous, range(layout.size), [WORLD, BACKGROUND, UPLOADS]
+            )
             layouts = self.world.gather(_CALL, layout) or []
             members = self.world.run_on_chief(_CALL, lambda: _ranks_by_machine(layouts))[self.machine]
             if members == list(range(layout.size)):

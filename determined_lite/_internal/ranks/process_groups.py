@@ -15,6 +15,7 @@ class ProcessGroups:
     world: Group = Solo()  # all ranks, from the training thread
     local: Group = Solo()  # the ranks of this machine, from the training thread
     background: Group = Solo()  # all ranks, from the thread that writes checkpoints
+    uploads: Group = Solo()  # all ranks, from the thread that uploads saves from the local disks
     machine: int = 0  # the cross rank
     failure: Exception | None = None  # the first error or death on any rank, once it is known here
 

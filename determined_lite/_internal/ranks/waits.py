@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 
-WORLD, LOCAL, BACKGROUND = "world", "local", "background"
+WORLD, LOCAL, BACKGROUND, UPLOADS = "world", "local", "background", "uploads"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class WaitBoard:
     def __init__(self, members: Sequence[int], warning_interval: float) -> None:
         self._members = members
         self._interval = warning_interval
-        self._waits: dict[str, dict[int, Wait]] = {WORLD: {}, LOCAL: {}, BACKGROUND: {}}
+        self._waits: dict[str, dict[int, Wait]] = {WORLD: {}, LOCAL: {}, BACKGROUND: {}, UPLOADS: {}}
         self._quiet_until = 0.0
 
     def add(self, wait: Wait) -> None:
@@ -62,7 +62,8 @@ class WaitBoard:
 
     def warning(self, wait: Wait, now: float) -> str | None:
         """Name the ranks that `wait` waits for, at most once an interval however many ranks report it."""
-        if wait.seconds < self._interval or now < self._quiet_until:
+        # An upload waits through an outage, which has its own warnings.
+        if wait.group == UPLOADS or wait.seconds < self._interval or now < self._quiet_until:
             return None
         present = {rank for rank, other in self._waits[wait.group].items() if other.number == wait.number}
         missing = set(self._members) - present

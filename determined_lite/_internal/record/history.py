@@ -12,6 +12,7 @@ from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import AttemptEntry, Commit, Point, ancestry
+from determined_lite._internal.storage.spool import Spool
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.values import flattened, is_number
 from determined_lite.constants import VALIDATION
@@ -65,11 +66,19 @@ def _folder(run: str, attempt: int) -> str:
     return f"{layout.attempt(run, attempt)}/metrics"
 
 
+def chunk_key(run: str, attempt: int, start: int) -> str:
+    return f"{_folder(run, attempt)}/{start:012d}.json"
+
+
+def start_of(key: str) -> int:
+    return int(key.rpartition("/")[2].removesuffix(".json"))
+
+
 class HistoryWriter:
-    def __init__(self, store: ObjectStore, run: str, attempt: int) -> None:
+    def __init__(self, store: ObjectStore | Spool, run: str, attempt: int) -> None:
         self.position = 0
         self._store = store
-        self._folder = _folder(run, attempt)
+        self._run, self._attempt = run, attempt
         self._queue: collections.deque[MetricRow] = collections.deque()
         self._adding = threading.Lock()
         self._flushing = threading.Lock()
@@ -97,9 +106,8 @@ class HistoryWriter:
                 size = sum(map(len, self._chunk))
                 while self._encoded < target and size < _CHUNK_BYTES:
                     size += self._encode(min(target - self._encoded, _ROWS_AT_ONCE))
-                body = b'{"before":%s,"rows":[%s]}' % (self._before, b",".join(self._chunk))
                 try:
-                    self._store.put(f"{self._folder}/{self._chunk_start:012d}.json", codec.wrap(body))
+                    self._store.put(*self._open_chunk())
                 except errors.StorageError:
                     # Start a new chunk, since a nearly full disk may have room for the new rows but not a
                     # rewrite.
@@ -109,6 +117,18 @@ class HistoryWriter:
                 self._stored_ranges = dict(self._encoded_ranges)
                 if size >= _CHUNK_BYTES:
                     self._close_chunk()
+
+    def unstored(self) -> dict[str, bytes]:
+        """The chunk that would store the rows which `flush` could not, by its key."""
+        with self._flushing:
+            target = self.position
+            while self._encoded < target:
+                self._encode(min(target - self._encoded, _ROWS_AT_ONCE))
+            return dict([self._open_chunk()]) if self._stored < target else {}
+
+    def _open_chunk(self) -> tuple[str, bytes]:
+        body = b'{"before":%s,"rows":[%s]}' % (self._before, b",".join(self._chunk))
+        return chunk_key(self._run, self._attempt, self._chunk_start), codec.wrap(body)
 
     def _close_chunk(self) -> None:
         del self._chunk[: self._stored_pieces]
@@ -240,6 +260,21 @@ def rows_from(store: ObjectStore, run: str, attempt: int, position: int) -> Iter
     for chunk in _chunks(store, run, attempt):
         if chunk.length is None or chunk.start + chunk.length > position:
             yield from _read_chunk(store, chunk)[max(position - chunk.start, 0) :]
+
+
+def rows_between(store: ObjectStore, run: str, start: Point | None, end: Point) -> Iterator[MetricRow]:
+    """Yield the rows of `end`'s attempt that lie after one checkpoint and up to the other."""
+    first = start.position if start and start.attempt == end.attempt else 0
+    for position, row in enumerate(rows_from(store, run, end.attempt, first), first):
+        if survives(position, row, end) and not is_profiler_row(row):
+            yield row
+
+
+def has_row(store: ObjectStore, run: str, attempt: int, position: int) -> bool:
+    try:
+        return next(rows_from(store, run, attempt, position), None) is not None
+    except errors.RecordCorrupt:
+        return False
 
 
 def is_profiler_row(row: MetricRow) -> bool:

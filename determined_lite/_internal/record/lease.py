@@ -9,6 +9,7 @@ from determined_lite._internal.util.variables import read_seconds
 
 RENEWALS_PER_LEASE = 6
 _LONGEST_POLL = 0.5
+_SLOW_READ = 5.0
 
 
 def configured_lease() -> float:
@@ -38,8 +39,16 @@ class LeaseWatcher:
         if self._holder.is_running_here() is False:
             return False
         now = time.monotonic()
-        if now - self._checked >= (self._seconds / RENEWALS_PER_LEASE if interval is None else interval):
+        pause = self._seconds / RENEWALS_PER_LEASE if interval is None else interval
+        if self._seen is None or now - self._checked >= pause:
+            last, self._seen = self._seen, None
             value, self._checked = self._read(), now
+            # After a read that failed or took long, the watch starts anew. The holder was cut off too.
+            is_slow = time.monotonic() - now > max(self._seconds / 2, _SLOW_READ)
+            if is_slow:
+                now = self._checked = time.monotonic()
+            if last and (value != last[0] or not is_slow):
+                self._seen = last
             if self._seen is None or value != self._seen[0]:
                 self._is_renewed, self._seen = self._seen is not None, (value, now)
         assert self._seen is not None

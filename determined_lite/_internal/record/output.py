@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
+from determined_lite._internal.storage.spool import Spool
 from determined_lite._internal.storage.store import ObjectStore
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class OutputBuffer:
 class OutputWriter:
     """Stores one machine's output of one attempt. After a failure, the next call retries the same bytes."""
 
-    def __init__(self, store: ObjectStore, run: str, attempt: int, node: int) -> None:
+    def __init__(self, store: ObjectStore | Spool, run: str, attempt: int, node: int) -> None:
         self._store = store
         self._prefix = f"{_folder(run, attempt)}/{node}"
         self._began = time.monotonic()

@@ -5,7 +5,7 @@ decides again, so an entry always follows the state that it was decided on.
 """
 
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, cast
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
@@ -231,8 +231,12 @@ class AttemptLog:
         size: int,
         validation: dict[str, float],
         health: entries.Health | None = None,
+        made_by: int | None = None,
     ) -> None:
-        """The checkpoint exists from the moment that this entry is stored."""
+        """The checkpoint exists from the moment that this entry is stored.
+
+        `made_by` is an earlier attempt that left the save on the local disks.
+        """
 
         def propose(state: RunState) -> entries.Commit:
             if uuid not in state.intents:
@@ -240,7 +244,7 @@ class AttemptLog:
                     f"Checkpoint {uuid} is not committed: this process gave no sign of life, so "
                     "`det-lite gc` removed its files. Earlier checkpoints are kept."
                 )
-            return {
+            entry: entries.Commit = {
                 "type": "commit",
                 "uuid": uuid,
                 "kind": kind,
@@ -249,9 +253,12 @@ class AttemptLog:
                 "steps_completed": steps_completed,
                 "size": size,
                 "validation": validation,
-                "attempt": self.number,
-                **(health or entries.Health()),
+                "attempt": made_by or self.number,
             }
+            entry.update(cast(entries.Commit, health or {}))
+            if made_by:
+                entry["by"] = self.number
+            return entry
 
         self._append(propose)
 
@@ -297,7 +304,7 @@ class AttemptLog:
         def propose_if_live(state: RunState) -> dict[str, Any] | None:
             self._check_fence(state)
             entry = propose(state)
-            return None if entry is None else {**entry, "attempt": self.number}
+            return None if entry is None else {"attempt": self.number, **entry}
 
         return propose_if_live
 

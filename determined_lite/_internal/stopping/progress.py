@@ -26,7 +26,7 @@ STACKS_SIGNAL = signal.SIGWINCH
 # The supervisor's files. Each rank's own begin with its process id.
 STACKS_REQUEST, ALERT, ALERT_DELIVERED = "stacks-request", "alert", "alert-delivered"
 
-_SAVE_THREAD = "det-lite: save"
+_SAVE_THREADS = ("det-lite: save", "det-lite: upload")
 _COLLECTIVES = ("determined_lite._internal.ranks", "torch.distributed.distributed_c10d")
 
 
@@ -177,7 +177,7 @@ class Publisher:
     def _look_at_stacks(self) -> None:
         stacks = {ident: activity.stack_of(frame) for ident, frame in _frames_of_other_threads().items()}
         own = stacks.get(self._thread, [])
-        saves = [stacks.get(t.ident or 0, []) for t in threading.enumerate() if t.name == _SAVE_THREAD]
+        saves = [stacks.get(t.ident or 0, []) for t in threading.enumerate() if t.name in _SAVE_THREADS]
         if time.monotonic() < _Process.silent_until or any(map(activity.waits_for_storage, [own, *saves])):
             self._counts = self._counts._replace(waits=self._counts.waits + 1)
         elif self._loops.shows_work(own, self._probe.has_run()):

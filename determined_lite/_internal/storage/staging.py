@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.storage.stores.filesystem import remove_tree
+from determined_lite._internal.storage.stores.filesystem import remove_tree, sync_folder
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +55,19 @@ class Machine(NamedTuple):
         return {os.fsencode(f"{scope}\n") for scope in scopes}
 
 
+def parent_folder(temp_dir: str | None) -> pathlib.Path:
+    parent = temp_dir or os.environ.get("DET_LITE_STAGING") or tempfile.gettempdir()
+    return pathlib.Path(os.path.abspath(os.path.expanduser(parent)))
+
+
 def make_folder(temp_dir: str | None, machine: Machine | None = None) -> pathlib.Path:
     """A fresh folder under `temp_dir`, or the default place. The caller ends with `discard` or `keep`."""
     machine = machine or Machine.current()
-    parent = temp_dir or os.environ.get("DET_LITE_STAGING")
+    parent = None
     try:
-        parent = os.path.abspath(os.path.expanduser(parent or tempfile.gettempdir()))
+        parent = parent_folder(temp_dir)
         os.makedirs(parent, exist_ok=True)
-        _sweep(pathlib.Path(parent), machine)
+        _sweep(parent, machine)
         folder = pathlib.Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     except OSError as error:
         setting = "the storage's temp_dir" if temp_dir else "DET_LITE_STAGING"
@@ -93,7 +98,9 @@ def keep(folder: pathlib.Path) -> bool:
             descriptor = stack.enter_context(_opened(_lease(folder)))
             fcntl.flock(descriptor, fcntl.LOCK_SH)  # Wait for any sweep that is under way.
             os.ftruncate(descriptor, 0)  # In case the lease cannot be deleted.
+            os.fsync(descriptor)
         _lease(folder).unlink()
+        sync_folder(folder.parent)  # A power cut must not bring the lease back.
     _unlock(folder)
     return folder.is_dir()
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple
 
+from determined_lite._internal.storage.outages import Outages
+
 # Unfinished writes carry this name, and listings leave them out.
 TEMPORARY_PREFIX = ".det-lite-tmp-"
 
@@ -87,6 +89,8 @@ class ObjectStore(abc.ABC):
     visibility_lag = 0.0
     # How many small requests are worth making at once.
     parallel_requests = 16
+    # Only a bucket has outages that are waited out.
+    outages: Outages | None = None
 
     @property
     @abc.abstractmethod

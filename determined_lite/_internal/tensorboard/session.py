@@ -8,11 +8,12 @@ import os
 import pathlib
 import threading
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from determined_lite import constants, errors
 from determined_lite._internal.record.history import MetricRow
-from determined_lite._internal.storage import staging
+from determined_lite._internal.storage import outages, staging
 from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.tensorboard import events, files, summary_writers
 from determined_lite._internal.tensorboard.files import LocalFile, Mangler, Selector
@@ -109,6 +110,14 @@ class EventSession:
             self._inbox.append(row)
             self._backlog.pace(len(self._inbox))
 
+    def fill_in(self, rows: Iterable[MetricRow]) -> None:
+        """Add rows up to the resume point, whose points the attempt that reported them never stored."""
+        if self._automatic:
+            with self._lock:
+                self._take_inbox()
+                for row in rows:
+                    self._write_row(row, skip_shown=False)
+
     def sync(self) -> None:
         """Store everything that was reported or written so far."""
         if os.getpid() == self._pid:
@@ -168,7 +177,8 @@ class EventSession:
             if self._is_due():
                 self._sync_requested = False
                 try:
-                    self._store_all(self._plan(), skip_growing=True)
+                    with outages.not_waiting():  # The backlog moves to the disk between tries.
+                        self._store_all(self._plan(), skip_growing=True)
                 except Exception:
                     with contextlib.suppress(OSError):
                         self._spill(everything=False)
@@ -227,9 +237,9 @@ class EventSession:
         else:
             self._write_row(row)
 
-    def _write_row(self, row: MetricRow) -> None:
+    def _write_row(self, row: MetricRow, *, skip_shown: bool = True) -> None:
         group = row.group
-        shown = self._resume.reported if row.steps_completed == self._resume.step else None
+        shown = self._resume.reported if skip_shown and row.steps_completed == self._resume.step else None
         for step, metrics in by_step(row.steps_completed, row.metrics, row.batch_metrics):
             values = {
                 tag_for(group, name): value

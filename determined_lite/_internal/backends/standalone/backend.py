@@ -26,6 +26,7 @@ from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.checkpoint import fork, resume_point, retention
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.holds import Holds
+from determined_lite._internal.checkpoint.local.backlog import LocalBacklog, attempt_id
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, RunRegistry
 from determined_lite._internal.checkpoint.resume_point import ResumePoints
@@ -91,6 +92,20 @@ class _StandaloneBackend(Backend):
         self._groups = groups
         self._trial = trial
         self._continuation = Continuation.received(LaunchConfig.received())
+        self._backlog = LocalBacklog(self.store)
+
+    def _use_backlog(self, id: str) -> None:
+        self._backlog.use_folder(id, self._groups.world.rank)
+        self._backlog.outlast_outages(shows_them=self._groups.local.rank == 0)
+
+    def _recover(self, registry: CheckpointRegistry, log: RunLog | None) -> list[str]:
+        """Commit the saves that an earlier attempt left on these machines. All ranks call this."""
+        registry.backlog = self._backlog
+        if not self.store.outages:
+            return []
+        from determined_lite._internal.checkpoint.local.recovery import recover
+
+        return recover(registry, log, self._groups.world)
 
     def note_hparams_read(self) -> None:
         reads.note(reads.HPARAMS)
@@ -111,10 +126,22 @@ class _FollowerBackend(_StandaloneBackend):
 
     def __init__(self, options: Options, groups: ProcessGroups, trial: SearchTrial | None) -> None:
         super().__init__(options, groups, trial)
-        decision = groups.world.run_on_chief(_CALL, _chief_only)
+        try:
+            self._join()
+        except BaseException:
+            self._backlog.close()
+            raise
+
+    def _join(self) -> None:
+        options, groups, trial = self._options, self._groups, self._trial
+        run, backlog_id = groups.world.run_on_chief(_CALL, _chief_only)
+        self._use_backlog(backlog_id)
         reader = CheckpointReader(Catalog(self.store), Holds(groups), machine=groups.machine)
+        self._recover(CheckpointRegistry(ResumePoints(reader), run), None)
+        decision: _Decision = groups.world.run_on_chief(_CALL, _chief_only)
         reader.warm_start = decision.warm_start
         self.registry = CheckpointRegistry(ResumePoints(reader, decision.candidates), decision.run)
+        self.registry.backlog = self._backlog
         self.reports = (
             TrialFollowerReports(self.store, decision.run, trial)
             if trial
@@ -130,9 +157,10 @@ class _FollowerBackend(_StandaloneBackend):
 
     def _close(self, ending: Ending) -> None:
         """The chief records the outcome."""
+        self._backlog.close()
 
 
-def _chief_only() -> _Decision:
+def _chief_only() -> Any:
     raise AssertionError("run_on_chief() runs its work on the chief alone")
 
 
@@ -151,16 +179,19 @@ class _ChiefBackend(_StandaloneBackend):
         super().__init__(options, groups, trial)
         self._has_begun = False
         try:
-            self._adopt(groups.world.run_on_chief(_CALL, lambda: self._begin(interruptions, config)))
+            groups.world.run_on_chief(_CALL, lambda: self._begin(interruptions, config))
+            recovered = self._recover(self.registry, self._attempt.log)
+            self._adopt(groups.world.run_on_chief(_CALL, lambda: self._choose_start(recovered)))
         except BaseException as error:
             if self._has_begun:
                 self.registry.reader.forget()
                 with contextlib.suppress(errors.Error):
                     self._close(Ending.failed(error))
+            self._backlog.close()
             raise
 
     def flush(self) -> None:
-        self.reports.history.flush()
+        self.reports.flush()
 
     def open_log(self) -> RunLog:
         return self._attempt.log
@@ -169,26 +200,31 @@ class _ChiefBackend(_StandaloneBackend):
         self._attempt.summary["save_seconds"] = self._attempt.summary.get("save_seconds", 0.0) + seconds
         self._attempt.summary["reads"] = reads.so_far()
 
-    def _begin(self, interruptions: Interruptions, config: LaunchConfig | None) -> _Decision:
+    def _begin(self, interruptions: Interruptions, config: LaunchConfig | None) -> tuple[str, str]:
+        """Claim the run. Return its name, and the id of this attempt's local folders."""
         options, trial = self._options, self._trial
+        if config and config.restarted:  # The storage is known to be right, so a failure is an outage.
+            self._backlog.outlast_outages(shows_them=True)
         with supervised.reporting_refusals(config):
             check_storage_lasts(options, self.store)
         # Open the search's log first. If another worker now owns the trial, this raises before the claim can
         # evict that worker.
         search = TrialLog(self.store, trial.spec) if trial else None
         self._fork = forking.Request(self.store, options, config)
-        claim = self._claim(config)
+        self._claimed = claim = self._claim(config)
         self._attempt = attempt = Attempt(claim, interruptions)
+        self._use_backlog(backlog_id := attempt_id(self.store, attempt.run, attempt.entry))
+        spool = self._backlog.spool
         # Trials count from 1, so a run and an experiment of one name get different folders.
-        tensorboard = trial.tensorboard if trial else layout.tensorboard(claim.name, "0")
-        self.events = _events(self.store, options, tensorboard, attempt.number, rank=0)
+        self._tensorboard = trial.tensorboard if trial else layout.tensorboard(claim.name, "0")
+        self.events = _events(self.store, options, self._tensorboard, attempt.number, rank=0)
         if trial and search:
             self.reports = TrialReports(
-                attempt, self.events, trial, search, interruptions, options.max_length
+                attempt, self.events, spool, trial, search, interruptions, options.max_length
             )
             self.searcher = self.reports.search_client
         else:
-            self.reports = RunReports(attempt, self.events, retention.objective(options.keep))
+            self.reports = RunReports(attempt, self.events, retention.objective(options.keep), spool)
             self.searcher = SingleTrial(options.max_length, self.reports, self.reports.note_searcher_metric)
         self.registry = RunRegistry(
             attempt, self.reports, Holds(self._groups), options.keep, must_resume=options.resume == "must"
@@ -203,8 +239,7 @@ class _ChiefBackend(_StandaloneBackend):
             if config:
                 supervised.restart_if_misinformed(config, attempt.log)
         self.reports.start()
-        self.registry.start()
-        return self._choose_start(claim, tensorboard)
+        return claim.name, backlog_id
 
     def _note_validation(self, interruptions: Interruptions, row: MetricRow) -> None:
         self.registry.retention.note_validation(row)
@@ -245,11 +280,13 @@ class _ChiefBackend(_StandaloneBackend):
         if config is None:
             return claim_run(self.store, request)
         claim = supervised.claim(self.store, request, config.forked(self._fork.name))
-        supervised.report_held(config, self.store, claim.name, claim.attempt)
+        backlog_id = attempt_id(self.store, claim.name, claim.log.state.attempts[claim.attempt - 1])
+        supervised.report_held(config, self.store, claim.name, claim.attempt, backlog_id)
         return claim
 
-    def _choose_start(self, claim: Claim, tensorboard: str) -> _Decision:
-        points, trial = self.registry.resume_points, self._trial
+    def _choose_start(self, recovered: list[str]) -> _Decision:
+        points, trial, claim = self.registry.resume_points, self._trial, self._claimed
+        self.registry.start(recovered)
         warm_start = None if self._fork.name else self._options.warm_start
         points.use_warm_start(warm_start, is_pinned=bool(trial and trial.spec.warm_start))
         candidates = points.own()
@@ -269,7 +306,7 @@ class _ChiefBackend(_StandaloneBackend):
             attempt=claim.attempt,
             seed=claim.log.state.about["seed"],
             changed_hparams=changes,
-            tensorboard=tensorboard,
+            tensorboard=self._tensorboard,
             step=step,
             latest_step=latest.step,
             candidates=candidates,
@@ -282,6 +319,7 @@ class _ChiefBackend(_StandaloneBackend):
         if ending == Ending("completed") and not self._trial and self.registry.leaves_training_unfinished():
             ending = Ending("preempted", "this attempt did not continue the unfinished training")
         with contextlib.ExitStack() as steps:  # The steps run in reverse order, even if some fail.
+            steps.callback(self._backlog.close)
             steps.callback(self.registry.retention.stop)
             steps.callback(self._attempt.end, ending)
             steps.callback(self.reports.stop)

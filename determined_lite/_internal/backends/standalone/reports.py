@@ -8,12 +8,13 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint.registry import RunMetrics
-from determined_lite._internal.record import history
+from determined_lite._internal.record import history, unstored
 from determined_lite._internal.record.history import MetricRow, rows_near
 from determined_lite._internal.record.log.run_state import Point
 from determined_lite._internal.record.redone import ResumeWatch
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.attempt import Attempt
+from determined_lite._internal.storage.spool import Spool
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import UNKNOWN_STEP, EventSession
 from determined_lite._internal.util.background import Periodic
@@ -44,6 +45,10 @@ def _best_of(ranges: history.Ranges, objective: Objective) -> float | None:
         losses = [name for name in ranges if "loss" in name.lower()]
         metric = losses[0] if len(losses) == 1 else None
     return float(ranges[metric][not smaller_is_better]) if metric in ranges else None
+
+
+def _retry(store: Callable[[], None]) -> None:
+    retry(store, NO_DELAY, should_retry=lambda error, failures: failures < _FLUSH_TRIES)
 
 
 class FollowerReports:
@@ -91,11 +96,13 @@ class FollowerReports:
 class RunReports(FollowerReports, RunMetrics):
     """Stores the chief's reports."""
 
-    def __init__(self, attempt: Attempt, events: EventSession, objective: Objective) -> None:
+    def __init__(self, attempt: Attempt, events: EventSession, objective: Objective, spool: Spool) -> None:
         super().__init__(attempt.store, attempt.run, objective)
-        self.history = history.HistoryWriter(attempt.store, attempt.run, attempt.number)
+        self.history = history.HistoryWriter(spool, attempt.run, attempt.number)
+        self._spool = spool
+        self._flushed: tuple[int, int | None] = (0, None)  # the position and the step of the last flush
         # Rows up to this step are stored at once, because a resume will not report them again.
-        self._saved_step = -1
+        self._saved_step = self._saved_locally = -1
         self.on_validation: Callable[[MetricRow], None] = lambda row: None
         self._attempt = attempt
         self._events = events
@@ -104,6 +111,7 @@ class RunReports(FollowerReports, RunMetrics):
         self._searcher_metric: float | None = None
         self._resume_watch = ResumeWatch(attempt.store, attempt.run)
         self._flushing = Periodic("Storing metrics", self._flush, _FLUSH_SECONDS, rest=0.2)
+        self._sending = Periodic("Uploading metrics", self._send, _FLUSH_SECONDS)
         self._backlog = Backlog(self._flushing.wake)
 
     @property
@@ -112,14 +120,30 @@ class RunReports(FollowerReports, RunMetrics):
 
     def start(self) -> None:
         self._flushing.start()
+        self._sending.start()
 
     def stop(self) -> None:
         self._flushing.stop()
+        self._sending.stop()
         self._check_resume(self.position, self.last_step, ended=True)
 
-    def _flush(self) -> None:
-        position, step = self.position, self.last_step
+    def flush(self) -> None:
         self.history.flush()
+        self._spool.send()
+
+    def flush_locally(self, step: int) -> None:
+        self._saved_step = self._saved_locally = step
+        self.history.flush()
+
+    def _flush(self) -> None:
+        reported = self.position, self.last_step
+        self.history.flush()
+        self._flushed = reported
+        self._sending.wake()
+
+    def _send(self) -> None:
+        position, step = self._flushed
+        self._spool.send()
         self._check_resume(position, step, ended=False)
 
     def _check_resume(self, position: int, step: int | None, *, ended: bool) -> None:
@@ -149,9 +173,9 @@ class RunReports(FollowerReports, RunMetrics):
             if not history.is_profiler_row(row):
                 self._events.report(row)
             if self.history.add(row) >= _FLUSH_ROWS:
-                self.history.flush()
+                self.flush()
                 self._events.sync()
-        self.history.flush()
+        self.flush()
         self._events.sync()
         return self.position
 
@@ -162,14 +186,27 @@ class RunReports(FollowerReports, RunMetrics):
 
     def flush_for_commit(self, step: int | None) -> list[str]:
         """Return failures instead of raising them, so that the checkpoint is committed anyway."""
-        self._saved_step = -1 if step is None else step
+        self._saved_step = max(self._saved_locally, -1 if step is None else step)
         problems = []
-        for what, flush in (("Metrics", self.history.flush), ("TensorBoard files", self._events.sync)):
+        for what, flush in (
+            ("Metrics", self.flush),
+            ("TensorBoard files", self._events.sync),
+        ):
             try:
-                retry(flush, NO_DELAY, should_retry=lambda error, failures: failures < _FLUSH_TRIES)
+                _retry(flush)
             except Exception as error:
                 problems.append(f"{what} could not be stored ahead of a checkpoint: {error}")
+        try:
+            _retry(lambda: unstored.carry(self._attempt, self._unstored() if problems else {}))
+        except errors.StorageError as error:
+            problems.append(f"The metrics are lost if this process dies before it stores them: {error}")
         return problems
+
+    def _unstored(self) -> dict[str, bytes]:
+        return {**self._spool.waiting(), **self.history.unstored()}
+
+    def fill_in_events(self, rows: Iterable[MetricRow]) -> None:
+        self._events.fill_in(rows)
 
     def set_progress(self, progress: float) -> None:
         self._attempt.summary["progress"] = progress
@@ -206,6 +243,7 @@ class RunReports(FollowerReports, RunMetrics):
         if self.last_step is not None:
             # Training has already reported a step, and a TensorBoard restart marker now would hide it.
             return []
+        unstored.store_carried(self._attempt)
         rows = self._rows_near(base) if base else []
         # Consider the last training step too, because the checkpoint's step may be missing or count epochs.
         steps = [row.steps_completed for row in rows if row.group == TRAINING][-1:]

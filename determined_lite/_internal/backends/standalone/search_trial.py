@@ -17,6 +17,7 @@ from determined_lite._internal.record.runs.hparams import ABSENT, describe, diff
 from determined_lite._internal.search import names
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from determined_lite._internal.stopping.interruptions import Interruptions
+from determined_lite._internal.storage.spool import Spool
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
@@ -104,12 +105,13 @@ class TrialReports(RunReports):
         self,
         attempt: Attempt,
         events: EventSession,
+        spool: Spool,
         trial: SearchTrial,
         log: TrialLog,
         interruptions: Interruptions,
         max_length: tuple[str | None, int] | None,
     ) -> None:
-        super().__init__(attempt, events, trial.objective)
+        super().__init__(attempt, events, trial.objective, spool)
         checks = TrialChecks(trial.spec, log.plan, attempt.summary)
         self.search_client = TrialSearchClient(log, self, interruptions, max_length, checks)
 

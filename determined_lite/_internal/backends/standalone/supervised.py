@@ -172,8 +172,10 @@ def restart_if_misinformed(launch_config: LaunchConfig, log: RunLog) -> None:
         )
 
 
-def report_held(launch_config: LaunchConfig, store: ObjectStore, run: str, attempt: int) -> None:
-    launch_config.report("held", held=AttemptRef(run, location_text(store), attempt))
+def report_held(
+    launch_config: LaunchConfig, store: ObjectStore, run: str, attempt: int, backlog_id: str | None
+) -> None:
+    launch_config.report("held", held=AttemptRef(run, location_text(store), attempt), backlog_id=backlog_id)
 
 
 def attach(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> None:
@@ -193,7 +195,10 @@ def attach(backend: Backend, launch_config: LaunchConfig, *, is_chief: bool) -> 
     if is_chief:
         backend.on_end(report_end)
     else:
-        report_held(launch_config, backend.store, backend.info.run_name, backend.info.attempt)
+        info, folder = backend.info, backend.registry.backlog.folder
+        report_held(
+            launch_config, backend.store, info.run_name, info.attempt, folder.attempt_id if folder else None
+        )
 
 
 def cluster_info() -> ClusterInfo | None:

@@ -11,7 +11,9 @@ from typing import IO
 from determined_lite import errors
 from determined_lite._internal.backends.supervision import AttemptRef, LaunchConfig
 from determined_lite._internal.record.output import OutputBuffer, OutputWriter
+from determined_lite._internal.storage.backlog_folder import BacklogFolder
 from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.spool import Spool
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
 from determined_lite._internal.util.redaction import StreamMasker
@@ -52,7 +54,10 @@ class Capture:
         self._writer: OutputWriter | None = None
         self._pumps: list[threading.Thread] = []
         self._storing = Periodic("Storing the output", self._flush, _STORE_INTERVAL)
+        self._spools: list[Spool] = []  # one for each attempt
+        self._sending = Periodic("Uploading the output", self._send, _STORE_INTERVAL)
         self._storing.start()
+        self._sending.start()
 
     @property
     def tail(self) -> bytes:
@@ -80,8 +85,12 @@ class Capture:
             self._switch_to_current_attempt()
             if self._writer:
                 self._writer.close(self._buffer)
+            self._send()
         except errors.StorageError as error:
             logger.warning("The end of the output could not be stored: %s", error)
+        self._sending.stop()
+        for spool in self._spools:
+            spool.close()
 
     def _pump(self, pipe: IO[bytes], echo_to: int | None) -> None:
         masker = StreamMasker(self._secrets)
@@ -102,14 +111,24 @@ class Capture:
         self._switch_to_current_attempt()
         if self._writer:
             self._writer.flush(self._buffer)
+            self._sending.wake()
+
+    def _send(self) -> None:
+        for spool in list(self._spools):
+            spool.send()
 
     def _switch_to_current_attempt(self) -> None:
-        attempts = self._launch_config.read_reports().attempts
+        reports = self._launch_config.read_reports()
+        attempts = reports.attempts
         if attempts and attempts[-1] != self._attempt:
             if self._writer:
                 self._writer.close(OutputBuffer())
             last = attempts[-1]
-            self._writer = OutputWriter(open_store(last.storage), last.run, last.attempt, self._node)
+            store, folder = open_store(last.storage), None
+            if store.outages and (backlog_id := reports.backlog_ids[last]):
+                folder = BacklogFolder.of(store.temp_dir, backlog_id, f"output-{self._node}")
+            self._spools.append(Spool(store, folder))
+            self._writer = OutputWriter(self._spools[-1], last.run, last.attempt, self._node)
             self._attempt = last
 
 

@@ -64,7 +64,11 @@ class Health(TypedDict, total=False):
     good_step: int | None
 
 
-class Commit(Health):
+class _Recovered(TypedDict, total=False):
+    by: int  # the later attempt that uploaded the save from the local disks
+
+
+class Commit(Health, _Recovered):
     type: Literal["commit"]
     attempt: int
     uuid: str

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from determined_lite import errors
 from determined_lite._internal.storage import parallel
+from determined_lite._internal.storage.outages import Outages
 from determined_lite._internal.storage.paths import normalize_prefix
 from determined_lite._internal.storage.store import (
     TEMPORARY_PREFIX,
@@ -34,7 +35,7 @@ CONNECT_TIMEOUT = 10
 READ_TIMEOUT = 60
 
 _MIN_TRIES = 3
-_BACKOFF = Backoff(first=0.2, longest=10.0, jitter=0.75)
+_BACKOFF = Backoff(first=0.2, longest=5.0, jitter=0.75)
 _MAX_PARTS = 10_000
 _connecting = threading.RLock()
 
@@ -74,6 +75,7 @@ class BucketStore(ObjectStore, Generic[Connection]):
     """A store under a prefix of a bucket. A key is relative to the prefix; a name is not."""
 
     scheme: str
+    outages: Outages
     smallest_part = 8 << 20
 
     def __init__(self, bucket: str, prefix: str | None, temp_dir: str | None) -> None:
@@ -87,9 +89,10 @@ class BucketStore(ObjectStore, Generic[Connection]):
         self._retry_seconds = read_seconds(os.environ, "DET_LITE_STORAGE_RETRY_SECONDS", 60)
         self._connected: tuple[int, Connection] | None = None
         self._has_answered = False
+        self.outages = Outages()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_connected": None}
+        return {**vars(self), "_connected": None, "outages": Outages()}
 
     @property
     def url(self) -> str:
@@ -170,18 +173,23 @@ class BucketStore(ObjectStore, Generic[Connection]):
 
         def should_retry(error: Exception, failures: int) -> bool:
             self._has_answered |= self._is_answer(error)
+            if self._failure_of(error) is not Failure.TRANSIENT:
+                return False
+            watched.failure = type(error).__name__
             # An address that has never answered is more likely wrong than busy.
-            in_time = failures < _MIN_TRIES or (self._has_answered and time.monotonic() < deadline)
-            return in_time and self._failure_of(error) is Failure.TRANSIENT
+            in_time = self._has_answered and time.monotonic() < deadline
+            return failures < _MIN_TRIES or self.outages.should_retry(watched, usually=in_time)
 
         try:
-            result = retry(send, _BACKOFF, should_retry=should_retry, wait=parallel.pause)
+            with self.outages.watching() as watched:
+                result = retry(send, _BACKOFF, should_retry=should_retry, wait=parallel.pause)
         except errors.Error:
             raise
         except Exception as error:
             failure = self._classify(error)
             raise self._explain(failure, action, name, error, tries) from None
         self._has_answered = True
+        self.outages.note_answer()
         return result
 
     def _failure_of(self, error: Exception) -> Failure:

@@ -1,6 +1,7 @@
 """Moving a checkpoint's files to and from a store, with checksums."""
 
 from determined_lite._internal.storage.transfer.content import FileEntry, Source
+from determined_lite._internal.storage.transfer.copies import Original, copy_unchanged, versions_of
 from determined_lite._internal.storage.transfer.downloads import (
     download,
     list_files,
@@ -22,8 +23,10 @@ from determined_lite._internal.storage.transfer.uploads import (
 
 __all__ = [
     "FileEntry",
+    "Original",
     "Selector",
     "Source",
+    "copy_unchanged",
     "describe",
     "download",
     "list_files",
@@ -35,4 +38,5 @@ __all__ = [
     "verify",
     "verify_content",
     "versions_if_known",
+    "versions_of",
 ]

@@ -1,0 +1,199 @@
+"""Training goes on while the bucket is away, and what waited on the local disks is never lost or misused."""
+
+import json
+import shutil
+import signal
+import stat
+import time
+
+import pytest
+
+from determined_lite import core, open_run
+from determined_lite._internal.record.output import OutputReader
+from determined_lite._internal.storage.locate import open_store
+from tests.support.faulty_front import refusal
+from tests.support.processes import wait_until
+
+TWO_MACHINES = ("disk-a", "disk-b")
+
+
+def curve(site):
+    return [row["steps_completed"] for row in open_run("job", site.storage).metrics()]
+
+
+def wait_until_noticed():
+    """A process counts the bucket as away only after a second without an answer."""
+    began = time.monotonic()
+    wait_until(lambda: time.monotonic() - began > 1.3)
+
+
+@pytest.mark.parametrize("kind", ["errors", pytest.param("hangs", marks=pytest.mark.slow)])
+def test_the_loop_goes_on_and_everything_is_stored_afterwards(site, kind):
+    training = site.start()
+    training.commit()
+    with site.front.outage(kind):
+        training.save(7)
+        training.wait_until_on_disk()
+        assert site.committed_steps() == [1]
+        assert [stat.S_IMODE(folder.stat().st_mode) for folder in site.backlog()] == [0o700]
+    training.end()
+    assert site.committed_steps() == curve(site) == [*range(1, 9)]
+    assert site.backlog() == []
+
+
+def test_all_ranks_replace_the_saves_that_retention_would_delete(site):
+    keep = {"latest": 1, "best": 1, "metric": "error", "every": 5}
+    training = site.start(TWO_MACHINES, KEEP=json.dumps(keep))
+    training.commit()
+    with site.front.outage("resets"):
+        training.save()
+        wait_until_noticed()
+        training.save(6)
+        # Step 2 is being uploaded, 3 is the best, and 5 is a multiple.
+        wait_until(lambda: site.local_steps() == [2, 3, 5, 8], describe=lambda: str(site.local_steps()))
+        wait_until(lambda: len(site.backlog("/*/rank-1.json")) == 4)
+    training.end()
+    assert site.committed_steps() == [3, 5, 8] and curve(site) == [*range(1, 9)]
+    assert site.backlog() == []
+
+
+def killed_in_an_outage(site, disks=("disk-a",)):
+    """Step 1 is committed, and steps 2 to 4 wait on the disks."""
+    training = site.start(disks)
+    training.commit()
+    with site.front.outage():
+        training.save(3)
+        training.kill()
+
+
+@pytest.mark.parametrize("disks", [("disk-a",), pytest.param(TWO_MACHINES, marks=pytest.mark.slow)])
+def test_a_restart_on_the_same_machines_continues_from_the_local_saves(site, disks):
+    killed_in_an_outage(site, disks)
+    training = site.start(disks[::-1])
+    assert training.first_step == 4
+    training.save()
+    training.end()
+    assert site.committed_steps() == curve(site) == [1, 2, 3, 4, 5]
+    assert [commit.validation["error"] for commit in site.state.checkpoints.values()] == [2, 1, 0, 1, 2]
+    assert site.backlog() == [] and not site.state.intents
+
+
+def test_a_damaged_local_save_gives_way_to_the_one_before(site):
+    killed_in_an_outage(site)
+    [newest] = [it for it in site.backlog("/*/save.json") if '"steps_completed":4' in it.read_text()]
+    values = newest.with_name("rank-0.json")
+    values.write_text(values.read_text().replace("xxx", "xyx", 1))
+    training = site.start()
+    assert training.first_step == 3 and "step 4 is not used" in training.output
+    training.end()
+    assert curve(site) == [1, 2, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["disk-b", "disk-a/*/objects"])
+def test_a_local_save_is_not_used_without_all_its_files_and_metrics(site, loss):
+    killed_in_an_outage(site, TWO_MACHINES)
+    for folder in site.folder.glob(loss):
+        shutil.rmtree(folder)
+    training = site.start(TWO_MACHINES)
+    assert training.first_step == 1
+    training.save()
+    training.end()
+    assert site.committed_steps() == curve(site) == [1, 2] and site.backlog() == []
+
+
+@pytest.mark.slow
+def test_a_local_save_is_not_used_once_the_run_has_gone_on_elsewhere(site):
+    killed_in_an_outage(site)
+    elsewhere = site.start(["disk-b"])
+    elsewhere.commit()
+    elsewhere.ranks[0].send(signal.SIGKILL)
+    elsewhere.ranks[0].wait()
+    training = site.start()
+    assert training.first_step == 2
+    training.save()
+    training.end()
+    assert site.committed_steps() == curve(site) == [1, 2, 3]
+    assert not [*site.folder.glob("disk-a/det-lite-backlog-*")]
+
+
+def test_an_attempt_that_was_replaced_meanwhile_commits_nothing(site, monkeypatch):
+    training = site.start()
+    training.commit()
+    monkeypatch.setenv("DET_LITE_STAGING", str(site.folder / "disk-a"))
+    with site.front.outage():
+        training.save(2)
+        training.wait_until_on_disk()
+        with core.init(checkpoint_storage=site.storage, run="job", resume="take_over") as ctx:
+            assert ctx.checkpoint.resume({"steps": [], "ballast": {}}) == 1
+    training.tell("end")
+    assert training.ranks[0].wait() == 1 and "Superseded" in training.output
+    assert site.committed_steps() == [1] and site.local_steps() == []
+
+
+def test_without_room_on_the_disk_a_save_goes_straight_to_the_bucket(site):
+    training = site.start(DET_LITE_BACKLOG_GB=5e-5)
+    training.commit()
+    with site.front.outage():
+        training.save()
+        training.wait_until_on_disk()
+        for _ in range(20):
+            training.tell("save")
+        wait_until_noticed()
+        assert "saved 22." not in training.output and len(site.local_steps()) < 20
+    training.end()
+    assert site.committed_steps() == curve(site) == [*range(1, 23)]
+
+
+@pytest.mark.slow
+def test_a_stop_waits_for_the_bucket_until_its_deadline(site):
+    training = site.start(DET_LITE_DEADLINE=int(time.time()) + 14, DET_LITE_DEADLINE_MARGIN=0.1)
+    training.commit()
+    with site.front.outage():
+        training.ranks[0].send(signal.SIGTERM)
+        training.save()
+        assert training.ranks[0].wait() == 1 and "The save is kept in" in training.output
+    assert site.start().first_step == 2
+
+
+def test_a_stop_outlasts_an_outage_and_a_second_ctrl_c_ends_the_wait(site):
+    training = site.start()
+    training.commit()
+    with site.front.outage():
+        training.ranks[0].send(signal.SIGINT)
+        training.wait_for("Press Ctrl-C again")
+        training.save()
+        training.wait_for("stopping.")
+        wait_until_noticed()
+        assert training.ranks[0].process.poll() is None
+        training.ranks[0].send(signal.SIGINT)
+        assert training.ranks[0].wait() != 0
+    assert site.start().first_step == 2
+
+
+@pytest.mark.slow
+def test_a_supervised_job_shows_its_backlog_and_keeps_its_output(site):
+    training = site.start(command=["-m", "determined_lite", "run", "--", "python"])
+    training.commit()
+    with site.front.outage():
+        training.save(2)
+        training.wait_for("2 save(s)")
+        wait_until(lambda: site.backlog("output-0/objects/*"))
+    training.end()
+    assert b"saved 3." in b"".join(OutputReader(open_store(site.storage), "job", 1).read())
+    assert site.backlog() == []
+
+
+@pytest.mark.parametrize("disk_gb", [1, 0])
+def test_metrics_that_fail_around_a_commit_leave_no_hole(site, disk_gb):
+    site.front.rule = lambda it: refusal(400, "InvalidRequest") if "/metrics/" in it.path else it.forward()
+    training = site.start(DET_LITE_BACKLOG_GB=disk_gb)
+    training.commit()
+    training.commit()
+    training.ranks[0].send(signal.SIGKILL)
+    training.ranks[0].wait()
+    site.front.rule = lambda it: it.forward()
+    training = site.start(["disk-b"])
+    training.save()
+    training.end()
+    assert curve(site) == [1, 2, 3] and not site.state.about["unstored_metrics"]
