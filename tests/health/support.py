@@ -28,8 +28,8 @@ def train(
     **options,
 ):
     """Return the samples that it has trained on in all. A `poison` sample ruins the weight for good."""
-    options = {"guard": core.Guard(), "keep": core.Keep(latest=1), **options}
-    with core.init(checkpoint_storage=storage, run="job", **options) as ctx:
+    options = {"run": "job", "guard": core.Guard(), "keep": core.Keep(latest=1), **options}
+    with core.init(checkpoint_storage=storage, **options) as ctx:
         state = {"weights": numpy.ones(2), "seen": [], "data": batches}
         for step in range(ctx.checkpoint.resume(state) + 1, steps + 1):
             loss = float(state["weights"][0]) + 0.01 * math.sin(step)

@@ -84,6 +84,11 @@ def test_rare_reports_and_frequent_saves_leave_a_checkpoint_to_go_back_to(tmp_pa
     assert 69 not in seen and "checkpoint of step 68" in message
 
 
+def test_a_fork_skips_what_its_parent_skipped(tmp_path):
+    seen, _ = recover(tmp_path, loader, poison={34}, keep=None)
+    assert train(tmp_path, loader(), poison={34}, run="child", fork="job@30") == seen
+
+
 def test_the_history_survives_a_resume(tmp_path):
     for until in (10, 20, 30):
         train(tmp_path, loader(), until=until)

@@ -8,8 +8,9 @@ import sys
 import numpy
 import pytest
 
-from determined_lite import core, errors, open_run
+from determined_lite import core, errors, list_runs, open_run
 from tests.health.support import marks
+from tests.search import support as search
 from tests.support.processes import Job, run_script, write_script
 from tests.support.ranks import NO_DNS, run_ranks
 
@@ -47,6 +48,17 @@ HOPELESS = """
         pass
 """
 
+TRIAL = """
+    from determined_lite import core
+
+    with core.init(guard=core.Guard()) as ctx:
+        for step in range(ctx.checkpoint.resume({}) + 1, 9):
+            loss = float("nan") if step > 3 and ctx.info.attempt == 1 else ctx.hparams["x"]
+            ctx.train.report_training_metrics(step, {"loss": loss})
+            ctx.train.report_validation_metrics(step, {"loss": loss})
+            ctx.checkpoint.save({}, step)
+"""
+
 
 def supervised(folder, source, *options, expect=0):
     script = write_script(folder / "train.py", source)
@@ -69,6 +81,14 @@ def test_a_diverged_run_never_exits_with_0(tmp_path):
     assert "gives up after 2 retries" in output
     assert len(open_run("job", tmp_path / "runs").attempts) == 3
     run_script(tmp_path, "train.py", expect=1)
+
+
+@pytest.mark.slow
+def test_a_trial_goes_back_without_using_up_its_restarts(tmp_path):
+    search.set_up(tmp_path, TRIAL, {"name": "random", "max_trials": 1}, max_restarts=0)
+    output = search.run(tmp_path)
+    [run] = list_runs(tmp_path / "store")
+    assert [attempt.state for attempt in run.attempts] == ["failed", "completed"], output
 
 
 def diverge_on_rank_1(rank, storage, guard, ruined):

@@ -189,7 +189,8 @@ class SearchWorker:
         job = trial_job(self._experiment, trial, self._free[0], self._environment)
         earlier = self._run_log(trial).state if trial.claims > 1 else RunState()
         failures = sum(attempt.outcome == "failed" for attempt in earlier.attempts)
-        restarts = max(job.max_restarts - failures, 0)
+        failures -= sum(bool(it.divergence) for it in earlier.rewinds)  # The guard has its own limit.
+        restarts = max(job.max_restarts - max(failures, 0), 0)
         supervisor = Supervisor(
             dataclasses.replace(
                 job,
