@@ -37,7 +37,7 @@ def kept(root, keep, losses, *, validate_first=True):
         (core.Keep(latest=1, best=1, metric="loss"), [0.3, 0.5, 0.9], [1, 3]),
         (core.Keep(latest=1, best=1, metric="loss"), [0.5, 0.3, 0.3, 0.9], [2, 4]),
         (core.Keep(latest=1, best=1, metric="loss", smaller_is_better=False), [1, 3, 2, 0], [2, 4]),
-        (core.Keep(latest=1, best=1, metric="loss"), [None, 0.5, math.inf, math.nan], [2, 4]),
+        (core.Keep(latest=1, best=1, metric="loss"), [math.nan, None, 0.5, math.inf, 0.9, 0.9], [3, 6]),
         (core.Keep(latest=1, every=2), [1, 1, 1, 1, 1], [2, 4, 5]),
         (core.Keep(latest=1, best=1, metric="loss"), [0.1, 0.5, None, None, 0.9], [1, 5]),
     ],
