@@ -28,15 +28,15 @@ _MOST_GUESSED = 4
 def rank_by_score(commits: Sequence[Commit], metric: str, smaller_is_better: bool) -> list[Commit]:
     """Sort those that are neither damaged nor set aside, best first.
 
-    The earlier one wins a tie. Missing and NaN scores follow, newest first, and unhealthy ones come last.
+    The earlier one wins a tie. Missing and NaN scores come last: healthy ones first, then newest first.
     """
     sign = 1 if smaller_is_better else -1
     sound = [commit for commit in commits if not (commit.damaged or commit.set_aside)]
     scores = {commit.uuid: sign * commit.validation.get(metric, math.nan) for commit in sound}
     scored = [commit for commit in sound if not math.isnan(scores[commit.uuid])]
     unscored = [commit for commit in reversed(sound) if math.isnan(scores[commit.uuid])]
-    ranked = sorted(scored, key=lambda commit: scores[commit.uuid]) + unscored
-    return sorted(ranked, key=lambda commit: bool(commit.unhealthy))
+    unscored.sort(key=lambda commit: bool(commit.unhealthy))
+    return sorted(scored, key=lambda commit: scores[commit.uuid]) + unscored
 
 
 def best(commits: Sequence[Commit], count: int, metric: str, smaller_is_better: bool) -> list[str]:
