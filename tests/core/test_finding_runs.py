@@ -47,7 +47,7 @@ def start(script, folder_storage, monkeypatch):
             patch.setattr(sys, "argv", [str(script), *arguments])
             patch.delenv("PYTEST_CURRENT_TEST")
             patch.setattr(claim, "_begun_in_this_process", collections.Counter())
-            patch.setattr("determined_lite._internal.record.runs.identity._project_modules", list)
+            patch.setattr("determined_lite._internal.record.runs.identity.project_modules", list)
             with core.init(checkpoint_storage=store, **options) as ctx:
                 requests, done = store.requests, ctx.checkpoint.resume(STATE)
                 for step in range(saves):

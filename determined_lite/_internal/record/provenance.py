@@ -11,6 +11,9 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
+from determined_lite._internal.record.source.selection import Project
+from determined_lite._internal.record.source.stored import SourceWriter
+from determined_lite._internal.schedulers import determined
 from determined_lite._internal.schedulers.job import recorded_variables
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import hydra_job, secrets
@@ -22,6 +25,8 @@ logger = logging.getLogger(__name__)
 _GIT_TIMEOUT = 20.0
 _GIT_TIMEOUT_AT_EXIT = 0.25
 _STORAGE_TIMEOUT_AT_EXIT = 5.0
+# The source is checked for later imports after this many seconds, and then ever more rarely.
+_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 
 
 def _key(run: str, attempt: int) -> str:
@@ -50,7 +55,7 @@ def installed_packages() -> dict[str, str]:
 
 
 class ProvenanceWriter:
-    """Gathers and stores the provenance on its own thread. A storage failure is only logged."""
+    """Gathers and stores the provenance and the source on its own thread. A storage failure is only logged."""
 
     def __init__(
         self, store: ObjectStore, run: str, attempt: int, hparams: dict[str, Any], ranks: int
@@ -69,12 +74,36 @@ class ProvenanceWriter:
         self._is_spawned = bool(multiprocessing and multiprocessing.parent_process())
         if self._is_spawned and "-c" in self._command:
             self._command = [self._command[0], *sys.argv]
-        self._thread = threading.Thread(target=self._write, name="det-lite: provenance", daemon=True)
+        # A Determined master keeps the code of its own experiments.
+        project = None if determined.find_task() else Project.current()
+        self._source = project and SourceWriter(store, run, attempt, project)
+        self._finished = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="det-lite: provenance", daemon=True)
         self._thread.start()
 
     def finish(self) -> None:
         self._git_deadline = min(self._git_deadline, time.monotonic() + _GIT_TIMEOUT_AT_EXIT)
+        self._finished.set()
         self._thread.join(_STORAGE_TIMEOUT_AT_EXIT)
+
+    def _work(self) -> None:
+        self._write()
+        if self._source is None:
+            return
+        failure, pause = self._store_source(self._source), _FIRST_PAUSE
+        is_last = False
+        while not is_last:
+            is_last = self._finished.wait(pause)
+            failure, pause = self._store_source(self._source), min(2 * pause, _LONGEST_PAUSE)
+        if failure:
+            logger.warning("The attempt's source files could not be stored: %s", failure)
+
+    def _store_source(self, source: SourceWriter) -> Exception | None:
+        try:
+            source.update(self._git)
+        except (errors.Error, OSError) as error:
+            return error
+        return None
 
     def _write(self) -> None:
         system = os.uname()

@@ -40,6 +40,12 @@ def original_folder() -> str:
         return os.curdir
 
 
+def config_folders() -> list[str]:
+    """The folders from which Hydra composed the job's config."""
+    sources = job.runtime.config_sources if (job := running_job()) is not None else ()
+    return [str(source.path) for source in sources if source.schema == "file"]
+
+
 def lasting_path(path: str) -> str:
     """Resolve a relative path against the original working folder, if the current one is timestamped."""
     if os.path.isabs(os.path.expanduser(path)) or not is_timestamped("."):

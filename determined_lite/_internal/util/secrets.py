@@ -42,9 +42,14 @@ def known() -> tuple[str, ...]:
     return _Known.values
 
 
+def is_distinctive(value: str) -> bool:
+    """Whether this secret can be hidden wherever it turns up, without garbling other text."""
+    return not (is_path(value) or _ORDINARY_WORD.fullmatch(value))
+
+
 def remember(values: Iterable[str]) -> None:
     """Hide these values from now on."""
-    new = {value for value in values if not (is_path(value) or _ORDINARY_WORD.fullmatch(value))}
+    new = set(filter(is_distinctive, values))
     _Known.values = tuple(spellings(new.difference(_Known.values), _Known.values))
 
 

@@ -35,11 +35,10 @@ class Identity(NamedTuple):
     def of_command(cls, script: str, arguments: Sequence[str], modules: Iterable[str] = ()) -> "Identity":
         here = hydra_job.original_folder()
         words = outputs.possible_paths(arguments)
-        configs = [word.lstrip("@") for word in words if outputs.is_data_file(word) or word.endswith(".py")]
         relative = (word for word in words if word and not os.path.isabs(word))
         folder = here if any(os.path.exists(os.path.join(here, word)) for word in relative) else None
         identity = cls(_user(), script, secrets.mask_arguments(arguments), slurm.array_task(), {}, folder)
-        return identity.with_files([script, *modules, *configs])
+        return identity.with_files([script, *modules, *config_arguments(arguments)])
 
     def with_files(self, paths: Iterable[str]) -> "Identity":
         added = {path: digest for path in paths if path not in self.files and (digest := _digest(path))}
@@ -69,18 +68,15 @@ class Identity(NamedTuple):
         return self._replace(files=kept).with_files(stored.files)
 
     def with_later_imports(self) -> "Identity":
-        return self.with_files(_project_modules())
+        return self.with_files(project_modules())
 
     @classmethod
     def current(cls) -> "Identity | None":
         """This process's identity, or None where there is no script to run again."""
-        script = getattr(sys.modules.get("__main__"), "__file__", None)
-        in_pytest = "_pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
-        if not script or not os.path.isfile(script) or in_pytest or hasattr(builtins, "__IPYTHON__"):
+        if (script := current_script()) is None:
             return None
         outputs.watch_arguments()
-        script = os.path.abspath(os.path.join(hydra_job.original_folder(), script))
-        return cls.of_command(script, sys.argv[1:], _project_modules())
+        return cls.of_command(script, sys.argv[1:], project_modules())
 
     def same_command(self, other: "Identity") -> bool:
         # A path may be an output, which does not exist yet at the first start.
@@ -126,6 +122,21 @@ class FileDigests:
         ]
 
 
+def current_script() -> str | None:
+    """The absolute path of the script that can be run again, if there is one."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    in_pytest = "_pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
+    if not script or not os.path.isfile(script) or in_pytest or hasattr(builtins, "__IPYTHON__"):
+        return None
+    return os.path.abspath(os.path.join(hydra_job.original_folder(), str(script)))
+
+
+def config_arguments(arguments: Sequence[str]) -> list[str]:
+    """The arguments that may name a config file."""
+    words = outputs.possible_paths(arguments)
+    return [word.lstrip("@") for word in words if outputs.is_data_file(word) or word.endswith(".py")]
+
+
 def stored_identity(state: RunState, key: str = "identity") -> Identity | None:
     """The script's identity or, with the key "launch", that of the command that a launcher was given."""
     fields = state.about.get(key)
@@ -167,7 +178,7 @@ def _digest(path: str) -> str | None:
     return None
 
 
-def _project_modules() -> list[str]:
+def project_modules() -> list[str]:
     """The imported source files that belong neither to Python, nor to an installed package, nor to us."""
     foreign = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(constants.__file__) + os.sep)
     # Avoid getattr, because lazy modules import things when an attribute is read.

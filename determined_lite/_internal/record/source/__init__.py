@@ -1,0 +1,1 @@
+"""The source and config files that each attempt stores."""

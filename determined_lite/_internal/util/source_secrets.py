@@ -1,0 +1,108 @@
+"""Hiding the secrets that are written into source and config files, and leaving the code around them."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+
+from determined_lite._internal.util import secrets
+from determined_lite._internal.util.secret_rules import (
+    MASK,
+    SHORTEST_SECRET,
+    is_path,
+    is_secret,
+    is_secret_name,
+    mask_credentials,
+)
+
+_QUOTED = r"""[bfr]{0,2}(?P<quote>"{3}|'{3}|["'])(?P<value>(?:(?!(?P=quote))[^\\]|\\.){1,4000})(?P=quote)"""
+# Only names with these words can be a secret's, and few lines have one.
+_TELLING = re.compile(r"pass|pwd|secret|credential|connection|webhook|auth|key|token|pat", re.IGNORECASE)
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]+)"
+# These match name = "x", name: str = "x", "name": "x" and environ["NAME"] = "x", and then getenv("NAME", "x")
+# and add_argument("--name", default="x"). A lookahead lets matches overlap.
+_IN_CODE = [
+    re.compile(rf"""{_NAME}(?=(?:["']\]?)?\s*(?:(?::[\w .|\[\]]+)?=|:)\s*\(?\s*{_QUOTED})"""),
+    re.compile(rf"""(?:getenv|environ\.\w+)\(\s*["']{_NAME}(?=["'],\s*(?:default=)?{_QUOTED})"""),
+    re.compile(rf"""["'](?P<name>--[\w-]+)(?=["'],[^()]{{0,300}}?default={_QUOTED})"""),
+    re.compile(rf"""["'](?P<name>--[\w-]+)(?=["'],\s*{_QUOTED})"""),
+    re.compile(rf"""(?P<name>--[\w-]+)(?= +{_QUOTED})"""),
+    re.compile(r"""(?P<name>--[\w-]+)(?=[= ](?P<value>[^-\s"'][^\s"']{7,}))"""),
+]
+_LOGIN = re.compile(rf"""\blogin\((?:key=|token=)?{_QUOTED}""")
+_UNQUOTED = re.compile(rf"""{_NAME}(?=[ \t]*(?:=|:[ \t])[ \t]*(?P<value>[^\s"'#][^\s,]*))""")
+# These stand for a secret that is kept elsewhere, or for none.
+_REFERENCE = re.compile(r".*(\{.*\}|%\(?\w*\)?s$).*|[$`<&*|>\[{!-].*|[A-Z]+(_[A-Z]+)+|\?\?\?|~", re.DOTALL)
+_NO_VALUE = re.compile(r"null|none|true|false|yes|no|[\d.]{1,7}", re.IGNORECASE)
+_LITERAL = re.compile(r"""[^"'\n]{12,}""")
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
+
+
+def holds_private_key(text: str) -> bool:
+    return _PRIVATE_KEY.search(text) is not None
+
+
+def mask_files(texts: Mapping[str, str]) -> dict[str, str]:
+    """The texts, by path, with secrets hidden. One that a file names as such is hidden in all of them."""
+    found: set[str] = set()
+    masked = {path: _mask(path, text, found) for path, text in texts.items()}
+    for value in secrets.spellings(filter(secrets.is_distinctive, found), secrets.known()):
+        masked = {path: text.replace(value, MASK) for path, text in masked.items()}
+    return masked
+
+
+def _mask(path: str, text: str, found: set[str]) -> str:
+    spans = {login.span("value") for login in _LOGIN.finditer(text)} if "login(" in text else set()
+    spans = {(start, end) for start, end in spans if not _REFERENCE.fullmatch(text[start:end])}
+    if _TELLING.search(text):
+        for pattern in _IN_CODE if path.endswith(".py") else [*_IN_CODE, _UNQUOTED]:
+            spans |= {it.span("value") for it in pattern.finditer(text) if _is_secret(it["name"], it["value"])}
+        found.update(value for value in _in_settings(path, text) if not _REFERENCE.fullmatch(value))
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            found.add(text[start:end])
+            pieces += [text[done:start], MASK]
+        done = max(done, end)
+    return _LITERAL.sub(_mask_literal, "".join([*pieces, text[done:]]))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if not _TELLING.search(name) or not is_secret(name, value):
+        return False
+    if _REFERENCE.fullmatch(value) or _NO_VALUE.fullmatch(value) or is_path(value):
+        return False
+    return is_secret_name(name) or len(value) >= SHORTEST_SECRET
+
+
+def _mask_literal(literal: re.Match[str]) -> str:
+    masked = mask_credentials(text := literal[0])
+    return text if all(map(_REFERENCE.fullmatch, secrets.hidden(text, masked))) else masked
+
+
+def _in_settings(path: str, text: str) -> Iterator[str]:
+    """Parsing also finds the values in a list, in a block of text, and in a section of secrets."""
+    if path.endswith(".json"):
+        with contextlib.suppress(ValueError, RecursionError):
+            yield from secrets.found_in(json.loads(text))
+    elif path.endswith((".yaml", ".yml")) and any(map(is_secret_name, re.findall(r"([\w.-]+):", text))):
+        from ruamel.yaml import YAML, events
+        from ruamel.yaml.error import YAMLError
+
+        # Events, unlike values, need no tags to be known and do not multiply with aliases.
+        names: list[str | None] = []  # the key at each depth; None where a key comes next, "" in a list
+        with contextlib.suppress(YAMLError):
+            for event in YAML(typ="safe", pure=True).parse(text):
+                if isinstance(event, events.CollectionStartEvent):
+                    names.append(None if isinstance(event, events.MappingStartEvent) else "")
+                    continue
+                if isinstance(event, events.CollectionEndEvent):
+                    names.pop()
+                elif isinstance(event, events.ScalarEvent) and names and names[-1] is None:
+                    names[-1] = event.value or "~"
+                    continue
+                elif isinstance(event, events.ScalarEvent):
+                    if any(is_secret_name(name) for name in names if name):
+                        yield from event.value.split("\n")
+                if names and names[-1]:
+                    names[-1] = None

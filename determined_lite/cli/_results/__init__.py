@@ -1,0 +1,1 @@
+"""The commands that take results out of a storage."""
