@@ -15,6 +15,7 @@ COMMANDS = {
     "metrics": "_query.metrics.metrics",
     "logs": "_logs.logs",
     "checkpoints": "_checkpoints.checkpoints",
+    "code": "_results.code.code",
     "stop": "_stop.stop",
     "gc": "_gc.gc",
     "repair": "_gc.repair",

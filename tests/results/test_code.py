@@ -46,7 +46,13 @@ def test_each_checkpoint_has_its_own_code_and_each_content_is_stored_once(storag
         run_script(project, "train.py")
     run_script(project, "train.py", env={"RUN": "branch", "FORK": "job@2"})
 
-    for name, width in (("job@1", 111), ("job@2", 22222), ("job", 111), ("branch@2", 22222), ("branch@3", 111)):
+    for name, width in (
+        ("job@1", 111),
+        ("job@2", 22222),
+        ("job", 111),
+        ("branch@2", 22222),
+        ("branch@3", 111),
+    ):
         det_lite("code", name, tmp_path / name)
         assert read_files(tmp_path / name) == {
             "train.py": (project / "train.py").read_bytes(),
@@ -60,7 +66,7 @@ def test_each_checkpoint_has_its_own_code_and_each_content_is_stored_once(storag
     assert "'job'" in det_lite("code", "jbo", tmp_path / "none", expect=1).stderr
     assert not (tmp_path / "none").exists()
 
-    det_lite("gc", "job", "--keep-latest", 1, "--keep-best", 0, "--unpin", "--yes")
+    det_lite("gc", "job", "--keep-latest", 1, "--yes")
     det_lite("code", "branch@2", tmp_path / "job@1", "--overwrite")
     assert (tmp_path / "job@1/net/layers.py").read_text() == "WIDTH = 22222\n"
     for run in ("job", "branch"):

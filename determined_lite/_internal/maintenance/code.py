@@ -63,7 +63,7 @@ def _attempt_of(store: ObjectStore, typed: str) -> tuple[RunLog, int]:
 def _origin(log: RunLog, uuid: str, attempt: int) -> tuple[RunLog, int]:
     """A fork begins with copies, which its parent's code made."""
     fork = Fork.of(log.state)
-    originals = {copy: original for original, copy in (fork and fork.copies or {}).items()}
+    originals = {copy: original for original, copy in ((fork and fork.copies) or {}).items()}
     if fork is None or uuid not in originals:
         return log, attempt
     original = originals[uuid]
@@ -79,7 +79,9 @@ def _origin(log: RunLog, uuid: str, attempt: int) -> tuple[RunLog, int]:
 def _committed_by(log: RunLog, uuid: str) -> int | None:
     if commit := log.state.checkpoints.get(uuid):
         return commit.attempt
-    for number in reversed(range(log.length)):  # The state forgets deleted checkpoints, and the entries do not.
+    for number in reversed(
+        range(log.length)
+    ):  # The state forgets deleted checkpoints, and the entries do not.
         entry = codec.read(log.store, log.files.entry(number)) or {}
         if entry.get("type") == "remove":
             break

@@ -22,7 +22,7 @@ _NAME = r"(?<![\w.-])(?P<name>[\w.-]+)"
 # These match name = "x", name: str = "x", "name": "x" and environ["NAME"] = "x", and then getenv("NAME", "x")
 # and add_argument("--name", default="x"). A lookahead lets matches overlap.
 _IN_CODE = [
-    re.compile(rf"""{_NAME}(?=(?:["']\]?)?\s*(?:(?::[\w .|\[\]]+)?=|:)\s*\(?\s*{_QUOTED})"""),
+    re.compile(rf"""{_NAME}(?=(?:["']\]?)? *(?:(?::[\w .|\[\]]+)?=|:) *(?:\(\s*)?{_QUOTED})"""),
     re.compile(rf"""(?:getenv|environ\.\w+)\(\s*["']{_NAME}(?=["'],\s*(?:default=)?{_QUOTED})"""),
     re.compile(rf"""["'](?P<name>--[\w-]+)(?=["'],[^()]{{0,300}}?default={_QUOTED})"""),
     re.compile(rf"""["'](?P<name>--[\w-]+)(?=["'],\s*{_QUOTED})"""),
@@ -56,7 +56,9 @@ def _mask(path: str, text: str, found: set[str]) -> str:
     spans = {(start, end) for start, end in spans if not _REFERENCE.fullmatch(text[start:end])}
     if _TELLING.search(text):
         for pattern in _IN_CODE if path.endswith(".py") else [*_IN_CODE, _UNQUOTED]:
-            spans |= {it.span("value") for it in pattern.finditer(text) if _is_secret(it["name"], it["value"])}
+            spans |= {
+                it.span("value") for it in pattern.finditer(text) if _is_secret(it["name"], it["value"])
+            }
         found.update(value for value in _in_settings(path, text) if not _REFERENCE.fullmatch(value))
     pieces, done = [], 0
     for start, end in sorted(spans):

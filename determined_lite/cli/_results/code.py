@@ -24,7 +24,9 @@ def code(
     ],
     folder: Annotated[pathlib.Path, typer.Argument(metavar="DIR", show_default=False)],
     storage: _options.Storage = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are in the way.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace files that are in the way.")
+    ] = False,
 ) -> None:
     """Write the source and config files that made a checkpoint into a folder."""
     run, attempt, source = stored_code.find_code(open_store(storage), checkpoint)

@@ -24,10 +24,25 @@ _OTHER_NAMES = re.compile(r"requirements.*\.txt|Dockerfile|Makefile")
 _CONFIG_FOLDERS = ("conf", "config", "configs")
 _DATA_FOLDERS = ("data", "dataset", "datasets")  # These may also hold the code that reads the data.
 _OUTPUT_FOLDERS = frozenset(
-    "__pycache__ build lightning_logs logs mlruns multirun node_modules output outputs results runs "
-    "site-packages wandb".split()
+    [
+        "__pycache__",
+        "build",
+        "lightning_logs",
+        "logs",
+        "mlruns",
+        "multirun",
+        "node_modules",
+        "output",
+        "outputs",
+        "results",
+        "runs",
+        "site-packages",
+        "wandb",
+    ]
 )
-_KEY_FILE = re.compile(r"(^|[^a-z])(env|keys?|tokens|kaggle|auth|service.?account)(\.[a-z]+)*$", re.IGNORECASE)
+_KEY_FILE = re.compile(
+    r"(^|[^a-z])(env|keys?|tokens|kaggle|auth|service.?account)(\.[a-z]+)*$", re.IGNORECASE
+)
 _SECRETS_MODULE = re.compile(r"(^|_)(secrets?|credentials?|passwords?|api_?keys?)$", re.IGNORECASE)
 _MOST_NAMES = 5000  # A search for files looks at no more names than this.
 _LONGEST_LIST = 64  # A config file with a longer list is data.
@@ -76,7 +91,9 @@ class Project(NamedTuple):
         for folder in dict.fromkeys(filter(os.path.isdir, [*folders, self.script.parent, *homes])):
             if not _is_shared(folder):
                 is_deep = folder not in homes or folder == self.script.parent
-                found += [folder / path for path in _files_in(folder, git, is_deep) if _is_wanted(folder, path)]
+                found += [
+                    folder / path for path in _files_in(folder, git, is_deep) if _is_wanted(folder, path)
+                ]
         written = {_absolute(self.folder / path) for path in list(outputs.written)}
         return [path for path in found if path not in written and not path.is_symlink()]
 
@@ -184,7 +201,7 @@ def _repository(folder: pathlib.Path) -> pathlib.Path | None:
 
 def _is_shared(folder: pathlib.Path) -> bool:
     """Whether a folder holds much besides one project."""
-    places = (os.path.expanduser("~"), "/tmp", tempfile.tempdir or "/")  # noqa: S108
+    places = (os.path.expanduser("~"), "/tmp", tempfile.tempdir or "/")
     return any(_absolute(place).is_relative_to(folder) for place in places)
 
 
