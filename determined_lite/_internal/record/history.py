@@ -217,6 +217,13 @@ def numbered_rows(
         yield from enumerate(_read_chunk(store, chunk), chunk.start)
 
 
+def rows_of(store: ObjectStore, run: str, line: dict[int, Point]) -> Iterator[MetricRow]:
+    """Yield the rows of an `ancestry()`, in order."""
+    for number, point in sorted(line.items()):
+        rows = numbered_rows(store, run, number, point.position)
+        yield from (row for position, row in rows if survives(position, row, point))
+
+
 class Hole(NamedTuple):
     key: str
     rows: str  # says which rows are lost
