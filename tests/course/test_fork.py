@@ -139,7 +139,7 @@ def train_with_a_loader(rank, storage, run, fork):
             torch.arange(32.0)[:, None], batch_size=2, shuffle=True, seed=ctx.info.trial.trial_seed
         )
         state = {"model": model, "optimizer": optimizer, "loader": loader}
-        for step, batch in enumerate(loader, ctx.checkpoint.resume(state) + 1):
+        for step, batch in zip(range(ctx.checkpoint.resume(state) + 1, 12), loader, strict=False):
             optimizer.zero_grad()
             model(batch + torch.randn(1)).square().sum().backward()
             optimizer.step()

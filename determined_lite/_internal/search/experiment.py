@@ -9,6 +9,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import catalog
+from determined_lite._internal.checkpoint.names import find_checkpoint
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
@@ -138,9 +139,13 @@ class Experiment:
 
     def _pin_warm_start(self) -> str | None:
         """Pin once for all trials. One pin each would grow the source's log and slow later trials."""
-        source = self.file.config.searcher.source_checkpoint_uuid
-        if source is not None:
-            catalog.Catalog(self.store).pin(source, names.warm_start_pin(self.name))
+        given = self.state.about.get("warm_start") or self.file.config.searcher.source_checkpoint_uuid
+        if given is None:
+            return None
+        store, source = find_checkpoint(self.store, given, prefer="state")
+        if store is not self.store:
+            raise BadExperiment(f"source_checkpoint_uuid must be in the search's storage, {self.store.url}.")
+        catalog.Catalog(store).pin(source, names.warm_start_pin(self.name))
         return source
 
     def _has_allowed_change(self, state: ExperimentState) -> bool:
