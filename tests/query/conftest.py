@@ -1,0 +1,3 @@
+from tests.cli.conftest import each_storage, storage
+
+__all__ = ["each_storage", "storage"]
