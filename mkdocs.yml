@@ -52,6 +52,7 @@ nav:
       - guides/streams.md
       - guides/check-resume.md
       - guides/metrics.md
+      - guides/evaluators.md
       - guides/distributed.md
       - guides/stopping.md
       - guides/hangs.md
@@ -61,6 +62,7 @@ nav:
       - guides/beaker.md
       - guides/determined-cluster.md
       - guides/searches.md
+      - guides/comparing.md
       - guides/frameworks.md
       - guides/hooks.md
       - guides/secrets.md

@@ -11,6 +11,7 @@ COMMANDS = {
     "launch beaker": "_beaker.beaker",
     "runs": "_query.runs.runs",
     "show": "_query.show.show",
+    "diff": "_query.diff.diff",
     "annotate": "_query.annotate.annotate",
     "metrics": "_query.metrics.metrics",
     "logs": "_logs.logs",

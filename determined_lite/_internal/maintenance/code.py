@@ -17,8 +17,8 @@ from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 
 
 def find_code(store: ObjectStore, typed: str) -> tuple[str, int, Source]:
-    """The run and the attempt that made a checkpoint, with their source. A run stands for its last attempt."""
-    log, attempt = _attempt_of(store, typed)
+    """The run and the attempt that made a checkpoint, with their source. A run means its last attempt."""
+    log, attempt = attempt_of(store, typed)
     if (source := read_source_of(log.store, log.name, attempt)) is None:
         raise errors.Error(
             f"Attempt {attempt} of run {log.name!r} stored no source. It had no script, ended at once, or "
@@ -41,7 +41,8 @@ def write_code(source: Source, folder: pathlib.Path, *, overwrite: bool) -> None
         (folder / path).chmod(mode | (mode & 0o444) >> 2)
 
 
-def _attempt_of(store: ObjectStore, typed: str) -> tuple[RunLog, int]:
+def attempt_of(store: ObjectStore, typed: str) -> tuple[RunLog, int]:
+    """A run's last attempt, or the attempt that made a checkpoint."""
     try:
         _, log = names.find_run(store, typed)
         return log, len(log.state.attempts)

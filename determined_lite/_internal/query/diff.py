@@ -1,15 +1,16 @@
 """What differs between two runs, or between the attempts that made two checkpoints."""
 
+import difflib
 import logging
 import shlex
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import names
-from determined_lite._internal.checkpoint.catalog import Catalog
+from determined_lite._internal.maintenance.code import attempt_of
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.hparams import Changes, differences
+from determined_lite._internal.record.source.stored import Source, read_source_of
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.values import flattened
@@ -21,31 +22,18 @@ class Side(NamedTuple):
     log: RunLog
     attempt: int
     provenance: dict[str, Any] | None
+    source: Source | None
 
     @classmethod
     def find(cls, store: ObjectStore, typed: str) -> "Side":
-        """A run means its last attempt that has a provenance, and a checkpoint the attempt that made it."""
+        log, attempt = attempt_of(store, typed)
+        provenance = source = None
         try:
-            log = names.find_run(store, typed)[1]
-            numbers = list(range(len(log.state.attempts), 0, -1))
-        except errors.RunNotFound as no_run:
-            try:
-                store, manifest = names.locate(Catalog(store), typed, whole=False)
-            except errors.CheckpointNotFound:
-                if "@" in typed:
-                    raise
-                raise no_run from None
-            if manifest.run is None:
-                raise errors.Error(f"Checkpoint {manifest.uuid} belongs to no run.") from None
-            log = names.find_run(store, manifest.run, whole=True)[1]
-            numbers = [log.state.checkpoints[manifest.uuid].attempt]
-        for number in numbers:
-            try:
-                if provenance := read_provenance(log.store, log.name, number):
-                    return cls(log, number, provenance)
-            except errors.RecordCorrupt as error:
-                logger.warning("%s", error)
-        return cls(log, numbers[0], None)
+            provenance = read_provenance(log.store, log.name, attempt)
+            source = read_source_of(log.store, log.name, attempt)
+        except errors.RecordCorrupt as error:
+            logger.warning("%s", error)
+        return cls(log, attempt, provenance, source)
 
     def hparams(self) -> dict[str, Any]:
         hparams = (self.provenance or {}).get("hparams", self.log.state.about["hparams"])
@@ -75,20 +63,42 @@ class Side(NamedTuple):
 
 
 class Diff(NamedTuple):
-    """A change maps a name to its two values. Code and environment are None if a side lacks them."""
+    """A change maps a name to its two values. What a side did not store is None."""
 
     hparams: Changes
     settings: Changes  # the seed and the number of ranks
     code: Changes | None
     environment: Changes | None
+    files: dict[str, str] | None  # a unified diff for each source file that differs
 
 
 def diff(first: Side, second: Side) -> Diff:
     hparams = differences(first.hparams(), second.hparams())
     settings = differences(*({"seed": side.log.state.about["seed"]} for side in (first, second)))
+    files = _changed_files(first.source, second.source) if first.source and second.source else None
     if not (first.provenance and second.provenance):
-        return Diff(hparams, settings, None, None)
+        return Diff(hparams, settings, None, None, files)
     if "ranks" in first.provenance and "ranks" in second.provenance:
         settings |= differences({"ranks": first.provenance["ranks"]}, {"ranks": second.provenance["ranks"]})
     code = differences(first.code(), second.code())
-    return Diff(hparams, settings, code, differences(first.environment(), second.environment()))
+    return Diff(hparams, settings, code, differences(first.environment(), second.environment()), files)
+
+
+def _changed_files(first: Source, second: Source) -> dict[str, str]:
+    found = {}
+    for path in sorted(first.files.keys() | second.files.keys()):
+        if first.files.get(path) == second.files.get(path):
+            continue
+        if reason := first.left_out.get(path) or second.left_out.get(path):
+            found[path] = f"{path} is not compared, because one attempt left it out: {reason}\n"
+            continue
+        sides = (("a", first.files), ("b", second.files))
+        old, new = (f"{side}/{path}" if path in files else "/dev/null" for side, files in sides)
+        before, after = (_lines(files.get(path, b"")) for _, files in sides)
+        found[path] = "".join(difflib.unified_diff(before, after, old, new)) or f"--- {old}\n+++ {new}\n"
+    return found
+
+
+def _lines(content: bytes) -> list[str]:
+    *whole, last = content.decode(errors="backslashreplace").split("\n")
+    return [f"{line}\n" for line in whole] + [f"{last}\n\\ No newline at end of file\n"] * bool(last)
