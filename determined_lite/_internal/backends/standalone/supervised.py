@@ -145,7 +145,8 @@ def _claim_for_command(store: ObjectStore, request: Request, launch_config: Laun
 def _claim_named(store: ObjectStore, request: Request, launch_config: LaunchConfig) -> Claim:
     assert request.name is not None
     state = RunLog(store, request.name).state
-    answer = _InfoCache.early_answer
+    # A new fork is copied first, so that one restart corrects everything.
+    answer = None if launch_config.identity.is_fork and not state.attempts else _InfoCache.early_answer
     if answer and answer[:2] != (store.url, request.name) and (answer.checkpoint or state.checkpoints):
         launch_config.report("correction", run=request.name, storage=location_text(store))
         raise SystemExit(
@@ -160,7 +161,7 @@ def _claim_named(store: ObjectStore, request: Request, launch_config: LaunchConf
 def restart_if_misinformed(launch_config: LaunchConfig, log: RunLog) -> None:
     """Start a new fork's script again if what it was told before `core.init()` did not reflect the parent."""
     predicted, answer = _InfoCache.predicted, _InfoCache.early_answer
-    lacks_checkpoint = answer is not None and answer.checkpoint is None
+    lacks_checkpoint = answer and (answer.checkpoint is None or answer[:2] != (log.store.url, log.name))
     has_own_seed = launch_config.read_trial() is not None
     if lacks_checkpoint or (
         predicted and not has_own_seed and predicted.trial.trial_seed != log.state.about["seed"]

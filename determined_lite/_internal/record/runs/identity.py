@@ -48,6 +48,10 @@ class Identity(NamedTuple):
         """A fork often has its parent's command, and must be another run all the same."""
         return self._replace(arguments=[*self.arguments, f"--fork={checkpoint}"]) if checkpoint else self
 
+    @property
+    def is_fork(self) -> bool:
+        return any(word.startswith("--fork=") for word in self.arguments[-1:])
+
     def with_current_digests(self) -> "Identity":
         return self._replace(files={path: _digest(path) or digest for path, digest in self.files.items()})
 
