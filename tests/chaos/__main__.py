@@ -25,7 +25,7 @@ def parse_arguments():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--storage", choices=["folder", "minio"], default="folder")
-    parser.add_argument("--supervised", type=int, default=6, help="faults under a real `det-lite run`")
+    parser.add_argument("--supervised", type=int, default=2, help="faults under `det-lite run` after a hang")
     parser.add_argument("--kinds", nargs="+", help="only these kinds, named as in faults.py")
     return parser.parse_args()
 
@@ -44,16 +44,11 @@ def inject(harness, options):
 
     plan = random.Random(options.seed)
     names = faults.shuffled_rounds(options.kinds or list(faults.KINDS), options.faults, plan)
-    count = min(options.supervised, options.faults)
-    first = plan.randint(0, options.faults - count)
     for number, name in enumerate(names):
         draw = random.Random(plan.random())
-        harness.supervise = first <= number < first + count
-        if harness.job and harness.job.is_supervised != harness.supervise:
-            harness.kill_job()
-            harness.wait_for_exit(harness.job)
+        harness.supervise_from_now("hang" in names[max(number - options.supervised, 0) : number + 1])
         # Without this wait, the fault hits a start, a resume, or the recovery from the last fault.
-        if draw.random() < 0.65 or number == first:
+        if draw.random() < 0.65:
             harness.run_to_next_save()
         harness.run_for(draw.uniform(0.01, 0.4))
         step = max((commit.step for commit in harness.saves()), default=0)
@@ -65,7 +60,7 @@ def inject(harness, options):
 
 def finish(harness):
     """Give the job its last step, let it complete, and collect the garbage."""
-    harness.supervise = False
+    harness.supervise_from_now(False)
     harness.run_to_next_save()
     harness.kill_job()
     harness.wait_for_exit(harness.job)

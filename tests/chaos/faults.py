@@ -1,9 +1,12 @@
 """The faults. Each takes the harness and a random generator of its own."""
 
+import itertools
 import signal
 import time
 
-from tests.chaos import starts
+from determined_lite._internal.record.hangs import read_hangs
+from tests.chaos import job, starts
+from tests.chaos.damage import damaged_file, lost_entries
 
 
 def _signal_any(harness, draw, signum):
@@ -12,6 +15,7 @@ def _signal_any(harness, draw, signum):
     choices = [[process] for process in processes + collectors] + [processes]
     index = int(draw.random() * len(choices))
     harness.note(f"{signum.name} to choice {index} of {[[each.pid for each in c] for c in choices]}")
+    harness.signalled = harness.job
     starts.send(choices[index], signum)
 
 
@@ -67,6 +71,33 @@ def full_disk(harness, draw):
     _lasting(harness, draw, harness.place.full(draw))
 
 
+def outage(harness, draw):
+    """Storage is away for longer than the lease and the retries last. A bucket's job must outlive that."""
+    harness.run_to_next_save()
+    while harness.job is harness.signalled:
+        harness.run_to_next_save()
+    start = harness.job
+    with harness.place.away(draw):
+        time.sleep(draw.uniform(1, 2.5))
+        assert not (harness.place.has_backlog and start.has_ended()), "an outage ended the job"
+        if draw.random() < 0.4:  # The next attempt finds the saves that wait on the disk.
+            harness.kill_job()
+
+
+def hang(harness, draw):
+    """One rank stands still. The supervisor must name it, and start the job again."""
+    harness.run_to_next_save()
+    rank, how = draw.randrange(2), draw.choice([*job.HANGS])
+    start, number = harness.job, len(harness.state.attempts)
+    harness.note(f"rank {rank} of attempt {number} {how}")
+    (harness.folder / "hang").write_text(how)
+    (harness.folder / "hang").rename(harness.folder / f"hang-{rank}")
+    harness.run_until(lambda: len(harness.state.attempts) > number, "a restart")
+    assert harness.job is start, "the supervisor gave up after a hang"
+    hangs = read_hangs(harness.log.store, job.RUN, number)
+    assert [each.behind for each in hangs] == [[rank]], hangs
+
+
 def flipped_byte(harness, draw):
     """Damage the newest checkpoint while an older good one exists, and usually force a resume."""
     while True:
@@ -85,15 +116,17 @@ def flipped_byte(harness, draw):
         harness.run_to_next_save()
 
 
-KINDS = {
-    fault.__name__: fault
-    for fault in (sigkill, sigterm, freeze, gc, storage_errors, dropped_replies, full_disk, flipped_byte)
-}
+_USUAL = (sigkill, sigterm, freeze, gc, storage_errors, dropped_replies, full_disk, flipped_byte)
+KINDS = {fault.__name__: fault for fault in (*_USUAL, outage, damaged_file, lost_entries, hang)}
+# These take long, so they come only once in so many rounds.
+_EVERY = {"lost_entries": 3, "hang": 8}
 
 
 def shuffled_rounds(names, count, draw):
-    """Use every kind once per round, so that even a short run includes them all."""
+    """The first round has every kind, so that even a short run includes them all."""
     chosen = []
-    while len(chosen) < count:
-        chosen += draw.sample(names, len(names))
-    return chosen[:count]
+    for number in itertools.count():
+        due = [name for name in names if number % _EVERY.get(name, 1) == 0]
+        chosen += draw.sample(due, len(due))
+        if len(chosen) >= count:
+            return chosen[:count]

@@ -1,6 +1,7 @@
 """Restarts the job as a scheduler would, and fails if it hangs or keeps failing without a fault."""
 
 import contextlib
+import json
 import signal
 import time
 
@@ -25,8 +26,11 @@ class Harness:
             "DET_LITE_LEASE_SECONDS": 0.6,
             "DET_LITE_STORAGE_RETRY_SECONDS": 0.5,
         }
-        self.log = RunLog(open_store(place.url), job.RUN)
+        self.open_log()
+        self.entries = []  # as they were written, before any damage
         self.flipped = set()  # checkpoint ids
+        self.lost_rows = set()  # groups and steps
+        self.signalled = None  # the last start of the job that a fault sent a signal to
         self.supervise = False  # how the job is started from now on
         self.job = self.collector = None
         self._open = []
@@ -45,6 +49,14 @@ class Harness:
     def note(self, text):
         self._story.write(f"[{time.monotonic() - self._began:7.2f}] {text}\n")
 
+    def open_log(self):
+        self.log = RunLog(open_store(self.place.url), job.RUN)
+
+    def remember_entries(self):
+        self.log.refresh()
+        for number in range(len(self.entries), self.log.length):
+            self.entries.append(json.loads(self.place.read(self.log.files.entry(number)))["body"])
+
     @property
     def state(self):
         self.log.refresh()
@@ -53,6 +65,12 @@ class Harness:
     def saves(self):
         """The committed checkpoints that `resume` considers, newest first."""
         return resume_point.candidates(self.state, "state")
+
+    def supervise_from_now(self, supervise):
+        self.supervise = supervise
+        if self.job and self.job.is_supervised != supervise:
+            self.kill_job()
+            self.wait_for_exit(self.job)
 
     def start_job(self):
         if self.supervise:
@@ -65,8 +83,11 @@ class Harness:
         if self.collector:
             self.wait_for_exit(self.collector)
         rules = ["--keep-latest", job.KEEP.latest, "--keep-best", job.KEEP.best, "--metric", job.KEEP.metric]
-        self.collector = starts.Forked(starts.det_lite, 1, "gc", "--yes", *rules, env=self.environment)
-        self._open.append(self.collector)
+        self.collector = self.start_command("gc", "--yes", *rules)
+
+    def start_command(self, *arguments):
+        self._open.append(starts.Command(arguments, self.environment))
+        return self._open[-1]
 
     def wait_for_exit(self, start):
         """Wait for its processes to end by themselves, and return their exit codes."""
@@ -77,7 +98,10 @@ class Harness:
             self._open.remove(start)
             start.close()
             assert job.UNEXPECTED not in output, f"an error that is not one of ours:\n{output}"
-            assert start is not self.collector or "Traceback" not in output, output
+            if isinstance(start, starts.Command):
+                assert "Traceback" not in output, output
+            elif start.is_supervised:
+                assert start.exit_codes() != [0], f"an unfinished job exited with 0:\n{output}"
         return start.exit_codes()
 
     def restart_if_ended(self):
@@ -122,6 +146,7 @@ class Harness:
             starts.send(stopped, signal.SIGCONT)
 
     def kill_job(self):
+        self.signalled = self.job
         starts.send(self.job.processes(), signal.SIGKILL)
 
     def wait(self, condition, what):

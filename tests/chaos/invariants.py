@@ -29,7 +29,9 @@ def metrics(harness, losses):
     for group, tag, expected in (("training", "loss", training), ("validation", "val_loss", validation)):
         # Avoid metrics(group), which merges the rows of a step and so would hide a repeat.
         rows = [row for row in run.metrics(group, all_attempts=True) if not row["abandoned"]]
-        yield from _compare(group, [(row["steps_completed"], row["loss"]) for row in rows], expected)
+        found = [(row["steps_completed"], row["loss"]) for row in rows]
+        excused = {point for point in expected if (group, point[0]) in harness.lost_rows} - set(found)
+        yield from _compare(group, found, [point for point in expected if point not in excused])
         yield from _compare(f"TensorBoard's {tag}", shown.get(f"Determined/{tag}", []), expected)
 
 
@@ -45,10 +47,9 @@ def _compare(name, found, expected):
 def log(harness):
     """No replaced attempt committed, and no committed work was done again unless it had been damaged."""
     attempts, safe_step = 0, 0
-    for key in harness.place.keys(f".det-lite/runs/{job.RUN}/log/"):
-        if TEMPORARY_PREFIX in key:
-            continue
-        entry = json.loads(harness.place.read(key))["body"]
+    harness.remember_entries()
+    for number, entry in enumerate(harness.entries):
+        key = f"entry {number}"
         attempts += entry["type"] == "attempt"
         if entry["type"] == "damaged" and entry["uuid"] not in harness.flipped:
             yield f"{key}: a checkpoint that nobody harmed is damaged"
@@ -63,8 +64,9 @@ def log(harness):
 def leftovers(harness):
     """Check that storage holds only the record, the event files and the checkpoints that retention keeps."""
     kept = open_run(job.RUN, harness.place.url).checkpoints()
-    if len(kept) > 2 * (job.KEEP.latest + job.KEEP.best):
-        yield f"retention left {len(kept)} checkpoints"
+    unpinned = [each for each in kept if not each.pinned]  # A repair pins what it finds.
+    if len(unpinned) > 2 * (job.KEEP.latest + job.KEEP.best):
+        yield f"retention left {len(unpinned)} checkpoints"
     expected = set()
     for checkpoint in kept:
         manifest = f".det-lite/manifests/{checkpoint.uuid}.json"

@@ -4,9 +4,11 @@ Every start is the same command. It trains until the step in `CHAOS_FOLDER/last-
 """
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import pathlib
+import signal
 import sys
 import time
 
@@ -19,6 +21,11 @@ RUN = "chaos"
 KEEP = core.Keep(latest=2, best=1, metric="loss")
 SAVE_EVERY, VALIDATE_EVERY, EXPORT_EVERY = 3, 6, 12
 STARTED, UNEXPECTED = "chaos: started", "chaos: unexpected"
+HANGS = {
+    "sleeps": lambda: time.sleep(10**6),
+    "holds the GIL": lambda: ctypes.PyDLL(None).sleep(10**6),
+    "stops": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
 
 _STEP_SECONDS = 0.03
 
@@ -95,6 +102,7 @@ def _loop(ctx, rank, folder):
     last_step = int((folder / "last-step").read_text()) if (folder / "last-step").exists() else sys.maxsize
     training = Training(rank)
     for step in range(ctx.checkpoint.resume(training.state) + 1, last_step + 1):
+        _hang_if_asked(folder / f"hang-{rank}")
         loss = training.step()
         time.sleep(_STEP_SECONDS)
         ctx.train.report_training_metrics(step, {"loss": loss})
@@ -109,6 +117,14 @@ def _loop(ctx, rank, folder):
         if stop:
             return
     (folder / f"fingerprint-{rank}").write_text(training.fingerprint())
+
+
+def _hang_if_asked(request):
+    if request.exists():
+        how = request.read_text()
+        request.unlink()
+        while True:
+            HANGS[how]()
 
 
 def _export(path, training):

@@ -49,6 +49,8 @@ class Disk:
 
 
 class Folder:
+    has_backlog = False
+
     def __init__(self, stack, disk):
         self._disk = disk
         self._root = disk.path / "storage"
@@ -65,6 +67,9 @@ class Folder:
         """A folder has no replies to drop."""
         return self.failing(draw)
 
+    def away(self, draw):
+        return self.failing(draw)
+
     def keys(self, prefix=""):
         """Files, temporary ones included, and empty folders."""
         found = []
@@ -79,6 +84,10 @@ class Folder:
     def overwrite(self, key, content):
         with (self._root / key).open("r+b") as file:
             file.write(content)
+            file.truncate()
+
+    def delete(self, key):
+        (self._root / key).unlink()
 
     def unfinished_uploads(self):
         return []
@@ -86,6 +95,8 @@ class Folder:
 
 class Minio:
     """The job reaches the server through a front. Its disk holds only what it stages."""
+
+    has_backlog = True
 
     def __init__(self, stack, disk):
         server = stack.enter_context(servers.minio())
@@ -129,6 +140,9 @@ class Minio:
             ),
         )
 
+    def away(self, draw):
+        return self._front.outage(draw.choice(["errors", "resets", "hangs"]))
+
     def _sometimes(self, draw, fault):
         share, dice = draw.choice([0.1, 0.3, 0.6, 1]), random.Random(draw.random())
         return self._ruled(lambda request: fault(request) if dice.random() < share else request.forward())
@@ -146,10 +160,16 @@ class Minio:
         return sorted(item["Key"] for page in pages for item in page.get("Contents", ()))
 
     def read(self, key):
-        return self._client.get_object(Bucket=stores.BUCKET, Key=key)["Body"].read()
+        try:
+            return self._client.get_object(Bucket=stores.BUCKET, Key=key)["Body"].read()
+        except self._client.exceptions.NoSuchKey:
+            raise FileNotFoundError(key) from None
 
     def overwrite(self, key, content):
         self._client.put_object(Bucket=stores.BUCKET, Key=key, Body=content)
+
+    def delete(self, key):
+        self._client.delete_object(Bucket=stores.BUCKET, Key=key)
 
     def unfinished_uploads(self):
         listing = self._client.list_multipart_uploads(Bucket=stores.BUCKET)

@@ -1,4 +1,4 @@
-"""One start of the job or of `det-lite gc`: its processes, and whether they ended as they should."""
+"""One start of the job or of a `det-lite` command: its processes, and whether they ended as they should."""
 
 import contextlib
 import multiprocessing.forkserver
@@ -16,15 +16,12 @@ from tests.support.processes import Job
 
 _ROOT = pathlib.Path(__file__).parents[2]
 _JOINING_SECONDS = 1.0
+_HANG_TIMEOUT = 3
 
 
 def preload():
     """Start the server that ranks are forked from, with all that they would otherwise import."""
-    slow = ["boto3", "tensorboard.compat.proto.event_pb2"]
-    ours = ["cli._gc", "_internal.ranks.connected", "_internal.storage.stores.s3", "core._init"]
-    multiprocessing.forkserver.set_forkserver_preload(
-        [job.__name__, __name__, *slow, *(f"determined_lite.{name}" for name in ours)]
-    )
+    multiprocessing.forkserver.set_forkserver_preload(["tests.chaos.preloaded"])
     multiprocessing.forkserver.ensure_running()
 
 
@@ -78,6 +75,11 @@ class Forked:
         self._ranks.__exit__()
 
 
+class Command(Forked):
+    def __init__(self, arguments, env):
+        super().__init__(_det_lite, 1, *arguments, env=env)
+
+
 class Supervised:
     """A real `det-lite run`. It has ended when the supervisor, its guardian, torchrun and the ranks have."""
 
@@ -85,6 +87,7 @@ class Supervised:
 
     def __init__(self, folder, env):
         launch = ["-m", "determined_lite", "run", "--run", job.RUN, "--nproc-per-node", 2]
+        launch += ["--hang-timeout", _HANG_TIMEOUT]
         command = [sys.executable, "-m", job.__name__]
         self._job = Job(folder, *launch, "--", *command, env={**env, "PYTHONPATH": _ROOT})
         self._seen = [psutil.Process(self._job.process.pid)]
@@ -108,6 +111,6 @@ class Supervised:
         self._job.__exit__()
 
 
-def det_lite(_rank, *arguments):
+def _det_lite(_rank, *arguments):
     sys.argv = ["det-lite", *map(str, arguments)]
     runpy.run_module("determined_lite", run_name="__main__")
