@@ -17,7 +17,7 @@ _MOST_FAILED_STARTS = 3
 
 class Harness:
     def __init__(self, folder, place, staging):
-        self.folder, self.place = folder, place
+        self.folder, self.place, self.staging = folder, place, staging
         self.environment = {
             **place.job_environment,
             "CHAOS_FOLDER": folder,

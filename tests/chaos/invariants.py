@@ -53,8 +53,8 @@ def log(harness):
         attempts += entry["type"] == "attempt"
         if entry["type"] == "damaged" and entry["uuid"] not in harness.flipped:
             yield f"{key}: a checkpoint that nobody harmed is damaged"
-        if entry["type"] == "commit" and entry["attempt"] != attempts:
-            yield f"{key}: attempt {entry['attempt']} committed after attempt {attempts} had begun"
+        if entry["type"] == "commit" and (writer := entry.get("by", entry["attempt"])) != attempts:
+            yield f"{key}: attempt {writer} committed after attempt {attempts} had begun"
         if entry["type"] == "commit" and entry["kind"] == "state":
             if entry["step"] <= safe_step:
                 yield f"{key}: step {entry['step']} was trained again after step {safe_step} was saved"
@@ -78,4 +78,5 @@ def leftovers(harness):
         is_stray = TEMPORARY_PREFIX in key or not key.startswith((".det-lite/", "local/tensorboard/"))
         if is_stray or ("/manifests/" in key and b'"stage":"deleted"' not in harness.place.read(key)):
             yield f"left over: {key}"
+    yield from (f"left over: {path}" for path in harness.staging.glob("det-lite-backlog-*"))
     yield from (f"left over: an unfinished upload of {key}" for key in harness.place.unfinished_uploads())
