@@ -1,20 +1,16 @@
 """One start of the command on this machine."""
 
-import errno
 import os
-import shutil
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.job import Job
 from determined_lite._internal.launch.supervisor import processes
 from determined_lite._internal.launch.supervisor.capture import Capture
 from determined_lite._internal.launch.supervisor.exit_status import STOPPED_BY_SIGNAL, shell_code
-from determined_lite._internal.launch.supervisor.torchrun import ONE_MACHINE
+from determined_lite._internal.launch.supervisor.starter import Starter
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.stop_file import write_stop_file
 from determined_lite._internal.util import secrets
@@ -22,13 +18,11 @@ from determined_lite._internal.util.redaction import secrets_given
 
 
 class Child:
-    """Starts the command in a new session, so signals sent to our process group do not reach it."""
-
     def __init__(
         self,
         job: Job,
         launch_config: LaunchConfig,
-        tree: processes.ProcessTree,
+        starter: Starter,
         on_exit: Callable[[int], object],
         *,
         node: int = 0,
@@ -36,7 +30,7 @@ class Child:
     ) -> None:
         """`on_exit` gets the return code, on another thread. Raises `OSError` if nothing can be started."""
         self.launch_config = launch_config
-        self._tree = tree
+        self._tree = starter.tree
         if job.trial is not None:
             launch_config.write_trial(job.trial)
             secrets.remember(secrets.found_in(job.trial))  # The script can print them before core.init().
@@ -47,18 +41,8 @@ class Child:
             **os.environ,
             **job.environment,
             **launch_config.to_environment(),
-            tree.mark: "1",
         }
-        self._process = subprocess.Popen(
-            _command_line(job, torchrun_options, environment),
-            cwd=job.folder,
-            env=environment,
-            stdin=None if job.echo else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if job.echo and not _share_a_file(1, 2) else subprocess.STDOUT,
-            start_new_session=True,
-        )
-        tree.set_group(self._process.pid)
+        self._process = starter.start(job, torchrun_options, environment)
         self.output = Capture(
             launch_config, node, secrets_given(job.command, environment, launch_config.storage)
         )
@@ -101,34 +85,3 @@ class Child:
         processes.end_tree(self._tree.mark, self._process.pid)
         self._tree.set_group(None)  # The system may reuse the group's id.
         self.output.drain()
-
-
-def _command_line(job: Job, torchrun_options: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    command = list(job.command)
-    if command[0].endswith(".py") and not os.access(os.path.join(job.folder or "", command[0]), os.X_OK):
-        command.insert(0, sys.executable)
-    elif command[0].endswith(".py") and "/" not in command[0]:
-        command[0] = f"./{command[0]}"
-    if job.nproc_per_node is None:
-        return command
-    _check_program(command[0], job, environment)
-    options = torchrun_options or ONE_MACHINE
-    agent = [sys.executable, "-m", "determined_lite._internal.launch.supervisor.torchrun"]
-    return [*agent, *options, f"--nproc-per-node={job.nproc_per_node}", "--", *command]
-
-
-def _check_program(program: str, job: Job, environment: Mapping[str, str]) -> None:
-    """Raise for a missing program now, since under torchrun it would look like a crash and be restarted."""
-    places = [""] if "/" in program else os.get_exec_path(environment)
-    paths = [os.path.join(job.folder or ".", place, program) for place in places]
-    if not any(map(shutil.which, paths)):
-        code = errno.EACCES if any(map(os.path.exists, paths)) else errno.ENOENT
-        raise OSError(code, os.strerror(code), program)
-
-
-def _share_a_file(first: int, second: int) -> bool:
-    """Streams that go to one file share one pipe, which keeps their lines in order."""
-    try:
-        return os.path.sameopenfile(first, second)
-    except OSError:
-        return True

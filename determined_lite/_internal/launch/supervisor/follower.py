@@ -12,6 +12,7 @@ from determined_lite._internal.launch.supervisor.child import Child
 from determined_lite._internal.launch.supervisor.exit_status import Exit, local_exit
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
 from determined_lite._internal.launch.supervisor.rank_probe import RankReporter
+from determined_lite._internal.launch.supervisor.starter import Starter
 from determined_lite._internal.launch.supervisor.supervisor import describe_start_error, initial_launch_config
 from determined_lite._internal.ranks.connection import Connection, Notice
 from determined_lite._internal.stopping.exit_code import EXIT_PREEMPTED
@@ -42,9 +43,9 @@ class Follower:
         if connection is None:
             return EXIT_PREEMPTED
         threading.Thread(target=self._read, args=(connection,), name="det-lite: link", daemon=True).start()
-        with connection.socket, ProcessTree() as tree:
+        with connection.socket, ProcessTree() as tree, Starter(tree) as starter:
             try:
-                return self._serve(connection, tree)
+                return self._serve(connection, starter)
             finally:
                 self._finish_child()
 
@@ -53,12 +54,14 @@ class Follower:
             self._notices.put(notice)
         self._notices.put({"lost": True})
 
-    def _serve(self, connection: Connection, tree: ProcessTree) -> int:
+    def _serve(self, connection: Connection, starter: Starter) -> int:
         while True:
             match next_or_none(self._notices):
                 case {"start": fields, "port": port, "secret": secret}:
                     try:
-                        child = self._start(tree, LaunchConfig(**fields), port, secret or self._secret or "")
+                        child = self._start(
+                            starter, LaunchConfig(**fields), port, secret or self._secret or ""
+                        )
                         self._child, self._reporter = child, RankReporter(child.launch_config, connection)
                     except OSError as error:
                         code, reason = describe_start_error(error)
@@ -84,17 +87,17 @@ class Follower:
                     logger.error("The connection to node 0 has ended, so node %d leaves.", self._cluster.rank)
                     return 1
 
-    def _start(self, tree: ProcessTree, launch_config: LaunchConfig, port: int, secret: str) -> Child:
+    def _start(self, starter: Starter, launch_config: LaunchConfig, port: int, secret: str) -> Child:
         local = self._local_config
         launch_config = launch_config._replace(
-            folder=tree.new_folder(),
+            folder=starter.tree.new_folder(),
             slurm_job=local.slurm_job,
             storage=local.storage or launch_config.storage,
         )
         return Child(
             dataclasses.replace(self._job, environment={**self._job.environment, SECRET_VARIABLE: secret}),
             launch_config,
-            tree,
+            starter,
             lambda code: self._notices.put({"exited": code}),
             node=self._cluster.rank,
             torchrun_options=self._cluster.torchrun_options(port),

@@ -27,6 +27,7 @@ from determined_lite._internal.launch.supervisor.exit_status import (
 from determined_lite._internal.launch.supervisor.hangs import HangWatch, Silence, least_silence
 from determined_lite._internal.launch.supervisor.nodes import Event, NodeExit, Peers
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
+from determined_lite._internal.launch.supervisor.starter import Starter
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import first_release
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat
@@ -84,13 +85,13 @@ class Supervisor:
         return self._requests.reason
 
     def run(self) -> Result:
-        with ProcessTree() as tree:
+        with ProcessTree() as tree, Starter(tree) as starter:
             result = Result("failed", 1)
             polling = Periodic("Looking for stop requests", self._poll_stop_request, _STOP_POLL_INTERVAL)
             polling.start()
             try:
                 self._peers.gather(self._events.put, self._add_stop_request, lambda: bool(self._stop))
-                result = self._restart_until_done(tree)
+                result = self._restart_until_done(starter)
             finally:
                 polling.stop()
                 self._peers.dismiss(result.exit_code)
@@ -106,7 +107,7 @@ class Supervisor:
             ):
                 self._add_stop_request(StopReason.COMMAND)
 
-    def _restart_until_done(self, tree: ProcessTree) -> Result:
+    def _restart_until_done(self, starter: Starter) -> Result:
         job, restarts, stalled, corrected = self._job, 0, 0, False
         result = Result("failed", 1)
         while True:
@@ -115,7 +116,7 @@ class Supervisor:
                     reason=self._stop.ending.reason
                 )
                 return Result(*status[:3], result.run, result.storage, result.attempt, self._stop)
-            status, reports, result = self._start_once(tree)
+            status, reports, result = self._start_once(starter)
             if reports.correction and not corrected and not self._peers.lost:
                 corrected = True
                 run, storage = reports.correction
@@ -143,8 +144,8 @@ class Supervisor:
                 self._events.put(self._events.get(timeout=_RESTART_PAUSE * min(stalled, 10)))
         return result
 
-    def _start_once(self, tree: ProcessTree) -> tuple[ExitStatus, ChildReports, Result]:
-        launch_config = self._launch_config = self._launch_config._replace(folder=tree.new_folder())
+    def _start_once(self, starter: Starter) -> tuple[ExitStatus, ChildReports, Result]:
+        launch_config = self._launch_config = self._launch_config._replace(folder=starter.tree.new_folder())
         options = self._peers.start(launch_config)
         relay = Relay(
             launch_config.folder,
@@ -153,7 +154,7 @@ class Supervisor:
         )
         job = dataclasses.replace(self._job, environment={**self._job.environment, **relay.environment})
         try:
-            child = Child(job, launch_config, tree, self._post_exit, torchrun_options=options)
+            child = Child(job, launch_config, starter, self._post_exit, torchrun_options=options)
         except OSError as error:
             status = ExitStatus("failed", *describe_start_error(error))
             relay.report(status.outcome, status.reason)

@@ -5,6 +5,8 @@ it would die and orphan them.
 """
 
 import gc
+import importlib
+import json
 import os
 import signal
 import sys
@@ -15,6 +17,7 @@ from determined_lite._internal.launch.supervisor.exit_status import cause_rank, 
 from determined_lite._internal.util.extras import missing_extra
 
 ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
+SPARE_OPTION = "--spare"
 
 
 def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
@@ -23,18 +26,15 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     if launch_config:
         launch_config.report("torchrun", pid=os.getpid())
         _leave_stop_signals_to_ranks()
-    gc.disable()  # Collecting while torch is imported, and again at exit, costs a quarter of each start.
     try:
-        from torch.distributed import run
-        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        _import_torchrun()
     except ImportError:
         missing = str(missing_extra("Starting several ranks", "torch"))
         if launch_config:
             launch_config.report("refused", error=missing)
         raise SystemExit(missing) from None
-    finally:
-        gc.freeze()
-        gc.enable()
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     # The command bypasses torchrun's parser, and `$` is escaped because torchrun expands it.
     options = run.parse_args([*arguments, "--no-python", "command"])  # type: ignore[no-untyped-call]
@@ -54,6 +54,15 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     return 0
 
 
+def _import_torchrun() -> None:
+    gc.disable()  # Collecting while torch is imported, and again at exit, costs a quarter of each start.
+    try:
+        importlib.import_module("torch.distributed.run")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _leave_stop_signals_to_ranks() -> None:
     """Ranks get the same signal, and torchrun ends when they do. Before it has any, it exits at once."""
     import psutil
@@ -66,6 +75,22 @@ def _leave_stop_signals_to_ranks() -> None:
         signal.signal(signum, handle)
 
 
+def _wait_as_spare(pipe: int) -> list[str]:
+    """Return the arguments that the supervisor sends for its next start, and take that start's variables."""
+    _import_torchrun()
+    with open(pipe, "rb") as file:
+        if not (message := file.read()):
+            sys.exit()
+    arguments, changes = json.loads(message)
+    for name, value in changes.items():
+        if value is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = value
+    return list(arguments)
+
+
 if __name__ == "__main__":
-    split = sys.argv.index("--")
-    sys.exit(run_torchrun(sys.argv[1:split], sys.argv[split + 1 :]))
+    words = _wait_as_spare(int(sys.argv[2])) if sys.argv[1] == SPARE_OPTION else sys.argv[1:]
+    split = words.index("--")
+    sys.exit(run_torchrun(words[:split], words[split + 1 :]))
