@@ -132,7 +132,7 @@ class Harness:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             self.restart_if_ended()
-            time.sleep(0.02)
+            time.sleep(0.04)
 
     @contextlib.contextmanager
     def frozen(self):
@@ -157,4 +157,4 @@ class Harness:
                     starts.send([] if start.is_supervised else start.processes(), signal.SIGUSR1)
                 time.sleep(1)  # Give the processes time to print their stacks.
                 raise AssertionError(f"a hang: waited {HANG_SECONDS} s for {what}")
-            time.sleep(0.04)
+            time.sleep(0.06)

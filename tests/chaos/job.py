@@ -132,7 +132,3 @@ def _export(path, training):
         path.write_text(training.fingerprint())
     except OSError as error:  # The script's own write failed, so this is not a library error.
         raise errors.StorageError(f"The export failed: {error}") from error
-
-
-if __name__ == "__main__":
-    train(int(os.environ["RANK"]))

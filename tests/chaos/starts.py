@@ -12,11 +12,13 @@ import psutil
 
 from determined_lite import testing
 from tests.chaos import job
+from tests.launch.support import quick_import
 from tests.support.processes import Job
 
 _ROOT = pathlib.Path(__file__).parents[2]
 _JOINING_SECONDS = 1.0
 _HANG_TIMEOUT = 3
+_RANK = f"{quick_import()}; import os, {job.__name__} as job; job.train(int(os.environ['RANK']))"
 
 
 def preload():
@@ -88,7 +90,7 @@ class Supervised:
     def __init__(self, folder, env):
         launch = ["-m", "determined_lite", "run", "--run", job.RUN, "--nproc-per-node", 2]
         launch += ["--hang-timeout", _HANG_TIMEOUT]
-        command = [sys.executable, "-m", job.__name__]
+        command = [sys.executable, "-c", _RANK]
         self._job = Job(folder, *launch, "--", *command, env={**env, "PYTHONPATH": _ROOT})
         self._seen = [psutil.Process(self._job.process.pid)]
 
@@ -98,7 +100,7 @@ class Supervised:
         return [process for process in self._seen if _is_running(process)]
 
     def has_ended(self):
-        return not self.processes() and self._job.process.poll() is not None
+        return self._job.process.poll() is not None and not self.processes()
 
     def exit_codes(self):
         return [self._job.process.returncode]
