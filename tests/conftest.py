@@ -27,10 +27,11 @@ _AMBIENT_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_POR
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, tmp_path_factory):
-    """Keep the developer's scheduler, settings and data folder away from the tests."""
+    """Keep the developer's scheduler, settings and data folder, and other tests' secrets, away."""
     for name in list(os.environ):
         if name != "SLURM_CONF" and (name.startswith(_AMBIENT_PREFIXES) or name in _AMBIENT_NAMES):
             monkeypatch.delenv(name)
+    monkeypatch.setattr("determined_lite._internal.util.secrets._Known.values", ())
     empty = tmp_path_factory.mktemp("user")
     monkeypatch.setenv("XDG_DATA_HOME", str(empty / "data"))
     monkeypatch.setenv("DET_LITE_INFO_DIR", str(empty / "info"))

@@ -24,12 +24,15 @@ _MOST_KEYS = 8
 _EXIT_CODES = {"exact": 0, "inexact": 1, "nondeterministic": 3, "inconclusive": 4}
 _CONCLUSIONS = {
     "exact": "The script resumes exactly.",
-    "inexact": "The script does not resume exactly. Look for what it changes while training and does not "
-    "save or restore: the optimizer, a scheduler, the data position, a generator, a running total.",
+    "inexact": "The script does not resume exactly.",
     "nondeterministic": "The script is nondeterministic: two uninterrupted runs differ, so its resuming "
     "cannot be judged. Seed its generators, use deterministic kernels, and pass --ignore for timings.",
     "inconclusive": "The script's resuming could not be checked.",
 }
+_WHERE_TO_LOOK = (
+    " Look for what it changes while training and does not save or restore: the optimizer, a scheduler, "
+    "the data position, a generator, a running total."
+)
 _TITLES = {
     "uninterrupted": "Uninterrupted",
     "repeated": "Uninterrupted again",
@@ -103,7 +106,8 @@ def _lines(report: Report, kept: str | None) -> Iterator[str]:
     if kept:
         yield f"The runs are in {kept}"
     yield ""
-    yield _CONCLUSIONS[report.verdict]
+    differs = any(finding.verdict == "inexact" and finding.comparison for finding in report.findings)
+    yield _CONCLUSIONS[report.verdict] + (_WHERE_TO_LOOK if differs and report.verdict == "inexact" else "")
 
 
 def _summary(finding: Finding) -> str:

@@ -27,7 +27,7 @@ with core.init({arguments}) as ctx:
             (path / "step.json").write_text(json.dumps(step))
 
     done = 0
-    if "store_path" in flags and ctx.info.latest_checkpoint:
+    if "store_path" in flags and "start-over" not in flags and ctx.info.latest_checkpoint:
         with ctx.checkpoint.restore_path(ctx.info.latest_checkpoint) as path:
             done = json.loads((path / "step.json").read_text())
             for name, part in pickle.loads((path / "state.pkl").read_bytes()).items():

@@ -51,7 +51,7 @@ def test_a_forgotten_optimizer_is_found(tmp_path):
     output = check(tmp_path, "forget-optimizer", "is_due", options=["--stop-at=2"], expect=1)
     assert "Stopped gracefully, resumed from step 2: first differs at step 4\n" in output
     assert "Killed, resumed from step 6: first differs at step 8\n" in output
-    assert "training/loss at step 4: " in output
+    assert "training/loss at step 4: " in output and "Look for what it changes" in output
     assert "Final checkpoint at step 12:\n    state['model']['weights']\n" in output
 
 
@@ -97,11 +97,15 @@ def test_a_store_path_script_that_never_asks_is_still_killed_and_its_keys_are_na
     ("flags", "message"),
     [
         (["start-over", "deaf"], "Killed: the script started over"),
+        pytest.param(
+            ["start-over", "deaf", "store_path"], "Killed: the script started over", marks=pytest.mark.slow
+        ),
         (["crash", "deaf"], "failed after resuming: AssertionError: cannot go on"),
     ],
 )
 def test_a_script_that_loses_its_work_fails_even_with_equal_results(tmp_path, flags, message):
-    assert message in check(tmp_path, *flags, expect=1)
+    output = check(tmp_path, *flags, expect=1)
+    assert message in output and output.endswith("The script does not resume exactly.\n")
 
 
 def test_what_cannot_be_checked_is_not_called_exact(tmp_path):

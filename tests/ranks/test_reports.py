@@ -1,13 +1,23 @@
+import time
+
 from determined_lite import core, open_run
+from determined_lite._internal.ranks.collectives import SocketGroup
 from tests.support.ranks import run_ranks
 
 LOSSES = (0.9, 0.5, 0.7, 0.3)
+
+
+def leave_collectives_last():
+    exchange = SocketGroup._exchange
+    SocketGroup._exchange = lambda *arguments: (exchange(*arguments), time.sleep(0.05))[0]
 
 
 def pipeline(rank, storage):
     """Every rank reports `seen`, only the later ones have a loss, and the last has a long text."""
     best = []
     with core.init(run="job", checkpoint_storage=storage) as ctx:
+        if rank == 0:
+            leave_collectives_last()
         for step, loss in enumerate(LOSSES, 1):
             ctx.train.report_training_metrics(step, {"seen": rank, **({"loss": rank} if rank else {})})
             if rank:

@@ -129,6 +129,15 @@ def test_after_a_kill_trials_resume_and_decisions_stand(tmp_path):
     assert state.finish["checkpoint"]["steps_completed"] == 4
 
 
+def test_a_trial_that_is_killed_after_its_last_save_need_not_read_its_hparams_again(tmp_path):
+    set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 1})
+    hold(tmp_path, "1-4-after")
+    with start(tmp_path) as job:
+        os.kill(holder(tmp_path, 1, job), signal.SIGKILL)
+        assert job.wait() == 0 and "(1 completed)" in job.output, job.output
+    assert trained(tmp_path) == {1: [1, 2, 3, 4]}
+
+
 def test_kills_at_arbitrary_moments_lose_and_repeat_no_trial(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 6})
     generator = random.Random(0)

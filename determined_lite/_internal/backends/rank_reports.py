@@ -55,7 +55,7 @@ class Offers:
 
     def best_validation(self, stored: Callable[[], float | None]) -> float | None:
         """The chief's answer, or the stored one once the job has ended."""
-        reply = self._groups.send_to_chief({}, _BEST)
+        reply = self._groups.send_to_chief({"calls": self._groups.world.calls}, _BEST)
         if reply and "error" in reply:
             raise errors.StorageError(reply["error"])
         return stored() if reply is None else reply["best"]
@@ -88,6 +88,7 @@ class Collector:
         self._pieces: dict[int, list[str]] = collections.defaultdict(list)  # by rank
         self._offers: list[_Offer] = []
         self._questions: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+        self._calls_elsewhere = 0  # Another rank can leave a collective before the chief has counted it.
         self._thread = Periodic("Collecting other ranks' metrics", self._work, _INTERVAL)
         self._thread.start()
         groups.on_message(self._take_offer, _ROWS)
@@ -130,11 +131,13 @@ class Collector:
 
     def _is_due(self, offer: _Offer) -> bool:
         """Once all ranks have made another collective call, each has had its turn to report the same."""
-        if self._world.calls > offer.calls or time.monotonic() - offer.arrived > _PATIENCE:
+        calls = max(self._world.calls, self._calls_elsewhere)
+        if calls > offer.calls or time.monotonic() - offer.arrived > _PATIENCE:
             return True
         return (offer.rank, offer.row.group) in self._accepted
 
-    def _take_question(self, _message: dict[str, Any]) -> concurrent.futures.Future[Any]:
+    def _take_question(self, message: dict[str, Any]) -> concurrent.futures.Future[Any]:
+        self._calls_elsewhere = max(self._calls_elsewhere, message["calls"])
         answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self._questions.append(answer)
         self._thread.wake()

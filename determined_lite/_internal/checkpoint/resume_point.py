@@ -25,6 +25,8 @@ from determined_lite._internal.stopping.permanent import permanent
 
 logger = logging.getLogger(__name__)
 
+NOT_RESTORED = "that this script has not restored, so save() would set the run back"
+
 T = TypeVar("T")
 
 # The pin on a checkpoint that an attempt started over without.
@@ -259,9 +261,9 @@ class RunResumePoints(ResumePoints):
         ignored = next((c for c in earlier if c and c.kind == "state" and c.usable), None)
         if ignored:
             raise errors.Error(
-                f"Run {self._log.name!r} has a checkpoint at step {ignored.step} that this script has not "
-                "restored, so save() would set the run back. Nothing was saved. Call ctx.checkpoint.resume() "
-                'first. To start over, give the run a new name, or no name and resume="never".'
+                f"Run {self._log.name!r} has a checkpoint at step {ignored.step} {NOT_RESTORED}. Nothing "
+                "was saved. Call ctx.checkpoint.resume() first. To start over, give the run a new name, or "
+                'no name and resume="never".'
             )
 
     def has_ignored_state(self) -> bool:

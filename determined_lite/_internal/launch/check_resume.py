@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from determined_lite._internal.checkpoint.resume_point import NOT_RESTORED
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.comparison import Comparison, Trace, compare
 from determined_lite._internal.launch.job import Job, Result
@@ -22,6 +23,7 @@ from determined_lite._internal.stopping.interruptions import StopReason
 logger = logging.getLogger(__name__)
 
 RUN = "check-resume"
+_STARTED_OVER = "the script started over. Call checkpoint.resume(), or restore info.latest_checkpoint"
 
 Verdict = Literal["exact", "inexact", "nondeterministic", "inconclusive"]
 
@@ -150,8 +152,7 @@ class ResumeCheck:
         steps = [entry.base.step for entry in trace.attempts[1:] if entry.base]
         finding = Finding(name, "exact", resumed_from=steps)
         if trace.started_over:  # The results would match, but the saved work was lost.
-            problem = "the script started over. Call checkpoint.resume(), or restore info.latest_checkpoint"
-            return finding._replace(verdict="inexact", problem=problem)
+            return finding._replace(verdict="inexact", problem=_STARTED_OVER)
         comparison, left_out = self._compare(trace), self._left_out
         if comparison.differs and (repetition := self._repetition):
             raise _Aborted(repetition)
@@ -191,6 +192,8 @@ class ResumeCheck:
             if result.outcome == "completed":
                 break
             if not killed and not stopped:
+                if NOT_RESTORED in (result.reason or ""):
+                    raise _Aborted(Finding(name, "inexact", _STARTED_OVER))
                 doing = "after resuming" if number > 1 else "before any resume"
                 verdict: Verdict = "inexact" if interruptions else "inconclusive"
                 problem = f"the command {result.outcome} {doing}: {result.reason}"

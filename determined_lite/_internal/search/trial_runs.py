@@ -27,7 +27,15 @@ def checks_of(log: RunLog, plan: Plan) -> Checks:
             is_current = field["names"] == checked_names(plan)
             valid = {kind: text for kind, text in field["checks"].items() if is_current or text is None}
             checks = merged_checks(checks, valid)
+    if checks.get("hparams") and _has_unchecked_work(log.state):
+        del checks["hparams"]
     return checks
+
+
+def _has_unchecked_work(run: RunState) -> bool:
+    """An attempt that was killed after a save may have read the hparams since its last heartbeat."""
+    killed = {attempt.number for attempt in run.attempts if SUMMARY_FIELD not in (attempt.end or {})}
+    return any(attempt.base and attempt.base.attempt in killed for attempt in run.attempts)
 
 
 def last_own_attempt(run: RunState) -> int:
