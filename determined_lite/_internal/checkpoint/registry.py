@@ -15,13 +15,13 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint import delete, scores
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.holds import Holds
-from determined_lite._internal.checkpoint.local.backlog import LocalBacklog
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, RunResumePoints
 from determined_lite._internal.checkpoint.retention import Keep, Retention
 from determined_lite._internal.health.monitor import Finding, Monitor
 from determined_lite._internal.record import history
 from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.local_backlog import LocalBacklog
 from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.record.log.run_state import Commit, Point
 from determined_lite._internal.record.manifest import Manifest

@@ -55,7 +55,7 @@ def installed_packages() -> dict[str, str]:
 
 
 class ProvenanceWriter:
-    """Gathers and stores the provenance and the source on its own thread. A storage failure is only logged."""
+    """Gathers and stores the provenance and the source on a thread. A storage failure is only logged."""
 
     def __init__(
         self, store: ObjectStore, run: str, attempt: int, hparams: dict[str, Any], ranks: int

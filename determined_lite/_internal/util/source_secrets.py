@@ -103,8 +103,7 @@ def _in_settings(path: str, text: str) -> Iterator[str]:
                 elif isinstance(event, events.ScalarEvent) and names and names[-1] is None:
                     names[-1] = event.value or "~"
                     continue
-                elif isinstance(event, events.ScalarEvent):
-                    if any(is_secret_name(name) for name in names if name):
-                        yield from event.value.split("\n")
+                elif isinstance(event, events.ScalarEvent) and any(map(is_secret_name, filter(None, names))):
+                    yield from event.value.split("\n")
                 if names and names[-1]:
                     names[-1] = None

@@ -26,7 +26,6 @@ from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.checkpoint import fork, resume_point, retention
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.checkpoint.holds import Holds
-from determined_lite._internal.checkpoint.local.backlog import LocalBacklog, attempt_id
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, RunRegistry
 from determined_lite._internal.checkpoint.resume_point import ResumePoints
@@ -34,6 +33,7 @@ from determined_lite._internal.hooks import attached
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.local_backlog import LocalBacklog, attempt_id
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import hparams, launches
 from determined_lite._internal.record.runs.attempt import Attempt

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.backends.base import Options
 from determined_lite._internal.backends.reads import WatchedTrialInfo
-from determined_lite._internal.backends.standalone.search_client import STEP_NAMES
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.runs.hparams import ABSENT, describe, differences, for_record, merge
+from determined_lite._internal.search.asha import STEP_NAMES
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.cluster_info import ClusterInfo
 

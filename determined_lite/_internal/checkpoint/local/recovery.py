@@ -16,7 +16,6 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint import shards
 from determined_lite._internal.checkpoint.catalog import Deleted
 from determined_lite._internal.checkpoint.local import local_save
-from determined_lite._internal.checkpoint.local.backlog import attempt_id
 from determined_lite._internal.checkpoint.local.local_save import LocalSave
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, PendingCheckpoint
 from determined_lite._internal.checkpoint.transaction import Transaction
@@ -24,6 +23,7 @@ from determined_lite._internal.ranks.agreement import run_and_allgather, run_on_
 from determined_lite._internal.ranks.group import Group
 from determined_lite._internal.record import history, unstored
 from determined_lite._internal.record.holder import Holder
+from determined_lite._internal.record.local_backlog import attempt_id
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage import backlog_folder, spool

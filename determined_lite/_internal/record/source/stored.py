@@ -105,7 +105,8 @@ class SourceWriter:
         self._unstored, self._is_stored = {}, True
 
     def _add(self, paths: Iterable[pathlib.Path], *, is_used: bool) -> None:
-        index, texts = self._index, {}
+        index = self._index
+        texts: dict[str, str] = {}
         for path in paths:
             if path in self._seen:
                 continue
