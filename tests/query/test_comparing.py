@@ -67,6 +67,7 @@ def test_annotations_from_several_writers_all_count(storage):
         list(tagging)
         assert [it.pins for it in open_run("job").checkpoints()] == [["by hand: for the paper"], []]
         pinned.unpin()
+        save(ctx, 5)
     assert sorted(open_run("job").tags) == [*"abcdef"] and len(open_run("job").checkpoints()) == 1
 
 
@@ -150,6 +151,7 @@ def test_a_search_has_a_winner_and_shows_the_trials_that_it_cut(tmp_path):
         from determined_lite import core
 
         with core.init() as ctx:
+            print(ctx.hparams)
             for step in (1, 2):
                 with ctx.checkpoint.store_path({"steps_completed": step}):
                     pass

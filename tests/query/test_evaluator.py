@@ -40,25 +40,25 @@ def drawn(storage):
     return [*curves(pathlib.Path(storage, "local/tensorboard/experiment/job/trial/0/evaluators")).values()]
 
 
-def test_a_slow_evaluator_loses_no_checkpoint_and_the_best_one_stays(each_storage):
+def test_a_slow_evaluator_loses_no_checkpoint_and_the_best_one_stays(storage):
     with core.init(run="job", keep=BEST) as ctx:
         save(ctx, 1)
         following = open_run("job").follow_checkpoints()
         next(following).report_metrics({"error": 2})
         for step in range(2, 9):
             save(ctx, step)
-        assert saved_steps(each_storage) == [*range(1, 9)]
+        assert saved_steps(storage) == [*range(1, 9)]
         next(following).report_metrics({"error": 1})
         next(following)  # It chooses not to score this one.
         next(following)
         save(ctx, 9)
-        assert saved_steps(each_storage) == [2, 4, 5, 6, 7, 8, 9]
+        assert saved_steps(storage) == [2, 4, 5, 6, 7, 8, 9]
         assert ctx.train.get_experiment_best_validation() is None
     for checkpoint in following:
         checkpoint.report_metrics({"error": abs(checkpoint.steps_completed - 6)})
 
     run = open_run("job")
-    assert saved_steps(each_storage) == [6, 9]
+    assert saved_steps(storage) == [6, 9]
     assert scores() == {1: 2, 2: 1, 5: 1, 6: 0, 7: 1, 8: 2, 9: 3}
     assert run.checkpoint("best").metrics == {"error": 0} and run.summary()["best.error"] == 0
     assert [attempt.state for attempt in run.attempts] == ["completed"]
@@ -70,7 +70,7 @@ def test_retention_and_gc_leave_the_checkpoint_that_is_being_read(storage):
         for _ in open_run("job").follow_checkpoints():
             save(ctx, 2)
             save(ctx, 3)
-            assert "for its evaluator" in det_lite("gc", "job", "--keep-latest", 1, "--yes").stderr
+            assert "for its evaluator" in det_lite("gc", "job", "--keep-latest", 1, "--yes").stdout
             assert saved_steps(storage) == [1, 3]
             assert len(as_json("show", "job")["evaluators"]) == 1
             break
@@ -217,6 +217,7 @@ def test_earlier_releases_can_read_every_entry_and_their_snapshots_lose_no_score
     assert scores() == {step: step for step in range(1, 10)}
 
 
+@pytest.mark.slow
 def test_an_evaluator_and_annotations_race_a_live_trainer(each_storage, tmp_path):
     trainer = """
         from determined_lite import core

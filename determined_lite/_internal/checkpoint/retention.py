@@ -167,11 +167,15 @@ def apply_after_evaluator(log: RunLog, evaluator: str) -> None:
     """Delete what an ended attempt had to leave for an evaluator that has now finished."""
     watch = EvaluatorWatch(log)
 
-    def unwanted(state: RunState) -> list[str]:
+    def policy_left(state: RunState) -> Keep | None:
         left = state.about.get("last_keep")
-        if not left or left["attempt"] != len(state.attempts) or not (last := state.attempts[-1]).end:
+        is_current = left and left["attempt"] == len(state.attempts) and state.attempts[-1].end
+        return Keep(**left["keep"]) if left and is_current else None
+
+    def unwanted(state: RunState) -> list[str]:
+        if (keep := policy_left(state)) is None:
             return []
-        keep, commits = Keep(**left["keep"]), list(state.checkpoints.values())
+        last, commits = state.attempts[-1], list(state.checkpoints.values())
         metric = ranking_metric(keep)
         # This evaluator counts as being at the last checkpoint, since it left out any others on purpose.
         live = [*watch.live(), Evaluator(evaluator, commits[-1].uuid)] if commits else []
@@ -184,10 +188,11 @@ def apply_after_evaluator(log: RunLog, evaluator: str) -> None:
         ]
 
     log.refresh()
-    if uuids := delete.deletable(log.state, unwanted(log.state)):
+    if policy_left(log.state):
         log.check_complete()
         delete.log_deletion(log, unwanted)
-        delete.purge(log, [uuid for uuid in uuids if uuid in log.state.deleting])
+    if policy_left(log.state):  # A new attempt may still be reading what it has deleted.
+        delete.purge(log, log.state.deleting)
 
 
 class Retention:

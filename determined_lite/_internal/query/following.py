@@ -47,7 +47,7 @@ class Follower:
                     yield Checkpoint(self._log, current, self._name)
         finally:
             self._presence.leave()
-        with contextlib.suppress(errors.StorageError):
+        with contextlib.suppress(errors.StorageError, errors.RecordCorrupt):
             retention.apply_after_evaluator(self._log, self._name)
 
     def _next(self) -> Commit | None:
@@ -57,7 +57,7 @@ class Follower:
     def _take(self, uuid: str | None) -> None:
         try:
             self._presence.take(uuid)
-        except errors.StorageError as error:
+        except (errors.StorageError, errors.RecordCorrupt) as error:
             if not self._has_warned:
                 logger.warning("Retention may delete a checkpoint while this process reads it: %s", error)
             self._has_warned = True
