@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from determined_lite import core, errors, open_run
+from determined_lite._internal.checkpoint.retention import Retention
 from determined_lite._internal.record.evaluators import EvaluatorWatch
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
+from determined_lite._internal.record.run_log import AttemptLog
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.cli.support import as_json, det_lite
 from tests.support.processes import Job, run_script, wait_until, write_script
@@ -62,6 +64,22 @@ def test_a_slow_evaluator_loses_no_checkpoint_and_the_best_one_stays(storage):
     assert scores() == {1: 2, 2: 1, 5: 1, 6: 0, 7: 1, 8: 2, 9: 3}
     assert run.checkpoint("best").metrics == {"error": 0} and run.summary()["best.error"] == 0
     assert [attempt.state for attempt in run.attempts] == ["completed"]
+
+
+def test_saves_that_wait_for_storage_are_not_dropped_before_an_evaluator_has_seen_them(storage):
+    make_run(storage, [1])
+    following = open_run("job").follow_checkpoints()
+    next(following).report_metrics({"error": 1})
+    with core.init(run="job") as ctx:
+        log = open_run("job")._log
+        [first] = log.state.checkpoints.values()
+        waiting = [first._replace(uuid=str(n), step=n, steps_completed=n, validation={}) for n in range(2, 9)]
+        retention = Retention(AttemptLog(log, ctx.info.attempt, print), BEST, (), lambda: None)
+        retention.scores.for_commit(1)
+        assert retention.would_delete(waiting) == []
+        following.close()
+        log.refresh()
+        assert retention.would_delete(waiting) == ["2", "3", "4"]
 
 
 def test_retention_and_gc_leave_the_checkpoint_that_is_being_read(storage):

@@ -1,6 +1,7 @@
 """Decides which checkpoints a `Keep` policy deletes, and applies the policy after each commit."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import logging
@@ -9,10 +10,10 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from determined_lite import errors
 from determined_lite._internal.checkpoint import backlog, delete, direction, scores
 from determined_lite._internal.health.choice import kept_for_recovery
-from determined_lite._internal.record.evaluators import Evaluator, EvaluatorWatch
+from determined_lite._internal.record.evaluators import EvaluatorWatch
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.log.run_state import Commit, RunState
-from determined_lite._internal.record.run_log import AttemptLog, RunLog
+from determined_lite._internal.record.run_log import AttemptLog
 from determined_lite._internal.util.background import Periodic
 
 logger = logging.getLogger(__name__)
@@ -163,38 +164,6 @@ class RetentionTracker:
         return (commit.steps_completed or 0) // (self._every or 1)
 
 
-def apply_after_evaluator(log: RunLog, evaluator: str) -> None:
-    """Delete what an ended attempt had to leave for an evaluator that has now finished."""
-    watch = EvaluatorWatch(log)
-
-    def policy_left(state: RunState) -> Keep | None:
-        left = state.about.get("last_keep")
-        is_current = left and left["attempt"] == len(state.attempts) and state.attempts[-1].end
-        return Keep(**left["keep"]) if left and is_current else None
-
-    def unwanted(state: RunState) -> list[str]:
-        if (keep := policy_left(state)) is None:
-            return []
-        last, commits = state.attempts[-1], list(state.checkpoints.values())
-        metric = ranking_metric(keep)
-        # This evaluator counts as being at the last checkpoint, since it left out any others on purpose.
-        live = [*watch.live(), Evaluator(evaluator, commits[-1].uuid)] if commits else []
-        waiting = backlog.backlog(state, metric, live)
-        return [
-            uuid
-            for uuid in expendable(keep, commits, scores.lag(state, metric))
-            if uuid not in waiting.spared and uuid not in waiting.overdue
-            if last.base or state.checkpoints[uuid].attempt == last.number
-        ]
-
-    log.refresh()
-    if policy_left(log.state):
-        log.check_complete()
-        delete.log_deletion(log, unwanted)
-    if policy_left(log.state):  # A new attempt may still be reading what it has deleted.
-        delete.purge(log, log.state.deleting)
-
-
 class Retention:
     """Applies a live attempt's `Keep`. Deletions are logged at once, and files are removed on a thread."""
 
@@ -246,11 +215,12 @@ class Retention:
         """
         if self._keep is None:
             return []
-        state = self._log.state
-        commits = list({**state.checkpoints.copy(), **{commit.uuid: commit for commit in waiting}}.values())
-        unwanted = list(waiting)
+        state = copy.copy(self._log.state)
+        state.checkpoints = {**state.checkpoints.copy(), **{commit.uuid: commit for commit in waiting}}
+        commits, unwanted = list(state.checkpoints.values()), list(waiting)
         for keep in filter(None, (self._keep, self.experiment_keep)):
             by_rules = set(expendable(keep, commits, scores.lag(state, keep.metric)))
+            by_rules -= backlog.backlog(state, ranking_metric(keep), self._evaluators.presumed_live()).spared
             unwanted = [commit for commit in unwanted if commit.uuid in by_rules]
             spare = self._not_awaited(keep, unwanted)
             unwanted = [commit for commit in unwanted if commit.uuid in spare]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint import retention
+from determined_lite._internal.maintenance.after_evaluator import apply_after_evaluator
 from determined_lite._internal.query.checkpoints import Checkpoint
 from determined_lite._internal.record.evaluators import Presence
 from determined_lite._internal.record.log.run_state import Commit
@@ -48,7 +48,7 @@ class Follower:
         finally:
             self._presence.leave()
         with contextlib.suppress(errors.StorageError, errors.RecordCorrupt):
-            retention.apply_after_evaluator(self._log, self._name)
+            apply_after_evaluator(self._log, self._name)
 
     def _next(self) -> Commit | None:
         commits = self._log.state.current_checkpoints

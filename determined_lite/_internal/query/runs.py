@@ -15,18 +15,17 @@ from determined_lite._internal.query import annotations, comparing, overview
 from determined_lite._internal.query.checkpoints import Checkpoint, script_name
 from determined_lite._internal.query.following import Follower
 from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point
-from determined_lite._internal.record import evaluations, layout
+from determined_lite._internal.query.metrics import read_metrics
+from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.hangs import Hang, read_hangs
-from determined_lite._internal.record.history import MetricRow, read_history
 from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.locate import open_store
-from determined_lite._internal.util.spelling import did_you_mean
-from determined_lite.constants import TRAINING, VALIDATION
+from determined_lite.constants import TRAINING
 
 logger = logging.getLogger(__name__)
 
@@ -227,32 +226,8 @@ class Run:
         If the steps start again within an attempt, the new rows follow the earlier ones.
         With `all_attempts`, one for each report ever made, with `attempt` and `abandoned` too.
         """
-        entries, commits = self._attempt_entries(), list(self._log.state.checkpoints.values())
-        history = read_history(self._log.store, self.name, entries, commits, abandoned=all_attempts)
-        reports, attempts, groups = [], [], {TRAINING, VALIDATION}
-        for attempt, abandoned, row in history:
-            groups.add(row.group)
-            if row.group == group:
-                report = {**row.metrics, "steps_completed": row.steps_completed}
-                if row.batch_metrics is not None:
-                    report["batch_metrics"] = row.batch_metrics
-                attempts.append(attempt)
-                reports.append(
-                    {**report, "attempt": attempt, "abandoned": abandoned} if all_attempts else report
-                )
-        # A group that resembles no other may just not have been reported yet.
-        if group not in groups and ((hint := did_you_mean(group, groups)) or self._log.state.completed):
-            hint = hint or f"It has {', '.join(map(repr, sorted(groups)))}."
-            raise ValueError(f"Run {self.name!r} has no metric group {group!r}. {hint}")
-        if all_attempts:
-            scores = evaluations.reports(self._log.state, abandoned=True) if group == VALIDATION else ()
-            return reports + [
-                {**row.metrics, "steps_completed": row.steps_completed, "attempt": n, "abandoned": abandoned}
-                for n, abandoned, row in scores
-            ]
-        return _merged_by_step(
-            reports, attempts, evaluations.rows(self._log.state) if group == VALIDATION else []
-        )
+        self._attempt_entries()
+        return read_metrics(self._log, group, all_attempts=all_attempts)
 
     def checkpoints(self, *, set_aside: bool = False) -> list[Checkpoint]:
         """Oldest first, without deleted ones. `set_aside` includes those that a rewind has set aside."""
@@ -308,26 +283,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self.name!r})"
-
-
-def _merged_by_step(
-    reports: list[dict[str, Any]], attempts: list[int], scores: list[MetricRow]
-) -> list[dict[str, Any]]:
-    """If an attempt's steps begin again, as with a count for each epoch, the new rows follow the old."""
-    passes: list[dict[int, dict[str, Any]]] = [{}]
-    previous = (0, 0)
-    for report, attempt in zip(reports, attempts, strict=True):
-        step = report["steps_completed"]
-        went_back = previous[0] == attempt and step < previous[1]
-        if went_back and (report.keys() & passes[-1].get(step, {}).keys()) - {"steps_completed"}:
-            passes.append({})
-        passes[-1].setdefault(step, report).update(report)
-        previous = attempt, step
-    for row in scores:
-        step = row.steps_completed
-        by_step = next((it for it in reversed(passes) if step in it), passes[-1])
-        by_step[step] = {**by_step.get(step, {}), **row.metrics, "steps_completed": step}
-    return [by_step[step] for by_step in passes for step in sorted(by_step)]
 
 
 def _moment(seconds: float) -> datetime.datetime:

@@ -37,14 +37,21 @@ class EvaluatorWatch:
         self._log = log
         # Each evaluator's last heartbeat, and when this process saw it change.
         self._seen: dict[str, tuple[float | None, float]] = {}
+        self._dead: set[str] = set()
         self._at_start = set(log.state.about.get("evaluators", ()))
 
     def live(self) -> list[Evaluator]:
         return [Evaluator(it["name"], it["reading"]) for it in self.live_entries().values()]
 
+    def presumed_live(self) -> list[Evaluator]:
+        """Those that were not dead at the last look. This never makes a request."""
+        listed = self._log.state.about.get("evaluators", {})
+        return [Evaluator(it["name"], it["reading"]) for key, it in listed.items() if key not in self._dead]
+
     def live_entries(self) -> dict[str, dict[str, Any]]:
         listed = self._log.state.about.get("evaluators", {})
-        return {key: entry for key, entry in listed.items() if self._is_alive(key, entry)}
+        self._dead = {key for key, entry in listed.items() if not self._is_alive(key, entry)}
+        return {key: entry for key, entry in listed.items() if key not in self._dead}
 
     def _is_alive(self, key: str, entry: dict[str, Any]) -> bool:
         if (is_running := Holder.stored(entry["holder"]).is_running_here()) is not None:
