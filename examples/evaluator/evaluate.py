@@ -10,7 +10,7 @@ points, labels = make_points(10_000, torch.Generator().manual_seed(1))
 
 run = determined_lite.open_run("circle", wait=600)
 for checkpoint in run.follow_checkpoints():
-    step = determined_lite.load(checkpoint.url, {"model": model})
+    step = determined_lite.load(checkpoint, {"model": model})
     with torch.no_grad():
         accuracy = (model(points).argmax(dim=1) == labels).float().mean()
     checkpoint.report_metrics({"accuracy": accuracy})

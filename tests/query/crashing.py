@@ -35,7 +35,7 @@ def check(store):
     assert [row["error"] for row in run.metrics("validation", all_attempts=True)] == [*ERRORS.values()]
     assert (run.state, len(run.attempts), saved_steps(store)) == ("completed", 1, [2, 3])
     assert run.checkpoint(2).pins == ["by hand"] and not run._log.state.deleting
-    if folder := store.local_path("local/tensorboard/experiment/job/trial/0"):
+    if folder := store.local_path("local/tensorboard/experiment/job/trial/0/evaluators"):
         assert [*curves(folder).values()].count([*ERRORS.items()]) == 1, curves(folder)
     assert resumed_step(store) == 3
 
