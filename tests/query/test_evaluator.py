@@ -16,7 +16,7 @@ from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.run_log import AttemptLog
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.cli.support import as_json, det_lite
-from tests.support.processes import Job, run_script, wait_until, write_script
+from tests.support.processes import Job, wait_until, write_script
 from tests.support.training import files_under, make_run, restore, save, saved_steps
 from tests.tensorboard.support import curves
 
@@ -263,5 +263,6 @@ def test_an_evaluator_and_annotations_race_a_live_trainer(each_storage, tmp_path
 
 @pytest.mark.slow
 def test_a_crash_at_any_storage_operation_loses_nothing_and_repeats_no_score(storage, tmp_path):
-    output = run_script(tmp_path, "-m", "tests.query.crashing", storage, env={"PYTHONPATH": PROJECT})
-    assert int(re.search(r"crashed at (\d+) operations", output)[1]) >= 20
+    with Job(tmp_path, "-m", "tests.query.crashing", storage, env={"PYTHONPATH": PROJECT}) as job:
+        assert job.wait(timeout=280) == 0, job.output[-3000:]
+    assert int(re.search(r"crashed at (\d+) operations", job.output)[1]) >= 20
