@@ -151,7 +151,7 @@ def test_a_search_has_a_winner_and_shows_the_trials_that_it_cut(tmp_path):
         from determined_lite import core
 
         with core.init() as ctx:
-            print(ctx.hparams)
+            print(ctx.hparams["x"])
             for step in (1, 2):
                 with ctx.checkpoint.store_path({"steps_completed": step}):
                     pass

@@ -97,6 +97,7 @@ def test_retention_and_gc_leave_the_checkpoint_that_is_being_read(storage):
 
 
 @pytest.mark.parametrize("scored", [0, 3])
+@pytest.mark.slow
 def test_a_killed_evaluator_holds_nothing_and_its_restart_skips_what_it_scored(storage, tmp_path, scored):
     script = write_script(tmp_path / "evaluate.py", EVALUATOR)
     with Job(tmp_path, script) as job, core.init(run="job", keep=BEST) as ctx:
@@ -227,6 +228,7 @@ def test_earlier_releases_can_read_every_entry_and_their_snapshots_lose_no_score
     open_run("job").annotate(add_tags="a")
     for checkpoint in open_run("job").follow_checkpoints():
         checkpoint.report_metrics({"error": checkpoint.steps_completed})
+    open_run("job")._log.leave()
     folder = pathlib.Path(storage, ".det-lite/runs/job")
     assert {json.loads(path.read_text())["format"] for path in folder.glob("log/*.json")} == {1}
     snapshot = codec.decode((folder / "snapshot.json").read_bytes())
