@@ -71,6 +71,48 @@ def test_gradients_are_saved_only_in_the_middle_of_an_accumulation(tmp_path, cle
     assert ["extra" in entries["optimizer"] for entries in saved] == [True, False, True, False, True]
 
 
+@pytest.mark.parametrize("clear_first", [True, False])
+@pytest.mark.parametrize("as_tensors", [True, False])
+def test_hand_written_sgd_in_the_middle_of_an_accumulation(tmp_path, clear_first, as_tensors):
+    def build():
+        model = network()[::3]
+        model.register_parameter("unused", nn.Parameter(torch.ones(1)))
+
+        def take_step(step):
+            if clear_first and step % 2 == 0:
+                model.zero_grad()
+            backward(model)
+            if step % 2:
+                for parameter in model.parameters():
+                    if parameter.grad is not None:
+                        parameter.detach().sub_(parameter.grad, alpha=0.1)
+                if not clear_first:
+                    model.zero_grad(set_to_none=False)
+
+        return {"model": dict(model.named_parameters()) if as_tensors else model}, take_step
+
+    saved = assert_exact(tmp_path, build, stops=[1, 1, 2, 3, 4])
+    assert ["gradients" in entries["model"] for entries in saved] == [True, True, False, True, False]
+
+
+def test_layers_outside_the_optimizer_keep_their_gradients_only_until_its_step(tmp_path):
+    def build():
+        optimizer = torch.optim.SGD((model := network())[3].parameters(), lr=0.1)
+
+        def take_step(step):
+            if step % 2 == 0:
+                model.zero_grad()
+            backward(model)
+            if step % 2:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                optimizer.step()
+
+        return {"model": model, "optimizer": optimizer}, take_step
+
+    saved = assert_exact(tmp_path, build, stops=[1, 2, 3])
+    assert ["gradients" in entries["model"] for entries in saved] == [True, False, True]
+
+
 def test_a_script_that_never_clears_its_gradients(tmp_path):
     def build():
         optimizer = torch.optim.Adam((model := network()).parameters())

@@ -45,6 +45,8 @@ def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool) -
             entries[name] |= {"value": encoder.encode(values[name]), **handlers.describe(target)}
             if extra := handlers.for_target(target).extra(target):
                 entries[name] |= {"extra": encoder.encode(extra), "format": 2}
+            if gradients := loop.unoptimized_gradients(name, targets):
+                entries[name] |= {"gradients": encoder.encode(gradients), "format": 2}
     random_state = encoder.encode(generators.capture())
     staging.fill(tensors.descriptions, tensors.values)
     frozen = _frozen(list(targets.values()), tensors.values) if find_frozen else set()

@@ -20,6 +20,7 @@ from determined_lite._internal.state.training import (
     wrappers,
 )
 from determined_lite._internal.state.training.modes import Modes
+from determined_lite._internal.state.training.unoptimized import Unoptimized
 
 Changes = Mapping[str, tuple[Any, Any]]  # the old and new value of each hparam that changed
 
@@ -34,6 +35,7 @@ class Loop:
         self._copies: dict[str, hparams.Copies] = {}
         self._modes: dict[str, Modes] = {}
         self._markers: dict[Any, gradients.Marker] = {}
+        self._unoptimized: dict[str, Unoptimized] = {}
         self._undo: list[Callable[[], None]] = []
 
     def begin(self, targets: Mapping[str, Any], run_hparams: Mapping[str, Any]) -> None:
@@ -87,6 +89,11 @@ class Loop:
             described[name] = {key: value for key, value in fields.items() if value is not None}
         return described
 
+    def unoptimized_gradients(self, name: str, targets: Mapping[str, Any]) -> dict[str, Any]:
+        """What an entry has accumulated outside the state's optimizers. Call this after `describe()`."""
+        models = (self._unoptimized.get(key) for key in (name, *_parts(name, targets)))
+        return {key: each for model in filter(None, models) for key, each in model.accumulated().items()}
+
     def _describe_model(self, name: str, target: Any, parameters: Mapping[str, Any]) -> dict[str, Any]:
         fields = {"modes": self._modes[name].describe(parameters)} if name in self._modes else {}
         orders = ddp.describe(parameters) if kinds.is_module(target) else None
@@ -126,6 +133,13 @@ class Loop:
             name = restore.saved.name
             for key, target in {name: restore.target, **_parts(name, targets)}.items():
                 self._restore_model(restore.saved, key, target)
+        everything = _with_parts(targets)
+        self._watch_unoptimized(everything, _parameters(everything))  # Loading may have changed them.
+        accumulated = {
+            name: each for restore in restores for name, each in restore.unoptimized_gradients().items()
+        }
+        for model in self._unoptimized.values():
+            model.restore(accumulated)
         for restore in optimizers:
             saved = restore.saved
             if marker := self._markers.get(wrappers.inner_optimizer(restore.target)):
@@ -153,7 +167,7 @@ class Loop:
         while self._undo:
             self._undo.pop()()
         self._built = settings.Built({})
-        for held in (self._members, self._groups_before, self._modes, self._markers):
+        for held in (self._members, self._groups_before, self._modes, self._markers, self._unoptimized):
             held.clear()
 
     def _watch(
@@ -165,6 +179,19 @@ class Loop:
                 self._modes[name] = Modes(target, parameters[name], is_untrained=is_untrained)
             if kinds.is_optimizer(target):
                 self._watch_steps(wrappers.inner_optimizer(target))
+        self._watch_unoptimized(targets, parameters)
+
+    def _watch_unoptimized(
+        self, targets: Mapping[str, Any], parameters: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        optimizers = filter(kinds.is_optimizer, targets.values())
+        optimized = {id(each) for optimizer in optimizers for each in gradients.parameters_of(optimizer)}
+        for name in targets:
+            if parameters[name] and name not in self._unoptimized:
+                self._unoptimized[name] = Unoptimized()
+                self._undo.append(self._unoptimized[name].close)
+            if name in self._unoptimized:
+                self._unoptimized[name].watch(parameters[name], optimized)
 
     def _watch_steps(self, optimizer: Any) -> None:
         # Some wrappers derive from torch's class without calling its constructor.
@@ -176,8 +203,8 @@ class Loop:
 
     def _after_step(self, marker: gradients.Marker, optimizer: Any, *_: Any) -> None:
         marker.after_step(optimizer)
-        for modes in self._modes.values():
-            modes.note_step()
+        for follower in (*self._modes.values(), *self._unoptimized.values()):
+            follower.note_step()
 
 
 def _parameters(targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

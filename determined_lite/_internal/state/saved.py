@@ -45,7 +45,7 @@ def _row(records: Sequence[TensorRecord], number: int) -> TensorRecord:
 
 
 class SavedEntry:
-    """What one rank saved under one name: its `value`, or the `extra` that its handler added."""
+    """What one rank saved under one name: its `value`, its handler's `extra`, or its `gradients`."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class SavedEntry:
 
         with file_format.parsing(file_format.rank_file(rank), reader.name):
             self.content = state.entries[name]
-            self._tree = self.content.get(part) if part == "extra" else self.content[part]
+            self._tree = self.content[part] if part == "value" else self.content.get(part)
             self.preview = tree.decode(self._tree, describe, on_instance)
 
     def with_classes(self, on_instance: tree.OnInstance) -> "SavedEntry":
@@ -84,6 +84,11 @@ class SavedEntry:
     def extra(self) -> "SavedEntry":
         """Its `preview` is None if the handler added nothing."""
         return SavedEntry(self.reader, self._rank, self.name, "extra", self._on_instance)
+
+    @functools.cached_property
+    def gradients(self) -> "SavedEntry":
+        """Those of parameters that are in no optimizer of the state."""
+        return SavedEntry(self.reader, self._rank, self.name, "gradients")
 
     @functools.cached_property
     def on_all_ranks(self) -> list["SavedEntry"]:

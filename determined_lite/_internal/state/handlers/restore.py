@@ -47,9 +47,16 @@ class Restore(abc.ABC):
         self._check_class()
         self._other_loads: list[TensorLoad] = []  # of tensors outside this rank's value
         self._loads = self._plan()
+        gradients = saved.gradients.tensors if exact else []
+        self._unoptimized_loads = [TensorLoad(saved.gradients, each) for each in gradients]
 
     def records(self) -> Iterable[TensorRecord]:
-        return (record for load in (*self._loads, *self._other_loads) for record in load.records())
+        loads = (*self._loads, *self._other_loads, *self._unoptimized_loads)
+        return (record for load in loads for record in load.records())
+
+    def unoptimized_gradients(self) -> dict[str, Any]:
+        """Load the gradients that no optimizer restores, by the names of their parameters."""
+        return load_into(self.saved.gradients, self._unoptimized_loads) if self._unoptimized_loads else {}
 
     @abc.abstractmethod
     def _plan(self) -> list[TensorLoad]:

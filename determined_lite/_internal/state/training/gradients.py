@@ -48,7 +48,7 @@ class Marker:
         self.close()
         gradient = self._last.grad if self._last is not None else None
         # Zeroing through `.data` leaves the version as it was.
-        if gradient is not None and _mark(gradient) and not _is_zero(gradient):
+        if gradient is not None and _mark(gradient) and not is_zero(gradient):
             self.outlast_steps = True
 
 
@@ -59,7 +59,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 def accumulated(optimizer: Any) -> dict[int, Any]:
     """The gradients that the next step will use, by their parameter's place in the optimizer."""
     gradients = _gradients(optimizer)
-    if any(map(_mark, gradients.values())) or all(map(_is_zero, gradients.values())):
+    if any(map(_mark, gradients.values())) or all(map(is_zero, gradients.values())):
         return {}
     return gradients
 
@@ -105,7 +105,7 @@ def _mark(gradient: Any) -> _Mark | None:
     return _Mark(*mark) if mark and mark[0] == gradient._version else None
 
 
-def _is_zero(gradient: Any) -> bool:
+def is_zero(gradient: Any) -> bool:
     """Look only at this rank's shard, because reducing a DTensor is a collective."""
     try:
         return not (gradient._values() if gradient.is_sparse else shards.local(gradient)).any()
