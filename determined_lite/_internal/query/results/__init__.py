@@ -1,0 +1,1 @@
+"""Loading and exporting what `save()` stored, outside any run."""
