@@ -17,6 +17,7 @@ COMMANDS = {
     "logs": "_logs.logs",
     "checkpoints": "_checkpoints.checkpoints",
     "code": "_results.code.code",
+    "copy": "_results.copy.copy",
     "stop": "_stop.stop",
     "gc": "_gc.gc",
     "repair": "_gc.repair",

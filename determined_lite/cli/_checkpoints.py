@@ -22,7 +22,7 @@ from determined_lite.cli import _naming, _options, _text
 
 logger = logging.getLogger(__name__)
 
-_ACTIONS = ("download", "verify", "pin", "unpin")
+_ACTIONS = ("download", "export", "verify", "pin", "unpin")
 _SHORT_ID = 8
 
 
@@ -39,18 +39,28 @@ def checkpoints(
     storage: _options.Storage = None,
     as_json: _options.Json = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="download: replace files that are in the way.")
+        bool, typer.Option("--overwrite", help="download, export: replace files that are in the way.")
     ] = False,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="download: only these files or folders, as in '*.json'. Repeatable."
+        ),
+    ] = None,
+    entry: Annotated[
+        str | None, typer.Option(metavar="NAME", help="export: the entry of the saved state. Default: model.")
+    ] = None,
     reason: Annotated[str | None, typer.Option(metavar="TEXT", help="pin: a note of why.")] = None,
     every_pin: Annotated[
         bool, typer.Option("--all", help="unpin: also the pins of warm starts and the like.")
     ] = False,
 ) -> None:
-    """List a run's checkpoints, or download, verify, pin or unpin one.
+    """List a run's checkpoints, or download, export, verify, pin or unpin one.
 
     \b
       det-lite checkpoints RUN
       det-lite checkpoints download CHECKPOINT [FOLDER]
+      det-lite checkpoints export CHECKPOINT FOLDER
       det-lite checkpoints verify CHECKPOINT
       det-lite checkpoints pin CHECKPOINT
       det-lite checkpoints unpin CHECKPOINT
@@ -58,13 +68,15 @@ def checkpoints(
     CHECKPOINT is an id, its unique start, RUN@STEP, RUN@latest, RUN@best or a URL.
     """
     action = words[0] if len(words) > 1 else None
-    if action not in (None, *_ACTIONS) or len(words) > (3 if action == "download" else 2):
+    if action not in (None, *_ACTIONS) or len(words) > (3 if action in ("download", "export") else 2):
         raise ValueError(
             f"Give one run to list its checkpoints, or one of {', '.join(_ACTIONS)} and then one checkpoint. "
             "`det-lite gc` deletes checkpoints."
         )
     for flag, given, owner in (
-        ("--overwrite", overwrite, "download"),
+        ("--overwrite", overwrite and action != "export", "download"),
+        ("--include", include, "download"),
+        ("--entry", entry is not None, "export"),
         ("--reason", reason is not None, "pin"),
         ("--all", every_pin, "unpin"),
     ):
@@ -74,8 +86,12 @@ def checkpoints(
     if action is None:
         _list(store, words[0], as_json)
         return
+    if action == "export":
+        _export(store, words[1:], entry or "model", overwrite, as_json)
+        return
     store, manifest = locate(Catalog(store), words[1], whole=False)
     if action == "download":
+        manifest = manifest._replace(files=transfer.select(manifest.files, include or None))
         facts, line = _download(store, manifest, pathlib.Path(*words[2:] or [manifest.uuid]), overwrite)
     elif action == "verify":
         transfer.verify(store, manifest.uuid, manifest.files)
@@ -146,6 +162,18 @@ def _download(
     transfer.download(store, manifest.uuid, manifest.files, folder)
     facts, line = _contents(manifest)
     return {**facts, "folder": str(folder.absolute())}, f"Downloaded {manifest.uuid} to {folder}: {line}."
+
+
+def _export(store: ObjectStore, words: list[str], entry: str, overwrite: bool, as_json: bool) -> None:
+    from determined_lite._internal.query.results.export import export
+
+    if len(words) < 2:
+        raise ValueError("Say where to write: det-lite checkpoints export CHECKPOINT FOLDER")
+    done = export(store, words[0], pathlib.Path(words[1]), entry, overwrite=overwrite)
+    contents = f"{_text.counted(done.tensors, 'tensor')}, {_text.size(done.size)}"
+    line = f"Exported {entry!r} at step {done.steps_completed} to {done.path}: {contents}."
+    facts = {**done._asdict(), "path": str(done.path.absolute())}
+    _text.write([_text.to_json(facts) if as_json else _text.plain(line)])
 
 
 def _change_pins(

@@ -87,6 +87,7 @@ def test_source_holds_configs_and_neither_secrets_nor_data(storage, project, tmp
         "secrets.yaml": "a: UNWANTED",
         "configs/gcp-key.json": '{"a": "UNWANTED"}',
         "configs/robot.json": '{"a": "-----BEGIN PRIVATE KEY-----UNWANTED"}',
+        "mine.yaml": "a: UNWANTED",
         "id_rsa": "UNWANTED",
         "local.yaml": "ignored: UNWANTED",
         "rows.json": json.dumps([{"text": "UNWANTED"}]),
@@ -100,6 +101,8 @@ def test_source_holds_configs_and_neither_secrets_nor_data(storage, project, tmp
     leaky = {"log.py": 'API_KEY = "UNWANTED-1"\nprint("given-UNWANTED-2")\n', ".gitignore": "local.yaml\n"}
     write_files(project, wanted | unwanted | leaky)
     (project / "launch.sh").chmod(0o755)
+    (project / "mine.yaml").chmod(0o600)
+    (project / "train.py").chmod(0o644)
     subprocess.run(["git", "init", "-q", project], check=True)
     arguments = ["--config=given.json", "rows.json", "labels.json"]
     run_script(project, "train.py", *arguments, env={"WANDB_API_KEY": "given-UNWANTED-2"})

@@ -5,7 +5,7 @@ import logging
 import os
 import pathlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from determined_lite import errors
@@ -66,15 +66,23 @@ class Checkpoint:
         """The metadata that it was stored with."""
         return self._catalog.manifest(self.uuid).metadata
 
-    def download(self, dir: str | os.PathLike[str]) -> pathlib.Path:
+    def download(
+        self, dir: str | os.PathLike[str], selector: str | Iterable[str] | Callable[[str], bool] | None = None
+    ) -> pathlib.Path:
         """Copy its files into `dir`, verified, and return that folder.
 
+        Args:
+            dir: The folder, which is made if it is missing.
+            selector: Which files to copy: patterns such as `"*.json"`, or a function that is given each
+                path. The default is all of them.
+
         Raises:
+            ValueError: A pattern matches no file.
             CheckpointNotFound: It has been deleted, perhaps during this call.
         """
         folder, files = pathlib.Path(dir), self._catalog.manifest(self.uuid).files
         try:
-            transfer.download(self._catalog.store, self.uuid, files, folder)
+            transfer.download(self._catalog.store, self.uuid, transfer.select(files, selector), folder)
         except (errors.CheckpointCorrupt, errors.ObjectNotFound):
             self._catalog.manifest(self.uuid)  # Files that were deleted on purpose are not damage.
             raise

@@ -1,9 +1,10 @@
 """Writes and parses safetensors headers, so that tensor data can be written and read without copies."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 from determined_lite._internal.state.staging import Slot
 
@@ -34,12 +35,23 @@ _CODES = {
 }
 
 
+def _code(dtype: str) -> str | None:
+    return _CODES.get(_AS_TORCH.sub("torch.", dtype))
+
+
+def item_size(dtype: str) -> int | None:
+    """The bytes of one element, or None for a type that safetensors does not describe."""
+    if (code := _code(dtype)) is None:
+        return None
+    return int(bits[0]) // 8 if (bits := re.search(r"\d+", code)) else 1
+
+
 def header(slots: Iterable[Slot], block: int = 64, shift: int = 0) -> bytes:
     """Build the header for `slots`, padded so that the data begins `shift` bytes into a block."""
     described: dict[str, Any] = {_METADATA: {"format": "pt"}}
     end = 0
     for slot in slots:
-        code = _CODES.get(_AS_TORCH.sub("torch.", slot.dtype))
+        code = _code(slot.dtype)
         described[slot.name] = {
             "dtype": code or "U8",
             "shape": slot.shape if code else [slot.size],
@@ -54,11 +66,21 @@ def header(slots: Iterable[Slot], block: int = 64, shift: int = 0) -> bytes:
 def locate(file: memoryview) -> dict[str, tuple[int, int]]:
     """The offset in the file and the size of each tensor."""
     data = _LENGTH_BYTES + int.from_bytes(file[:_LENGTH_BYTES], "little")
-    places = {}
-    for name, described in json.loads(bytes(file[_LENGTH_BYTES:data])).items():
+    return _places(bytes(file[_LENGTH_BYTES:data]), len(file))
+
+
+def locate_in(file: BinaryIO) -> dict[str, tuple[int, int]]:
+    """Like `locate`, for a file that has just been opened."""
+    size = os.fstat(file.fileno()).st_size
+    return _places(file.read(min(int.from_bytes(file.read(_LENGTH_BYTES), "little"), size)), size)
+
+
+def _places(text: bytes, size: int) -> dict[str, tuple[int, int]]:
+    data, places = _LENGTH_BYTES + len(text), {}
+    for name, described in json.loads(text).items():
         if name != _METADATA:
             start, end = described["data_offsets"]
-            if not 0 <= start <= end <= len(file) - data:
+            if not 0 <= start <= end <= size - data:
                 raise ValueError(f"{name} lies outside the file")
             places[name] = (data + start, end - start)
     return places

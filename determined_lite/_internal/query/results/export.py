@@ -89,7 +89,9 @@ def _tensors(entry: SavedEntry) -> dict[str, _Tensor]:
         if sum(math.prod(box.shape) for box in tensor.shards) != math.prod(tensor.shape):
             raise _refusal(entry, f"lacks some shards of {key!r}")
     if differing:
-        logger.warning("The ranks saved different values for %s. The first rank's are used.", listed(differing))
+        logger.warning(
+            "The ranks saved different values for %s. The first rank's are used.", listed(differing)
+        )
     if others := [_key(path) for path in _other_values(entry.preview, ())]:
         logger.warning("Left out, because safetensors holds only tensors: %s.", listed(others))
     return tensors
@@ -128,7 +130,9 @@ def _write(
 ) -> None:
     # With the widest types first, every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].item_size)
-    start = file.write(safetensors.header(Slot("", key, it.dtype, it.shape, 0, it.size) for key, it in ordered))
+    start = file.write(
+        safetensors.header(Slot("", key, it.dtype, it.shape, 0, it.size) for key, it in ordered)
+    )
     by_file = collections.defaultdict(list)
     for _, tensor in ordered:
         for box, record in tensor.shards.items():
@@ -161,7 +165,9 @@ def _verified(checkpoint: Located, entry: transfer.FileEntry, folder: pathlib.Pa
     with contextlib.ExitStack() as stack:
         if (home := store.local_path(uuid)) is None:
             # The system's temporary folder may be held in memory.
-            home = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory("", TEMPORARY_PREFIX, folder)))
+            home = pathlib.Path(
+                stack.enter_context(tempfile.TemporaryDirectory("", TEMPORARY_PREFIX, folder))
+            )
             transfer.download(store, uuid, [entry], home)
         else:
             transfer.verify(store, uuid, [entry])

@@ -15,7 +15,9 @@ from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.util.collector import collector_paused
 
 
-def load(checkpoint: str | os.PathLike[str] | Checkpoint, state: Mapping[str, Any], storage: Any = None) -> int:
+def load(
+    checkpoint: str | os.PathLike[str] | Checkpoint, state: Mapping[str, Any], storage: Any = None
+) -> int:
     """Load entries of a checkpoint into your objects, and return its step. It starts no run.
 
     It works in one process, however many ranks saved the checkpoint, and needs only read access. It reads

@@ -43,10 +43,8 @@ def saved_entry(reader: Reader, name: str) -> SavedEntry:
         if name in reader.rank(rank).entries:
             return SavedEntry(reader, rank, name)
         known.update(reader.rank(rank).entries)
-    hint = did_you_mean(name, sorted(known))
-    raise errors.StateMismatch(
-        f"Checkpoint {reader.name} has no entry {name!r}; it holds {listed(known) or 'nothing'}. {hint}".strip()
-    )
+    hint = did_you_mean(name, sorted(known)) or f"It holds {listed(known) or 'nothing'}."
+    raise errors.StateMismatch(f"Checkpoint {reader.name} has no entry {name!r}. {hint}")
 
 
 class _DeletedMeanwhile(Exception):
@@ -74,7 +72,6 @@ def _read(checkpoint: Located, read: Callable[[Located, Reader], T]) -> T:
         )
     try:
         with contextlib.closing(StateFiles(store, manifest.uuid)) as files:
-
             index = file_format.parse_index(files.read(entry), files.name)
             with contextlib.closing(Reader(files, index)) as reader:
                 return read(checkpoint, reader)

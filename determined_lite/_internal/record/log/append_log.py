@@ -26,6 +26,8 @@ Entry = dict[str, Any]
 # Every log can have these entries. A repair holds a whole state, and each lost entry points to it.
 REPAIR, LOST = "repair", "lost"
 REPAIR_FORMAT = 2
+# This stands in for an entry until `det-lite copy` has stored all that the entry refers to.
+COPYING = "copying"
 
 # Opening a log costs about this many requests at most.
 SNAPSHOT_EVERY = 32
@@ -38,6 +40,10 @@ _VISIBILITY_SECONDS = 70
 
 class IncompleteSnapshot(errors.RecordCorrupt):
     """An earlier release made the snapshot, and left out what it does not know."""
+
+
+class BeingCopied(errors.RunExists):
+    """A copy from another storage is going on, or was interrupted."""
 
 
 class Replay(Protocol):
@@ -186,6 +192,11 @@ class Log(Generic[State]):
 
     def _apply(self, entry: Entry) -> None:
         with codec.interpreting(self.store, self._key(self.length)):
+            if entry.get("type") == COPYING:
+                raise BeingCopied(
+                    f"{self.store.url}/{self.prefix} is an unfinished copy. Finish it with "
+                    f"`{entry['command']}`, or add --cancel to that to remove it."
+                )
             if entry.get("type") == LOST:
                 checks.check(entry, {REPAIR: lambda number: checks.is_count(number) and number > self.length})
                 self.length = entry[REPAIR]

@@ -7,13 +7,14 @@ from typing import TypeVar
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.log.append_log import BeingCopied
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.store import ObjectStore, check_name
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-UNREADABLE = (errors.RecordCorrupt, errors.NewerFormat)
+UNREADABLE = (errors.RecordCorrupt, errors.NewerFormat, BeingCopied)
 
 _THREAD_NAME = "det-lite: parallel requests"
 

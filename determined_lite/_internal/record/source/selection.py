@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import re
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -108,13 +109,16 @@ class Project(NamedTuple):
         return not path.is_relative_to(self.root)
 
 
-def read_source(path: pathlib.Path) -> str:
+def read_source(path: pathlib.Path, script: pathlib.Path) -> str:
     """A file's text, with any bytes that are not UTF-8 escaped. Raises `LeftOut`."""
     if _is_named_like_secrets(path):
         raise LeftOut("its name suggests secrets")
     try:
         if not path.is_file():
             raise LeftOut("it is not a file")
+        # All who share the storage can read the source.
+        if script.stat().st_mode & stat.S_IRGRP and not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+            raise LeftOut("only its owner may read it")
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
     except OSError as error:

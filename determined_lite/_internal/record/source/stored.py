@@ -116,7 +116,7 @@ class SourceWriter:
             try:
                 if self._size >= SIZE_LIMIT or len(index["files"]) + len(texts) >= _MOST_FILES:
                     raise LeftOut("the limit for all files was reached")
-                text = read_source(path)
+                text = read_source(path, self._project.script)
                 if self._size + len(text) > SIZE_LIMIT:
                     raise LeftOut("the limit for all files was reached")
             except LeftOut as reason:

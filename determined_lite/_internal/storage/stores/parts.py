@@ -71,7 +71,24 @@ class MemoryContent:
         ]
 
 
-Content = FileContent | MemoryContent
+class StoredContent:
+    """The first `size` bytes of an object in a store. Reading it takes memory."""
+
+    def __init__(self, store: ObjectStore, key: str, size: int) -> None:
+        self._store, self._key, self.size = store, key, size
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        for start, end in split(self.size, 8 * CHUNK_SIZE):
+            yield from self.read(start, end)
+
+    def read(self, start: int, end: int) -> Pieces:
+        data = self._store.get(self._key, start, end) if end > start else b""
+        if len(data) != end - start:
+            raise errors.StorageError(f"{self._store.url}/{self._key} shrank while it was being copied.")
+        return [data]
+
+
+Content = FileContent | MemoryContent | StoredContent
 
 
 def split(size: int, part_size: int) -> list[tuple[int, int]]:

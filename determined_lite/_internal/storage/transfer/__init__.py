@@ -15,6 +15,7 @@ from determined_lite._internal.storage.transfer.local_files import (
     replace_links,
     scan,
 )
+from determined_lite._internal.storage.transfer.patterns import select
 from determined_lite._internal.storage.transfer.uploads import (
     describe,
     sync_and_describe,
@@ -33,6 +34,7 @@ __all__ = [
     "read_verified",
     "replace_links",
     "scan",
+    "select",
     "sync_and_describe",
     "upload",
     "verify",
