@@ -99,7 +99,7 @@ def test_an_unfinished_copy_is_never_taken_for_a_run_or_for_none(storage, tmp_pa
     interrupt_before_the_end(monkeypatch, "lm", there)
     left = objects(there)
 
-    with pytest.raises(errors.RunExists, match="unfinished copy.*det-lite copy"):
+    with pytest.raises(errors.RunExists, match=r"unfinished copy.*det-lite copy"):
         train(there, "lm", 4)
     assert "neighbour" in det_lite("runs", "--storage", there).stdout
     for command in (["gc", "--yes"], ["repair", "lm", "--yes"]):
