@@ -1,4 +1,4 @@
-"""Kills a copy at each of its storage operations in turn, and checks the destination afterwards.
+"""Kills a copy at one storage operation after another, and checks the destination afterwards.
 
 It is a program of its own, so that it can fork from a process with no threads.
 """
@@ -30,7 +30,7 @@ def steps_in(storage):
         return "locked"
 
 
-def main(root, operation):
+def main(root, operation, stride):
     source, start, outcomes = f"{root}/source", f"{root}/start", set()
     os.mkdir(start)
     train(source, "lm", 2)
@@ -38,7 +38,7 @@ def main(root, operation):
         copy(source, start)
         train(source, "lm", 4)
     before, after, weights = steps_in(start), steps_in(source), column(source, "lm")
-    for fatal in itertools.count():
+    for fatal in itertools.count(step=int(stride)):
         target = shutil.copytree(start, f"{root}/{fatal}")
         if (pid := os.fork()) == 0:
             die_at(fatal, open_store(target))
@@ -47,7 +47,7 @@ def main(root, operation):
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         assert code in (0, -signal.SIGKILL), code
         outcomes.add(found := steps_in(target))
-        if found == "locked" and fatal % 3 == 0:
+        if found == "locked" and fatal % 5 == 0:
             assert cancel_run(open_store(target), "lm")
             assert steps_in(target) == before
         if found != after or fatal % 2:

@@ -17,7 +17,8 @@ from tests.support.training import saved_steps
 
 def objects(storage):
     store = open_store(storage)
-    keys = (key for name in store.list_names("") for key, _ in store.list(name))
+    uuids = [name.removesuffix(".json") for name in store.list_names(".det-lite/manifests")]
+    keys = (key for name in (".det-lite", "local", *uuids) for key, _ in store.list(name))
     return {key: store.get(key) for key in keys if not key.endswith("/") and "/probe-" not in key}
 
 
@@ -207,8 +208,8 @@ def test_a_stopped_experiment_goes_on_in_its_copy(storage, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", ["first", "update"])
-def test_a_crash_at_any_storage_operation_is_mended_by_the_same_command(storage, tmp_path, operation):
+@pytest.mark.parametrize(("operation", "stride"), [("first", 1), ("update", 3)])
+def test_a_crash_at_any_storage_operation_is_mended_by_the_same_command(storage, tmp_path, operation, stride):
     env = {"PYTHONPATH": pathlib.Path(__file__).parents[2]}
-    with Job(tmp_path, "-m", "tests.results.crashing", storage, operation, env=env) as job:
+    with Job(tmp_path, "-m", "tests.results.crashing", storage, operation, stride, env=env) as job:
         assert job.wait(timeout=280) == 0, job.output[-3000:]

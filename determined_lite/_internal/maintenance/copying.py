@@ -57,7 +57,12 @@ class Copier:
             raise errors.RunInUse(
                 f"Run {name!r} deletes checkpoints faster than they are copied. Stop it, and copy again."
             )
-        copy.reserve(entries, command=self.command, trial=state.about.get("trial"))
+        try:
+            copy.reserve(entries, command=self.command, trial=state.about.get("trial"))
+        except errors.RunInUse:  # The earlier copy has just been continued, so its log will never name these.
+            unnamed = self._copied - RunLog(self.target, name).state.checkpoints.keys()
+            _remove_checkpoints(self.target, name, sorted(unnamed))
+            raise
         copy.write(entries)
         self.copy_record(layout.run(name), attempts=len(state.attempts))
         self._copy_folder(lookup.tensorboard_folder(name, state.about))
