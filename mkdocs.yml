@@ -63,6 +63,7 @@ nav:
       - guides/determined-cluster.md
       - guides/searches.md
       - guides/comparing.md
+      - guides/results.md
       - guides/frameworks.md
       - guides/hooks.md
       - guides/secrets.md
