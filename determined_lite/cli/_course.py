@@ -13,6 +13,7 @@ from determined_lite._internal.launch.job import DEFAULT_GRACE, DEFAULT_MAX_REST
 from determined_lite._internal.launch.supervisor.run import run_job
 from determined_lite._internal.maintenance import rewind as rewinding
 from determined_lite._internal.record.log.run_state import Commit
+from determined_lite._internal.record.trackers import TITLES
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _naming, _options, _text
 
@@ -45,6 +46,8 @@ def rewind(
     rewinding.rewind(plan)
     undo = f" To undo this: det-lite rewind {plan.set_aside[-1].uuid[:SHORT_ID]}" if plan.set_aside else ""
     _text.write([f"Rewound. The run's command now continues it from there.{undo}"])
+    for tracker in sorted(plan.log.state.about.get("trackers", {}).keys() & TITLES.keys()):
+        _text.write([f"{TITLES[tracker]} keeps all values. The next attempt marks the run there as rewound."])
 
 
 def _listed(commits: Sequence[Commit]) -> str:

@@ -11,6 +11,7 @@ from determined_lite._internal.checkpoint.registry import RunRegistry
 from determined_lite._internal.health.guard import Guard
 from determined_lite._internal.health.monitor import History, Trip
 from determined_lite._internal.ranks.process_groups import ProcessGroups
+from determined_lite._internal.state.loading import finding
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.permanent import is_permanent, permanent
 
@@ -45,7 +46,7 @@ class GuardContext:
     def note_resumed(self, state: Mapping[str, Any]) -> None:
         """All ranks call this together."""
         history, skips = self._groups.world.run_on_chief("checkpoint.resume()", self._read_start)
-        loaders = {name: each for name, each in state.items() if hasattr(type(each), "_division_among_ranks")}
+        loaders = finding.loaders_in(state) if self.guard or skips else {}
         for name, loader in loaders.items():
             loader._skips.ranges = skips.get(name, ())
         if self.guard:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.state.loading import finding
 from determined_lite._internal.util.extras import missing_extra
 from determined_lite.data import _skips
 from determined_lite.data._arguments import Ranks, whole_number
@@ -152,6 +153,7 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position, which is the same on every rank."""
+        finding.note_asked(self)
         state = {**self._settings(), **self._position._asdict(), "batches_consumed": self._consumed}
         return state | self._skips.to_state() | ({"computed_order": True} if self._order.computed else {})
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Literal
 
 from determined_lite import errors
+from determined_lite._internal.state.loading import finding
 from determined_lite._internal.util.extras import missing_extra
 from determined_lite.data import _skips
 from determined_lite.data._arguments import Ranks, whole_number
@@ -163,6 +164,7 @@ class ResumableStream:
 
     def state_dict(self) -> dict[str, Any]:
         """The position, and the settings that it depends on."""
+        finding.note_asked(self)
         return {
             "shards": dict(self._shards.identity),
             "settings": dict(self._settings),

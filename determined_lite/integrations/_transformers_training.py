@@ -16,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint.fork import BEST_MODEL_STEP
 from determined_lite.integrations._model_state import ModelState
 from determined_lite.integrations._optimizers import Optimizers
 from determined_lite.integrations._trainer_run import TrainerRun
@@ -237,8 +238,11 @@ class Training:
     def store(self) -> None:
         args, state = self._trainer.args, self._trainer.state
         folder = self._folder(state.global_step)
+        metadata = {"steps_completed": state.global_step, "epoch": state.epoch}
+        if args.load_best_model_at_end and state.best_global_step is not None:
+            metadata[BEST_MODEL_STEP] = state.best_global_step
         with self._run.checking(self._trainer.model):
-            uuid = self._upload(folder, {"steps_completed": state.global_step, "epoch": state.epoch})
+            uuid = self._upload(folder, metadata)
         self._saved = state.global_step, self._wrote_end
         self._run.note_saved()
         if args.load_best_model_at_end and state.best_global_step == state.global_step:

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from determined_lite import core, errors, list_runs, open_run
+from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from tests.cli.support import COMMAND, as_json, det_lite
 from tests.course.support import board, column, train
 from tests.support.processes import Job, write_script
@@ -156,3 +157,23 @@ def parent_and_fork(rank, storage):
 def test_every_rank_of_a_fork_ends_as_its_parent_did(storage):
     (parent, fork), (other_parent, other_fork) = run_ranks(parent_and_fork, 2, storage)
     assert parent == fork != other_fork == other_parent
+
+
+def test_a_fork_claims_no_check_of_its_resume(storage):
+    train(storage, "lm", 4)
+    train(storage, "twin", 6, fork="lm@2")
+    log = open_run("twin")._log
+    assert check_resume(log.store, "twin", log.state.attempts, 1) == ResumeCheck()
+
+
+def test_a_repair_that_loses_the_end_of_the_copy_costs_no_training(storage):
+    train(storage, "lm", 2)
+    train(storage, "twin", 6, fork="lm@2")
+    home = pathlib.Path(storage, ".det-lite/runs/twin")
+    lost = [path for path in home.glob("log*/*") if '"copies":{' in path.read_text()]
+    assert len(lost) == 2
+    for path in [*lost, *home.glob("snapshot.json")]:
+        path.unlink()
+    det_lite("repair", "twin", "--yes")
+    assert train(storage, "twin", 8, fork="lm@2") == 6
+    assert saved_steps(storage, "twin") == [2, 4, 6, 8]

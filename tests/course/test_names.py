@@ -5,7 +5,7 @@ import pytest
 from determined_lite import core, errors, list_runs, open_run
 from tests.cli.support import as_json, det_lite
 from tests.course.support import train
-from tests.support.training import make_run
+from tests.support.training import make_run, restore, save
 
 
 def ids(storage, run="lm"):
@@ -72,3 +72,23 @@ def test_a_misspelt_name_gets_the_nearest(storage):
     with pytest.raises(errors.RunNotFound, match="no experiment 'sweep'"):
         list_runs(experiment="sweep")
     assert "Did you mean 'training'" in det_lite("metrics", "baseline", "-g", "train", expect=1).stderr
+
+
+def test_a_step_that_was_saved_twice_means_what_a_resume_would_take(storage):
+    for _ in range(2):
+        with core.init(run="lm") as ctx:
+            ctx.checkpoint.resume({"model": {}})
+            newest = ctx.checkpoint.save({"model": {}}, 2).uuid
+    assert as_json("checkpoints", "verify", "lm@2")["uuid"] == newest
+
+    with core.init(run="files") as ctx:
+        for _ in range(2):
+            save(ctx, 2)
+    assert "fits more than one" in det_lite("checkpoints", "verify", "files@2", expect=2).stderr
+    with core.init(run="twin", fork="files@2") as ctx:
+        assert restore(ctx) == 2
+
+    with core.init(run="files") as ctx:  # It starts over, so the step now has two unrelated checkpoints.
+        for step in (1, 2):
+            save(ctx, step)
+    assert "fits more than one" in det_lite("rewind", "files@2", "--yes", expect=2).stderr

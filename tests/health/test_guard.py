@@ -127,3 +127,38 @@ def test_a_misspelt_metric_is_pointed_out_once(tmp_path, caplog):
 def test_wrong_settings_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=f"Guard.{min(options)}"):
         core.Guard(**options)
+
+
+class Mixture:
+    """It saves two of its loaders, of which it trains on the second."""
+
+    def __init__(self):
+        self.unsaved, self.sources = loader(), {"other": loader(), "main": stream()}
+
+    def __next__(self):
+        assert int(next(self.unsaved)[0]) == self.unsaved.batches_consumed - 1
+        next(self.sources["other"])
+        return next(self.sources["main"])
+
+    def state_dict(self):
+        return {name: source.state_dict() for name, source in self.sources.items()}
+
+    def load_state_dict(self, state):
+        for name, source in self.sources.items():
+            source.load_state_dict(state[name])
+
+
+@pytest.mark.usefixtures("no_scaler")
+def test_the_loaders_inside_an_entry_skip_too(tmp_path):
+    seen, [message] = recover(tmp_path, Mixture, poison={34}, keep=None)
+    assert 34 not in seen and "of data and" in message and "of data (loader 2)" in message
+    assert train(tmp_path, Mixture(), poison={34}, run="child", fork="job@30", guard=None) == seen
+
+
+@pytest.mark.usefixtures("no_scaler")
+def test_a_fork_never_goes_back_to_step_0(tmp_path):
+    train(tmp_path, loader(), poison={34}, guard=None, steps=40)
+    for _ in range(2):
+        with pytest.raises(errors.Diverged, match=r"fork of job@40.*Fork an earlier one") as caught:
+            train(tmp_path, loader(), run="child", fork="job@40")
+        assert is_permanent(caught.value)

@@ -32,6 +32,8 @@ from determined_lite._internal.storage.store import ObjectStore
 
 # The pin by which a framework's callback keeps the weights that its trainer loads at the end.
 BEST_MODEL_PIN = "best model of its trainer"
+# In a checkpoint's metadata, the step of the best model at that time. The pin may have moved on since.
+BEST_MODEL_STEP = "best_model_step"
 
 # The order of the data depends on the seed, and on the batches that the guard has skipped.
 _INHERITED = ("seed", "skips", "objective")
@@ -51,12 +53,14 @@ class Parent(NamedTuple):
         """The checkpoint, the script's other files of its step, and its trainer's best model."""
         state, target = self.log.state, self.commit
         others = {commit.uuid for commit in state.set_aside_by_rewind(target.uuid)}
+        best_step = Catalog(self.log.store).manifest(target.uuid).metadata.get(BEST_MODEL_STEP, -1)
         return [
             commit
             for commit in state.checkpoints.values()
             if commit is target or (commit.usable and commit.uuid not in others)
             if commit is target
             or BEST_MODEL_PIN in commit.pins
+            or commit.step == best_step
             or (commit.step == target.step and "files" in (commit.kind, target.kind))
         ]
 
@@ -77,7 +81,8 @@ class Parent(NamedTuple):
 def parent_to_copy(store: ObjectStore, name: str | None, run: str, state: RunState) -> Parent | None:
     """Return what `run` has yet to copy, given that it should be a fork of `name`. This writes nothing."""
     known = Fork.of(state)
-    if known and known.copies is None:
+    # A repair may have lost the entry that completes the copy, and a second copy would delete the training.
+    if known and known.copies is None and not _has_trained(state, known):
         return Parent.find(store, name or known.name)
     if name is None or (known and _is_same_checkpoint(store, name, known)):
         return None
@@ -89,6 +94,10 @@ def parent_to_copy(store: ObjectStore, name: str | None, run: str, state: RunSta
             "or `det-lite run --run`."
         )
     return parent
+
+
+def _has_trained(state: RunState, fork: Fork) -> bool:
+    return any((commit.step or 0) > (fork.step or 0) for commit in state.checkpoints.values())
 
 
 def _is_same_checkpoint(store: ObjectStore, name: str, known: Fork) -> bool:

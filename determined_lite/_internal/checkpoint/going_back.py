@@ -8,6 +8,7 @@ from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.health import choice
 from determined_lite._internal.health.guard import Guard
 from determined_lite._internal.health.monitor import History, Trip
+from determined_lite._internal.record.forks import Fork
 from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.entries import Divergence
 from determined_lite._internal.record.run_log import AttemptLog
@@ -32,6 +33,13 @@ def go_back(
     with attempt.log.lock:
         tries = choice.tries_before(attempt.log.state, trip) + 1
         target = choice.target(attempt.log.state, trip, is_first_try=tries == 1)
+    if target is None and (fork := Fork.of(attempt.log.state)):  # Step 0 would discard what it began with.
+        return permanent(
+            errors.Diverged(
+                f"{trip.cause}. The run is a fork of {fork.run}@{fork.step}, and has no healthy checkpoint "
+                "to go back to. Fork an earlier one."
+            )
+        )
     uuid, gave_up, skips = target and target.uuid, tries > guard.retries, {}
     if trip.history and not gave_up:
         at_target = history["drawn"] if (history := read_history(reader, uuid)) else {}

@@ -171,11 +171,17 @@ def _at_step(run: str, state: RunState, step: int, prefer: Kind | None) -> Commi
     found = [commit for commit in found if not commit.set_aside] or found
     found = [commit for commit in found if commit.kind == prefer] or found
     found = [commit for commit in found if commit.usable] or found
-    # A loop often saves its last step twice. Several folders of files, though, may each hold a part.
-    is_repeated = {(commit.kind, commit.attempt) for commit in found} == {("state", found[-1].attempt)}
-    if len(found) > 1 and not is_repeated:
+    # Loops and trainers often save a step twice, and a resume takes the newer. To a reader, though, several
+    # folders of files may each hold a part.
+    is_repeated = prefer == "state" or {commit.kind for commit in found} == {"state"}
+    if len(found) > 1 and (not is_repeated or _are_rivals(state, found)):
         raise _ambiguous(f"{run}@{step}", "checkpoint", [commit.uuid for commit in found])
     return found[-1]
+
+
+def _are_rivals(state: RunState, commits: Sequence[Commit]) -> bool:
+    """Whether one of them does not lead up to the last, as after a run has started over."""
+    return any(commit in commits for commit in state.set_aside_by_rewind(commits[-1].uuid))
 
 
 def _by_id(store: ObjectStore, typed: str) -> str:

@@ -151,12 +151,19 @@ class RunRegistry(CheckpointRegistry):
 
     def start(self, recovered: Sequence[str] = ()) -> None:
         """`recovered` are the saves that this attempt has committed for an earlier one."""
-        stored_up_to = self._attempt.entry.base
+        stored_up_to, commits = self._attempt.entry.base, self._attempt.log.state.checkpoints
+        if recovered and commits[recovered[-1]].set_aside:
+            logger.warning(
+                "The saves up to step %s were still on the local disk when the run was rewound. They are "
+                "now stored, and set aside.",
+                commits[recovered[-1]].step,
+            )
+            recovered = ()
         if recovered:
             self.resume_points.note_recovered()
         self._roll_back()
         if recovered:
-            newest = self._attempt.log.state.checkpoints[recovered[-1]].point
+            newest = commits[recovered[-1]].point
             with contextlib.suppress(errors.RecordCorrupt):
                 self._metrics.fill_in_events(
                     history.rows_between(self.store, self._attempt.run, stored_up_to, newest)

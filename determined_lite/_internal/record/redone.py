@@ -67,6 +67,8 @@ def check_resume(store: ObjectStore, run: str, attempts: Sequence[AttemptEntry],
     base = attempts[number - 1].base
     if base is None:  # A fresh start may draw other random numbers.
         return ResumeCheck()
+    if base.attempt == number:  # A fork begins at its own copy, and redoes nothing.
+        return ResumeCheck()
     repeats = (entry.number for entry in attempts[base.attempt : number - 1] if entry.base == base)
     for reference in (base.attempt, *repeats):
         if earlier := _values(_rows_after(store, run, reference, base)):

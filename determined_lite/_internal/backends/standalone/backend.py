@@ -16,7 +16,6 @@ from determined_lite._internal.backends.standalone import forking, supervised
 from determined_lite._internal.backends.standalone.continuation import Continuation
 from determined_lite._internal.backends.standalone.lasting_storage import check_storage_lasts
 from determined_lite._internal.backends.standalone.reports import FollowerReports, RunReports
-from determined_lite._internal.backends.standalone.search_checks import HparamsReads
 from determined_lite._internal.backends.standalone.search_trial import (
     SearchTrial,
     TrialFollowerReports,
@@ -108,8 +107,7 @@ class _StandaloneBackend(Backend):
         return recover(registry, log, self._groups.world)
 
     def note_hparams_read(self) -> None:
-        reads.note(reads.HPARAMS)
-        HparamsReads.note()
+        reads.note_hparams()
 
     def _adopt(self, decision: _Decision) -> None:
         """Build `info` from the chief's decision. This is a collective, so all ranks call it."""

@@ -3,15 +3,11 @@
 The results go into the attempt's summary, so they are stored together with its outcome.
 """
 
-import contextlib
-import json
-import pathlib
 import re
 import sys
-from types import FrameType
-from typing import Any, ClassVar
+from typing import Any
 
-from determined_lite._internal.backends.supervision import LaunchConfig
+from determined_lite._internal.backends.reads import hparams_so_far
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.search import hparam_uses, trial_runs
 from determined_lite._internal.search.plan import Plan
@@ -23,46 +19,8 @@ from determined_lite.constants import VALIDATION
 
 _HOW_TO_READ = "Take the values from ctx.hparams or info.trial.hparams."
 _NAMES_SHOWN = 20
-_ACCESSORS = ("hparams", "note_hparams_read", "__getattribute__")
 # Such an hparam only asks for several trials with the same values, so a script need not read it.
 _REPEATS = re.compile("repeat|repetition|replica|dummy", re.IGNORECASE)
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("determined_lite.")
-
-
-class HparamsReads:
-    """Notes reads in a file, because any rank may be the reader, and so may a script that starts another."""
-
-    _noted: ClassVar[set[tuple[str, int]]] = set()  # the lines of code that have read the hparams
-    _reads: ClassVar[set[hparam_uses.Path]] = set()
-
-    @classmethod
-    def note(cls) -> None:
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_name in _ACCESSORS and _is_ours(frame):
-            frame = frame.f_back
-        line = frame.f_code.co_filename, frame.f_lineno
-        if line not in cls._noted and (marker := cls._marker()):
-            cls._noted.add(line)
-            reads = hparam_uses.read_by(frame)
-            cls._reads |= reads
-            with contextlib.suppress(OSError), marker.open("ab", 0) as file:
-                file.write(json.dumps(list(reads)).encode() + b"\n")
-
-    @classmethod
-    def all(cls) -> list[hparam_uses.Path]:
-        reads = set(cls._reads)
-        with contextlib.suppress(OSError):
-            *lines, _unfinished = marker.read_bytes().split(b"\n") if (marker := cls._marker()) else [b""]
-            reads.update(tuple(path) for line in lines for path in json.loads(line))
-        return sorted(reads)
-
-    @staticmethod
-    def _marker() -> pathlib.Path | None:
-        config = LaunchConfig.received()
-        return pathlib.Path(config.folder, "hparams-read") if config else None
 
 
 class TrialChecks:
@@ -89,7 +47,7 @@ class TrialChecks:
                 [name for name, it in row.metrics.items() if values.is_number(it)] or row.metrics
             )
         is_first, self._has_reported = not self._has_reported, True
-        if not is_first or not self._has_hparams or self._unread() is None or HparamsReads.all():
+        if not is_first or not self._has_hparams or self._unread() is None or hparams_so_far():
             return None
         effect = "The search fails if it never does" if self._varied else "They may have no effect"
         return f"The script reports metrics without having read its hparams. {effect}. {_HOW_TO_READ}"
@@ -114,7 +72,7 @@ class TrialChecks:
 
     def _unread(self) -> str | None:
         """Pass the check of the hparams, or say what the script has not read so far."""
-        if not (reads := HparamsReads.all()):
+        if not (reads := hparams_so_far()):
             return f"The script never read its hparams, so the search would change nothing. {_HOW_TO_READ}"
         for path in self._varied:
             if not (

@@ -5,8 +5,9 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Options
+from determined_lite._internal.backends.reads import WatchedTrialInfo
 from determined_lite._internal.backends.standalone.reports import FollowerReports, RunReports
-from determined_lite._internal.backends.standalone.search_checks import HparamsReads, TrialChecks
+from determined_lite._internal.backends.standalone.search_checks import TrialChecks
 from determined_lite._internal.backends.standalone.search_client import TrialSearchClient
 from determined_lite._internal.checkpoint import retention
 from determined_lite._internal.record import layout
@@ -20,16 +21,7 @@ from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage.spool import Spool
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.tensorboard.session import EventSession
-from determined_lite._internal.util.cluster_info import ClusterInfo, TrialInfo
-
-
-class _WatchedTrialInfo(TrialInfo):
-    """Notices reads of `hparams`. The hparams stay a plain dict, so that any library can save them."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("hparams", "__dict__"):
-            HparamsReads.note()
-        return super().__getattribute__(name)
+from determined_lite._internal.util.cluster_info import ClusterInfo
 
 
 class SearchTrial:
@@ -86,7 +78,7 @@ class SearchTrial:
             user_data=spec.config["data"],
             gpu_uuids=spec.gpu_uuids,
             slot_ids=list(range(max(len(spec.gpu_uuids), len(info.slot_ids)))),
-            _trial=_WatchedTrialInfo(
+            _trial=WatchedTrialInfo(
                 spec.number,
                 experiment_id,
                 spec.seed,

@@ -1,7 +1,8 @@
 """Uploading what a killed attempt left on the local disks, before the next one chooses its resume point.
 
 The new attempt commits those saves, through the usual transaction. Any rank may upload any file that its
-machine has, so the ranks need not be placed as they were.
+machine has, so the ranks need not be placed as they were. If the run has been rewound meanwhile, the saves
+are set aside as they are committed.
 """
 
 import contextlib
@@ -101,10 +102,9 @@ def _check(
     uuid, position = save.pending.uuid, save.pending.position
     with log.lock:
         later = log.state.attempts[number:]
-        is_rewound = any(rewind.after_attempt >= number for rewind in log.state.rewinds)
         newest = next(reversed(log.state.checkpoints), None)
     follows = {*save.follows, *(_other_id(id, it.number) for id in save.follows if id for it in later)}
-    if is_rewound or newest not in follows or any(attempt.outcome == "completed" for attempt in later):
+    if newest not in follows or any(attempt.outcome == "completed" for attempt in later):
         return None
     try:
         registry.reader.catalog.manifest(uuid)

@@ -79,7 +79,7 @@ class Tracker(Hook, abc.ABC):
         self._folder, self._upload = self._new_folder(tracker_id)
         self._journal: pathlib.Path | None = self._folder / client_process.JOURNAL
         self._rows: list[tuple[int, dict[str, Any]]] = []
-        self._links_sent: dict[str, str] = {}
+        self._config_sent: dict[str, str] = {}
         self._started = self._noted = False
         self._client = ClientProcess(self._tracker, self._folder, offline=self._mode == "offline")
 
@@ -113,7 +113,7 @@ class Tracker(Hook, abc.ABC):
             id=self._upload.id,
             owner=self._place.get("owner"),
             project=self._place.get("project"),
-            name=self._setting("name") or self.run.name,
+            name=self._name(),
             config=self.run.hparams,
             arguments=secrets.mask_arguments(sys.argv),
         )
@@ -123,6 +123,11 @@ class Tracker(Hook, abc.ABC):
         finally:
             self.run.publish(self._title, earlier.get("url"), self._upload.id)
         self._send_inherited()
+
+    def _name(self) -> str:
+        """A tracker cannot take values back, so the legend of its charts has to tell of a rewind."""
+        name, rewinds = self._setting("name") or self.run.name, self._log.state.rewinds
+        return f"{name} (rewound to step {rewinds[-1].step})" if rewinds else name
 
     def _send_inherited(self) -> None:
         """Begin a fork's curves with its parent's. The journal keeps them if the tracker is out of reach."""
@@ -176,9 +181,9 @@ class Tracker(Hook, abc.ABC):
         if self._client is None or not self._started:
             return
         self._send_rows()
-        if (links := self._links_as_config()) != self._links_sent:
-            self._links_sent = links
-            self._send("configure", config=links)
+        if (config := self._added_config()) != self._config_sent:
+            self._config_sent = config
+            self._send("configure", config=config)
         self._handle_replies(self._client.receive())
 
     def on_end(self, end: End) -> None:
@@ -196,8 +201,9 @@ class Tracker(Hook, abc.ABC):
         elif self._started and self._journal:
             logger.warning("To upload this attempt to %s: %s", self._title, sync.command(self._log.store.url))
 
-    def _links_as_config(self) -> dict[str, str]:
-        config: dict[str, str | None] = {}
+    def _added_config(self) -> dict[str, str]:
+        rewinds = (f"to step {it.step} after attempt {it.after_attempt}" for it in self._log.state.rewinds)
+        config: dict[str, str | None] = {"det_lite_rewinds": ", ".join(rewinds)}
         if beaker := self.run.links.get("Beaker"):
             config |= {"beaker_experiment_url": beaker.url, "beaker_experiment_id": beaker.id}
         if slurm := self.run.links.get("Slurm job"):

@@ -197,8 +197,9 @@ class RunState:
             case "commit":
                 fields = {name: stored[name] for name in Commit._fields if name not in Commit._field_defaults}
                 fields |= {name: stored[name] for name in Health.__optional_keys__ if name in stored}
-                # A save can still be on its way when its own attempt rewinds the run.
-                self.checkpoints[entry["uuid"]] = Commit(**fields, set_aside=self.is_rewound)
+                # A save can be on its way, or wait on a local disk, when the run is rewound.
+                is_late = bool(self.rewinds) and self.rewinds[-1].after_attempt >= entry["attempt"]
+                self.checkpoints[entry["uuid"]] = Commit(**fields, set_aside=is_late)
                 self.intents.pop(entry["uuid"], None)
             case "abandon":
                 self.abandoned += [uuid for uuid in entry["uuids"] if self.intents.pop(uuid, None)]
