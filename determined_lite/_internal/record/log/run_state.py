@@ -96,6 +96,14 @@ def ancestry(attempts: Sequence[AttemptEntry], point: Point | None) -> dict[int,
     return line
 
 
+def _stored_point(fields: Any, last_attempt: int) -> Point | None:
+    """A point may lie in the attempt that names it, as the base of a fork's first attempt does."""
+    point = None if fields is None else checks.row(Point, fields, shapes.POINT)
+    if point and not 1 <= point.attempt <= last_attempt:
+        raise ValueError(f"the run has no attempt {point.attempt}")
+    return point
+
+
 class RunState:
     def __init__(self) -> None:
         self.about: dict[str, Any] = {}  # identity, hparams, seed and the like; later attempts update it
@@ -291,15 +299,8 @@ class RunState:
         self.attempts = []
         for fields in snapshot["attempts"]:
             attempt = checks.row(AttemptEntry, fields, shapes.ATTEMPT_IN_SNAPSHOT)
-            if attempt.base is not None:
-                attempt = attempt._replace(base=(base := checks.row(Point, attempt.base, shapes.POINT)))
-                self._check_attempt(base.attempt)
-            if attempt.rewound_to is not None:
-                end = checks.row(Point, attempt.rewound_to, shapes.POINT)
-                if not 1 <= end.attempt <= attempt.number:
-                    raise ValueError(f"the run has no attempt {end.attempt}")
-                attempt = attempt._replace(rewound_to=end)
-            self.attempts.append(attempt)
+            base, end = (_stored_point(it, attempt.number) for it in (attempt.base, attempt.rewound_to))
+            self.attempts.append(attempt._replace(base=base, rewound_to=end))
             if attempt.number != len(self.attempts):
                 raise ValueError("its attempts are out of order")
         commits = [checks.row(Commit, row, shapes.COMMIT_IN_SNAPSHOT) for row in snapshot["checkpoints"]]
