@@ -5,6 +5,7 @@ import json
 import logging
 
 from determined_lite import open_run
+from determined_lite._internal.record.local_backlog import attempt_id
 from determined_lite._internal.storage.store import TEMPORARY_PREFIX
 from tests.chaos import job
 from tests.tensorboard.support import curves
@@ -78,5 +79,8 @@ def leftovers(harness):
         is_stray = TEMPORARY_PREFIX in key or not key.startswith((".det-lite/", "local/tensorboard/"))
         if is_stray or ("/manifests/" in key and b'"stage":"deleted"' not in harness.place.read(key)):
             yield f"left over: {key}"
-    yield from (f"left over: {path}" for path in harness.staging.glob("det-lite-backlog-*"))
+    # An attempt that a repair has rebuilt has another id, so its folders stay until they are a week old.
+    for attempt in harness.state.attempts:
+        pattern = f"det-lite-backlog-{attempt_id(harness.log.store, job.RUN, attempt)}-*"
+        yield from (f"left over: {path}" for path in harness.staging.glob(pattern))
     yield from (f"left over: an unfinished upload of {key}" for key in harness.place.unfinished_uploads())

@@ -6,6 +6,7 @@ neither a half-written nor a half-deleted folder can pass for a checkpoint that 
 
 import os
 import re
+import uuid as uuids
 from typing import Any, Literal, NamedTuple
 
 from determined_lite._internal.record import layout
@@ -31,6 +32,16 @@ class Manifest(NamedTuple):
 
 def is_uuid(name: str) -> bool:
     return _UUID.fullmatch(name) is not None
+
+
+def recovered_id(uuid: str, attempt: int) -> str:
+    """The id under which an attempt commits a save that an earlier one left on the local disks."""
+    return str(uuids.uuid5(uuids.NAMESPACE_OID, f"{uuid} {attempt}"))
+
+
+def is_recovered_id(uuid: str) -> bool:
+    """All other ids are random, and so have version 4."""
+    return is_uuid(uuid) and uuids.UUID(uuid).version == 5
 
 
 def write_manifest(store: ObjectStore, manifest: Manifest) -> None:

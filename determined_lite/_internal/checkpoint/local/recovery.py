@@ -10,7 +10,6 @@ import functools
 import logging
 import os
 import pathlib
-import uuid as uuids
 from collections.abc import Sequence
 
 from determined_lite import errors
@@ -26,6 +25,7 @@ from determined_lite._internal.record import history, unstored
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.local_backlog import attempt_id
 from determined_lite._internal.record.log import codec
+from determined_lite._internal.record.manifest import recovered_id
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage import backlog_folder, spool
 from determined_lite._internal.storage.backlog_folder import BacklogFolder
@@ -90,10 +90,6 @@ def _send_objects(store: ObjectStore, folders: Sequence[BacklogFolder]) -> None:
                 path.unlink()
 
 
-def _other_id(uuid: str, attempt: int) -> str:
-    return str(uuids.uuid5(uuids.NAMESPACE_OID, f"{uuid} {attempt}"))
-
-
 def _check(
     registry: CheckpointRegistry, log: RunLog | None, number: int, save: LocalSave
 ) -> PendingCheckpoint | None:
@@ -103,7 +99,7 @@ def _check(
     with log.lock:
         later = log.state.attempts[number:]
         newest = next(reversed(log.state.checkpoints), None)
-    follows = {*save.follows, *(_other_id(id, it.number) for id in save.follows if id for it in later)}
+    follows = {*save.follows, *(recovered_id(id, it.number) for id in save.follows if id for it in later)}
     if newest not in follows or any(attempt.outcome == "completed" for attempt in later):
         return None
     try:
@@ -116,7 +112,7 @@ def _check(
         _warn(save, "its metrics are missing")
         return None
     # The earlier attempt, or a clean-up after it, may still remove what is stored under its id.
-    return save.pending._replace(uuid=_other_id(uuid, later[-1].number), made_by=number)
+    return save.pending._replace(uuid=recovered_id(uuid, later[-1].number), made_by=number)
 
 
 def _commit(

@@ -64,7 +64,7 @@ class Evidence:
     def attempt(self, number: int) -> AttemptEntry:
         """An attempt continued from just before the first step that it reported."""
         rows, base = self._rows_of(number), None
-        if (first := self._first_step(number)) is not None and (
+        if (first := self.first_step(number)) is not None and (
             earlier := self.reporter(first - 1, number - 1)
         ):
             steps = (row.steps_completed for _, row in self._rows_of(earlier) if row.group == TRAINING)
@@ -76,12 +76,12 @@ class Evidence:
         return AttemptEntry(number, started, holder, configured_lease(), base)
 
     def has_trained(self, attempt: int) -> bool:
-        return self._first_step(attempt) is not None
+        return self.first_step(attempt) is not None
 
     def reporter(self, step: int | None, last: int) -> int | None:
         """The latest attempt up to `last` that began training at or before `step`."""
         for number in range(last, 0, -1):
-            if (first := self._first_step(number)) is not None and (step is None or first <= step):
+            if (first := self.first_step(number)) is not None and (step is None or first <= step):
                 return number
         return None
 
@@ -112,7 +112,7 @@ class Evidence:
             self._rows[attempt] = [item for item in rows if not history.is_profiler_row(item[1])]
         return self._rows[attempt]
 
-    def _first_step(self, attempt: int) -> int | None:
+    def first_step(self, attempt: int) -> int | None:
         return next((row.steps_completed for _, row in self._rows_of(attempt) if row.group == TRAINING), None)
 
     def _position(self, attempt: int, step: int | None) -> int:

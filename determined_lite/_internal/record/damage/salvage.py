@@ -16,6 +16,7 @@ from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.files import LogFiles
 from determined_lite._internal.record.log.run_state import AttemptEntry, RunState
+from determined_lite._internal.record.manifest import is_recovered_id
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.store import ObjectStore
 
@@ -147,12 +148,26 @@ class Salvage:
             return is_earlier and self._saver(uuid, count) <= len(self.state.attempts)
 
         self._add_unlogged_checkpoints(is_in_gap)
+        self._correct_base()
         for uuid in self.state.checkpoints:
             self._pin(uuid)
         # A save whose manifest cannot be read may have been committed, so it must not be swept.
         for uuid in [uuid for uuid in self.state.intents if uuid not in self._decided]:
             if self._evidence.stage(uuid) is None:
                 del self.state.intents[uuid]
+
+    def _correct_base(self) -> None:
+        """A lost entry may have moved the last attempt's resume point. Its first report shows that."""
+        if len(self.state.attempts) < 2:
+            return
+        attempt = self.state.attempts[-1]
+        if (first := self._evidence.first_step(attempt.number)) is None:
+            return
+        found = self._evidence.attempt(attempt.number).base
+        logged_step, found_step = ((base and base.step) or 0 for base in (attempt.base, found))
+        if first < logged_step or found_step > logged_step:
+            self.state.attempts[-1] = attempt._replace(base=found)
+            self.guesses.append(f"Attempt {attempt.number} continued from step {found_step}, by its metrics.")
 
     def _find_lost_tail(self, whole: bool) -> None:
         """Nothing in the log shows that its last entries are lost, but the run's other files can."""
@@ -179,8 +194,10 @@ class Salvage:
                 self._add_checkpoint(uuid)
 
     def _saver(self, uuid: str, attempts: int) -> int:
-        reporter = self._evidence.reporter(self._evidence.step(uuid), attempts)
-        return self.state.intents.get(uuid) or reporter or max(len(self.state.attempts), 1)
+        step, uploader = self._evidence.step(uuid), self.state.intents.get(uuid)
+        if uploader and is_recovered_id(uuid):
+            return self._evidence.reporter(step, uploader - 1) or max(uploader - 1, 1)
+        return uploader or self._evidence.reporter(step, attempts) or max(len(self.state.attempts), 1)
 
     def _add_checkpoint(self, uuid: str) -> None:
         commit = self._evidence.commit(uuid, self._saver(uuid, len(self.state.attempts)))
