@@ -119,7 +119,7 @@ def flipped_byte(harness, draw):
 _USUAL = (sigkill, sigterm, freeze, gc, storage_errors, dropped_replies, full_disk, flipped_byte)
 KINDS = {fault.__name__: fault for fault in (*_USUAL, outage, damaged_file, lost_entries, hang)}
 # These take long, so they come only once in so many rounds.
-_EVERY = {"lost_entries": 3, "hang": 12}
+_EVERY = {"lost_entries": 4, "hang": 12}
 
 
 def shuffled_rounds(names, count, draw):

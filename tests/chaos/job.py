@@ -102,7 +102,6 @@ def _loop(ctx, rank, folder):
     last_step = int((folder / "last-step").read_text()) if (folder / "last-step").exists() else sys.maxsize
     training = Training(rank)
     for step in range(ctx.checkpoint.resume(training.state) + 1, last_step + 1):
-        _hang_if_asked(folder / f"hang-{rank}")
         loss = training.step()
         time.sleep(_STEP_SECONDS)
         ctx.train.report_training_metrics(step, {"loss": loss})
@@ -116,6 +115,7 @@ def _loop(ctx, rank, folder):
             ctx.checkpoint.save(training.state, step)
         if stop:
             return
+        _hang_if_asked(folder / f"hang-{rank}")  # Before the first step, it would count as a slow start.
     (folder / f"fingerprint-{rank}").write_text(training.fingerprint())
 
 
