@@ -41,6 +41,7 @@ PARTS = {
     "resumed": "Loading the checkpoint",
     "step": "The first step, beyond its usual length",
 }
+FIRST_KILL = 60  # a step by which all start-up work has ended
 PATIENCE = 180
 
 
@@ -119,7 +120,7 @@ def measure(contender, options):
         tempfile.TemporaryDirectory(dir=options.folder) as folder,
         contextlib.closing(Job(contender, pathlib.Path(folder), options)) as job,
     ):
-        kills = [job.kill(0, time.monotonic(), lambda step: step >= min(every, 30))]
+        kills = [job.kill(0, time.monotonic(), lambda step: step >= FIRST_KILL)]
         for number in range(1, options.minutes + 1):
             # How much is lost depends on the time since the last save. So the kills are spread evenly over
             # the interval between two saves, and come at the same places for both contenders.

@@ -4,6 +4,7 @@ Slurm signals every process of a job. On SIGTERM torchrun would kill its ranks 3
 it would die and orphan them.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -93,4 +94,8 @@ def _wait_as_spare(pipe: int) -> list[str]:
 if __name__ == "__main__":
     words = _wait_as_spare(int(sys.argv[2])) if sys.argv[1] == SPARE_OPTION else sys.argv[1:]
     split = words.index("--")
-    sys.exit(run_torchrun(words[:split], words[split + 1 :]))
+    code = run_torchrun(words[:split], words[split + 1 :])
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)  # Nothing is left to do, and unloading torch would delay a restart.
