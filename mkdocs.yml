@@ -65,6 +65,8 @@ nav:
       - guides/comparing.md
       - guides/results.md
       - guides/frameworks.md
+      - guides/accelerate.md
+      - guides/peft.md
       - guides/hooks.md
       - guides/secrets.md
       - guides/cleaning-up.md

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from determined_lite.integrations import _lightning_stock as stock
+from determined_lite.integrations import _lightning_stock as stock, _settings
 from determined_lite.integrations._lightning_metrics import Metrics
 from determined_lite.integrations._lightning_position import Position
 from determined_lite.integrations._model_state import ModelState
@@ -79,6 +79,9 @@ class RankState:
         original()
         has_schedulers = len(self._trainer.lr_scheduler_configs) == self._scheduler_count
         self._optimizers.after_loading(saved, has_schedulers=has_schedulers)
+
+    def record_settings(self) -> None:
+        _settings.record(self._run.context, _settings.of_lightning(self._trainer, self._optimizers.described))
 
     def before_training(self) -> None:
         """Call it after `on_train_start`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from determined_lite import core, errors
 from determined_lite._internal.state.training import ddp, names, settings
+from determined_lite.integrations import _settings
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ class Optimizers:
         self.parameters = names.parameters_in({"model": model})
         self._optimizers, self._schedulers = _named("optimizer", optimizers), _named("scheduler", schedulers)
         self._built = settings.Built({**self._optimizers, **self._schedulers}, context._backend.hparams)
+        self.described = _settings.of_optimizers(optimizers, schedulers)
         # Such as GreedyLR, which is no torch scheduler.
         self._others = {
             name: {key: value for key, value in each.state_dict().items() if _is_setting(key, value)}

@@ -17,6 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint.fork import BEST_MODEL_STEP
+from determined_lite.integrations import _settings
 from determined_lite.integrations._model_state import ModelState
 from determined_lite.integrations._optimizers import Optimizers
 from determined_lite.integrations._trainer_run import TrainerRun
@@ -163,6 +164,7 @@ class Training:
             self._optimizers.after_loading(self._saved_optimizers)
 
     def begin(self) -> None:
+        _settings.record(self._context, _settings.of_transformers(self._trainer, self._optimizers.described))
         self._position.restore_loss()
         self._model.load_state_dict(self._saved_model)
         if self._is_resumed:

@@ -200,6 +200,7 @@ class _Fit:
         self._step = self._saved_step = self._trainer.global_step
         original()
         self._state.before_training()
+        self._state.record_settings()
 
     def _after_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         original(fetcher)

@@ -24,6 +24,7 @@ _PRELOADED = (
     "determined_lite.integrations.transformers",
     "determined_lite._internal.ranks.connected",
     "hydra",
+    "peft",
     "tensorboard.compat.proto.event_pb2",
     "torch._dynamo",
     "torchdata.stateful_dataloader",

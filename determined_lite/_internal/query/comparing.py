@@ -21,7 +21,7 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
 }
 _NAMES_LISTED = 20
 # A short name means the first of these that any run has.
-_PREFIXES = ("", "best.", "hparams.", "validation.", "training.")
+_PREFIXES = ("", "best.", "hparams.", "validation.", "training.", "trainer.")
 
 
 def summary(run: Overview) -> dict[str, Any]:
@@ -47,6 +47,7 @@ def summary(run: Overview) -> dict[str, Any]:
     others = {name: it for name, it in run.extremes.items() if name not in best}
     groups = {
         "hparams": flattened(run.hparams),
+        "trainer": run.trainer,
         "best": best,
         "min": {name: it.least for name, it in others.items()},
         "max": {name: it.greatest for name, it in others.items()},
@@ -64,7 +65,22 @@ def _cell(value: Any) -> Any:
 
 def differing_hparams(runs: Sequence[Overview]) -> list[str]:
     """The dotted names of the hparams that do not have one value in all of these runs."""
-    each = [flattened(run.hparams) for run in runs]
+    return _differing([flattened(run.hparams) for run in runs])
+
+
+def differing_trainer_settings(runs: Sequence[Overview]) -> list[str]:
+    """Among the runs that have a trainer, and without the settings that only repeat an hparam."""
+    runs = [run for run in runs if run.trainer]
+    columns = [[flattened(run.hparams).get(name) for run in runs] for name in differing_hparams(runs)]
+    found = _differing([run.trainer for run in runs])
+    return [name for name in found if [run.trainer.get(name) for run in runs] not in columns]
+
+
+def _settings(run: Overview) -> dict[str, Any]:
+    return {f"trainer.{name}": value for name, value in run.trainer.items()} | flattened(run.hparams)
+
+
+def _differing(each: Sequence[dict[str, Any]]) -> list[str]:
     changed = {name for hparams in each[1:] for name in differences(each[0], hparams)}
     return [name for name in dict.fromkeys(name for hparams in each for name in hparams) if name in changed]
 
@@ -84,13 +100,13 @@ def select(
     in_use = {tag for run in runs for tag in run.tags}
     if unused := [tag for tag in tags if tag not in in_use]:
         raise _unknown("tag", unused[0], in_use)
-    known = {name for run in runs for name in flattened(run.hparams)}
+    known = {name for run in runs for name in _settings(run)}
     tests = [_condition(text, known) for text in hparams]
     return [
         run
         for run in runs
         if not states or run.state in states or (run.stopped_early and "stopped-early" in states)
-        if all(tag in run.tags for tag in tags) and all(test(flattened(run.hparams)) for test in tests)
+        if all(tag in run.tags for tag in tags) and all(test(_settings(run)) for test in tests)
     ]
 
 

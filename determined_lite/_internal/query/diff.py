@@ -10,6 +10,7 @@ from determined_lite._internal.maintenance.code import attempt_of
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.hparams import Changes, differences
+from determined_lite._internal.record.runs.trainer import recorded
 from determined_lite._internal.record.source.stored import Source, read_source_of
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
@@ -66,6 +67,7 @@ class Diff(NamedTuple):
     """A change maps a name to its two values. What a side did not store is None."""
 
     hparams: Changes
+    trainer: Changes | None  # None if neither side has a trainer
     settings: Changes  # the seed and the number of ranks
     code: Changes | None
     environment: Changes | None
@@ -74,14 +76,18 @@ class Diff(NamedTuple):
 
 def diff(first: Side, second: Side) -> Diff:
     hparams = differences(first.hparams(), second.hparams())
+    trainers = [recorded(side.log.state, side.attempt) for side in (first, second)]
+    trainer = differences(*trainers) if any(trainers) else None
     settings = differences(*({"seed": side.log.state.about["seed"]} for side in (first, second)))
     files = _changed_files(first.source, second.source) if first.source and second.source else None
     if not (first.provenance and second.provenance):
-        return Diff(hparams, settings, None, None, files)
+        return Diff(hparams, trainer, settings, None, None, files)
     if "ranks" in first.provenance and "ranks" in second.provenance:
         settings |= differences({"ranks": first.provenance["ranks"]}, {"ranks": second.provenance["ranks"]})
     code = differences(first.code(), second.code())
-    return Diff(hparams, settings, code, differences(first.environment(), second.environment()), files)
+    return Diff(
+        hparams, trainer, settings, code, differences(first.environment(), second.environment()), files
+    )
 
 
 def _changed_files(first: Source, second: Source) -> dict[str, str]:

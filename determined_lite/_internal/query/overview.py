@@ -9,7 +9,7 @@ from determined_lite._internal.record import evaluations, history
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.log.run_state import AttemptEntry, Point, RunState
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.record.runs import heartbeat, lookup
+from determined_lite._internal.record.runs import heartbeat, lookup, trainer
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
@@ -49,6 +49,7 @@ class Overview(NamedTuple):
     trial: int | None
     stopped_early: bool
     hparams: dict[str, Any]
+    trainer: dict[str, Any]  # the settings that a callback has recorded
     objective: str | None  # the metric of its search or its `Keep`
     extremes: dict[str, Extremes]
 
@@ -137,6 +138,7 @@ def overview(name: str, log: RunLog) -> Overview:
         trial=state.about.get("trial"),
         stopped_early=was_stopped_early(state),
         hparams=secrets.mask(state.about["hparams"]),  # The first release masked less.
+        trainer=trainer.recorded(state, len(state.attempts)),
         objective=(state.about.get("objective") or [None])[0],
         extremes=_extremes(log, scored),
     )

@@ -25,7 +25,8 @@ def diff(
     store = open_store(storage)
     a, b = query.Side.find(store, first), query.Side.find(store, second)
     found = query.diff(a, b)
-    sections = {name: getattr(found, name) for name in ("hparams", "settings", "code", "environment")}
+    titles = ["hparams", *["trainer"] * (found.trainer is not None), "settings", "code", "environment"]
+    sections = {name: getattr(found, name) for name in titles}
     if as_json:
         sides = {key: {"run": it.log.name, "attempt": it.attempt} for key, it in (("a", a), ("b", b))}
         described = {name: changes and _described(changes) for name, changes in sections.items()}

@@ -91,6 +91,7 @@ def default_columns(found: Sequence[Overview], sorted_by: str) -> list[str]:
     rows = [comparing.summary(run) for run in found]
     hparams = [f"hparams.{name}" for name in comparing.differing_hparams(found)]
     hparams.sort(key=lambda key: sum(key not in row for row in rows))
+    hparams += [f"trainer.{name}" for name in comparing.differing_trainer_settings(found)]
     if (more := len(hparams) - _MOST_HPARAMS) > 0:
         logger.info("%d more hparams differ. --column chooses among them, and --csv has them all.", more)
     keys = dict.fromkeys(key for row in rows for key in row if key.startswith("best."))

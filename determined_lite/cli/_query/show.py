@@ -112,6 +112,7 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     lines += _section("Forked from", [(f"{it.run}@{it.steps_completed}", it.url) for it in parents])
     lines += _section("Rewinds", [_rewind(rewind) for rewind in rewinds])
     lines += _section("Hparams", list(_flattened(hparams)))
+    lines += _section("Trainer", list(_flattened(summary.trainer)))
     lines += _section("Metadata", list(_flattened(secrets.mask_report(state.metadata))))
     lines += _section("Links", [(title, link["url"] or link["id"]) for title, link in links.items()])
     if known := [

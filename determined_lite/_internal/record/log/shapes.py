@@ -90,6 +90,7 @@ _about = having(
         hooks=having(all_optional(epochs=is_number)),
         links=dict_of(having({"url": or_none(is_text), "id": or_none(is_text)})),
         trackers=dict_of(is_mapping),
+        trainer=dict_of(is_mapping),
         skips=dict_of(list_of(_range)),
         lost=list_of(is_text),
         score_lag=dict_of(is_count),
