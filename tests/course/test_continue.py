@@ -6,7 +6,7 @@ import pytest
 
 from determined_lite import list_runs, open_run
 from tests.cli.support import COMMAND, det_lite
-from tests.course.support import column
+from tests.course.support import column, train
 from tests.support.processes import Job, run_script, write_script
 from tests.support.training import files_under
 
@@ -147,3 +147,20 @@ def test_a_run_continues_with_as_many_ranks_as_it_had(storage, tmp_path):
     )
     command(tmp_path, "continue", "lm", "--config", "steps=2")
     assert column(storage, "lm", "ranks") == [2, 2]
+
+
+@pytest.mark.slow
+def test_a_script_that_names_its_own_parent_can_be_continued_as_another_fork(storage, tmp_path):
+    code = """
+        from determined_lite import core
+
+        with core.init(run="twin", fork="lm@2", hparams={"steps": 3}) as ctx:
+            for step in range(ctx.checkpoint.resume({"model": None}) + 1, ctx.hparams["steps"] + 1):
+                ctx.train.report_training_metrics(step, {"by": ctx.info.run_name})
+                ctx.checkpoint.save({"model": {}}, step)
+    """
+    train(storage, "lm", 2)
+    run_script(tmp_path, write_script(tmp_path / "train.py", code))
+    command(tmp_path, "continue", "twin", "--run", "longer", "--config", "steps=4")
+    command(tmp_path, "continue", "longer", "--config", "steps=5")
+    assert column(storage, "longer", "by") == [1, 1, "twin", "longer", "longer"]

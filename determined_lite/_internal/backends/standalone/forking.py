@@ -22,8 +22,13 @@ class Request:
     def __init__(self, store: ObjectStore, options: Options, config: LaunchConfig | None) -> None:
         # The variable is for the command's first run. A later one, such as an evaluation, is no fork.
         variable = os.environ.get(FORK_VARIABLE)
-        is_used = variable in _variables_used or bool(config and config.read_reports().attempts)
-        self.name = (None if is_used else variable) if variable else options.fork
+        is_later = bool(config and config.read_reports().attempts)
+        if variable:
+            self.name = None if is_later or variable in _variables_used else variable
+        elif config and not is_later and config.read_continuation():
+            self.name = None  # The run exists, and may be a fork of the one that the script's `fork=` made.
+        else:
+            self.name = options.fork
         self.parent: Parent | None = None  # what has yet to be copied
         self._store = store
 
