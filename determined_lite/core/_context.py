@@ -224,6 +224,8 @@ class Context:
         self._closed = True
         atexit.unregister(self._close_at_exit)
         failures = self._run_exit_steps(error)
+        if _is_failure(error) and self._interruptions.reason == StopReason.SIGNAL:
+            exit_code.exit_sooner()
         if self._guard.error:  # The process must not exit with 0, even if the script catches the error.
             exit_code.note_outcome(self._run_key, "failed", None)
         elif not failures:

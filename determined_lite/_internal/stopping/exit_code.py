@@ -5,6 +5,7 @@ The script goes on after its `with` block as usual. Only the code that the proce
 
 import atexit
 import contextlib
+import gc
 import os
 import pathlib
 import signal
@@ -55,6 +56,14 @@ def note_outcome(run: Hashable, outcome: str, error: BaseException | None) -> bo
 
         multiprocessing.util.Finalize(None, _exit_forked_process, exitpriority=-sys.maxsize)
     return True
+
+
+def exit_sooner() -> None:
+    """For a failed process that a signal would have ended by now, as torchrun's does after a rank's death.
+
+    The restart waits for this process, and most of an exit with torch goes to Python's last collections.
+    """
+    atexit.register(gc.freeze)
 
 
 def exit_if_cancelled() -> None:
