@@ -180,7 +180,10 @@ class TrainContext:
         self._reports.set_status(mask_text(status))
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
-        """Replace the run's metadata, which lasts across attempts, and return it. This waits for storage."""
+        """Replace the run's metadata, which lasts across attempts, and return it.
+
+        This waits for storage, but for no more than a second for a bucket.
+        """
         self._check()
         stored: dict[str, Any] = mask_report(plain_dict(metadata, "metadata"))
         self._reports.set_metadata(stored)

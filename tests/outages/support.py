@@ -50,6 +50,10 @@ class Training:
         self.tell("wait")
         self.wait_for(f"committed {self.step}.")
 
+    def describe(self):
+        self.tell("describe")
+        self.wait_for(f"described {self.step}.")
+
     def wait_until_on_disk(self):
         wait_until(lambda: self.step in self._site.local_steps(), describe=lambda: self.output)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import stat
+import threading
 import time
 
 import pytest
@@ -12,7 +13,9 @@ from determined_lite import core, open_run
 from determined_lite._internal.record.output import OutputReader
 from determined_lite._internal.storage.locate import open_store
 from tests.support.faulty_front import refusal
-from tests.support.processes import wait_until
+from tests.support.processes import run_script, wait_until
+
+pytestmark = pytest.mark.slow
 
 TWO_MACHINES = ("disk-a", "disk-b")
 
@@ -27,18 +30,20 @@ def wait_until_noticed():
     wait_until(lambda: time.monotonic() - began > 1.3)
 
 
-@pytest.mark.parametrize("kind", ["errors", pytest.param("hangs", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["errors", "hangs"])
 def test_the_loop_goes_on_and_everything_is_stored_afterwards(site, kind):
     training = site.start()
     training.commit()
     with site.front.outage(kind):
-        training.save(7)
+        training.save(6)
+        training.describe()
+        training.save()
         training.wait_until_on_disk()
         assert site.committed_steps() == [1]
         assert [stat.S_IMODE(folder.stat().st_mode) for folder in site.backlog()] == [0o700]
     training.end()
     assert site.committed_steps() == curve(site) == [*range(1, 9)]
-    assert site.backlog() == []
+    assert site.backlog() == [] and site.state.metadata == {"step": 7}
 
 
 def test_all_ranks_replace_the_saves_that_retention_would_delete(site):
@@ -57,20 +62,34 @@ def test_all_ranks_replace_the_saves_that_retention_would_delete(site):
     assert site.backlog() == []
 
 
+def test_unhealthy_saves_do_not_replace_the_newest_healthy_one(site):
+    training = site.start(KEEP=json.dumps({"latest": 1}), NAN_FROM=5)
+    training.commit()
+    with site.front.outage():
+        training.save()
+        wait_until_noticed()
+        training.save(5)
+        wait_until(lambda: site.local_steps() == [2, 4, 7], describe=lambda: str(site.local_steps()))
+    training.end()
+    assert site.committed_steps() == [4, 7]
+
+
 def killed_in_an_outage(site, disks=("disk-a",)):
     """Step 1 is committed, and steps 2 to 4 wait on the disks."""
     training = site.start(disks)
     training.commit()
     with site.front.outage():
-        training.save(3)
+        training.save(2)
+        training.describe()
+        training.save()
         training.kill()
 
 
-@pytest.mark.parametrize("disks", [("disk-a",), pytest.param(TWO_MACHINES, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("disks", [("disk-a",), TWO_MACHINES])
 def test_a_restart_on_the_same_machines_continues_from_the_local_saves(site, disks):
     killed_in_an_outage(site, disks)
     training = site.start(disks[::-1])
-    assert training.first_step == 4
+    assert training.first_step == 4 and site.state.metadata == {"step": 3}
     training.save()
     training.end()
     assert site.committed_steps() == curve(site) == [1, 2, 3, 4, 5]
@@ -89,7 +108,6 @@ def test_a_damaged_local_save_gives_way_to_the_one_before(site):
     assert curve(site) == [1, 2, 3]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["disk-b", "disk-a/*/objects"])
 def test_a_local_save_is_not_used_without_all_its_files_and_metrics(site, loss):
     killed_in_an_outage(site, TWO_MACHINES)
@@ -102,7 +120,6 @@ def test_a_local_save_is_not_used_without_all_its_files_and_metrics(site, loss):
     assert site.committed_steps() == curve(site) == [1, 2] and site.backlog() == []
 
 
-@pytest.mark.slow
 def test_a_local_save_is_not_used_once_the_run_has_gone_on_elsewhere(site):
     killed_in_an_outage(site)
     elsewhere = site.start(["disk-b"])
@@ -115,6 +132,12 @@ def test_a_local_save_is_not_used_once_the_run_has_gone_on_elsewhere(site):
     training.end()
     assert site.committed_steps() == curve(site) == [1, 2, 3]
     assert not [*site.folder.glob("disk-a/det-lite-backlog-*")]
+
+
+def test_a_local_save_does_not_undo_a_rewind(site):
+    killed_in_an_outage(site)
+    run_script(site.folder, "-m", "determined_lite", "rewind", "job@1", "--yes", "--storage", site.storage)
+    assert site.start().first_step == 1
 
 
 def test_an_attempt_that_was_replaced_meanwhile_commits_nothing(site, monkeypatch):
@@ -145,7 +168,6 @@ def test_without_room_on_the_disk_a_save_goes_straight_to_the_bucket(site):
     assert site.committed_steps() == curve(site) == [*range(1, 23)]
 
 
-@pytest.mark.slow
 def test_a_stop_waits_for_the_bucket_until_its_deadline(site):
     training = site.start(DET_LITE_DEADLINE=int(time.time()) + 14, DET_LITE_DEADLINE_MARGIN=0.1)
     training.commit()
@@ -154,6 +176,41 @@ def test_a_stop_waits_for_the_bucket_until_its_deadline(site):
         training.save()
         assert training.ranks[0].wait() == 1 and "The save is kept in" in training.output
     assert site.start().first_step == 2
+
+
+@pytest.mark.parametrize(
+    ("disks", "nan_from", "committed"), [(TWO_MACHINES, 6, [1, 2, 5]), (("disk-a",), 5, [1, 2, 4, 5])]
+)
+def test_near_the_deadline_the_newest_healthy_save_goes_first(site, disks, nan_from, committed):
+    training = site.start(disks, DET_LITE_DEADLINE=int(time.time()), ASKS_FROM=5, NAN_FROM=nan_from)
+    training.commit()
+    released = threading.Event()
+    site.front.rule = lambda request: released.wait(120) and request.forward()
+    try:
+        training.save(4)
+        training.wait_for("stopping.")
+        training.wait_until_on_disk()
+        wait_until_noticed()
+    finally:
+        released.set()
+    assert {rank.wait() for rank in training.ranks} == {75}, training.output
+    assert site.committed_steps() == committed and curve(site) == [1, 2, 3, 4, 5]
+    assert "in place of those of step 3" in training.output and site.backlog() == []
+
+
+def test_a_store_path_that_is_killed_in_an_outage_keeps_its_files(site):
+    training = site.start()
+    training.tell("files")
+    training.wait_for("written.")
+    with site.front.outage():
+        training.tell("leave the block")
+        training.wait_for("files are kept in")
+        training.ranks[0].send(signal.SIGKILL)
+        training.ranks[0].wait()
+    training = site.start()
+    training.tell("files\nleave the block")  # Its staging folder is made after a sweep.
+    training.end()
+    assert [path.read_text() for path in site.folder.glob("disk-a/*/weights")] == ["weeks of work"]
 
 
 def test_a_stop_outlasts_an_outage_and_a_second_ctrl_c_ends_the_wait(site):
@@ -171,7 +228,6 @@ def test_a_stop_outlasts_an_outage_and_a_second_ctrl_c_ends_the_wait(site):
     assert site.start().first_step == 2
 
 
-@pytest.mark.slow
 def test_a_supervised_job_shows_its_backlog_and_keeps_its_output(site):
     training = site.start(command=["-m", "determined_lite", "run", "--", "python"])
     training.commit()

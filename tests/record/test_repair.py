@@ -325,6 +325,18 @@ def test_output_goes_on_after_a_damaged_chunk(fresh, caplog, kind):
     assert "00000000.txt" in repair(storage).notes[0]
 
 
+@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize("name", ["00000000.txt", "00000001.txt"])
+def test_any_change_to_stored_output_is_named(tmp_path, caplog, name, kind):
+    store, buffer = open_store(tmp_path), output.OutputBuffer()
+    buffer.add(b"a" * (output.CHUNK + 100))
+    output.OutputWriter(store, "job", 1, 0).close(buffer)
+    assert output.damaged_chunks(store, "job", 1, 0) == []
+    harm(tmp_path / (key := f"{HOME}/attempts/1/output/0/{name}"), kind, random.Random(0))
+    assert any(output.OutputReader(store, "job", 1).read()) and f"{key} is damaged" in caplog.text
+    assert output.damaged_chunks(store, "job", 1, 0) == [key]
+
+
 @pytest.mark.parametrize("folders", [["log"], ["log", "log-copy"]])
 def test_a_search_goes_on_after_damage_to_its_log(tmp_path, folders):
     searcher, draw = {"name": "random", "max_trials": 3}, random.Random(0)

@@ -101,6 +101,7 @@ class FileWriter:
                 with (
                     self._noticing_takeover(folder),
                     staging.keeping_on_failure(folder, until="the run's next start" if in_storage else ""),
+                    staging.keeping_in_outage(folder, self._store.outages),
                 ):
                     # The block may have added to the metadata, and reported metrics.
                     transaction.pending = self._with_health(self._pending(metadata)._replace(uuid=uuid))

@@ -9,13 +9,13 @@ import xxhash
 
 from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.storage.backlog_folder import BacklogFolder
+from determined_lite._internal.storage.outages import WARNING_SECONDS
 from determined_lite._internal.storage.spool import Spool
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.background import Periodic
 
 logger = logging.getLogger(__name__)
 
-_FIRST_WARNING_SECONDS = 10.0
 _WARNING_INTERVAL = 60.0
 
 
@@ -68,7 +68,7 @@ class LocalBacklog:
         outages, now = self._store.outages, time.monotonic()
         assert outages is not None
         away = outages.seconds_away
-        if away >= _FIRST_WARNING_SECONDS:
+        if away >= WARNING_SECONDS:
             self.last_outage = now
             if self._away_since is None or now - self._last_warning >= _WARNING_INTERVAL:
                 self._away_since, self._last_warning = self._away_since or now - away, now

@@ -1,7 +1,7 @@
 """What an attempt printed, kept with its run so that any machine can read or follow it.
 
 Each machine's stream is cut into chunks of one size. Only the last chunk is ever rewritten, and only to
-grow, so a byte offset leads straight to a key.
+grow, so a byte offset leads straight to a key. A chunk gets a checksum beside it once it is final.
 """
 
 import collections
@@ -9,6 +9,8 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
+
+import xxhash
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
@@ -28,6 +30,10 @@ _FINAL_ALLOWANCE = 256 << 10
 
 def _folder(run: str, attempt: int) -> str:
     return f"{layout.attempt(run, attempt)}/output"
+
+
+def _checksum(chunk: bytes) -> bytes:
+    return xxhash.xxh3_64_hexdigest(chunk).encode()
 
 
 class OutputBuffer:
@@ -78,6 +84,8 @@ class OutputWriter:
 
     def close(self, buffer: OutputBuffer) -> None:
         self.flush(buffer, _FINAL_ALLOWANCE)
+        if self._rest:
+            self._store_checksum()
         self._store.put(f"{self._prefix}/end", b"")
 
     def _store_rest(self) -> None:
@@ -86,19 +94,18 @@ class OutputWriter:
             if len(self._rest) < CHUNK:
                 self._is_stored = True
             else:
+                self._store_checksum()
                 self._full_chunks += 1
                 self._rest = self._rest[CHUNK:]
                 self._is_stored = not self._rest
+
+    def _store_checksum(self) -> None:
+        self._store.put(f"{self._prefix}/{self._full_chunks:08d}.xxh", _checksum(self._rest[:CHUNK]))
 
 
 def output_nodes(store: ObjectStore, run: str, attempt: int) -> list[int]:
     """The machines that have stored output of this attempt. An unsupervised attempt has none."""
     return sorted(int(name) for name in store.list_names(_folder(run, attempt)) if name.isdecimal())
-
-
-def _is_damaged(chunk: bytes, is_last: bool) -> bool:
-    """Output has no checksum, so a changed byte goes unseen."""
-    return not any(chunk) or (len(chunk) < CHUNK and not is_last)
 
 
 def damaged_chunks(store: ObjectStore, run: str, attempt: int, node: int) -> list[str]:
@@ -132,7 +139,7 @@ class OutputReader:
             is_last = len(chunk or b"") < CHUNK and not self._has_chunk_after(number)
             if not is_last and len(chunk or b"") < CHUNK:
                 chunk = self._get(name)  # It may have been filled since it was read.
-            if (chunk is not None or not is_last) and _is_damaged(chunk or b"", is_last):
+            if self._is_damaged(number, chunk, is_last=is_last, is_closed=closed):
                 self._note_damage(f"{self._prefix}/{name}")
             if data := (chunk or b"")[start:]:
                 self.offset += len(data)
@@ -143,11 +150,18 @@ class OutputReader:
                 return
             self.offset = (number + 1) * CHUNK
 
+    def _is_damaged(self, number: int, chunk: bytes | None, *, is_last: bool, is_closed: bool) -> bool:
+        if (is_closed or not is_last) and (checksum := self._get(f"{number:08d}.xxh")):
+            return checksum != _checksum(chunk or b"")
+        if chunk is None:
+            return not is_last
+        return not any(chunk) or (len(chunk) < CHUNK and not is_last)
+
     def _note_damage(self, key: str) -> None:
         if key not in self.damaged:
             self.damaged.append(key)
             if self._warns:
-                logger.warning("Some output is missing, because %s/%s is damaged.", self._store.url, key)
+                logger.warning("Some output is missing or wrong: %s/%s is damaged.", self._store.url, key)
 
     def _has_chunk_after(self, number: int) -> bool:
         stems = (name.removesuffix(".txt") for name in self._store.list_names(self._prefix))

@@ -16,6 +16,10 @@ from determined_lite._internal.util.variables import read_seconds
 _LONGEST_OUTAGE = 6 * 3600.0
 # Requests give up this long before the job's end, so that the script can still say what happened.
 _LEAVING_SECONDS = 5.0
+# The training loop does not wait for a bucket that has not answered for this long.
+_AWAY_SECONDS = 1.0
+# After this long it is an outage, of which the user is told.
+WARNING_SECONDS = 10.0
 
 _thread = threading.local()
 
@@ -78,12 +82,21 @@ class Outages:
         """`usually` is the answer outside a live attempt."""
         if self._limit is None:
             return usually
-        if self._has_given_up or self._is_cancelled or time.time() >= self.job_end() - _LEAVING_SECONDS:
+        if self._has_given_up or self._is_cancelled or self.seconds_left <= 0:
             return False
         if usually or getattr(_thread, "is_hurried", False):
             return usually
         self._has_given_up = time.monotonic() - request.began >= self._limit
         return not self._has_given_up
+
+    @property
+    def seconds_left(self) -> float:
+        """How long a job that is stopping can still wait for storage."""
+        return self.job_end() - _LEAVING_SECONDS - time.time()
+
+    @property
+    def is_away(self) -> bool:
+        return self.seconds_away > _AWAY_SECONDS
 
     @property
     def seconds_away(self) -> float:

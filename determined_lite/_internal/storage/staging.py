@@ -15,7 +15,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from determined_lite import errors
+from determined_lite._internal.storage.outages import WARNING_SECONDS, Outages
 from determined_lite._internal.storage.stores.filesystem import remove_tree, sync_folder
+from determined_lite._internal.util.background import Periodic
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +120,25 @@ def keeping_on_failure(folder: pathlib.Path, *, until: str = "") -> Iterator[Non
             raise type(error)(f"{str(error).rstrip('.')}. {where}") from error
         logger.warning("Storing failed. %s", where)
         raise
+
+
+@contextlib.contextmanager
+def keeping_in_outage(folder: pathlib.Path, outages: Outages | None) -> Iterator[None]:
+    """Keep `folder` once the block waits through an outage, since the job may be killed before that ends."""
+    is_kept = False
+
+    def look() -> None:
+        nonlocal is_kept
+        if outages and not is_kept and outages.seconds_away >= WARNING_SECONDS and (is_kept := keep(folder)):
+            logger.warning("The checkpoint's files are kept in %s until they are stored.", folder)
+
+    watching = Periodic("Keeping a checkpoint's files", look, 1.0)
+    try:
+        if outages:
+            watching.start()
+        yield
+    finally:
+        watching.stop()
 
 
 def _lease(folder: pathlib.Path) -> pathlib.Path:

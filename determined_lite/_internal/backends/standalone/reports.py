@@ -1,12 +1,12 @@
 """Stores the script's reports in the run's record."""
 
-import copy
 import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from determined_lite import errors
+from determined_lite._internal.backends.standalone.run_metadata import RunMetadata
 from determined_lite._internal.checkpoint.registry import RunMetrics
 from determined_lite._internal.record import history, unstored
 from determined_lite._internal.record.history import MetricRow, rows_near
@@ -113,10 +113,15 @@ class RunReports(FollowerReports, RunMetrics):
         self._flushing = Periodic("Storing metrics", self._flush, _FLUSH_SECONDS, rest=0.2)
         self._sending = Periodic("Uploading metrics", self._send, _FLUSH_SECONDS)
         self._backlog = Backlog(self._flushing.wake)
+        self._metadata = RunMetadata(attempt, self._sending.wake)
 
     @property
     def position(self) -> int:
         return self.history.position
+
+    @property
+    def unstored_metadata(self) -> dict[str, Any] | None:
+        return self._metadata.unstored
 
     def start(self) -> None:
         self._flushing.start()
@@ -130,6 +135,7 @@ class RunReports(FollowerReports, RunMetrics):
     def flush(self) -> None:
         self.history.flush()
         self._spool.send()
+        self._metadata.store()
 
     def flush_locally(self, step: int) -> None:
         self._saved_step = self._saved_locally = step
@@ -144,6 +150,7 @@ class RunReports(FollowerReports, RunMetrics):
     def _send(self) -> None:
         position, step = self._flushed
         self._spool.send()
+        self._metadata.store()
         self._check_resume(position, step, ended=False)
 
     def _check_resume(self, position: int, step: int | None, *, ended: bool) -> None:
@@ -216,10 +223,10 @@ class RunReports(FollowerReports, RunMetrics):
         self._attempt.beat_soon()
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
-        self._attempt.set_metadata(metadata)
+        self._metadata.set(metadata)
 
     def get_metadata(self) -> dict[str, Any]:
-        return copy.deepcopy(self._attempt.log.state.metadata)
+        return self._metadata.get()
 
     def report_early_exit(self, reason: str) -> None:
         self._attempt.summary["early_exit"] = reason

@@ -5,6 +5,7 @@ so all ranks keep or drop the same ones.
 """
 
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,18 +21,21 @@ from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.backlog_folder import BacklogFolder
 from determined_lite._internal.storage.transfer import FileEntry
 
+logger = logging.getLogger(__name__)
+
 CALL = "checkpoint.save()"
 
-# A bucket that has not answered for this long is not waited for.
-_AWAY_SECONDS = 1.0
 # With this many saves in the queue, a bucket that answers is waited for.
 _LONG_QUEUE = 3
+# A stopping job takes an older save only while it has time for this many uploads.
+_UPLOADS_IN_RESERVE = 3
 
 
 class _Waiting:
     def __init__(self, pending: PendingCheckpoint, own: Sequence[FileEntry], outcome: Outcome) -> None:
         self.pending = pending
         self.uuid = pending.uuid
+        self.step = pending.metadata["steps_completed"]
         self.own = own  # this rank's files
         self.outcomes = [outcome]  # A save that it has replaced ends as this one does.
 
@@ -52,7 +56,8 @@ class UploadQueue:
         self._on_committed = on_committed
         self._changed = threading.Condition()
         self._queue: list[_Waiting] = []
-        self._failed: list[_Waiting] = []  # kept for the next attempt, until a newer save is committed
+        self._left: list[_Waiting] = []  # failed or skipped, and kept until a newer save is committed
+        self._upload_seconds = 0.0  # of the last upload
         self._uploading: _Waiting | None = None
         self._thread: AsyncSave | None = None
         self._is_draining = False
@@ -68,7 +73,7 @@ class UploadQueue:
         """Whether every machine can take the save, of which this rank writes `size` bytes."""
         group, machine = self._groups.background, self._groups.machine
         with self._changed:
-            taken = sum(entry.size for save in (*self._queue, *self._failed) for entry in save.own)
+            taken = sum(entry.size for save in (*self._queue, *self._left) for entry in save.own)
         here = [it for it in group.allgather(CALL, (machine, size, taken)) if it[0] == machine]
         folder = self._registry.backlog.folder
         fits = folder is not None and sum(it[1] for it in here) < folder.room(sum(it[2] for it in here))
@@ -113,8 +118,8 @@ class UploadQueue:
         """Older local saves, this attempt's or an earlier one's, are of no use after a commit."""
         self.original = original
         with self._changed:
-            failed, self._failed = self._failed, []
-        for save in failed:
+            left, self._left = self._left, []
+        for save in left:
             self._folder.remove(save.uuid)
         self._registry.backlog.remove_earlier()
         # A time that includes an outage would make a job with a deadline stop far too early.
@@ -122,12 +127,12 @@ class UploadQueue:
             self._on_committed(time.monotonic() - outcome.began)
 
     def _is_away(self) -> bool:
-        return self._store.outages is not None and self._store.outages.seconds_away > _AWAY_SECONDS
+        return self._store.outages is not None and self._store.outages.is_away
 
     def _describe(self, pending: PendingCheckpoint, files: list[FileEntry]) -> None:
         # These are read before the log, so a save that is committed meanwhile is not missed.
         with self._changed:
-            waiting = [save.uuid for save in (*self._failed, *self._queue)]
+            waiting = [save.uuid for save in (*self._left, *self._queue)]
         follows = self._registry.prepare_local(pending, waiting)
         local_save.write_description(self._folder, LocalSave(pending, self._added, follows, files))
 
@@ -177,25 +182,44 @@ class UploadQueue:
             self._finish(failure)
 
     def _next(self) -> _Waiting:
-        def choose() -> str:
-            with self._changed:
-                self._uploading = self._queue[0]
-                return self._uploading.uuid
-
-        uuid = self._groups.uploads.run_on_chief(CALL, choose)
+        uuid = self._groups.uploads.run_on_chief(CALL, self._choose)
         with self._changed:
-            # The chief has replaced any that come before it, and this rank may not have heard of that yet.
-            uuids = [save.uuid for save in self._queue]
-            self._take_out(uuids[: uuids.index(uuid)])
+            self._skip_to(uuid)
             return self._queue[0]
+
+    def _choose(self) -> str:
+        """The oldest save, unless the job's end is so near that the newest healthy one must go first."""
+        assert self._store.outages
+        with self._changed:
+            chosen = self._queue[0]
+            if self._store.outages.seconds_left < _UPLOADS_IN_RESERVE * self._upload_seconds:
+                healthy = [it for it in self._queue if not it.pending.finding["health"].get("unhealthy")]
+                chosen = (healthy or self._queue)[-1]
+            self._uploading, skipped = chosen, self._skip_to(chosen.uuid)
+        if skipped:
+            logger.warning(
+                "The job is about to end, so the save of step %s is stored in place of those of step %s.",
+                chosen.step,
+                ", ".join(str(save.step) for save in skipped),
+            )
+        return chosen.uuid
+
+    def _skip_to(self, uuid: str) -> list[_Waiting]:
+        """Take out the saves before this one. The chief has skipped them, or has just replaced them."""
+        skipped = self._queue[: [save.uuid for save in self._queue].index(uuid)]
+        self._take_out([save.uuid for save in skipped])
+        self._left += skipped
+        return skipped
 
     def _upload(self, save: _Waiting) -> None:
         group, store, uuid = self._groups.uploads, self._store, save.uuid
         files = {entry: self._folder.path / uuid / entry.path for entry in save.own}
+        began = time.monotonic()
         with Transaction(self._registry, group, CALL, save.pending) as transaction:
             transaction.write(functools.partial(local_save.upload, store, uuid, files, self.original))
             original = transaction.as_original(save.own)
             transaction.commit()
+        self._upload_seconds = time.monotonic() - max(began, self._registry.backlog.last_outage)
         self.note_committed(original, save.outcomes[0])
 
     def _finish(self, error: BaseException | None) -> None:
@@ -203,7 +227,7 @@ class UploadQueue:
         with self._changed:
             save, self._uploading = self._queue.pop(0), None
             if is_kept:
-                self._failed.append(save)
+                self._left.append(save)
             self._changed.notify_all()
         if not is_kept:
             self._folder.remove(save.uuid)
