@@ -333,7 +333,7 @@ def test_any_change_to_stored_output_is_named(tmp_path, caplog, name, kind):
     output.OutputWriter(store, "job", 1, 0).close(buffer)
     assert output.damaged_chunks(store, "job", 1, 0) == []
     harm(tmp_path / (key := f"{HOME}/attempts/1/output/0/{name}"), kind, random.Random(0))
-    assert any(output.OutputReader(store, "job", 1).read()) and f"{key} is damaged" in caplog.text
+    assert b"".join(output.OutputReader(store, "job", 1).read()) and f"{key} is damaged" in caplog.text
     assert output.damaged_chunks(store, "job", 1, 0) == [key]
 
 

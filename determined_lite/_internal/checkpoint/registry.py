@@ -42,6 +42,7 @@ class PendingCheckpoint(NamedTuple):
     position: int  # how many metric rows this attempt had reported by then
     finding: Finding = Finding()
     made_by: int | None = None  # the earlier attempt that left it on the local disks
+    run_metadata: dict[str, Any] | None = None  # what the script had set, if that was not stored yet
 
 
 def checked_metadata(metadata: object) -> dict[str, Any]:
@@ -115,6 +116,11 @@ class RunMetrics:
         """How many rows have been reported."""
         return 0
 
+    @property
+    def unstored_metadata(self) -> dict[str, Any] | None:
+        """The run's metadata, while it waits for a bucket."""
+        return None
+
     def flush_locally(self, step: int) -> None:
         """Put the rows up to a checkpoint on the local disk."""
 
@@ -174,7 +180,7 @@ class RunRegistry(CheckpointRegistry):
         # A stop's last save is never refused. `settle` then keeps it from setting the run back.
         if kind == "state" and not self._attempt.is_stopping:
             self.resume_points.check_resumed()
-        return super().new(kind, metadata)
+        return super().new(kind, metadata)._replace(run_metadata=self._metrics.unstored_metadata)
 
     def prepare_local(self, pending: PendingCheckpoint, waiting: Sequence[str]) -> list[str | None]:
         self._metrics.flush_locally(pending.metadata["steps_completed"])
@@ -226,6 +232,8 @@ class RunRegistry(CheckpointRegistry):
             health=pending.finding.get("health"),
         )
         if pending.made_by:
+            if pending.run_metadata is not None:
+                self._attempt.set_metadata(pending.run_metadata)
             point = Point(pending.uuid, pending.made_by, pending.position, step)
             commit(validation=scores.stored(self._attempt.log, point), made_by=pending.made_by)
             return
