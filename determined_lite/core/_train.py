@@ -63,7 +63,7 @@ class TrainContext:
         self._offers = Offers(groups) if groups and rank else None
         self._collector: Collector | None = None
         if groups and groups.world.size > 1 and self._is_chief:
-            self._collector = Collector(groups, self._store, reports.best_validation)
+            self._collector = Collector(groups, self._store, reports.best_validation, reports.get_metadata)
 
     def report_training_metrics(
         self,
@@ -191,6 +191,8 @@ class TrainContext:
 
     def get_metadata(self) -> dict[str, Any]:
         """The run's metadata."""
+        if self._offers and not self._has_master:
+            return self._offers.metadata(self._reports.get_metadata)
         return self._reports.get_metadata()
 
     def report_early_exit(self, reason: EarlyExitReason) -> None:

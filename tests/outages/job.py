@@ -27,6 +27,7 @@ def main():
                 ctx.train.set_status("training")
                 ctx.train.report_progress(0.5)
                 ctx.alert("Half is done")
+                ctx.distributed.allgather(None)
                 print(f"described {ctx.train.get_metadata()['step']}.")
                 continue
             if command == "files":

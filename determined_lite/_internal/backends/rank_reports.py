@@ -17,7 +17,7 @@ from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.util.background import Periodic
 
-_ROWS, _BEST = "metrics", "best validation"
+_ROWS, _BEST, _METADATA = "metrics", "best validation", "metadata"
 # How long an offer waits for the chief's own report, in a script that makes no collective calls.
 _PATIENCE = 60.0
 _INTERVAL = 0.2
@@ -60,6 +60,11 @@ class Offers:
             raise errors.StorageError(reply["error"])
         return stored() if reply is None else reply["best"]
 
+    def metadata(self, stored: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The chief answers while storage is away, and knows what it has not stored yet."""
+        text = self._groups.send_to_chief({}, _METADATA)
+        return stored() if text is None else dict(json.loads(text))
+
 
 class _Offer(NamedTuple):
     rank: int
@@ -76,6 +81,7 @@ class Collector:
         groups: ProcessGroups,
         report: Callable[[MetricRow], None],
         best_validation: Callable[[], float | None],
+        metadata: Callable[[], dict[str, Any]],
     ) -> None:
         self._world = groups.world
         self._report = report
@@ -93,6 +99,7 @@ class Collector:
         self._thread.start()
         groups.on_message(self._take_offer, _ROWS)
         groups.on_message(self._take_question, _BEST)
+        groups.on_message(lambda _: text if len(text := json.dumps(metadata())) < _PIECE else None, _METADATA)
 
     @property
     def has_reported(self) -> bool:
