@@ -52,6 +52,7 @@ nav:
       - guides/streams.md
       - guides/check-resume.md
       - guides/metrics.md
+      - guides/media.md
       - guides/evaluators.md
       - guides/distributed.md
       - guides/stopping.md

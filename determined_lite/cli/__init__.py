@@ -14,6 +14,7 @@ COMMANDS = {
     "diff": "_query.diff.diff",
     "annotate": "_query.annotate.annotate",
     "metrics": "_query.metrics.metrics",
+    "media": "_query.media.media",
     "logs": "_logs.logs",
     "checkpoints": "_checkpoints.checkpoints",
     "code": "_results.code.code",

@@ -263,6 +263,7 @@ class Context:
         if self._hooks is not None:
             self._hooks.expect_end()
         attempt(self.profiler.off)
+        attempt(self.train._media.close)
         attempt(self.checkpoint._finish_saves)
         if self._ending(error).outcome == "completed" and not isinstance(error, errors.InvalidHP):
             attempt(self._guard.note_end)

@@ -36,6 +36,9 @@ class _LoggedReports:
     def report(self, row: MetricRow) -> None:
         logger.info("%s metrics at step %d: %s", row.group, row.steps_completed, row.metrics)
 
+    def report_media(self, row: MetricRow) -> None:
+        logger.info("Media at step %d: %s", row.steps_completed, row.metrics)
+
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
         logger.info("%s: %s", group, metrics)
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from determined_lite._internal.backends.base import Reports
+from determined_lite._internal.backends.media_reports import MediaReports
 from determined_lite._internal.backends.rank_reports import Collector, Offers
 from determined_lite._internal.health.monitor import Monitor
 from determined_lite._internal.hooks.dispatch import Dispatch
 from determined_lite._internal.ranks.process_groups import ProcessGroups
-from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.history import MEDIA, MetricRow
 from determined_lite._internal.stopping.progress import note_progress
 from determined_lite._internal.tensorboard.session import EventSession
 from determined_lite._internal.util.secrets import mask_report, mask_text
@@ -39,7 +40,7 @@ class TrainContext:
 
     A metric may be a Python or NumPy number, a tensor, a string, or a list or dict of those. It is
     copied during the call, and stored in the background. The values in a dict become metrics of their own,
-    with names such as "accuracy.top1".
+    with names such as "accuracy.top1". An image among the metrics is passed on to `report_media()`.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class TrainContext:
         self._has_master = has_master
         self._monitor = monitor or Monitor()
         self._offers = Offers(groups) if groups and rank else None
+        self._media = MediaReports(reports, events, hooks, self._offers)
         self._collector: Collector | None = None
         if groups and groups.world.size > 1 and self._is_chief:
             self._collector = Collector(groups, self._store, reports.best_validation, reports.get_metadata)
@@ -84,8 +86,12 @@ class TrainContext:
         """
         batches = None
         if batch_metrics is not None:
-            batches = [mask_report(plain_dict(batch, "each of batch_metrics")) for batch in batch_metrics]
-        self._report(TRAINING, steps_completed, plain_dict(metrics, "metrics"), batches)
+            given = list(batch_metrics)
+            batches = [
+                mask_report(self._values(TRAINING, max(step, 0), batch, "each of batch_metrics"))
+                for step, batch in enumerate(given, step_count(steps_completed) - len(given) + 1)
+            ]
+        self._report(TRAINING, steps_completed, self._values(TRAINING, steps_completed, metrics), batches)
 
     def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
         """Report to the group "validation", which scores the checkpoint of that step. Bytes are left out.
@@ -101,7 +107,7 @@ class TrainContext:
             metrics = {
                 name: value for name, value in metrics.items() if not isinstance(value, bytes | bytearray)
             }
-        values = plain_dict(metrics, "metrics")
+        values = self._values(VALIDATION, steps_completed, metrics)
         if missing := [name for name, value in values.items() if value is None]:
             raise RuntimeError(
                 f"The validation metric {missing[0]!r} is None. Give it a value, or leave it out."
@@ -115,7 +121,43 @@ class TrainContext:
         if group == VALIDATION:
             self.report_validation_metrics(steps_completed, metrics)
         else:
-            self._report(str(group), steps_completed, plain_dict(metrics, "metrics"), None)
+            self._report(str(group), steps_completed, self._values(group, steps_completed, metrics), None)
+
+    def report_media(self, steps_completed: int, media: Mapping[str, Any]) -> None:
+        """Report images, figures, text, tables and histograms, by name. They roll back as metrics do.
+
+        Each value is copied during the call, and encoded and stored in the background. Its type says
+        what it is:
+
+        - An image is a Pillow image, a Matplotlib figure, or an array of two or three dimensions.
+          A batch or a list of images becomes a grid.
+        - A text is a string.
+        - A table is a list of dicts, a list of strings, or a pandas `DataFrame`.
+        - An array of one dimension, or a list of numbers, becomes a histogram.
+
+        Raises:
+            TypeError: A value is none of those.
+            ValueError: The step is negative, or an array has a shape that no image has.
+
+        Example:
+            ```python
+            ctx.train.report_media(step, {"sample": image, "weights": model.weight.flatten()})
+            ```
+        """
+        row = self._media.capture(step_count(steps_completed), media)
+        self._check()
+        note_progress()
+        if self._collector:
+            self._collector.note_own(row)
+        if row.metrics:
+            self._media.report(row)
+
+    def _values(self, group: str, step: int, metrics: Any, where: str = "metrics") -> dict[str, Any]:
+        rest, images = self._media.take_images(group, metrics)
+        values = plain_dict(rest, where)
+        if images:
+            self.report_media(step, images)
+        return values
 
     def _report(
         self, group: str, step: int, metrics: dict[str, Any], batches: list[dict[str, Any]] | None
@@ -134,6 +176,9 @@ class TrainContext:
         self._monitor.note_own(row)
 
     def _store(self, row: MetricRow) -> None:
+        if row.group == MEDIA:
+            self._media.accept(row)
+            return
         self._monitor.note_stored(row)
         if self._is_chief:
             self._events.report(row)

@@ -131,6 +131,11 @@ class FakeWandB:
                 "wandbConfig": '{"t":1}',
             }
             return {"model": {"id": "1", "name": variables.get("project"), "bucket": bucket}}
+        if "createArtifact(" in query:  # A table is an artifact. One that is committed needs no upload.
+            artifact = {"id": "1", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
+            return {"createArtifact": {"artifact": artifact}}
+        if "query ArtifactType" in query:
+            return {"project": None}
         if "createRunFiles" in query:
             files = [{"name": name, "uploadUrl": f"{self.address}/upload"} for name in variables["files"]]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}

@@ -42,6 +42,9 @@ class Reports(Protocol):
     def report(self, row: MetricRow) -> None:
         """Queue a row of metrics without waiting for storage."""
 
+    def report_media(self, row: MetricRow) -> None:
+        """Queue a row of media items without waiting for their encoding or for storage."""
+
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
         """Queue the profiler's metrics for this machine. The profiler's thread calls this."""
 

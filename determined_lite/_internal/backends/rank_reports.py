@@ -42,6 +42,9 @@ class Offers:
         self._sending = threading.Lock()
         self._declined: dict[str, set[str]] = collections.defaultdict(set)
 
+    def is_wanted(self, group: str, name: str) -> bool:
+        return name not in self._declined[group]
+
     def offer(self, row: MetricRow) -> None:
         declined, world = self._declined[row.group], self._groups.world
         if not declined.issuperset(row.metrics):

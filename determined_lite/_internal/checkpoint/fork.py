@@ -18,6 +18,7 @@ from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.registry import CheckpointRegistry, PendingCheckpoint
 from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.checkpoint.transaction import Transaction
+from determined_lite._internal.media.files import with_items
 from determined_lite._internal.ranks.group import Solo
 from determined_lite._internal.record import evaluations, history
 from determined_lite._internal.record.forks import Fork
@@ -67,7 +68,7 @@ class Parent(NamedTuple):
     def rows(self) -> Iterator[history.MetricRow]:
         log = self.log
         line = ancestry(log.state.attempts, self.commit.point)
-        yield from history.rows_of(log.store, log.name, line)
+        yield from with_items(log.store, log.name, history.rows_of(log.store, log.name, line))
         yield from evaluations.rows(log.state, line)
 
     def hparams(self) -> dict[str, Any]:

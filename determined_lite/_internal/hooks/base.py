@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from determined_lite._internal.hooks.run import HookedRun
+from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.run_log import RunLog
 
 
@@ -150,6 +151,9 @@ class Hook:
 
     def on_end(self, end: End) -> None:
         """The attempt is over. No call follows."""
+
+    def _on_media(self, row: MetricRow) -> None:
+        """Media were reported. The row maps their names to items."""
 
     def _check_run(self, name: str, log: RunLog) -> None:
         """Raise if this hook cannot go with the run, before an attempt of it is recorded."""

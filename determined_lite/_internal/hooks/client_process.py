@@ -21,6 +21,7 @@ FINISHED = "finished"  # the client has closed its files
 UPLOAD_BEGUN = "upload-begun"  # some of them may have reached the service
 UPLOADED = "uploaded"  # `det-lite sync` has sent them
 OUTPUT = "output"
+MEDIA_FOLDER = "media"  # the files that the journal names, until the service has them
 CLIENT_LOG = "client.log"
 
 Row = tuple[int, dict[str, Any]]  # a step and its values

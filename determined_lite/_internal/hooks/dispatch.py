@@ -66,6 +66,10 @@ class Dispatch:
         for mailbox in self._mailboxes:
             mailbox.post_routine("on_metrics", report)
 
+    def media(self, row: MetricRow) -> None:
+        for mailbox in self._mailboxes:
+            mailbox.post_routine("_on_media", row)
+
     def progress(self, progress: float, epoch: float | None = None, tokens: int | None = None) -> None:
         self._progress = progress
         self._epoch = self._epoch if epoch is None else epoch

@@ -18,7 +18,7 @@ _TICK = 0.25
 _MIN_BACKLOG_SECONDS = 1.0
 _MAX_ROUTINE_EVENTS = 100_000
 _MAX_EVENTS = _MAX_ROUTINE_EVENTS + 1000  # so that metrics cannot crowd out an alert
-_ROUTINE = ("on_metrics", "on_progress")
+_ROUTINE = ("on_metrics", "on_progress", "_on_media")
 
 
 class Mailbox:

@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import queue
+import shutil
 import signal
 import sys
 import threading
@@ -71,6 +72,8 @@ class Sidecar:
                 self._call(client, *call)
         if self._call(client, "finish", ending) and self.folder:
             (self.folder / client_process.FINISHED).touch()
+            if not self.offline:
+                shutil.rmtree(self.folder / client_process.MEDIA_FOLDER, ignore_errors=True)
 
     def _next(self) -> tuple[str, dict[str, Any]] | None:
         while True:

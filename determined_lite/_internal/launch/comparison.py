@@ -46,7 +46,7 @@ class Trace(NamedTuple):
         state = RunLog(store, run).state
         metrics = {}
         for _, _, row in history.read_history(store, run, state.attempts):
-            if not history.is_profiler_row(row):
+            if not (history.is_profiler_row(row) or row.group == history.MEDIA):
                 batches = {"batch_metrics": row.batch_metrics} if row.batch_metrics else {}
                 for name, value in {**row.metrics, **batches}.items():
                     metrics[row.steps_completed, f"{row.group}/{name}"] = fingerprints.of_value(value)

@@ -104,7 +104,8 @@ def gone_test(store: ObjectStore, also: Container[str] = ()) -> Callable[[str], 
 def run_folders(name: str, state: RunState) -> list[str]:
     """Return the folders that a removal deletes besides the checkpoints."""
     about = state.about if state.removing is None else state.removing
-    return [f"{layout.run(name)}/attempts", layout.evaluators(name), lookup.tensorboard_folder(name, about)]
+    own = [f"{layout.run(name)}/attempts", layout.evaluators(name), layout.media(name)]
+    return [*own, lookup.tensorboard_folder(name, about)]
 
 
 def is_quiet(state: RunState) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from determined_lite._internal.record import evaluations
-from determined_lite._internal.record.history import MetricRow, read_history
+from determined_lite._internal.record.history import MEDIA, MetricRow, read_history
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite.constants import TRAINING, VALIDATION
@@ -15,6 +15,8 @@ def read_metrics(log: RunLog, group: str, *, all_attempts: bool) -> list[dict[st
     history = read_history(log.store, log.name, entries, commits, abandoned=all_attempts)
     reports, attempts, groups = [], [], {TRAINING, VALIDATION}
     for attempt, abandoned, row in history:
+        if row.group == MEDIA:
+            continue
         groups.add(row.group)
         if row.group == group:
             report = {**row.metrics, "steps_completed": row.steps_completed}

@@ -15,6 +15,7 @@ from determined_lite._internal.query import annotations, comparing, overview
 from determined_lite._internal.query.checkpoints import Checkpoint, script_name
 from determined_lite._internal.query.following import Follower
 from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point
+from determined_lite._internal.query.media import Media, of_run
 from determined_lite._internal.query.metrics import read_metrics
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.salvage import read_log
@@ -143,6 +144,7 @@ class Run:
         Beside the run's name, state, step, times and annotations, it has these keys:
 
         - `hparams.NAME` for each hparam.
+        - `trainer.NAME` for each setting that a `DetCallback` has recorded.
         - `training.NAME` and `validation.NAME` for the latest metrics.
         - `best.NAME` for each validation metric. If its direction is unknown, `min.NAME` and `max.NAME`.
 
@@ -228,6 +230,15 @@ class Run:
         """
         self._attempt_entries()
         return read_metrics(self._log, group, all_attempts=all_attempts)
+
+    def media(self, name: str | None = None) -> list[Media]:
+        """What `report_media()` was given, or only what has this name, in the order of steps and names.
+
+        Raises:
+            ValueError: `name` is misspelt.
+        """
+        self._attempt_entries()
+        return of_run(self._log, name)
 
     def checkpoints(self, *, set_aside: bool = False) -> list[Checkpoint]:
         """Oldest first, without deleted ones. `set_aside` includes those that a rewind has set aside."""

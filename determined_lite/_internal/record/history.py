@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
@@ -25,6 +25,8 @@ _CHUNK_BYTES = 128 * 1024
 # Encoding holds the GIL and blocks the training thread, so one call encodes only this many rows.
 _ROWS_AT_ONCE = 128
 _PROFILER_GROUPS = ("cpu", "memory", "disk", "network", "gpu")
+# The group whose rows name media files. A script's own groups cannot have a dot.
+MEDIA = ".media"
 
 
 class MetricRow(NamedTuple):
@@ -75,17 +77,24 @@ def start_of(key: str) -> int:
 
 
 class HistoryWriter:
-    def __init__(self, store: ObjectStore | Spool, run: str, attempt: int) -> None:
-        self.position = 0
+    def __init__(
+        self,
+        store: ObjectStore | Spool,
+        run: str,
+        attempt: int,
+        store_media: Callable[[], None] = lambda: None,
+        start: int = 0,
+    ) -> None:
+        """`store_media` stores the files that the rows so far name. `start` rows are stored already."""
+        self.position = start
+        self._store_media = store_media
         self._store = store
         self._run, self._attempt = run, attempt
         self._queue: collections.deque[MetricRow] = collections.deque()
         self._adding = threading.Lock()
         self._flushing = threading.Lock()
         self._chunk: list[bytes] = []
-        self._chunk_start = 0
-        self._encoded = 0
-        self._stored = 0
+        self._chunk_start = self._encoded = self._stored = start
         self._stored_pieces = 0  # of the open chunk
         self._encoded_ranges: Ranges = {}
         self._stored_ranges: Ranges = {}
@@ -100,8 +109,14 @@ class HistoryWriter:
 
     def flush(self) -> None:
         """Store every row added so far. After a failure the next call tries the same rows again."""
+        target = self.position
+        try:
+            self._store_media()
+        finally:  # A nearly full disk may still have room for the rows.
+            self._store_rows(target)
+
+    def _store_rows(self, target: int) -> None:
         with self._flushing:
-            target = self.position
             while self._stored < target:
                 size = sum(map(len, self._chunk))
                 while self._encoded < target and size < _CHUNK_BYTES:
@@ -282,6 +297,12 @@ def has_row(store: ObjectStore, run: str, attempt: int, position: int) -> bool:
         return next(rows_from(store, run, attempt, position), None) is not None
     except errors.RecordCorrupt:
         return False
+
+
+def length(store: ObjectStore, run: str, attempt: int) -> int:
+    """The position that follows an attempt's last stored row."""
+    chunks = _chunks(store, run, attempt)
+    return chunks[-1].start + max(len(_read_chunk(store, chunks[-1])), 1) if chunks else 0
 
 
 def is_profiler_row(row: MetricRow) -> bool:

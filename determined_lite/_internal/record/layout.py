@@ -56,6 +56,10 @@ def evaluators(name: str) -> str:
     return f"{run(name)}/evaluators"
 
 
+def media(name: str) -> str:
+    return f"{run(name)}/media"
+
+
 def manifest(uuid: str) -> str:
     return f"{MANIFESTS}/{check_name(uuid, 'checkpoint id')}.json"
 

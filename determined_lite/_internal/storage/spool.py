@@ -14,7 +14,7 @@ _MOST_BYTES = 1 << 30
 
 
 class Spool:
-    """One thread calls `put`, and any thread calls `send`. Without a folder or room, `put` sends at once."""
+    """Each key has one writer, and any thread calls `send`. Without room on disk, `put` sends at once."""
 
     def __init__(self, store: ObjectStore, folder: BacklogFolder | None) -> None:
         self._store = store
@@ -49,9 +49,10 @@ class Spool:
         if self._folder is not None:
             self._folder.remove_if_empty()
 
-    def waiting(self) -> dict[str, bytes]:
+    def waiting(self, prefix: str) -> dict[str, bytes]:
         with self._writing:
-            return {key: data for key in self._sizes if (data := self._read(key)) is not None}
+            keys = (key for key in self._sizes if key.startswith(prefix))
+            return {key: data for key in keys if (data := self._read(key)) is not None}
 
     def _put_locally(self, key: str, data: bytes) -> bool:
         folder, size = self._folder, self.size

@@ -109,6 +109,11 @@ def scalars(wall_time: float, step: int, values: Iterable[tuple[str, float]]) ->
     return _frame(event)
 
 
+def summary(wall_time: float, step: int, value: dict[str, Any]) -> bytes:
+    """`value` has the fields of a `Summary.Value`."""
+    return _frame(_protos().Event(wall_time=wall_time, step=step, summary={"value": [value]}))
+
+
 def parse(record: bytes) -> Any:
     """The record's `Event`, or None if it is damaged."""
     from google.protobuf.message import DecodeError

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from determined_lite import constants, errors
-from determined_lite._internal.record.history import MetricRow
+from determined_lite._internal.record.history import MEDIA, MetricRow
 from determined_lite._internal.storage import outages, staging
 from determined_lite._internal.storage.store import ObjectStore, check_key
-from determined_lite._internal.tensorboard import events, files, summary_writers
+from determined_lite._internal.tensorboard import events, files, media, summary_writers
 from determined_lite._internal.tensorboard.files import LocalFile, Mangler, Selector
 from determined_lite._internal.tensorboard.metric_writers import by_step, tag_for
 from determined_lite._internal.tensorboard.paths import get_rank_aware_path
@@ -38,7 +38,7 @@ class TensorboardMode(enum.Enum):
     """What reaches TensorBoard.
 
     Attributes:
-        AUTO: Reported scalars are written to event files, and `get_tensorboard_path()` is kept synced.
+        AUTO: Reported scalars and media go into event files, and `get_tensorboard_path()` is kept synced.
         MANUAL: Nothing is written, and only what `upload_tensorboard_files()` selects is stored.
     """
 
@@ -240,6 +240,9 @@ class EventSession:
     def _write_row(self, row: MetricRow, *, skip_shown: bool = True) -> None:
         group = row.group
         shown = self._resume.reported if skip_shown and row.steps_completed == self._resume.step else None
+        if group == MEDIA:
+            media.write(self._sequence(_TOP), row, shown or ())
+            return
         for step, metrics in by_step(row.steps_completed, row.metrics, row.batch_metrics):
             values = {
                 tag_for(group, name): value

@@ -14,7 +14,7 @@ import typer
 
 from determined_lite import errors
 from determined_lite._internal.record import evaluations
-from determined_lite._internal.record.history import read_history
+from determined_lite._internal.record.history import MEDIA, read_history
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.util.spelling import did_you_mean
@@ -101,6 +101,8 @@ class _Selection:
         history = read_history(log.store, run, log.state.attempts, abandoned=self._all_attempts)
         rows = itertools.chain(history, evaluations.reports(log.state, abandoned=self._all_attempts))
         for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(rows):
+            if group == MEDIA:
+                continue
             self._groups_seen.add(group)
             if (reports := found.get(group)) is None:
                 continue

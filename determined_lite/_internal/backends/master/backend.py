@@ -20,6 +20,7 @@ from determined_lite._internal.backends.master.searcher import MasterSearcher, c
 from determined_lite._internal.backends.master.session import Session, is_unknown_call
 from determined_lite._internal.backends.master.transport import encode
 from determined_lite._internal.backends.standalone.backend import open_standalone
+from determined_lite._internal.media.trial import TrialMedia
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record import layout, preparation
 from determined_lite._internal.record.runs.hparams import merge
@@ -167,6 +168,7 @@ class _TrialBackend(Backend):
                 events_store.make_public_root()  # All the cluster's users write there.
             events_store.share_folders([sync_path.parents[2].as_posix()])
             preparation.share_folders(self.store)
+            reports.media = TrialMedia(self.store, info.run_name)
             self.registry.storage_id = _register(
                 session, trial.trial_id, storage.config_for_master(location, self.store)
             )
@@ -185,13 +187,21 @@ class _TrialBackend(Backend):
             on_failure.pop_all()
         points.use_warm_start(decision.warm_start)
         resumes = info.latest_checkpoint is not None and decision.warm_start is None
-        self.events.resume_after(trial._steps_completed if resumes else None)
+        self.events.resume_after(step := trial._steps_completed if resumes else None)
+        if reports.media:
+            reports.media.resume_after(step)
         self.info = _seen_by_script(info, self.hparams, lambda: decision.verified or points.latest())
 
     def flush(self) -> None:
-        self._link.outbox.drain()
+        try:
+            self._link.outbox.drain()
+        finally:
+            if self.reports.media:
+                self.reports.media.flush()
 
     def _close(self, ending: Ending) -> None:
+        if self.reports.media:
+            self.reports.media.stop()
         self._link.end(ending, self.store)
         # A resumed attempt may have made its usable validations earlier.
         if self.reports.asha and ending.outcome == "completed" and not self.info.trial._steps_completed:

@@ -120,6 +120,11 @@ class MasterRegistry(CheckpointRegistry):
             "resources": dict(_resources(manifest.files)),
         }
         try:
+            if self._reports.media:  # A resume from this checkpoint will not report them again.
+                self._reports.media.flush()
+        except errors.StorageError as error:
+            logger.warning("Media could not be stored ahead of a checkpoint: %s", error)
+        try:
             self._outbox.wait(pending.position)
             send = self._session.call
         except MasterNotFoundException as error:
@@ -156,6 +161,8 @@ class MasterRegistry(CheckpointRegistry):
     def _roll_back(self, step: int) -> None:
         self._reports.last_step = step
         self._events.resume_after(step)
+        if self._reports.media:
+            self._reports.media.resume_after(step)
 
     def _has_arrived(self, uuid: str, error: BadRequestException) -> bool:
         if isinstance(error, APIException):

@@ -7,6 +7,7 @@ from determined_lite._internal.backends.master import errors
 from determined_lite._internal.backends.master.asha import EXTREME_SCORE, AshaValidations
 from determined_lite._internal.backends.master.outbox import Outbox, PendingRequest
 from determined_lite._internal.backends.master.session import Session
+from determined_lite._internal.media.trial import TrialMedia
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.cluster_info import ClusterInfo
@@ -25,6 +26,7 @@ class MasterReports:
 
     def __init__(self, info: ClusterInfo, session: Session, outbox: Outbox, *, is_chief: bool) -> None:
         self.last_step = info.trial._steps_completed
+        self.media: TrialMedia | None = None  # on the chief
         self._agent = info.agent_id
         self._trial = info.trial
         self._path = f"/trials/{info.trial.trial_id}"
@@ -48,6 +50,10 @@ class MasterReports:
                 row = self.asha.fit(row)
             values = {"avgMetrics": row.metrics, "batchMetrics": row.batch_metrics}
             self._outbox.post(self._metrics(row.group, values, row.steps_completed, None))
+
+    def report_media(self, row: MetricRow) -> None:
+        if self.media:
+            self.media.report(row)
 
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
         values = {"avgMetrics": {self._agent: metrics}, "batchMetrics": None}

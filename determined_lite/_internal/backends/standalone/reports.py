@@ -8,7 +8,8 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.backends.standalone.run_metadata import RunMetadata
 from determined_lite._internal.checkpoint.registry import RunMetrics
-from determined_lite._internal.record import history, unstored
+from determined_lite._internal.media import files as media_files
+from determined_lite._internal.record import history, layout, unstored
 from determined_lite._internal.record.history import MetricRow, rows_near
 from determined_lite._internal.record.log.run_state import Point
 from determined_lite._internal.record.redone import ResumeWatch
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 _FLUSH_SECONDS = 5.0
 _FLUSH_ROWS = 2000
 _FLUSH_TRIES = 3
+_INHERITED_BYTES = 32 << 20  # of media, held in memory at once
 
 # The validation metric that ranks a run, if one is configured, and whether smaller is better.
 Objective = tuple[str | None, bool]
@@ -60,6 +62,9 @@ class FollowerReports:
         self._objective = objective
 
     def report(self, row: MetricRow) -> None:
+        """The chief stores what it accepts of this rank's offers."""
+
+    def report_media(self, row: MetricRow) -> None:
         """The chief stores what it accepts of this rank's offers."""
 
     def report_system(self, group: str, metrics: dict[str, Any]) -> None:
@@ -98,7 +103,8 @@ class RunReports(FollowerReports, RunMetrics):
 
     def __init__(self, attempt: Attempt, events: EventSession, objective: Objective, spool: Spool) -> None:
         super().__init__(attempt.store, attempt.run, objective)
-        self.history = history.HistoryWriter(spool, attempt.run, attempt.number)
+        self._media = media_files.MediaWriter(spool, attempt.run)
+        self.history = history.HistoryWriter(spool, attempt.run, attempt.number, self._media.flush)
         self._spool = spool
         self._flushed: tuple[int, int | None] = (0, None)  # the position and the step of the last flush
         # Rows up to this step are stored at once, because a resume will not report them again.
@@ -173,13 +179,21 @@ class RunReports(FollowerReports, RunMetrics):
             self._flushing.wake()
         self._backlog.pace(waiting)
 
+    def report_media(self, row: MetricRow) -> None:
+        RunReports.report(self, self._media.add(row))
+
     def inherit(self, rows: Iterable[MetricRow]) -> int:
         """Store a parent's rows as this attempt's first, and return their number."""
+        size = 0
         for row in rows:
             history.widen(self._ranges, row)
             if not history.is_profiler_row(row):
                 self._events.report(row)
-            if self.history.add(row) >= _FLUSH_ROWS:
+            if row.group == history.MEDIA:
+                size += sum(item.size for item in row.metrics.values())
+                row = self._media.add(row)
+            if self.history.add(row) >= _FLUSH_ROWS or size >= _INHERITED_BYTES:
+                size = 0
                 self.flush()
                 self._events.sync()
         self.flush()
@@ -210,10 +224,11 @@ class RunReports(FollowerReports, RunMetrics):
         return problems
 
     def _unstored(self) -> dict[str, bytes]:
-        return {**self._spool.waiting(), **self.history.unstored()}
+        chunks = self._spool.waiting(layout.attempt(self._run, self._attempt.number))
+        return {**chunks, **self.history.unstored()}
 
     def fill_in_events(self, rows: Iterable[MetricRow]) -> None:
-        self._events.fill_in(rows)
+        self._events.fill_in(media_files.with_items(self._store, self._run, rows))
 
     def set_progress(self, progress: float) -> None:
         self._attempt.summary["progress"] = progress

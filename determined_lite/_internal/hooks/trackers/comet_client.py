@@ -1,5 +1,8 @@
 """The calls to the Comet library. Only a `ClientProcess` and the uploader import this."""
 
+import csv
+import io
+import itertools
 import pathlib
 import time
 from collections.abc import Iterable, Iterator
@@ -9,7 +12,9 @@ import comet_ml
 
 from determined_lite._internal.hooks import client_process
 from determined_lite._internal.hooks.client_process import Row
+from determined_lite._internal.hooks.trackers import media
 from determined_lite._internal.hooks.trackers.thinning import Thinning, Value
+from determined_lite._internal.media import items
 
 if TYPE_CHECKING:
     from determined_lite._internal.hooks.sidecar import Sidecar
@@ -67,8 +72,12 @@ class Client:
         self._experiment.log_others(config)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
-        found = [Value(name, step, value) for name, value in _flattened(values) if value is not None]
+        flat = [Value(name, step, value) for name, value in _flattened(values) if value is not None]
+        found = [each for each in flat if not media.is_media(each[2])]
         self._send(found if self._sidecar.offline else self._thinning.admit(found, time.monotonic()))
+        for name, _, value in flat:
+            if media.is_media(value):
+                self._send_media(name, step, value)
 
     def finish(self, outcome: str) -> None:
         self._send(self._thinning.rest())
@@ -78,6 +87,26 @@ class Client:
     def _send(self, values: Iterable[Value]) -> None:
         for name, step, value in values:
             self._experiment.log_metric(name, value, step=step)
+
+    def _send_media(self, name: str, step: int, value: dict[str, str]) -> None:
+        assert self._sidecar.folder is not None
+        kind, content = media.read(self._sidecar.folder, value)
+        experiment: Any = self._experiment
+        if kind == items.IMAGE:
+            experiment.log_image(content, name=name, step=step)
+        elif kind == items.TEXT:
+            experiment.log_text(content["text"], step=step, metadata={"name": name})
+        elif kind == items.TABLE:
+            # Comet's log_table() takes no step, and spreads a list over several columns.
+            table = io.StringIO()
+            csv.writer(table).writerows([content["columns"], *content["rows"]])
+            data = table.getvalue().encode(errors="backslashreplace")
+            experiment.log_asset_data(data, name=f"{name}.csv", step=step)
+        else:  # Comet has bins of its own, so it gets the middle of each of ours.
+            middles = [low / 2 + high / 2 for low, high in itertools.pairwise(content["edges"])]
+            histogram = comet_ml.Histogram()
+            histogram.add(middles, counts=content["counts"])
+            experiment.log_histogram_3d(histogram, name=name, step=step)
 
     def _backlog(self) -> int:
         streamer: Any = self._experiment.streamer
@@ -108,7 +137,7 @@ def _as_text(value: Any) -> str:
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not media.is_media(value):
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

@@ -11,7 +11,8 @@ from determined_lite._internal.hooks import client_process, settings
 from determined_lite._internal.hooks.attached import OFFLINE_VARIABLE
 from determined_lite._internal.hooks.base import Checkpoint, End, Hook, Metrics, Position, Start
 from determined_lite._internal.hooks.client_process import ClientProcess
-from determined_lite._internal.hooks.trackers import sync
+from determined_lite._internal.hooks.trackers import media, sync
+from determined_lite._internal.media.files import with_items
 from determined_lite._internal.record import forks, history, trackers
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import default_folder
@@ -134,8 +135,10 @@ class Tracker(Hook, abc.ABC):
         about, note = self._log.state.about, f"{self._tracker} has the parent's metrics"
         if not about.get("fork") or about.get("hooks", {}).get(note):
             return
-        for row in forks.inherited_rows(self._log):
-            if not history.is_profiler_row(row):
+        for row in with_items(self._log.store, self._log.name, forks.inherited_rows(self._log)):
+            if row.group == history.MEDIA:
+                self._on_media(row)
+            elif not history.is_profiler_row(row):
                 self._add_report(row.group, row.steps_completed, row.metrics)
             if len(self._rows) >= _INHERITED_AT_ONCE:
                 self._send_rows()
@@ -153,6 +156,13 @@ class Tracker(Hook, abc.ABC):
 
     def on_metrics(self, report: Metrics) -> None:
         self._add_report(report.group, report.steps_completed, report.metrics)
+
+    def _on_media(self, row: history.MetricRow) -> None:
+        if self._client is not None:
+            # Each gets a row of its own, so that one which the service rejects takes no other value with it.
+            self._send_rows()
+            values = media.write(self._folder, row)
+            self._send("log", rows=[(row.steps_completed, {name: it}) for name, it in values.items()])
 
     def _add_report(self, group: str, step: int, metrics: dict[str, Any]) -> None:
         prefix = "" if group == TRAINING else f"{group}/"

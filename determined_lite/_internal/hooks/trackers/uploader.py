@@ -58,6 +58,7 @@ def _main(tracker: str, folder: pathlib.Path, lock: int) -> None:
         (folder / UPLOAD_BEGUN).touch()
         (_upload_wandb if tracker == "wandb" else _upload_comet)(folder / OUTPUT)
         (folder / UPLOADED).touch()
+        shutil.rmtree(folder / client_process.MEDIA_FOLDER, ignore_errors=True)
     except (Failed, OSError) as error:
         sys.exit(str(error))
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import html
 import json
 import pathlib
 import sys
@@ -14,6 +15,8 @@ from wandb.sdk import mailbox
 
 from determined_lite._internal.hooks import client_process
 from determined_lite._internal.hooks.client_process import Row
+from determined_lite._internal.hooks.trackers import media
+from determined_lite._internal.media import items
 
 if TYPE_CHECKING:
     from determined_lite._internal.hooks.sidecar import Sidecar
@@ -70,7 +73,7 @@ class Client:
         row = {**values, _AXIS: step}
         if self._sidecar.offline:
             row[_DIGEST] = _digest(self._folder, (step, values))
-        self._call_or_reconnect(lambda: self._run.log(row))
+        self._call_or_reconnect(lambda: self._log(row))
         self._recent.append(row)
         if self._rows is not None:
             self._rows += 1
@@ -88,6 +91,20 @@ class Client:
 
         self._call_or_reconnect(finish)
         _end_service()
+
+    def _log(self, row: dict[str, Any]) -> None:
+        self._run.log({name: self._media(it) if media.is_media(it) else it for name, it in row.items()})
+
+    def _media(self, value: dict[str, str]) -> Any:
+        kind, content = media.read(self._folder, value)
+        if kind == items.IMAGE:
+            return wandb.Image(content)
+        if kind == items.TEXT:
+            text = html.escape(content["text"].encode(errors="backslashreplace").decode())
+            return wandb.Html(f'<pre style="white-space: pre-wrap">{text}</pre>', data_is_not_path=True)
+        if kind == items.TABLE:
+            return wandb.Table(columns=content["columns"], data=content["rows"], allow_mixed_types=True)
+        return wandb.Histogram(np_histogram=(content["counts"], content["edges"]))
 
     def _open(self) -> None:
         settings = wandb.Settings(
@@ -134,7 +151,7 @@ class Client:
         while self._rows is not None and len(self._recent) > max(self._rows - arrived, 0):
             self._recent.popleft()
         for row in self._recent:
-            self._run.log(row)
+            self._log(row)
         self._rows = arrived + 1 + len(self._recent)
 
 

@@ -1,0 +1,1 @@
+"""Images, text, tables and histograms: copying, encoding and storing them."""
