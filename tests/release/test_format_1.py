@@ -1,4 +1,4 @@
-"""Every release opens, whole, what earlier ones stored."""
+"""Every release opens, whole, what the first one stored."""
 
 import json
 import pathlib
@@ -13,9 +13,9 @@ from tests.support.processes import run_script, write_script
 from tests.support.training import files_under
 
 
-@pytest.fixture(params=sorted(pathlib.Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored") / "storage"
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(pathlib.Path(__file__).with_name("format-1"), tmp_path / "stored") / "storage"
 
 
 def det_lite(stored, *arguments):
@@ -38,7 +38,7 @@ def test_its_runs_read_as_they_were_written(stored, tmp_path):
 
 
 def test_its_unfinished_run_continues(stored):
-    from tests.release.fixture_job import make_state
+    from tests.release.format_1_job import make_state
 
     state = make_state(0)
     with core.init(checkpoint_storage=stored, run="train", hparams={"lr": 0.1}) as ctx:

@@ -1,4 +1,4 @@
-"""The script whose runs are in format-1/. A later format's fixture is made with it too."""
+"""The script with which the first release wrote the runs in format-1/."""
 
 import os
 import signal
