@@ -202,7 +202,7 @@ def test_a_stopped_experiment_goes_on_in_its_copy(storage, tmp_path, monkeypatch
         assert worker.wait() == 0, worker.output
 
     assert "attempt 2 begins after 5" in det_lite("logs", "sweep-trial-1", "--storage", there).stdout
-    assert open_experiment("sweep", there).best.name == "sweep-trial-1"
+    assert open_experiment("sweep", there).best_value == 0
     det_lite("copy", "sweep", storage, "--storage", there)
     assert len(as_json("runs")) == 2
 
