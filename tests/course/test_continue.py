@@ -57,6 +57,7 @@ def command(folder, *arguments, expect=0, env=None):
     return job.output
 
 
+@pytest.mark.slow
 def test_stored_hparams_replace_the_scripts_defaults_and_overrides_last(storage, tmp_path):
     first_run(tmp_path, "context")
     command(
@@ -67,6 +68,7 @@ def test_stored_hparams_replace_the_scripts_defaults_and_overrides_last(storage,
     assert [run.state for run in list_runs()] == ["completed"]
 
 
+@pytest.mark.slow
 def test_a_script_that_reads_only_its_options_gets_them_changed(storage, tmp_path):
     first_run(tmp_path, "options", "--steps", 1)
     command(tmp_path, "continue", "lm", "--config", "steps=3", env={"FOLDER": "mine"})
@@ -85,6 +87,7 @@ def test_a_script_that_reads_only_its_options_gets_them_changed(storage, tmp_pat
     assert files_under(pathlib.Path(storage)) == before
 
 
+@pytest.mark.slow
 def test_a_masked_command_has_to_be_retyped_and_the_length_can_change(storage, tmp_path):
     first_run(tmp_path, "searcher", "--api-key", "a1b2c3d4e5f6g7h8")
     assert "had a secret, which was not stored: --api-key" in det_lite("continue", "lm", expect=1).stderr
@@ -93,15 +96,15 @@ def test_a_masked_command_has_to_be_retyped_and_the_length_can_change(storage, t
     assert len(column(storage, "lm", "lr")) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("style", "searcher", "key"),
     [
         ("info", {"name": "random", "max_length": {"batches": 2}}, "searcher.max_length.batches"),
-        pytest.param(
+        (
             "endless",
             {"name": "async_halving", "num_rungs": 1, "time_metric": "epochs", "max_time": 2},
             "searcher.max_time",
-            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -5,9 +5,8 @@ import pytest
 from tests.support.processes import Job
 
 
-@pytest.mark.parametrize(
-    ("operation", "outcomes"), [("rewind", [2, 4]), pytest.param("fork", [1, 2], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("operation", "outcomes"), [("rewind", [2, 4]), ("fork", [1, 2])])
 def test_a_crash_at_any_storage_operation_is_mended_by_the_same_command(
     storage, tmp_path, operation, outcomes
 ):

@@ -104,7 +104,8 @@ DETERMINED_SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("in_script", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("in_script", [False, True])
 def test_the_same_command_continues_the_fork_and_not_its_unfinished_parent(storage, tmp_path, in_script):
     script = write_script(tmp_path / "train.py", DETERMINED_SCRIPT)
 

@@ -80,6 +80,7 @@ def test_a_snapshot_keeps_the_rewinds(storage):
     assert loaded == vars(RunLog(open_store(storage), "lm").state)
 
 
+@pytest.mark.slow
 def test_the_same_command_continues_a_rewound_run_that_had_completed(storage, tmp_path):
     code = "from tests.course.support import train; print('resumed at', train(None, None, 4))"
     script, env = write_script(tmp_path / "train.py", code), {"PYTHONPATH": pathlib.Path(__file__).parents[2]}

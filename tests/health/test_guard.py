@@ -77,6 +77,7 @@ def test_divergence_before_the_first_checkpoint_or_in_the_last_steps(tmp_path, s
     assert all(healthy for _, healthy in marks(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ruin", [math.nan, 50.0])
 def test_rare_reports_and_frequent_saves_leave_a_checkpoint_to_go_back_to(tmp_path, ruin):
     options = {"steps": 90, "reports": 3, "every": 2, "guard": core.Guard(patience=3)}

@@ -76,6 +76,7 @@ def test_the_supervisor_starts_all_ranks_again_at_once(tmp_path):
     assert [row["steps_completed"] for row in run.metrics() if row["loss"] < 10] == list(range(1, 31))
 
 
+@pytest.mark.slow
 def test_a_diverged_run_never_exits_with_0(tmp_path):
     output = supervised(tmp_path, HOPELESS, expect=78)
     assert "gives up after 2 retries" in output
