@@ -11,6 +11,7 @@ from determined_lite._internal.record.log.append_log import (
     REPAIR_FORMAT,
     Entry,
     State,
+    refuse_unfinished_copy,
     stamped,
 )
 from determined_lite._internal.record.log.files import COPIES, LogFiles
@@ -109,6 +110,7 @@ class Remains(Generic[State]):
             entry = read(key) if number in self._listed else None
             copy = read(copy_key) if number in self._copied else None
             if entry is not None:
+                refuse_unfinished_copy(self.files, entry)
                 self.entries[number] = entry
                 if copy is None and number in self._copied:
                     self.restorable[copy_key] = key

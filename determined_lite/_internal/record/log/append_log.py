@@ -46,6 +46,14 @@ class BeingCopied(errors.RunExists):
     """A copy from another storage is going on, or was interrupted."""
 
 
+def refuse_unfinished_copy(files: LogFiles, entry: Entry) -> None:
+    if entry.get("type") == COPYING:
+        raise BeingCopied(
+            f"{files.store.url}/{files.prefix} is an unfinished copy. Finish it with "
+            f"`{entry.get('command')}`, or add --cancel to that to remove it."
+        )
+
+
 class Replay(Protocol):
     def apply(self, entry: Entry, /) -> None: ...
 
@@ -192,11 +200,7 @@ class Log(Generic[State]):
 
     def _apply(self, entry: Entry) -> None:
         with codec.interpreting(self.store, self._key(self.length)):
-            if entry.get("type") == COPYING:
-                raise BeingCopied(
-                    f"{self.store.url}/{self.prefix} is an unfinished copy. Finish it with "
-                    f"`{entry['command']}`, or add --cancel to that to remove it."
-                )
+            refuse_unfinished_copy(self.files, entry)
             if entry.get("type") == LOST:
                 checks.check(entry, {REPAIR: lambda number: checks.is_count(number) and number > self.length})
                 self.length = entry[REPAIR]
