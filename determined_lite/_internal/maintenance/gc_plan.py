@@ -217,7 +217,7 @@ def _add_temporaries(plan: Plan, *, whole_storage: bool) -> None:
     homes = {
         folder: run
         for run in plan.runs
-        for folder in (layout.run(run.name), run_folders(run.name, run.state)[1])
+        for folder in (layout.run(run.name), run_folders(run.name, run.state)[-1])
     }
     prefixes = [RECORD_ROOT, layout.TENSORBOARDS] if whole_storage else list(homes)
     listings = lookup.for_each(plan.store, lambda prefix: [*plan.store.list_unfinished(prefix)], prefixes)
