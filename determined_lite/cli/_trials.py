@@ -13,7 +13,7 @@ from determined_lite._internal.query.runs import Run, open_run
 from determined_lite._internal.record.runs import hparams
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.names import run_name
-from determined_lite._internal.search.space import Point
+from determined_lite._internal.search.searchers.space import Point
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.background import Periodic
 

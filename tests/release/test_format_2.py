@@ -37,7 +37,7 @@ def test_a_state_resumes_in_the_middle_of_an_accumulation(stored, job):
     assert progress.sparse.to_dense().tolist() == [[1, 0], [0, 1]]
     for name in ("loader", "stream"):
         assert next(state[name]).tolist() == next(expected[name]).tolist()
-    assert [item.read() for item in open_run("values", stored).media()] == [b"some text"]
+    assert [item.read() for item in open_run("values", stored).media()] == ["some text"]
 
 
 def test_the_order_of_stored_positions_has_not_changed(stored, job):

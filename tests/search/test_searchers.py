@@ -11,8 +11,9 @@ import pytest
 
 from determined_lite import errors
 from determined_lite._internal.record.log.run_state import Commit, RunState
-from determined_lite._internal.search import asha, names, retention
+from determined_lite._internal.search import names, retention
 from determined_lite._internal.search.errors import ExperimentChanged
+from determined_lite._internal.search.searchers import asha
 from determined_lite._internal.search.state import ExperimentState
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from tests.search.support import X_RANGE, begin, worker

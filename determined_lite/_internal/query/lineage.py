@@ -51,18 +51,27 @@ def fork_point(state: RunState) -> ForkPoint | None:
     return ForkPoint(fork.run, names.url(fork.storage, fork.run), fork.uuid, fork.step) if fork else None
 
 
+def is_fork_of(state: RunState, parent: RunLog) -> bool:
+    fork = Fork.of(state)
+    if fork is None or fork.run != parent.name or not parent.state.attempts:
+        return False
+    if fork.uuid in parent.state.checkpoints:  # This holds in a storage that was moved or copied too.
+        return True
+    is_here = names.url(fork.storage, fork.run) == names.url(parent.store, parent.name)
+    # The parent may have been removed, and its name used again.
+    return is_here and parent.state.attempts[0].started <= state.attempts[0].started
+
+
 def ancestors(log: RunLog) -> list[ForkPoint]:
     """Where the run left its parent, where that left its own, and so on as far as this storage has them."""
     line: list[ForkPoint] = []
     while (point := fork_point(log.state)) and point not in line:
         line.append(point)
-        if point.url != names.url(log.store, point.run):
-            break
-        began = log.state.attempts[0].started
         try:
-            log = RunLog(log.store, point.run)
+            parent = RunLog(log.store, point.run)
         except lookup.UNREADABLE:
             break
-        if not log.state.attempts or log.state.attempts[0].started > began:  # The parent was removed.
+        if not is_fork_of(log.state, parent):
             break
+        log = parent
     return line

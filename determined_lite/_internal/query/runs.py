@@ -14,7 +14,7 @@ from determined_lite._internal.checkpoint import names
 from determined_lite._internal.query import annotations, comparing, overview
 from determined_lite._internal.query.checkpoints import Checkpoint, script_name
 from determined_lite._internal.query.following import Follower
-from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point
+from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point, is_fork_of
 from determined_lite._internal.query.media import Media, of_run
 from determined_lite._internal.query.metrics import read_metrics
 from determined_lite._internal.record import layout
@@ -175,9 +175,8 @@ class Run:
 
     def forks(self) -> list["Run"]:
         """The runs in this storage that were forked from this one, oldest first. This opens every run."""
-        began = _moment(self._attempt_entries()[0].started)  # An earlier run may have had the same name.
-        runs = ((run, fork_point(run._log.state)) for run in list_runs(self._log.store))
-        return [run for run, at in runs if at and at.url == self.url and run.attempts[0].started >= began]
+        self._attempt_entries()
+        return [run for run in list_runs(self._log.store) if is_fork_of(run._log.state, self._log)]
 
     @property
     def hparams(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from determined_lite._internal.search import names, retention, tpe
 from determined_lite._internal.search.errors import BadExperiment, ExperimentChanged
 from determined_lite._internal.search.loading import ExperimentFile
 from determined_lite._internal.search.plan import make_plan, recorded_config
-from determined_lite._internal.search.space import Point
+from determined_lite._internal.search.searchers.space import Point
 from determined_lite._internal.search.state import Checks, ExperimentState, OpenTrial, Result
 from determined_lite._internal.storage.store import ObjectStore
 

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from determined_lite._internal.search.config import ExperimentConfig
 from determined_lite._internal.search.errors import BadExperiment, suggestion
-from determined_lite._internal.search.space import MAX_GRID_POINTS, Space
+from determined_lite._internal.search.searchers.space import MAX_GRID_POINTS, Space
 from determined_lite._internal.search.yaml_file import Document, Path
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore

@@ -5,8 +5,8 @@ import shlex
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from determined_lite._internal.record.runs import hparams
-from determined_lite._internal.search import asha
-from determined_lite._internal.search.asha import Bracket
+from determined_lite._internal.search.searchers import asha
+from determined_lite._internal.search.searchers.asha import Bracket
 from determined_lite._internal.util import secret_rules, secrets
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.checks import check
 from determined_lite._internal.search import shapes
-from determined_lite._internal.search.asha import WORST
 from determined_lite._internal.search.plan import Plan
-from determined_lite._internal.search.space import Point
+from determined_lite._internal.search.searchers.asha import WORST
+from determined_lite._internal.search.searchers.space import Point
 
 LEADERS = 25  # as many as TPE counts among the good
 _RECENT_RESULTS = 250

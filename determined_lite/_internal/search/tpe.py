@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from determined_lite._internal.search import names
-from determined_lite._internal.search.space import Dimension, Point, Space
+from determined_lite._internal.search.searchers.space import Dimension, Point, Space
 from determined_lite._internal.search.state import ExperimentState
 from determined_lite._internal.util.extras import missing_extra
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.search import asha, names
+from determined_lite._internal.search import names
+from determined_lite._internal.search.searchers import asha
 from determined_lite._internal.search.state import ExperimentState, OpenTrial
 from determined_lite._internal.storage.store import ObjectStore
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.record.history import MetricRow
-from determined_lite._internal.search.asha import STEP_NAMES
+from determined_lite._internal.search.searchers.asha import STEP_NAMES
 from determined_lite._internal.util.values import is_number
 
 logger = logging.getLogger(__name__)

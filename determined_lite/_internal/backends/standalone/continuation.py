@@ -12,7 +12,7 @@ from determined_lite._internal.backends.reads import WatchedTrialInfo
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.runs.hparams import ABSENT, describe, differences, for_record, merge
-from determined_lite._internal.search.asha import STEP_NAMES
+from determined_lite._internal.search.searchers.asha import STEP_NAMES
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.cluster_info import ClusterInfo
 

@@ -10,7 +10,7 @@ from determined_lite._internal.backends.single_trial import SingleTrial
 from determined_lite._internal.backends.standalone.reports import RunReports
 from determined_lite._internal.backends.standalone.search_checks import TrialChecks
 from determined_lite._internal.record.history import MetricRow
-from determined_lite._internal.search.asha import STEP_NAMES
+from determined_lite._internal.search.searchers.asha import STEP_NAMES
 from determined_lite._internal.search.trial import TrialLog
 from determined_lite._internal.stopping.interruptions import Interruptions, StopReason
 from determined_lite._internal.util import values

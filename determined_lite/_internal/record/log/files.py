@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 
 import xxhash
 
@@ -35,7 +36,13 @@ class LogFiles:
     def has_begun(self) -> bool:
         """Whether anything is stored that only ever follows the first entry."""
         names = set(self.store.list_names(self.prefix))
-        return "snapshot.json" in names or any(map(self.numbers, names & {ENTRIES, COPIES, "attempts"}))
+        if "snapshot.json" in names or any(map(self.numbers, names & {ENTRIES, COPIES})):
+            return True
+        attempts = self.numbers("attempts") if "attempts" in names else set()
+        if not re.fullmatch(r"trial-\d+", self.prefix.rpartition("/")[2]):
+            return bool(attempts)
+        # A Determined master's trial has such a name and folders for its attempts, but no log or heartbeat.
+        return any("heartbeat.json" in self.store.list_names(f"{self.prefix}/attempts/{n}") for n in attempts)
 
     def set_aside(self, key: str) -> None:
         """Keep a file's bytes, if it exists, so that it can be replaced. Repeating this changes nothing."""

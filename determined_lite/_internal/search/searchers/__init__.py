@@ -1,0 +1,1 @@
+"""Search spaces and the arithmetic of ASHA. Nothing here reads or writes storage."""
