@@ -4,6 +4,7 @@ Slurm signals every process of a job. On SIGTERM torchrun would kill its ranks 3
 it would die and orphan them.
 """
 
+import argparse
 import contextlib
 import gc
 import importlib
@@ -11,13 +12,15 @@ import json
 import os
 import signal
 import sys
+import uuid
 from collections.abc import Sequence
 
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.supervisor.exit_status import cause_rank, shell_code
 from determined_lite._internal.util.extras import missing_extra
 
-ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
+_LOOPBACK = "127.0.0.1"
+ONE_MACHINE = ("--standalone", f"--local-addr={_LOOPBACK}")
 SPARE_OPTION = "--spare"
 
 
@@ -43,6 +46,8 @@ def run_torchrun(arguments: Sequence[str], command: Sequence[str]) -> int:
     options.training_script_args = [word.replace("$", "$$") for word in command[1:]]
     if launch_config:
         options.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # Older torch releases ignore this.
+    is_alone = tuple(arguments[: len(ONE_MACHINE)]) == ONE_MACHINE
+    _store = _use_static_rendezvous(options) if launch_config and is_alone else None
     try:
         run.run(options)  # type: ignore[no-untyped-call]
     except ChildFailedError as error:
@@ -62,6 +67,18 @@ def _import_torchrun() -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _use_static_rendezvous(options: argparse.Namespace) -> object:
+    """One machine needs no negotiation, with its random pause. The result holds the port, so keep it."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    # torchrun's own store then shares this server, so no other process can take the port in between.
+    store = TCPStore(_LOOPBACK, 0, is_master=True, wait_for_workers=False, multi_tenant=True)
+    options.standalone, options.node_rank = False, 0
+    options.rdzv_backend, options.rdzv_id = "static", str(uuid.uuid4())
+    options.rdzv_endpoint = f"{_LOOPBACK}:{store.port}"
+    return store
 
 
 def _leave_stop_signals_to_ranks() -> None:
