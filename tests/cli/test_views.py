@@ -189,7 +189,7 @@ def test_checkpoints_are_verified_pinned_and_downloaded_by_a_prefix(storage, tmp
         (["metrics", "train-a", "-m", "los"], 1, "No metric 'los'"),
         (["checkpoints", "verify", "train-a@9"], 1, "at step 9. The nearest are at 1, 2."),
         (["checkpoints", "verify", "zz"], 1, "There is no checkpoint 'zz'"),
-        (["checkpoints", "download", "other"], 1, "RUN@latest"),
+        (["checkpoints", "download", "other"], 1, "other@latest"),
         (["checkpoints", "delete", "other@1"], 2, "`det-lite gc` deletes"),
         (["gc", "--remove", "--yes"], 2, "--remove needs the runs' names"),
         (["gc", "--remove", "--yes", "oth"], 2, "did you mean 'other'"),

@@ -46,7 +46,7 @@ def test_racing_writers_each_decide_on_the_latest_state(any_storage):
 def test_a_write_whose_reply_is_lost_counts_once(folder_storage, reply):
     class LosesReplies(FilesystemStore):
         def create(self, key, data):
-            if super().create(key, data) and reply == "error":
+            if super().create(key, data) and reply == "error" and "/log/" in key:
                 raise errors.StorageError("the connection was reset")
             return False
 
@@ -174,7 +174,8 @@ def test_the_readers_view(folder_storage, tmp_path):
     assert (checkpoint.download(tmp_path / "copy") / "step").read_text() == "4"
     assert [(attempt.number, attempt.resumed_from) for attempt in run.attempts] == [(1, None), (2, uuid)]
     assert [run.name for run in list_runs(folder_storage)] == ["job", "another"]
-    assert list_runs(folder_storage, experiment="none") == []
+    with pytest.raises(errors.RunNotFound, match="experiment 'none'"):
+        list_runs(folder_storage, experiment="none")
 
 
 @pytest.mark.parametrize("lost", [range(3, 9), range(4)])

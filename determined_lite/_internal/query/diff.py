@@ -76,9 +76,9 @@ class Diff(NamedTuple):
 
 def diff(first: Side, second: Side) -> Diff:
     hparams = differences(first.hparams(), second.hparams())
-    trainers = [recorded(side.log.state, side.attempt) for side in (first, second)]
-    trainer = differences(*trainers) if any(trainers) else None
-    settings = differences(*({"seed": side.log.state.about["seed"]} for side in (first, second)))
+    ours, theirs = (recorded(side.log.state, side.attempt) for side in (first, second))
+    trainer = differences(ours, theirs) if ours or theirs else None
+    settings = differences({"seed": first.log.state.about["seed"]}, {"seed": second.log.state.about["seed"]})
     files = _changed_files(first.source, second.source) if first.source and second.source else None
     if not (first.provenance and second.provenance):
         return Diff(hparams, trainer, settings, None, None, files)

@@ -203,8 +203,10 @@ class Loop:
 
     def _after_step(self, marker: gradients.Marker, optimizer: Any, *_: Any) -> None:
         marker.after_step(optimizer)
-        for follower in (*self._modes.values(), *self._unoptimized.values()):
-            follower.note_step()
+        for modes in self._modes.values():
+            modes.note_step()
+        for unoptimized in self._unoptimized.values():
+            unoptimized.note_step()
 
 
 def _parameters(targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -104,7 +104,7 @@ class Client:
             experiment.log_asset_data(data, name=f"{name}.csv", step=step)
         else:  # Comet has bins of its own, so it gets the middle of each of ours.
             middles = [low / 2 + high / 2 for low, high in itertools.pairwise(content["edges"])]
-            histogram = comet_ml.Histogram()
+            histogram: Any = comet_ml.Histogram()  # type: ignore[no-untyped-call]
             histogram.add(middles, counts=content["counts"])
             experiment.log_histogram_3d(histogram, name=name, step=step)
 
