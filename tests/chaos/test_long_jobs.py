@@ -49,7 +49,7 @@ def test_what_a_killed_save_left_is_warned_of_once(folder_storage, caplog):
     assert caplog.text.count("interrupted save") == 1 and saved_steps(folder_storage) == [100]
 
 
-def test_many_saves_and_a_failed_one_leave_nothing_staged(moto_server, moto_storage, tmp_path, monkeypatch):
+def test_of_many_saves_only_a_failed_one_stays_on_disk(moto_server, moto_storage, tmp_path, monkeypatch):
     def refuse_tensors(request):
         is_state = request.method == "PUT" and "rank-0.json" in request.path
         return refusal(403, "AccessDenied") if is_state else request.forward()
@@ -66,4 +66,9 @@ def test_many_saves_and_a_failed_one_leave_nothing_staged(moto_server, moto_stor
             with pytest.raises(errors.StorageError):
                 ctx.checkpoint.save({"progress": {"step": 11}}, 11).wait()
         assert len(open_run("job", moto_storage).checkpoints()) == 20
+        assert len(list(tmp_path.rglob("state.json"))) == 1
+
+        front.rule = lambda request: request.forward()
+        with core.init(checkpoint_storage=moto_storage, run="job") as ctx:
+            assert ctx.checkpoint.resume({"progress": {"step": 0}}) == 11
     assert not any(tmp_path.iterdir())
