@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests.frameworks.command import det_lite
+from tests.cli.support import det_lite
 from tests.support.beaker import serving_beaker
 
 
@@ -41,4 +41,4 @@ def launch():
 
 @pytest.fixture
 def dry_run(launch):
-    return lambda *words: json.loads(launch("--dry-run", *words).out)
+    return lambda *words: json.loads(launch("--dry-run", *words).stdout)

@@ -107,22 +107,23 @@ def test_hooks_bring_their_secrets(fake, launch):
     ],
 )
 def test_usage_errors_come_before_anything_is_sent(fake, launch, words, message):
-    err = launch(*words, expect=2).err
+    err = launch(*words, expect=2).stderr
     assert message in err and "hunter2" not in err
     assert fake.calls == []
 
 
 def test_the_services_refusals_are_explained(fake, launch, monkeypatch):
     assert (
-        "lacks the secret that is named for KEY" in launch("--secret", "KEY=absent", *COMMAND, expect=2).err
+        "lacks the secret that is named for KEY"
+        in launch("--secret", "KEY=absent", *COMMAND, expect=2).stderr
     )
     fake.refusal = (400, "no such budget")
-    assert "refused the experiment: [code=400] no such budget" in launch(*COMMAND, expect=1).err
+    assert "refused the experiment: [code=400] no such budget" in launch(*COMMAND, expect=1).stderr
     fake.refusal = (500, "oops")
-    assert "may have been created" in launch(*COMMAND, expect=1).err
+    assert "may have been created" in launch(*COMMAND, expect=1).stderr
     assert fake.calls.count("POST") == 2
     monkeypatch.setenv("BEAKER_TOKEN", "an-expired-token")
-    err = launch(*COMMAND, expect=1).err
+    err = launch(*COMMAND, expect=1).stderr
     assert "UNAUTHENTICATED" in err and "an-expired-token" not in err
     assert fake.submissions == []
 
@@ -177,7 +178,7 @@ def test_a_bad_site_file_is_explained(launch, tmp_path, monkeypatch, text, messa
     if text is not None:
         (tmp_path / "site.yaml").write_text(text)
     monkeypatch.setenv("DET_LITE_BEAKER_CONFIG", str(tmp_path / "site.yaml"))
-    assert message in launch(*COMMAND, expect=2).err
+    assert message in launch(*COMMAND, expect=2).stderr
 
 
 def test_other_datasets_make_another_run(dry_run):
@@ -189,8 +190,8 @@ def test_other_datasets_make_another_run(dry_run):
 def test_a_missing_or_broken_beaker_config_is_named_and_not_quoted(fake, launch, tmp_path, monkeypatch):
     config = tmp_path / "other.yml"
     monkeypatch.setenv("BEAKER_CONFIG", str(config))
-    assert "other.yml, which does not exist" in launch(*COMMAND, expect=2).err
+    assert "other.yml, which does not exist" in launch(*COMMAND, expect=2).stderr
     config.write_text('user_token: "hunter2\n')
-    err = launch(*COMMAND, expect=2).err
+    err = launch(*COMMAND, expect=2).stderr
     assert "is not a Beaker config file" in err and "hunter2" not in err
     assert fake.calls == []

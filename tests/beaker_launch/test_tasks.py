@@ -43,7 +43,7 @@ def test_a_preempted_task_resumes_and_so_does_the_same_launch(fake, launch, shar
     write_script(pathlib.Path("train.py"), TRAIN)
 
     def submitted():
-        run = launch("--", "python", "train.py").out.split()[-1]
+        run = launch("--", "python", "train.py").stdout.split()[-1]
         return run, fake.submissions[-1]["spec"]["tasks"][0]
 
     run, task = submitted()
@@ -53,7 +53,7 @@ def test_a_preempted_task_resumes_and_so_does_the_same_launch(fake, launch, shar
         job.send(signal.SIGTERM)
         assert job.wait() == 75, job.output
     assert submitted()[0] == run
-    assert f"pass --run {run}" in launch("--", "python", "train.py", expect=1).err  # It is queued.
+    assert f"pass --run {run}" in launch("--", "python", "train.py", expect=1).stderr  # It is queued.
     with start(task, tmp_path, BEAKER_TASK_ID="task", BEAKER_JOB_ID="job-2") as job:
         assert job.wait() == 0 and "resuming at step 7" in job.output, job.output
     assert determined_lite.open_run(run, shared / "runs").state == "completed"
@@ -92,18 +92,18 @@ def test_a_launch_continues_through_rewritten_outputs_but_not_edited_modules(
 def test_the_launcher_finds_runs_on_a_folder_that_is_mounted_under_another_name(launch, tmp_path):
     (tmp_path / "host").mkdir()
     words = ["--mount", f"{tmp_path}/host:/mounted", "--storage", "/mounted/runs", "--", "python", "train.py"]
-    run = launch(*words).out.split()[-1]
+    run = launch(*words).stdout.split()[-1]
     with core.init(checkpoint_storage=tmp_path / "host/runs", run=run) as ctx:
         ctx.preempt.acknowledge_preemption_signal()
-    assert launch(*words).out.split()[-1] == run
+    assert launch(*words).stdout.split()[-1] == run
 
 
 def test_a_queued_launch_keeps_its_name_and_a_refused_one_does_not(fake, launch):
-    first = launch("--", "python", "train.py").out.split()[-1]
+    first = launch("--", "python", "train.py").stdout.split()[-1]
     fake.refusal = (400, "no such budget")
     launch("--", "python", "train.py", expect=1)
     fake.refusal = None
-    assert (first[-2:], launch("--", "python", "train.py").out.split()[-1]) == ("-1", f"{first[:-1]}2")
+    assert (first[-2:], launch("--", "python", "train.py").stdout.split()[-1]) == ("-1", f"{first[:-1]}2")
 
 
 @pytest.mark.parametrize("supervise", ["--supervise", "--no-supervise"])

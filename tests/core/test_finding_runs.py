@@ -13,7 +13,7 @@ import pytest
 from determined_lite import core, errors, list_runs
 from determined_lite._internal.record.runs import claim
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
-from tests.frameworks.command import det_lite
+from tests.cli.support import det_lite
 from tests.support.processes import run_script, write_script
 
 STATE = {"progress": {}}
@@ -196,7 +196,7 @@ def test_a_search_in_a_container_needs_a_storage_too(tmp_path, monkeypatch):
     monkeypatch.setenv("BEAKER_TASK_ID", "1")
     file = tmp_path / "search.yaml"
     file.write_text("name: one\nentrypoint: python train.py\nsearcher: {name: single, metric: loss}")
-    assert "No storage is set" in det_lite("run", file, expect=1).err
+    assert "No storage is set" in det_lite("run", file, expect=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pathlib
 import pytest
 
 from determined_lite import open_run
-from tests.frameworks.command import det_lite
+from tests.cli.support import det_lite
 from tests.frameworks.support import series, weights
 
 pytestmark = [pytest.mark.xdist_group("frameworks"), pytest.mark.slow]

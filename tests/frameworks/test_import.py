@@ -12,7 +12,7 @@ from determined_lite._internal.maintenance.foreign_files import outline
 from determined_lite._internal.record import trackers
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
-from tests.frameworks.command import det_lite
+from tests.cli.support import det_lite
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def write_ckpt(path, step, *, resumable=True, protocol=2, **more):
 
 
 def imported(path, *options):
-    return json.loads(det_lite("import", path, "--run", "job", "--json", *options).out)
+    return json.loads(det_lite("import", path, "--run", "job", "--json", *options).stdout)
 
 
 def test_the_newest_complete_lightning_checkpoint_wins_and_nothing_is_unpickled(tmp_path):
@@ -53,10 +53,10 @@ def test_the_newest_complete_lightning_checkpoint_wins_and_nothing_is_unpickled(
     (folder / "runs/.det-lite").mkdir()
     (tmp_path / "old/checkpoint-170").touch()
 
-    out, err = det_lite("import", "old", "--run", "job")
-    assert f"{newest} at step 100" in out
+    result = det_lite("import", "old", "--run", "job")
+    assert f"{newest} at step 100" in result.stdout
     for name in ("step=110", "step=120", "step=130", "step=140", "best"):
-        assert f"Passing over {folder / name}.ckpt" in err
+        assert f"Passing over {folder / name}.ckpt" in result.stderr
     assert not (tmp_path / "unpickled").exists()
     run = determined_lite.open_run("job")
     assert (run.state, [checkpoint.steps_completed for checkpoint in run.checkpoints()]) == (
@@ -97,7 +97,7 @@ def test_a_folder_that_save_wrote_is_verified_and_resumed(tmp_path):
     (file,) = folder.glob("*.safetensors")
     good = file.read_bytes()
     file.write_bytes(good[:-1] + b"\1")
-    assert "is missing or damaged" in det_lite("import", folder, "--run", "job", expect=1).err
+    assert "is missing or damaged" in det_lite("import", folder, "--run", "job", expect=1).stderr
     assert determined_lite.open_run("job").checkpoints() == []
 
     file.write_bytes(good)
@@ -135,9 +135,11 @@ def test_several_wandb_ids_need_a_choice_and_one_belongs_to_one_run(tmp_path):
     write_ckpt(tmp_path / "old/a.ckpt", 1)
     for name in ("one", "two"):
         (tmp_path / f"old/wandb/run-20260101_120000-{name}").mkdir(parents=True)
-    assert "several W&B ids: one, two" in det_lite("import", "old", "--run", "job", expect=2).err
+    assert "several W&B ids: one, two" in det_lite("import", "old", "--run", "job", expect=2).stderr
     assert imported("old", "--wandb-id", "two")["wandb_id"] == "two"
-    assert "belongs to run 'job'" in det_lite("import", "old", "--run", "b", "--wandb-id=two", expect=2).err
+    assert (
+        "belongs to run 'job'" in det_lite("import", "old", "--run", "b", "--wandb-id=two", expect=2).stderr
+    )
     det_lite("import", "old", "--run", "b", "--no-wandb")
 
 
@@ -160,10 +162,10 @@ def test_bad_input_and_a_dry_run_write_nothing(tmp_path):
         (["empty"], 1, "holds no files"),
         (["empty.pt"], 1, "is empty"),
     ]:
-        assert message in det_lite("import", *words, "--run", "job", expect=code).err
-    assert "Would import" in det_lite("import", good, "--run", "job", "--dry-run").out
+        assert message in det_lite("import", *words, "--run", "job", expect=code).stderr
+    assert "Would import" in det_lite("import", good, "--run", "job", "--dry-run").stdout
     assert not (tmp_path / "storage").exists()
 
     imported(good)
-    assert "has checkpoints already" in det_lite("import", good, "--run", "job", expect=1).err
+    assert "has checkpoints already" in det_lite("import", good, "--run", "job", expect=1).stderr
     assert len(determined_lite.open_run("job").attempts) == 1

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.frameworks.command import det_lite
+from tests.cli.support import det_lite
 from tests.frameworks.forking import EXAMPLES
 from tests.frameworks.support import KILLED, check_kill_and_resume, only_run, series, steps, weights
 

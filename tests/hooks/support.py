@@ -3,7 +3,7 @@ import json
 from determined_lite import hooks
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
-from tests.frameworks.command import det_lite
+from tests.cli.support import det_lite
 
 
 class Recorder(hooks.Hook):
@@ -60,4 +60,4 @@ def about(storage, run="lm"):
 
 def sync(*arguments, expect=0):
     """What `det-lite sync` says of each attempt."""
-    return list(map(json.loads, det_lite("sync", "--json", *arguments, expect=expect).out.splitlines()))
+    return list(map(json.loads, det_lite("sync", "--json", *arguments, expect=expect).stdout.splitlines()))
