@@ -74,6 +74,14 @@ def remove_unfinished(store: ObjectStore, uuid: str, run: str | None) -> None:
     write_tombstone(store, uuid, run)
 
 
+def remove_copy(store: ObjectStore, uuid: str, run: str) -> None:
+    """Remove what `det-lite copy` stored for `run`. The copy's log must not keep this checkpoint."""
+    manifest = read_manifest(store, uuid)
+    if manifest and manifest.run == run and manifest.stage != "deleted":
+        store.delete_tree(uuid)
+        write_tombstone(store, uuid, run)
+
+
 def is_own(log: RunLog, uuid: str) -> bool:
     """Check that the folder belongs to this run, since a copied or edited log can name any folder."""
     try:

@@ -7,13 +7,14 @@ import contextlib
 import logging
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint import delete
 from determined_lite._internal.checkpoint.catalog import Catalog
 from determined_lite._internal.record import layout, trackers
 from determined_lite._internal.record.log.append_log import REPAIR
 from determined_lite._internal.record.log.copying import LogCopy, Stored, current_entries
 from determined_lite._internal.record.log.files import COPIES, ENTRIES, LogFiles
 from determined_lite._internal.record.log.run_state import RunState
-from determined_lite._internal.record.manifest import Manifest, read_manifest, write_manifest, write_tombstone
+from determined_lite._internal.record.manifest import Manifest, read_manifest, write_manifest
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.storage import transfer
@@ -218,12 +219,6 @@ def _committed(entries: list[Stored]) -> set[str]:
 def _remove_checkpoints(store: ObjectStore, run: str, uuids: list[str]) -> None:
     def remove(uuid: str) -> None:
         with contextlib.suppress(*lookup.UNREADABLE):
-            if (
-                (manifest := read_manifest(store, uuid))
-                and manifest.run == run
-                and manifest.stage != "deleted"
-            ):
-                store.delete_tree(uuid)
-                write_tombstone(store, uuid, run)
+            delete.remove_copy(store, uuid, run)
 
     lookup.for_each(store, remove, uuids)

@@ -18,6 +18,7 @@ from determined_lite._internal.ranks.connection import BadSignature, Connection,
 from determined_lite._internal.ranks.rendezvous import Address
 from determined_lite._internal.ranks.waits import name_ranks
 from determined_lite._internal.schedulers.rank_layout import Environment
+from determined_lite._internal.util.retry import Backoff
 from determined_lite._internal.util.variables import read_seconds
 from determined_lite.errors import RankFailed
 
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _GREETING_TIMEOUT = 5.0
 _TICK = 0.1
+_BACKOFF = Backoff(first=0.002, longest=_TICK, factor=1.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,7 +210,7 @@ def join_chief(
     hello = {"position": membership.position, "size": len(membership.members), "challenge": challenge}
     connections: list[Connection] = []
     candidates: Sequence[tuple[str, Address]] = []
-    pause = 0.002
+    failures = 0
 
     def missing() -> str:
         tried = ", ".join(f"{at[0]}:{at[1]}" for _, at in candidates if isinstance(at, tuple))
@@ -237,8 +239,8 @@ def join_chief(
                     break
             else:
                 patience.check(missing)
-                time.sleep(pause)
-                pause = min(pause * 1.5, _TICK)
+                failures += 1
+                time.sleep(_BACKOFF.delay(failures))
         for connection in connections:
             answer = connection.receive()
             if answer is None or answer["challenge"] != challenge:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.holder import Holder
-from determined_lite._internal.record.lease import RENEWALS_PER_LEASE, configured_lease
+from determined_lite._internal.record.lease import RENEWALS_PER_LEASE, LeaseWatcher, configured_lease
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.run_log import RunLog
@@ -35,8 +35,7 @@ class EvaluatorWatch:
 
     def __init__(self, log: RunLog) -> None:
         self._log = log
-        # Each evaluator's last heartbeat, and when this process saw it change.
-        self._seen: dict[str, tuple[float | None, float]] = {}
+        self._watchers: dict[str, LeaseWatcher] = {}
         self._dead: set[str] = set()
         self._at_start = set(log.state.about.get("evaluators", ()))
 
@@ -54,20 +53,26 @@ class EvaluatorWatch:
         return {key: entry for key, entry in listed.items() if key not in self._dead}
 
     def _is_alive(self, key: str, entry: dict[str, Any]) -> bool:
-        if (is_running := Holder.stored(entry["holder"]).is_running_here()) is not None:
+        holder = Holder.stored(entry["holder"])
+        if (is_running := holder.is_running_here()) is not None:
             return is_running
+        if key not in self._watchers:
+            earlier = self._first_look(key) if key in self._at_start else None
+            self._watchers[key] = LeaseWatcher(holder, 2 * entry["lease"], lambda: self._beat(key), earlier)
+        return self._watchers[key].poll(interval=0) is not False
+
+    def _first_look(self, key: str) -> tuple[float | None, float]:
+        """At first there is only the other machine's clock to go by. After that, only changes count."""
+        beat = self._beat(key)
+        age = max(time.time() - beat, 0) if beat else math.inf
+        return beat, time.monotonic() - age
+
+    def _beat(self, key: str) -> float | None:
         heartbeat = None
         if lookup.is_name(key):
             with contextlib.suppress(*lookup.UNREADABLE):
                 heartbeat = codec.read(self._log.store, _heartbeat_key(self._log.name, key), shapes.HEARTBEAT)
-        beat, now = heartbeat["time"] if heartbeat else None, time.monotonic()
-        if key in self._at_start and key not in self._seen:
-            # At first there is only the other machine's clock to go by. After that, only changes count.
-            age = max(time.time() - beat, 0) if beat else math.inf
-            self._seen[key] = beat, now - age
-        elif key not in self._seen or self._seen[key][0] != beat:
-            self._seen[key] = beat, now
-        return bool(now - self._seen[key][1] <= 2 * entry["lease"])
+        return heartbeat["time"] if heartbeat else None
 
 
 class Presence:

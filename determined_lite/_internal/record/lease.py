@@ -1,4 +1,4 @@
-"""Decides whether the holder of a lease is alive. Runs, search workers and collectors hold leases."""
+"""Decides whether the holder of a lease is alive. Runs, search workers, evaluators and `gc` hold leases."""
 
 import os
 import time
