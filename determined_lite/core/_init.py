@@ -6,7 +6,7 @@ from typing import Any
 
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.standalone.backend import open_standalone
-from determined_lite._internal.backends.supervision import note_error, note_secrets
+from determined_lite._internal.backends.supervision import FORK_VARIABLE, note_error, note_secrets
 from determined_lite._internal.checkpoint.retention import Keep
 from determined_lite._internal.health.guard import Guard
 from determined_lite._internal.hooks import attached
@@ -165,6 +165,11 @@ def _open_backend(
         return open_standalone(options, groups, interruptions)
     if options.fork is not None:
         raise ValueError("fork= does not work on a Determined cluster. Use Continue Trial, or warm_start=.")
+    if task.trial is not None and os.environ.get(FORK_VARIABLE):
+        raise ValueError(
+            f"{FORK_VARIABLE} does not work in a trial on a Determined cluster. Unset it, and use Continue "
+            "Trial or warm_start=."
+        )
     from determined_lite._internal.backends.master.backend import open_master
 
     return open_master(task, options, groups, interruptions)

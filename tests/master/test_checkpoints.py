@@ -281,6 +281,16 @@ def test_the_master_decides_identity_and_retention(fake_master, caplog):
     assert [message.partition("Ignored: ")[2] for message in caplog.messages] == ["run, keep."]
 
 
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_a_trial_refuses_a_fork_instead_of_starting_from_the_beginning(fake_master, by_variable):
+    with fake_master.task(), pytest.MonkeyPatch.context() as patch:
+        if by_variable:
+            patch.setenv("DET_LITE_FORK", "lm@10")
+        with pytest.raises(ValueError, match=r"does not work .* Continue Trial"):
+            core.init(fork=None if by_variable else "lm@10")
+    assert not fake_master.requests
+
+
 def test_another_kind_of_task_is_preempted_and_keeps_its_own_record(fake_master):
     with fake_master.task("GENERIC"), core.init(run="mine") as ctx:
         assert (ctx.info.task_type, ctx.info.master_url) == ("GENERIC", fake_master.url)
