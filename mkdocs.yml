@@ -59,15 +59,15 @@ nav:
       - guides/hangs.md
       - guides/divergence.md
       - guides/changing-course.md
-      - guides/slurm.md
-      - guides/beaker.md
-      - guides/determined-cluster.md
+      - guides/clusters/slurm.md
+      - guides/clusters/beaker.md
+      - guides/clusters/determined-cluster.md
       - guides/searches.md
       - guides/comparing.md
       - guides/results.md
-      - guides/frameworks.md
-      - guides/accelerate.md
-      - guides/peft.md
+      - guides/libraries/frameworks.md
+      - guides/libraries/accelerate.md
+      - guides/libraries/peft.md
       - guides/hooks.md
       - guides/secrets.md
       - guides/cleaning-up.md
