@@ -54,4 +54,6 @@ def test_comet(init, storage, comet, caplog):
     uploads = sorted((it["step"], it.get("type", "")) for it in queries if "step" in it)
     assert [step for step, _ in uploads] == ["1", "2", "2", "2", "2"]
     assert {"histogram3d", "text-sample"} < {kind for _, kind in uploads}
-    assert not comet.metrics and "failed" not in caplog.text
+    # Comet's client may add a metric of its own.
+    assert {it["metricName"] for it in comet.metrics} <= {"process duration"}
+    assert "failed" not in caplog.text
