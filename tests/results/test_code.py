@@ -136,6 +136,10 @@ def test_the_script_and_its_modules_come_first_within_the_limit(storage, project
         ("py", 'os.environ.get("DB_PASSWORD", "@@")'),
         ("py", 'os.environ.setdefault("HF_TOKEN", "@@")'),
         ("py", 'parser.add_argument("--api-key", type=str, default="@@")'),
+        ("py", 'os.getenv("HF_TOKEN") or "@@"'),
+        ("py", 'os.putenv("HF_TOKEN", "@@")'),
+        ("py", 'API_KEYS = [\n    "@@",\n    "@@",\n]'),
+        ("py", 'get(url, auth=("bob", "@@"))'),
         ("py", 'wandb.login(key="@@")'),
         ("py", 'run(["tool", "--password", "@@"])'),
         ("py", 'SECRET = (\n    """@@"""\n)'),
@@ -162,6 +166,8 @@ def test_only_the_secret_in_a_file_is_hidden(suffix, text):
         ("py", 'token = os.environ["HF_TOKEN"]\nkey = "input_ids"\npad_token = "<pad>"\ntoken = "the"'),
         ("py", 'url = f"https://{user}:{password}@host/?key={key}"'),
         ("py", 'if not password:\n    """Ask for it."""\nif kind == "password": print("Welcome back")'),
+        ("py", 'SECRET_FIELDS = ["password", "client_secret", "HF_TOKEN"]'),
+        ("sh", "wandb login --relogin $WANDB_API_KEY\nwandb login --anonymously && python train.py\n"),
         ("py", 'API_KEY_NAME = "WANDB_API_KEY"\ncredentials = "~/.config/gcp.json"'),
         ("py", 'parser.add_argument("--api-key", "-k", help="The service\'s key")'),
         ("yaml", "api_key: ${oc.env:KEY}\npassword: ???\nsecret: null\nmetric_key: validation_loss\n"),
@@ -170,3 +176,16 @@ def test_only_the_secret_in_a_file_is_hidden(suffix, text):
 )
 def test_code_without_secrets_stays_as_it_is(suffix, text):
     assert mask_files({f"file.{suffix}": text}) == {f"file.{suffix}": text}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "secret"),
+    [
+        ("sbatch", "wandb login @@\n", "0a1b" * 10),
+        ("py", 'os.system("wandb login --relogin @@")', "local-" + "0a1b" * 10),
+        ("yaml", "password: @@  # note\nrate: 1\n", "correct horse, battery staple"),
+    ],
+)
+def test_a_long_secret_is_hidden_whole(suffix, text, secret):
+    path = f"file.{suffix}"
+    assert mask_files({path: text.replace("@@", secret)}) == {path: text.replace("@@", "********")}

@@ -19,17 +19,22 @@ _QUOTED = r"""[bfr]{0,2}(?P<quote>"{3}|'{3}|["'])(?P<value>(?:(?!(?P=quote))[^\\
 # Only names with these words can be a secret's, and few lines have one.
 _TELLING = re.compile(r"pass|pwd|secret|credential|connection|webhook|auth|key|token|pat", re.IGNORECASE)
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]+)"
-# These match name = "x", name: str = "x", "name": "x" and environ["NAME"] = "x", and then getenv("NAME", "x")
-# and add_argument("--name", default="x"). A lookahead lets matches overlap.
+_DEFAULT = rf"(?:default=)?{_QUOTED}"
+# These match name = "x", name: str = "x", "name": "x" and environ["NAME"] = "x", and then
+# getenv("NAME", "x"), getenv("NAME") or "x", and add_argument("--name", default="x"). A lookahead lets
+# matches overlap.
 _IN_CODE = [
     re.compile(rf"""{_NAME}(?=(?:["']\]?)? *(?:(?::[\w .|\[\]]+)?=|:) *(?:\(\s*)?{_QUOTED})"""),
-    re.compile(rf"""(?:getenv|environ\.\w+)\(\s*["']{_NAME}(?=["'],\s*(?:default=)?{_QUOTED})"""),
+    re.compile(rf"""(?:(?:get|put)env|environ\.\w+)\(\s*["']{_NAME}(?=["'](?:,|\)\s*or)\s*{_DEFAULT})"""),
     re.compile(rf"""["'](?P<name>--[\w-]+)(?=["'],[^()]{{0,300}}?default={_QUOTED})"""),
     re.compile(rf"""["'](?P<name>--[\w-]+)(?=["'],\s*{_QUOTED})"""),
     re.compile(rf"""(?P<name>--[\w-]+)(?= +{_QUOTED})"""),
     re.compile(r"""(?P<name>--[\w-]+)(?=[= ](?P<value>[^-\s"'][^\s"']{7,}))"""),
 ]
 _LOGIN = re.compile(rf"""\blogin\((?:key=|token=)?{_QUOTED}""")
+_LOGIN_COMMAND = re.compile(r"""\bwandb +login +(?:--\S+ +)*["']?(?P<value>[\w-]{40,})""")
+_LIST = re.compile(rf"""{_NAME}["']? *(?:(?::[\w .|\[\]]+)?=|:) *[\[(](?P<items>\s*["'][^\[\]()]*)[\])]""")
+_ITEM = re.compile(_QUOTED)
 _UNQUOTED = re.compile(rf"""{_NAME}(?=[ \t]*(?:=|:[ \t])[ \t]*(?P<value>[^\s"'#][^\s,]*))""")
 # These stand for a secret that is kept elsewhere, or for none.
 _REFERENCE = re.compile(r".*(\{.*\}|%\(?\w*\)?s$).*|[$`<&*|>\[{!-].*|[A-Z]+(_[A-Z]+)+|\?\?\?|~", re.DOTALL)
@@ -52,21 +57,34 @@ def mask_files(texts: Mapping[str, str]) -> dict[str, str]:
 
 
 def _mask(path: str, text: str, found: set[str]) -> str:
-    spans = {login.span("value") for login in _LOGIN.finditer(text)} if "login(" in text else set()
-    spans = {(start, end) for start, end in spans if not _REFERENCE.fullmatch(text[start:end])}
+    logins = (*_LOGIN.finditer(text), *_LOGIN_COMMAND.finditer(text)) if "login" in text else ()
+    spans = {it.span("value") for it in logins if not _REFERENCE.fullmatch(it["value"])}
     if _TELLING.search(text):
         for pattern in _IN_CODE if path.endswith(".py") else [*_IN_CODE, _UNQUOTED]:
             spans |= {
                 it.span("value") for it in pattern.finditer(text) if _is_secret(it["name"], it["value"])
             }
-        found.update(value for value in _in_settings(path, text) if not _REFERENCE.fullmatch(value))
+        spans.update(_in_lists(text))
+        values = [value for value in _in_settings(path, text) if not _REFERENCE.fullmatch(value)]
+        found.update(values)
+        # An unquoted value may go on after a space or a comma.
+        spans |= {(at, at + len(value)) for at, _ in spans for value in values if text.startswith(value, at)}
     pieces, done = [], 0
-    for start, end in sorted(spans):
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
         if start >= done:
             found.add(text[start:end])
             pieces += [text[done:start], MASK]
         done = max(done, end)
     return _LITERAL.sub(_mask_literal, "".join([*pieces, text[done:]]))
+
+
+def _in_lists(text: str) -> Iterator[tuple[int, int]]:
+    """Such a list may also hold the names of settings, so each item must look like a credential."""
+    for listed in _LIST.finditer(text):
+        if is_secret_name(listed["name"]) or listed["name"] == "auth":
+            for item in _ITEM.finditer(text, *listed.span("items")):
+                if _is_secret("key", item["value"]):
+                    yield item.span("value")
 
 
 def _is_secret(name: str, value: str) -> bool:
