@@ -139,3 +139,10 @@ def test_export_needs_far_less_memory_than_one_tensor(storage, tmp_path):
     assert (tmp_path / "out/model.safetensors").stat().st_size > size
     assert int(peak) << 10 < size / 3
     assert has_torch == "False"
+
+
+def test_export_warns_only_of_values_that_are_not_tensors(storage, tmp_path):
+    save(storage, 1, mixed={"weight": numpy.ones(2), "inner": {"version": 3}})
+    assert det_lite("checkpoints", "export", "lm@1", tmp_path / "a").stderr == ""
+    warning = det_lite("checkpoints", "export", "lm@1", tmp_path / "b", "--entry", "mixed").stderr
+    assert warning == "det-lite: Left out, because safetensors holds only tensors: 'inner.version'.\n"

@@ -111,10 +111,12 @@ def _item_size(entry: SavedEntry, key: str, saved: SavedTensor) -> int:
 
 
 def _other_values(value: Any, path: tree.Path) -> Iterator[tree.Path]:
+    if value is None or isinstance(value, SavedTensor):
+        return
     if children := tree.children(value):
         for key, child in children.items():
             yield from _other_values(child, (*path, key))
-    elif value is not None and not isinstance(value, SavedTensor):
+    else:
         yield path
 
 
