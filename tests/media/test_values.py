@@ -1,9 +1,11 @@
 """What each kind of value becomes."""
 
+import datetime
 import json
 import math
 import random
 import threading
+import types
 
 import matplotlib.figure
 import numpy
@@ -211,3 +213,22 @@ def test_a_damaged_file_is_never_returned_and_a_missing_one_is_left_out(tmp_path
             item.read()
     paths[0].unlink()
     assert [it.name for it in run.media()] == ["b"] and "Leaving out 'a' of step 3" in caplog.text
+
+
+def data_frame(labels, columns, *rows):
+    """What we use of pandas, which the tests do not install. Each row begins with its index."""
+    index = types.SimpleNamespace(names=labels)
+    return types.SimpleNamespace(index=index, columns=columns, itertuples=lambda index, name: iter(rows))
+
+
+def test_a_data_frame_keeps_its_labels_and_all_its_columns(tmp_path):
+    frames = {
+        "numbered": data_frame([None], ["a", "a"], (7, 1, datetime.timedelta(seconds=90))),
+        "described": data_frame([None], ["loss"], ("mean", 0.5)),
+        "grouped": data_frame(["task", "seed"], [("loss", "min"), ("n", "")], (("qa", 1), 0.5, 3)),
+    }
+    assert reported(tmp_path, frames) == {
+        "numbered": [{"a": 1, "a.1": "0:01:30"}],
+        "described": [{"index": "mean", "loss": 0.5}],
+        "grouped": [{"task": "qa", "seed": 1, "loss.min": 0.5, "n": 3}],
+    }

@@ -1,6 +1,10 @@
 """Checks and copies what the script reports as media. The slow work is left to `Item.data()`."""
 
+import datetime
+import decimal
+import itertools
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +20,7 @@ _BYTES_OF_A_CELL = 64
 # Among metrics, only arrays this large are taken for images. Smaller ones are cheap, and may be numbers.
 _LEAST_SIDE = 16
 _LEAST_GREY_PIXELS = 224 * 224
+_SHOWN_AS_TEXT = (datetime.timedelta, datetime.time, decimal.Decimal)
 _SCALARS = frozenset({float, int, str, bool, type(None)})
 
 
@@ -37,7 +42,7 @@ def _item(value: Any, where: str) -> Item:
         text = str(value)
         return Item.new(TEXT, lambda: codec.encode({"text": secrets.mask_text(text)}), len(text))
     if hasattr(value, "columns") and hasattr(value, "itertuples"):  # pandas
-        return _table(list(value.columns), list(value.itertuples(index=False, name=None)), where)
+        return _data_frame(value, where)
     if images.is_picture(value):
         return _image([value], where)
     if isinstance(value, list | tuple):
@@ -100,8 +105,29 @@ def _image(values: Any, where: str) -> Item:
     return Item.new(IMAGE, lambda: images.to_png(batches), size)
 
 
+def _data_frame(frame: Any, where: str) -> Item:
+    """The index is kept unless it only numbers the rows. After `groupby()` it says what each row is."""
+    labels = list(frame.index.names)
+    rows = list(frame.itertuples(index=True, name=None))
+    if len(labels) > 1:
+        rows = [(*row[0], *row[1:]) for row in rows]
+    elif labels == [None] and all(isinstance(row[0], numbers.Integral) for row in rows):
+        labels, rows = [], [row[1:] for row in rows]
+    columns = [".".join(filter(None, map(str, it))) if isinstance(it, tuple) else it for it in frame.columns]
+    return _table([*("index" if it is None else it for it in labels), *columns], rows, where)
+
+
+def _distinct(columns: list[Any]) -> list[str]:
+    """A row is read as a dict, so a repeated name gets a number."""
+    names: dict[str, None] = {}
+    for column in map(str, columns):
+        numbered = itertools.chain([column], (f"{column}.{number}" for number in itertools.count(1)))
+        names[next(name for name in numbered if name not in names)] = None
+    return list(names)
+
+
 def _table(columns: list[Any], rows: list[Any], where: str) -> Item:
-    names = [str(name) for name in columns]
+    names = _distinct(columns)
     cells = [[_cell(it, f"{where}[{name!r}]") for name, it in zip(names, row, strict=True)] for row in rows]
 
     def encode() -> bytes:
@@ -114,6 +140,8 @@ def _table(columns: list[Any], rows: list[Any], where: str) -> Item:
 def _cell(value: Any, where: str) -> Any:
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
         return None
+    if isinstance(value, _SHOWN_AS_TEXT) or type(value).__name__ in ("Interval", "Period"):
+        return str(value)
     if _looks_like_image(value):
         raise TypeError(f"{where} is an image, which a table cannot hold. Report it under a name of its own.")
     return plain(value, where)
