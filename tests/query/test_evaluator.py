@@ -214,7 +214,7 @@ def test_bad_scores_and_a_deleted_checkpoint_change_nothing(storage):
     gone, kept = open_run("job").checkpoints()
     det_lite("gc", "job", "--keep-latest", 1, "--yes")
     before = files_under(pathlib.Path(storage))
-    for wrong in ({"error": "low"}, {"error": [1, 2]}, {"error": None}, 0.5, {}):
+    for wrong in ({"error": "low"}, {"error": [1, 2]}, {"error": None}, {"error": 10**400}, 0.5, {}):
         with pytest.raises((TypeError, ValueError)):
             kept.report_metrics(wrong)
     for call in (lambda: gone.report_metrics({"error": 1}), gone.pin, lambda: gone.download("nowhere")):
@@ -268,3 +268,21 @@ def test_a_crash_at_any_storage_operation_loses_nothing_and_repeats_no_score(sto
     with Job(tmp_path, "-m", "tests.query.crashing", storage, env={"PYTHONPATH": PROJECT}) as job:
         assert job.wait(timeout=280) == 0, job.output[-3000:]
     assert int(re.search(r"crashed at (\d+) operations", job.output)[1]) >= 20
+
+
+def test_a_value_that_an_evaluator_has_replaced_is_no_longer_the_best(storage):
+    with core.init(run="job") as ctx:
+        for step, error in ((1, 0.1), (2, 0.5), (3, 0.3)):
+            ctx.train.report_validation_metrics(step, {"error": error, "accuracy": 1 - error})
+            save(ctx, step)
+    run = open_run("job")
+    run.checkpoint(1).report_metrics({"error": 0.9})
+    assert (run.summary()["best.error"], run.checkpoint("best").metrics["error"]) == (0.3, 0.3)
+    assert run.summary()["best.accuracy"] == 0.9
+
+
+def test_a_secret_in_the_name_of_a_score_is_hidden(storage, monkeypatch):
+    make_run(storage, [1])
+    monkeypatch.setenv("JUDGE_API_KEY", "q7Zx91kLmP02w")
+    open_run("job").checkpoint(1).report_metrics({"judge/q7Zx91kLmP02w": 1})
+    assert open_run("job").checkpoint(1).metrics == {"judge/********": 1}

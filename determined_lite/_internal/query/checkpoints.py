@@ -16,7 +16,7 @@ from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage import transfer
 from determined_lite._internal.tensorboard.evaluations import draw
-from determined_lite._internal.util import values
+from determined_lite._internal.util import secrets, values
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +117,10 @@ class Checkpoint:
                 raise TypeError(
                     f"The score {name!r} is {value!r:.60}, not a number. Reduce it, or leave it out."
                 )
+            if isinstance(value, int) and abs(value) > sys.float_info.max:  # The trainer could not rank it.
+                raise ValueError(f"The score {name!r} is too large for a float. Report its logarithm.")
+        secrets.remember_process()
+        numbers = secrets.mask_report(numbers)
         annotations.writable(self._log).score_from_outside(self.uuid, self._evaluator, numbers)
         self._update(self._log.state.checkpoints.get(self.uuid))
         try:

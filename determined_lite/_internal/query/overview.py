@@ -146,6 +146,8 @@ def overview(name: str, log: RunLog) -> Overview:
 
 def _extremes(log: RunLog, scored: list[history.MetricRow]) -> dict[str, Extremes]:
     ranges = history.validation_ranges(log.store, log.name, history.lineage(log.state.attempts))
+    if any(name in ranges for row in scored for name in row.metrics):
+        ranges = _ranges_without(log, scored)
     for row in scored:
         history.widen(ranges, row)
     own, own_direction = log.state.about.get("objective") or (None, None)
@@ -153,6 +155,19 @@ def _extremes(log: RunLog, scored: list[history.MetricRow]) -> dict[str, Extreme
         name: Extremes(*span, own_direction if name == own else direction.plain_direction(name))
         for name, span in ranges.items()
     }
+
+
+def _ranges_without(log: RunLog, scored: list[history.MetricRow]) -> history.Ranges:
+    """The script's ranges without the values that evaluators have replaced. This reads the whole history."""
+    replaced = {(row.steps_completed, name) for row in scored for name in row.metrics}
+    ranges: history.Ranges = {}
+    for _, _, row in history.read_history(log.store, log.name, log.state.attempts):
+        if row.group == VALIDATION:
+            left = {
+                name: it for name, it in row.metrics.items() if (row.steps_completed, name) not in replaced
+            }
+            history.widen(ranges, row._replace(metrics=left))
+    return ranges
 
 
 def _metrics_at(log: RunLog, point: Point) -> dict[str, dict[str, Any]]:
