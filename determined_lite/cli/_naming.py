@@ -1,5 +1,6 @@
 """The arguments that name runs, with their shell completion."""
 
+import collections
 import contextlib
 from collections.abc import Sequence
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import typer
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint.names import find_run
+from determined_lite._internal.checkpoint.names import find_run, split_url, url
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.storage.locate import open_store
@@ -62,7 +63,14 @@ def trials_of(store: ObjectStore, experiment: str) -> list[str]:
 
 
 def find_runs(store: ObjectStore, typed: Sequence[str] | None, experiment: str | None) -> dict[str, RunLog]:
-    names = [*(typed or ()), *(trials_of(store, experiment) if experiment is not None else ())]
-    if not names:
+    """Each run once, under its name, or under its URL if runs in several storages have that name."""
+    places = [(store, name) for name in typed or ()]
+    if experiment is not None:
+        home, experiment = split_url(store, experiment)
+        places += [(home, name) for name in trials_of(home, experiment)]
+    if not places:
         raise ValueError("Name at least one run, or give --experiment. `det-lite runs` lists them.")
-    return dict(lookup.for_each(store, lambda name: find_run(store, name), names))
+    found = lookup.for_each(store, lambda place: find_run(*place), places)
+    logs = {url(log.store, name): log for name, log in found}
+    counts = collections.Counter(log.name for log in logs.values())
+    return {log.name if counts[log.name] == 1 else address: log for address, log in logs.items()}

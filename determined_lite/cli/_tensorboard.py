@@ -46,8 +46,12 @@ def tensorboard(
     folder = staging.make_folder(store.temp_dir)
     try:
         copies = [
-            EventCopy(log.store, lookup.tensorboard_folder(name, log.state.about), folder / name)
-            for name, log in logs.items()
+            EventCopy(
+                log.store,
+                lookup.tensorboard_folder(log.name, log.state.about),
+                folder / label.replace("/", "_"),
+            )
+            for label, log in logs.items()
         ]
         lookup.for_each(store, EventCopy.update, copies)
         url = _serve(folder, port, interval)

@@ -175,6 +175,9 @@ def test_a_search_has_a_winner_and_shows_the_trials_that_it_cut(tmp_path):
     assert experiment.best_checkpoint.metrics == {"loss": 0.5}
     assert [trial.stopped_early for trial in experiment.trials()] == [False, True]
     assert as_json("show", experiment.url)["best"]["hparams"] == experiment.best.hparams
+    assert listed("--experiment", experiment.url) == "exp-trial-1exp-trial-2"
+    assert len(list_runs(experiment=experiment.url)) == 2
+    assert len(as_json("annotate", "--experiment", experiment.url, "--tag", "first")) == 2
     shown = det_lite("show", "exp", *storage).stdout
     assert "exp-trial-1, with loss 0.5" in shown and "1 completed, 1 stopped-early" in shown
     assert "stopped early" in det_lite("show", "exp-trial-2", *storage).stdout
@@ -182,3 +185,48 @@ def test_a_search_has_a_winner_and_shows_the_trials_that_it_cut(tmp_path):
     assert "Did you mean 'exp'" in det_lite("show", "exps", *storage, expect=1).stderr
     with pytest.raises(errors.RunNotFound, match="Did you mean 'exp'"):
         open_experiment("exps", tmp_path / "store")
+
+
+def test_runs_of_one_name_in_two_storages_both_count(storage, tmp_path):
+    for place, loss in ((storage, 1), (tmp_path / "other", 2)):
+        with core.init(checkpoint_storage=place, run="job") as ctx:
+            ctx.train.report_training_metrics(1, {"loss": loss})
+    ours, theirs = open_run("job"), open_run("job", tmp_path / "other")
+    rows = as_json("metrics", "job", theirs.url, ours.url)
+    assert [(row["run"], row["metrics"]["loss"]) for row in rows] == [(ours.url, 1), (theirs.url, 2)]
+    det_lite("annotate", "job", theirs.url, "--tag", "both")
+    assert ours.tags == theirs.tags == ["both"]
+
+
+def test_the_url_of_a_run_is_not_taken_for_a_storage(storage, tmp_path):
+    make_run(storage, [1])
+    error = det_lite("copy", "job", f"{(tmp_path / 'archive').as_uri()}#renamed", expect=2).stderr
+    assert "Its storage is the part before the #" in error and not list(tmp_path.glob("archive*"))
+
+
+def test_show_gives_the_url_of_a_checkpoint_and_takes_it_back(storage, tmp_path):
+    first, _ = make_run(storage, [1, 2])
+    checkpoint = open_run("job").checkpoint(1)
+    checkpoint.report_metrics({"loss": 0.5})
+    shown = det_lite("show", "job@1").stdout
+    assert checkpoint.url in shown and "loss=0.5" in shown
+    for name in ((first[:8],), ("job@best",), (checkpoint.url, "--storage", tmp_path / "other")):
+        facts = as_json("show", *name)
+        assert (facts["uuid"], facts["run"], facts["steps_completed"]) == (first, "job", 1)
+    assert "There is no run 'local'" in det_lite("show", "local", expect=1).stderr  # a folder of the storage
+    assert "The nearest are at 1, 2" in det_lite("show", "job@3", expect=1).stderr
+
+
+def test_a_summary_holds_only_valid_unicode(storage):
+    with core.init(run="job", hparams={"data\udcff": ["caf\udce9"]}):
+        pass
+    open_run("job").annotate(note="caf\udce9 é")
+    row = open_run("job").summary()
+    assert (row["note"], row["hparams.data\\udcff"]) == ("caf\\udce9 é", '["caf\\udce9"]')
+
+
+def test_a_shortened_metric_group_is_an_error_while_the_run_is_live(storage):
+    with core.init(run="job"):
+        assert open_run("job").metrics("test") == []
+        with pytest.raises(ValueError, match=r"no metric group 'val'\. It has 'training', 'validation'"):
+            open_run("job").metrics("val")

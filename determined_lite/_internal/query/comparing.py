@@ -54,13 +54,15 @@ def summary(run: Overview) -> dict[str, Any]:
         **run.metrics,
     }
     for group, values in groups.items():
-        row |= {f"{group}.{name}": _cell(value) for name, value in values.items()}
-    return row
+        row |= {f"{group}.{name}": value for name, value in values.items()}
+    return {_cell(key): _cell(value) for key, value in row.items()}
 
 
 def _cell(value: Any) -> Any:
-    """A table can neither sort nor group by a list."""
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+    """A table can neither sort nor group by a list, and pandas refuses text that is not valid Unicode."""
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def differing_hparams(runs: Sequence[Overview]) -> list[str]:

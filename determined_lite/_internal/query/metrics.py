@@ -25,9 +25,11 @@ def read_metrics(log: RunLog, group: str, *, all_attempts: bool) -> list[dict[st
             attempts.append(attempt)
             reports.append({**report, "attempt": attempt, "abandoned": abandoned} if all_attempts else report)
     # A group that resembles no other may just not have been reported yet.
-    if group not in groups and ((hint := did_you_mean(group, groups)) or log.state.completed):
-        hint = hint or f"It has {', '.join(map(repr, sorted(groups)))}."
-        raise ValueError(f"Run {log.name!r} has no metric group {group!r}. {hint}")
+    if group not in groups:
+        hint, is_short = did_you_mean(group, groups), any(it.startswith(group) for it in groups)
+        if hint or is_short or log.state.completed:
+            hint = hint or f"It has {', '.join(map(repr, sorted(groups)))}."
+            raise ValueError(f"Run {log.name!r} has no metric group {group!r}. {hint}")
     if all_attempts:
         scores = evaluations.reports(log.state, abandoned=True) if group == VALIDATION else ()
         return reports + [

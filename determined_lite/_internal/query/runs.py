@@ -26,6 +26,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING
 
 logger = logging.getLogger(__name__)
@@ -182,7 +183,7 @@ class Run:
     def hparams(self) -> dict[str, Any]:
         """The hparams of the latest attempt, with secrets masked."""
         self._attempt_entries()
-        return dict(copy.deepcopy(self._log.state.about["hparams"]))
+        return dict(secrets.mask(copy.deepcopy(self._log.state.about["hparams"])))
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -339,6 +340,8 @@ def list_runs(checkpoint_storage: Any = None, experiment: str | None = None) -> 
         ```
     """
     store = open_store(checkpoint_storage)
+    if experiment is not None:
+        store, experiment = names.split_url(store, experiment)
 
     def open_log(name: str) -> RunLog | None:
         try:

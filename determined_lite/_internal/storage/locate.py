@@ -105,6 +105,11 @@ def parse_location(text: str) -> dict[str, Any]:
             raise ValueError(
                 f"{shown!r} names a host. For an absolute path, write three slashes: file:///{rest}"
             )
+        if "#" in rest:
+            raise ValueError(
+                f"{shown!r} names a run or a checkpoint. Its storage is the part before the #. "
+                "Write a # in a folder's name as %23."
+            )
         path = rest.removeprefix("localhost/") if len(slashes) == 2 else rest
         return {"type": "directory", "container_path": f"/{urllib.parse.unquote(path)}"}
     if scheme not in _BUCKET_TYPES:

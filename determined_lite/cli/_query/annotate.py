@@ -31,13 +31,13 @@ def annotate(
     logs = _naming.find_runs(open_store(storage), runs, experiment)
     for log in logs.values() if any(change) else ():
         change.apply(log)
-    annotated = [Run(*pair) for pair in logs.items()]
+    annotated = {label: Run(log.name, log) for label, log in logs.items()}
     rows = [
-        {"name": run.name, "display_name": run.display_name, "tags": run.tags, "note": run.note}
-        for run in annotated
+        {"name": label, "display_name": run.display_name, "tags": run.tags, "note": run.note}
+        for label, run in annotated.items()
     ]
     if as_json:
         _text.write_json(rows)
     else:
-        cells = ((run.name, run.display_name, ",".join(run.tags), run.note) for run in annotated)
+        cells = ((label, run.display_name, ",".join(run.tags), run.note) for label, run in annotated.items())
         _text.write(_text.table(("RUN", "NAME", "TAGS", "NOTE"), cells, fit=True))

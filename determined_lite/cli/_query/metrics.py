@@ -98,7 +98,7 @@ class _Selection:
     def read(self, run: str, log: RunLog) -> Iterator[Report]:
         # Reports are keyed by step, or by order of arrival when all attempts are shown.
         found: dict[str, dict[int, Report]] = {group: {} for group in self._groups}
-        history = read_history(log.store, run, log.state.attempts, abandoned=self._all_attempts)
+        history = read_history(log.store, log.name, log.state.attempts, abandoned=self._all_attempts)
         rows = itertools.chain(history, evaluations.reports(log.state, abandoned=self._all_attempts))
         for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(rows):
             if group == MEDIA:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from determined_lite._internal.checkpoint.names import split_url
 from determined_lite._internal.query import comparing
 from determined_lite._internal.query.overview import Overview, overviews
 from determined_lite._internal.storage.locate import open_store
@@ -71,6 +72,8 @@ def runs(
     if as_csv and as_json:
         raise ValueError("Give only one of --csv and --json.")
     store = open_store(storage)
+    if experiment is not None:
+        store, experiment = split_url(store, experiment)
     everything = overviews(store, experiment)
     states = [it.value for it in state or ()]
     found = comparing.select(everything, states=states, tags=tag or (), hparams=hparam or ())

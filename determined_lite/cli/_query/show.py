@@ -2,12 +2,14 @@
 
 import dataclasses
 import logging
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from determined_lite import errors
-from determined_lite._internal.checkpoint.names import find_run, split_url, url
+from determined_lite._internal.checkpoint.catalog import Catalog, Located
+from determined_lite._internal.checkpoint.names import find_run, locate, split_url, url
 from determined_lite._internal.query.lineage import Rewind, ancestors
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
 from determined_lite._internal.query.runs import Run
@@ -17,6 +19,7 @@ from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.evaluators import EvaluatorWatch
 from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.manifest import is_uuid
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.redone import ResumeCheck, check_resume
 from determined_lite._internal.record.runs import lookup
@@ -29,6 +32,7 @@ from determined_lite._internal.util import secrets
 from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite.cli import _naming, _options, _text
 from determined_lite.cli._query import runs
+from determined_lite.cli._query.checkpoint import show_checkpoint
 from determined_lite.cli._query.experiment import show_experiment
 
 logger = logging.getLogger(__name__)
@@ -36,12 +40,13 @@ logger = logging.getLogger(__name__)
 _NO_OUTCOME = "it recorded no outcome"
 _LONGEST_VALUE = 400
 _MOST_UNHEALTHY = 3
+_START_OF_ID = re.compile(r"[0-9a-f-]{4,}")
 
 Pairs = Sequence[tuple[str, object]]
 
 
 def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.Json = False) -> None:
-    """Describe a run with its hparams, provenance and attempts, or a search with its winner."""
+    """Describe a run with its hparams, provenance and attempts, a checkpoint, or a search with its winner."""
     store, typed = split_url(open_store(storage), run)
     if _is_experiment(store, typed):
         show_experiment(store, typed, as_json=as_json)
@@ -49,6 +54,9 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     try:
         name, log = find_run(store, typed)
     except errors.RunNotFound:
+        if checkpoint := _checkpoint(store, typed):
+            show_checkpoint(checkpoint, as_json=as_json)
+            return
         if did_you_mean(typed, store.list_names(layout.EXPERIMENTS)) and "-trial-" not in typed:
             raise errors.RunNotFound(
                 f"There is no run {typed!r}. {management.unknown(store, typed)}"
@@ -124,6 +132,18 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     lines += _section("Resume checks", _present(verdicts))
     lines += _describe_hangs([(number, hang) for number, found in enumerate(hangs, 1) for hang in found])
     _text.write([*lines, "", "Attempts", *(f"  {line}" for line in _attempts(attempts))])
+
+
+def _checkpoint(store: ObjectStore, typed: str) -> Located | None:
+    """None for what is more likely a misspelt run."""
+    if "@" not in typed and not _START_OF_ID.fullmatch(typed):
+        return None
+    try:
+        return locate(Catalog(store), typed, prefer="state", whole=False)
+    except errors.CheckpointNotFound:
+        if "@" in typed or is_uuid(typed):
+            raise
+        return None
 
 
 def _is_experiment(store: ObjectStore, typed: str) -> bool:
