@@ -105,7 +105,7 @@ def test_bad_reports_are_refused_and_later_ones_still_count(start, run):
             (lambda: train.report_training_metrics(1, {"model": ctx}), TypeError, r"metrics\['model'\]"),
             (lambda: train.report_training_metrics(1, {}, [0.5]), TypeError, "batch_metrics"),
             (lambda: train.report_validation_metrics(1, {"loss": None}), RuntimeError, "'loss' is None"),
-            (lambda: train.report_training_metrics(1, {"w": np.empty((2000, 2000))}), ValueError, "at most"),
+            (lambda: train.report_training_metrics(1, {"w": np.empty(4_000_000)}), ValueError, "at most"),
             (lambda: train.report_metrics("a.b", 1, {}), ValueError, "without dots"),
             (lambda: train.report_progress(1.5), ValueError, "from 0 to 1"),
             (lambda: train.report_progress(math.nan), ValueError, "from 0 to 1"),

@@ -72,10 +72,10 @@ def test_a_slow_git_does_not_hold_the_exit(init, project, storage, tmp_path, mon
 
 def test_a_run_needs_neither_git_nor_a_place_for_its_provenance(init, storage, monkeypatch, caplog):
     monkeypatch.setenv("PATH", "")
-    (storage / ".det-lite/runs/lm/attempts/2/provenance.json/in-the-way").mkdir(parents=True)
-    for _ in range(2):
-        with init():
-            pass
+    with init():
+        (storage / ".det-lite/runs/lm/attempts/2/provenance.json/in-the-way").mkdir(parents=True)
+    with init():
+        pass
     assert read_provenance(open_store(storage), "lm", 1)["git"] is None
     assert "provenance could not be stored" in caplog.text
     assert det.open_run("lm", storage).state == "completed"
