@@ -5,9 +5,10 @@ import numpy
 import pytest
 import torch
 
-from determined_lite import cli, core, open_run
+from determined_lite import core, open_run
 from determined_lite._internal.maintenance import gc_rules
 from determined_lite._internal.search import retention
+from tests.cli.support import det_lite
 from tests.health.support import marks
 from tests.support.training import restore, save
 
@@ -94,9 +95,7 @@ def test_the_losses_mark_the_scripts_own_files_even_after_a_resume(tmp_path):
 
 
 @pytest.mark.usefixtures("no_scaler")
-def test_gc_and_a_search_keep_the_newest_healthy_checkpoint_and_commands_mark_the_others(
-    tmp_path, capsys, monkeypatch
-):
+def test_gc_and_a_search_keep_the_newest_healthy_checkpoint_and_commands_mark_the_others(tmp_path):
     diverge(tmp_path)
     state = open_run("job", tmp_path)._log.state
     steps = lambda uuids: sorted(state.checkpoints[uuid].step for uuid in uuids)  # noqa: E731
@@ -106,10 +105,7 @@ def test_gc_and_a_search_keep_the_newest_healthy_checkpoint_and_commands_mark_th
         assert steps(retention.wanted({"job": state}, retention.Saves(0, 0, latest), "loss", True)) == kept
 
     def output(*words):
-        monkeypatch.setattr("sys.argv", ["det-lite", *words, "job", "--storage", str(tmp_path)])
-        with pytest.raises(SystemExit, match="0"):
-            cli.main()
-        return capsys.readouterr().out
+        return det_lite(*words, "job", "--storage", tmp_path).stdout
 
     assert ["unhealthy" in line for line in output("checkpoints").splitlines()[1:]] == [False] * 2 + [
         True

@@ -5,19 +5,23 @@ import subprocess
 import pytest
 
 import determined_lite as det
+from determined_lite import errors
 from determined_lite._internal.record import provenance
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from tests.support.processes import run_script, wait_until, write_script
 
 SCRIPT = """
-    import sys, threading
+    import os, pathlib, time
     from determined_lite import core
 
     with core.init(run="lm", hparams={"lr": 0.1, "hf_token": "hunter2"}):
-        for thread in threading.enumerate():
-            if "provenance" in thread.name:
-                thread.join()
+        # An exit would not wait for a slow `git status`.
+        attempts = pathlib.Path(os.environ["DET_LITE_STORAGE"], ".det-lite/runs/lm/attempts")
+        number = 1 if "SLURM_JOB_ID" in os.environ else 2
+        while not (attempts / f"{number}/provenance.json").exists():
+            time.sleep(0.01)
 """
 
 
@@ -72,10 +76,16 @@ def test_a_slow_git_does_not_hold_the_exit(init, project, storage, tmp_path, mon
 
 def test_a_run_needs_neither_git_nor_a_place_for_its_provenance(init, storage, monkeypatch, caplog):
     monkeypatch.setenv("PATH", "")
-    with init():
-        (storage / ".det-lite/runs/lm/attempts/2/provenance.json/in-the-way").mkdir(parents=True)
-    with init():
-        pass
+
+    class RefusesProvenance(FilesystemStore):
+        def put(self, key, data):
+            if key.endswith("provenance.json"):
+                raise errors.StorageError("no room")
+            super().put(key, data)
+
+    for place in (storage, RefusesProvenance(storage)):
+        with init(checkpoint_storage=place):
+            pass
     assert read_provenance(open_store(storage), "lm", 1)["git"] is None
     assert "provenance could not be stored" in caplog.text
     assert det.open_run("lm", storage).state == "completed"

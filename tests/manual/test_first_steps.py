@@ -40,7 +40,7 @@ def test_the_tutorial(tmp_path):
                 signal.signal(signal.SIGQUIT, before)
                 job.wait_for(shown[shown.index(key) - 1])
                 os.killpg(job.process.pid, KEYS[key])
-                assert job.wait() == (0 if key == "^C" else -signal.SIGQUIT), job.output
+                assert job.wait() == (130 if key == "^C" else -signal.SIGQUIT), job.output
                 assert_shows(job.output, shown)
 
 

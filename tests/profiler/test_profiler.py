@@ -39,7 +39,7 @@ def test_the_machines_load_joins_the_record(core_context, scratch_run):
     assert cpu["steps_completed"] == 3
     assert 0 <= cpu["cpu_util_simple"] <= 100
     assert 0 < memory["memory_free"] <= psutil.virtual_memory().total
-    assert disk[str(scratch_run.storage)]["disk_util"] == pytest.approx(
+    assert disk[f"{scratch_run.storage}.disk_util"] == pytest.approx(
         psutil.disk_usage(str(scratch_run.storage)).percent, abs=5
     )
     assert network["net_throughput_sent"] >= 0
