@@ -4,12 +4,14 @@ import ast
 import collections
 import pathlib
 import re
+import typing
 
 import pytest
 
 import determined_lite
-from determined_lite._internal.record.log import entries
+from determined_lite._internal.record.log import entries as run_entries
 from determined_lite._internal.schedulers.job import VARIABLE_PREFIXES
+from determined_lite._internal.search.log import entries as experiment_entries
 
 ROOT = pathlib.Path(determined_lite.__file__).parent
 SOURCES = {path.relative_to(ROOT): ast.parse(path.read_bytes()) for path in sorted(ROOT.rglob("*.py"))}
@@ -42,12 +44,13 @@ def test_no_package_imports_the_underscored_modules_or_names_of_another():
     assert found == []
 
 
-def test_only_the_run_log_makes_entries():
-    types = {
-        name.lower()
-        for name, value in vars(entries).items()
-        if "type" in getattr(value, "__annotations__", ())
-    }
+def entry_types(module):
+    fields = [getattr(value, "__annotations__", {}) for value in vars(module).values()]
+    return {typing.get_args(field["type"])[0] for field in fields if "type" in field}
+
+
+def test_only_the_run_log_and_the_experiment_log_make_entries():
+    types = entry_types(run_entries) | entry_types(experiment_entries)
     writers = {
         str(path)
         for path, node in nodes(ast.Dict)
@@ -60,10 +63,7 @@ def test_only_the_run_log_makes_entries():
         if any(word.arg == "type" and getattr(word.value, "value", None) in types for word in node.keywords)
     }
     writers.discard("_internal/record/damage/salvage.py")  # It replays lost entries, and stores none.
-    # A search has a log of its own, with some entries of the same name.
-    assert {path for path in writers if not path.startswith("_internal/search/")} == {
-        "_internal/record/run_log.py"
-    }
+    assert writers == {"_internal/record/run_log.py", "_internal/search/experiment_log.py"}
 
 
 def test_every_folder_has_fewer_than_25_files():

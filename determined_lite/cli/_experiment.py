@@ -12,7 +12,7 @@ from determined_lite._internal.launch.job import DEFAULT_GRACE
 from determined_lite._internal.record.runs import hparams
 from determined_lite._internal.search import names, retention
 from determined_lite._internal.search.experiment import Experiment
-from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.search.log.state import ExperimentState
 from determined_lite.cli import _text, _trials
 
 _ERRORS_SHOWN = 10

@@ -10,6 +10,7 @@ from determined_lite._internal.launch.devices import Share
 from determined_lite._internal.launch.trial_job import trial_job
 from determined_lite._internal.search import management, names
 from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.loading import load_experiment
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
@@ -50,7 +51,7 @@ def sample(tmp_path_factory):
 
 
 def read(file, store):
-    return names.open_log(store, "exp").state.to_snapshot()
+    return ExperimentLog(store, "exp").state.to_snapshot()
 
 
 def managed(file, store):

@@ -9,7 +9,7 @@ import pathlib
 import signal
 import sys
 
-from determined_lite._internal.search import names
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from tests.core.crashing import die_at
 from tests.search.support import begin, worker
 
@@ -47,7 +47,7 @@ def main(root, entry_type):
         experiment.end(experiment.take(worker("first")), *ending)
         killed = was_killed(folder, experiment.store, fatal)
         finish(folder)
-        state = names.open_log(experiment.store, "exp").state
+        state = ExperimentLog(experiment.store, "exp").state
         assert state.finish and (state.created, state.ended["completed"]) == (created, 2), vars(state)
         entries = [path.read_text() for path in folder.glob("store/.det-lite/experiments/exp/log/*.json")]
         assert sum(f'"type":"{entry_type}"' in entry for entry in entries) == 1

@@ -13,8 +13,8 @@ import pytest
 import determined_lite
 from determined_lite import errors
 from determined_lite._internal.record.holder import Holder
-from determined_lite._internal.search import names
 from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.loading import load_experiment
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
@@ -124,7 +124,7 @@ def test_after_a_kill_trials_resume_and_decisions_stand(tmp_path):
     let_go(tmp_path)
     assert "(1 completed, 3 stopped early)" in run(tmp_path)
     assert trained(tmp_path) == {1: [1, 2, 3, 4, 4], 2: [1, 2, 2], 3: [1, 2], 4: [1, 2]}
-    state = names.open_log(open_store(tmp_path / "store"), "exp").state
+    state = ExperimentLog(open_store(tmp_path / "store"), "exp").state
     assert [[int(score) for score in rung] for rung in state.rungs[0]] == [[1, 2, 3, 4], [1]]
     assert state.finish["checkpoint"]["steps_completed"] == 4
 

@@ -7,8 +7,8 @@ import pytest
 
 from determined_lite import core, list_runs, open_run
 from determined_lite._internal.record.runs import hparams
-from determined_lite._internal.search import names
 from determined_lite._internal.search.errors import ExperimentChanged
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.management import StoredExperiment
 from tests.search.support import begin, run, set_up, start, worker
 from tests.support.processes import wait_until, write_script
@@ -112,7 +112,7 @@ def test_restarts_and_late_errors_survive_a_snapshot(tmp_path):
         assert (trial.point == first.point) == (trial.number == 2)
         experiment.end(trial, "completed", {"hparams": None}, "It exited with code 3" * (trial.number == 5))
     assert experiment.state.has_failed
-    assert vars(names.open_log(experiment.store, "exp").state) == vars(experiment.state)
+    assert vars(ExperimentLog(experiment.store, "exp").state) == vars(experiment.state)
     assert list(begin(tmp_path, searcher).state.open) == [5]
 
 

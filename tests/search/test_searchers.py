@@ -13,8 +13,9 @@ from determined_lite import errors
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.search import names, retention
 from determined_lite._internal.search.errors import ExperimentChanged
+from determined_lite._internal.search.experiment_log import ExperimentLog
+from determined_lite._internal.search.log.state import ExperimentState
 from determined_lite._internal.search.searchers import asha
-from determined_lite._internal.search.state import ExperimentState
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from tests.search.support import X_RANGE, begin, worker
 
@@ -265,9 +266,9 @@ def test_snapshots_equal_the_replay_and_stay_small(tmp_path):
         sizes.append(len(json.dumps(experiment.state.to_snapshot())))
     assert experiment.state.counted == [bracket.trials for bracket in experiment.state.plan.brackets]
     assert (sizes[-30] - sizes[100]) / (len(sizes) - 130) < 25
-    restored = names.open_log(experiment.store, "exp").state
+    restored = ExperimentLog(experiment.store, "exp").state
     experiment.store.delete(f"{names.prefix('exp')}/snapshot.json")
-    replayed: ExperimentState = names.open_log(experiment.store, "exp").state
+    replayed: ExperimentState = ExperimentLog(experiment.store, "exp").state
     assert vars(restored) == vars(replayed)
 
 

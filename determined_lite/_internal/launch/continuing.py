@@ -22,7 +22,7 @@ from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, launches
 from determined_lite._internal.schedulers import slurm
-from determined_lite._internal.search import names as search_names
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
 
@@ -124,7 +124,7 @@ def _settings(log: RunLog, hparams: dict[str, Any]) -> Continuation:
     length, stop_at = earlier.get("max_length"), earlier.get("stop_at")
     config: dict[str, Any] = {}
     if experiment := about.get("experiment") or earlier.get("experiment"):
-        search = search_names.open_log(log.store, experiment).state
+        search = ExperimentLog(log.store, experiment).state
         config = copy.deepcopy(search.about.get("config", {}))
         if config and not earlier:
             plan = search.plan

@@ -18,7 +18,8 @@ from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search import names, trial_runs
 from determined_lite._internal.search.experiment import Experiment
-from determined_lite._internal.search.state import Checks, OpenTrial
+from determined_lite._internal.search.log.entries import Checks
+from determined_lite._internal.search.log.state import OpenTrial
 from determined_lite._internal.search.worker_heartbeat import WorkerHeartbeat
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none

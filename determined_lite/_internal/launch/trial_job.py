@@ -14,7 +14,7 @@ from determined_lite._internal.search import names
 from determined_lite._internal.search.errors import BadExperiment
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import ExperimentFile
-from determined_lite._internal.search.state import OpenTrial
+from determined_lite._internal.search.log.state import OpenTrial
 from determined_lite._internal.search.trial import TrialSpec
 
 _STARTUP_HOOK = "startup-hook.sh"

@@ -10,7 +10,8 @@ from determined_lite._internal.query.runs import Run, open_run
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import management, names, retention
-from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.search.experiment_log import ExperimentLog
+from determined_lite._internal.search.log.state import ExperimentState
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 
@@ -27,7 +28,7 @@ class Experiment:
         self.name = name
         self.url = checkpoint_names.url(store, name)
         self._store = store
-        self._log = names.open_log(store, name, outlives_removal=True)
+        self._log = ExperimentLog(store, name, outlives_removal=True)
         if not self._log.state.about:
             raise management.unknown(store, name)
 

@@ -7,6 +7,7 @@ from determined_lite._internal.record.preparation import probe_exclusive_writes
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import management, names
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.storage.store import ObjectStore
 
 _FREED_BY = "remove"
@@ -14,7 +15,7 @@ _FREED_BY = "remove"
 
 def copy_experiment(copier: Copier, name: str) -> list[str]:
     """Return the names of its runs. Nothing is written if any of the names is in use."""
-    source, log = copier.source, names.open_log(copier.source, name)
+    source, log = copier.source, ExperimentLog(copier.source, name)
     log.check_complete()
     # The entries must know of every run, and the runs be no older than the entries.
     listed, runs = None, _trial_runs(source, name)
@@ -35,7 +36,7 @@ def copy_experiment(copier: Copier, name: str) -> list[str]:
     copy.write(entries)
     copier.copy_record(log.prefix)
     copy.publish(entries)
-    (copied := names.open_log(copier.target, name)).check_complete()
+    (copied := ExperimentLog(copier.target, name)).check_complete()
     copied.leave()
     return runs
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
 from determined_lite import errors
@@ -12,17 +12,18 @@ from determined_lite._internal.checkpoint import catalog
 from determined_lite._internal.checkpoint.names import find_checkpoint
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
-from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.preparation import probe_exclusive_writes
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import hparams, lookup
 from determined_lite._internal.search import names, retention, tpe
 from determined_lite._internal.search.errors import BadExperiment, ExperimentChanged
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.loading import ExperimentFile
-from determined_lite._internal.search.plan import make_plan, recorded_config
+from determined_lite._internal.search.log.entries import Checks
+from determined_lite._internal.search.log.state import ExperimentState, OpenTrial, Result
+from determined_lite._internal.search.plan import Plan, make_plan, recorded_config
 from determined_lite._internal.search.searchers.space import Point
-from determined_lite._internal.search.state import Checks, ExperimentState, OpenTrial, Result
 from determined_lite._internal.storage.store import ObjectStore
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Experiment:
         self.exclusive = probe_exclusive_writes(store)
         if workers > 1:
             self.require_exclusive_writes()
-        self.log = names.open_log(store, file.name, exclusive=self.exclusive)
+        self.log = ExperimentLog(store, file.name, exclusive=self.exclusive)
         self.log.check_complete()
         self._recorded = recorded_config(file)
         if not self.state.about:
@@ -60,12 +61,12 @@ class Experiment:
             _is_scheduler_restart_of(Holder.stored(holder)) for holder in self.state.stopped
         )
         self._was_corrected = False
-        self.log.append(self._propose_plan)
+        self.log.set_plan(self._choose_plan)
         self._check_points()
         if not self.state.finish:
             with contextlib.suppress(errors.CheckpointNotFound):
                 self._pin_warm_start()  # An interrupted removal may have released the pin.
-        if self.log.append(self._propose_another_try):
+        if self.log.try_again(was_corrected=self._was_corrected):
             logger.warning("Experiment %r has not succeeded so far, so it is tried again.", self.name)
 
     @property
@@ -109,7 +110,7 @@ class Experiment:
                 cause = f"trial {trial.number} lies outside the search space"
                 raise codec.damaged(self.store, self.log.prefix, cause)
 
-    def _propose_plan(self, state: ExperimentState) -> Entry | None:
+    def _choose_plan(self, state: ExperimentState) -> tuple[Plan, dict[str, Any]] | None:
         if not state.about:
             seed = self.file.config.reproducibility.experiment_seed
             about = {
@@ -122,20 +123,7 @@ class Experiment:
             about, plan = state.about, make_plan(self.file, state.plan)
         else:
             return None
-        return {"type": "plan", "plan": plan._asdict(), "about": {**about, "config": self._recorded}}
-
-    def _propose_another_try(self, state: ExperimentState) -> Entry | None:
-        """A retry continues the trials' runs. After a restart, new runs take their place.
-
-        The runs of a script that did not fit its search are useless, unless only the file was wrong.
-        """
-        if not (self._was_corrected or state.has_failed):
-            return None
-        if "hparams" in state.faults or (state.faults and not self._was_corrected):
-            return {"type": "restart"}
-        if self._was_corrected or state.has_no_result:
-            return {"type": "retry"}
-        return {"type": "reopen"} if state.errors else None
+        return plan, {**about, "config": self._recorded}
 
     def _pin_warm_start(self) -> str | None:
         """Pin once for all trials. One pin each would grow the source's log and slow later trials."""
@@ -175,30 +163,9 @@ class Experiment:
             "and correct a searcher.metric that no trial has reported, once the workers have stopped."
         )
 
-    def _append(self, propose: Callable[[ExperimentState], Entry | None]) -> bool:
-        with self.log.lock:
-            self.log.refresh()
-            return self.log.append(propose)
-
     def take(self, worker: dict[str, Any], gone: Container[str] = ()) -> OpenTrial | None:
         """Claim an interrupted trial, else create one if there is room. `gone` has dead workers' ids."""
-        number = 0
-
-        def propose(state: ExperimentState) -> Entry | None:
-            nonlocal number
-            if self.is_asked_to_stop:
-                return None
-            for number, trial in state.open.items():
-                if trial.worker is None or trial.worker["id"] in gone:
-                    return {"type": "claim", "trial": number, "worker": worker}
-            if (bracket := state.bracket_with_room()) is None:
-                return None
-            number = state.created + 1
-            point = self._point(state, number)
-            return {"type": "create", "trial": number, "bracket": bracket, "point": point, "worker": worker}
-
-        with self.log.lock:
-            return self.state.open[number] if self._append(propose) else None
+        return self.log.take(worker, gone, self._point, lambda: self.is_asked_to_stop)
 
     def _point(self, state: ExperimentState, trial: int) -> Point:
         space = self.file.space
@@ -210,8 +177,7 @@ class Experiment:
 
     def release(self, trial: OpenTrial) -> bool:
         """Leave an unfinished trial to the next worker. Returns False if another has already taken it."""
-        entry = {"type": "release", "trial": trial.number}
-        return self._append(lambda state: entry if _is_current(state, trial) else None)
+        return self.log.release(trial)
 
     def end(
         self, trial: OpenTrial, outcome: str, checks: Checks | None = None, error: str | None = None
@@ -220,23 +186,7 @@ class Experiment:
 
         `error` says how the entrypoint failed, whether or not the run had completed.
         """
-        ended = trial, outcome
-
-        def propose(state: ExperimentState) -> Entry | None:
-            nonlocal ended
-            if not _is_current(state, trial):
-                return None
-            last = state.open[trial.number]
-            ended = last, "stopped" if outcome == "completed" and state.was_stopped_early(last) else outcome
-            return {
-                "type": "end",
-                "trial": trial.number,
-                "outcome": ended[1],
-                "checks": checks or {},
-                "error": error,
-            }
-
-        return ended if self._append(propose) else None
+        return self.log.end(trial, outcome, checks or {}, error)
 
     def finish(self) -> None:
         """Once every trial has ended, apply retention and record the result. Workers may race to do so."""
@@ -252,8 +202,7 @@ class Experiment:
         if saves := retention.saves_of(self.file.config):
             deleted = retention.apply(self.store, runs, saves, state.plan, exclusive=self.exclusive)
         best = retention.best_checkpoint(self.store, best_run, state.plan) if best_run else None
-        entry = {"type": "finish", "finish": {"checkpoint": best, "deleted": deleted}}
-        self._append(lambda _: entry if self.log.length == length else None)
+        self.log.finish(best, deleted, at_length=length)
 
 
 def _is_taken(run: RunState) -> bool:
@@ -266,8 +215,3 @@ def _is_scheduler_restart_of(earlier: Holder) -> bool:
     if me.job is None or earlier.job in (None, me.job):
         return me.is_restart_of(earlier)
     return _ARRAY_TASK.sub(r"\1", me.job) == _ARRAY_TASK.sub(r"\1", earlier.job or "")
-
-
-def _is_current(state: ExperimentState, trial: OpenTrial) -> bool:
-    now = state.open.get(trial.number)
-    return now is not None and (now.claims, now.worker) == (trial.claims, trial.worker)

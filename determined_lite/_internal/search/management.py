@@ -11,11 +11,11 @@ from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
-from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.shapes import HEARTBEAT
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import names
-from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.search.experiment_log import ExperimentLog
+from determined_lite._internal.search.log.state import ExperimentState
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.spelling import did_you_mean
 
@@ -46,7 +46,7 @@ def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:
 
 
 def check_known(store: ObjectStore, experiment: str) -> None:
-    if not names.open_log(store, experiment, outlives_removal=True).state.about:
+    if not ExperimentLog(store, experiment, outlives_removal=True).state.about:
         raise unknown(store, experiment)
 
 
@@ -56,7 +56,7 @@ class StoredExperiment:
     def __init__(self, store: ObjectStore, name: str) -> None:
         self.name = name
         self._store = store
-        self._log = names.open_log(store, name, exclusive=False, outlives_removal=True)
+        self._log = ExperimentLog(store, name, exclusive=False, outlives_removal=True)
         self._log.check_complete()
         self._length = self._log.length
 
@@ -75,13 +75,7 @@ class StoredExperiment:
 
     def request_stop(self) -> bool:
         """Ask the workers to stop. False if the experiment has ended."""
-
-        def propose(state: ExperimentState) -> Entry | None:
-            if not state.about or state.is_over:
-                return None
-            return {"type": "stop", "holders": [worker["holder"] for worker in _workers(state)]}
-
-        return self._log.append(propose)
+        return self._log.request_stop()
 
     def remove(self) -> None:
         """Free its name, and fence its workers. Its trials' runs are not touched."""
@@ -89,7 +83,7 @@ class StoredExperiment:
         heartbeats = [item.key for item in self._store.list(names.workers_folder(self.name))]
         # Release the pin first. Afterwards, nothing would remember it if this process died in between.
         self._set_pinned(False)
-        if not self._log.append(lambda _: {"type": "remove"} if self._log.length == self._length else None):
+        if not self._log.remove(at_length=self._length):
             self._set_pinned(True)
             raise errors.RunInUse(
                 f"Experiment {self.name!r} has changed since the plan was made, so nothing was deleted."
@@ -106,10 +100,6 @@ class StoredExperiment:
                 catalog.log(run).change_pins(source, lambda pins: [other for other in pins if other != pin])
 
 
-def _workers(state: ExperimentState) -> list[dict[str, Any]]:
-    return list({trial.worker["id"]: trial.worker for trial in state.open.values() if trial.worker}.values())
-
-
 def live_workers(store: ObjectStore, experiment: str, state: ExperimentState) -> list[Holder]:
     """The workers that hold a trial. To answer at once, this assumes that machines' clocks agree."""
 
@@ -122,4 +112,4 @@ def live_workers(store: ObjectStore, experiment: str, state: ExperimentState) ->
             return False
         return bool(heartbeat and time.time() - heartbeat["time"] <= 2 * worker["lease"])
 
-    return [Holder.stored(worker["holder"]) for worker in _workers(state) if seems_alive(worker)]
+    return [Holder.stored(worker["holder"]) for worker in state.workers if seems_alive(worker)]

@@ -1,17 +1,10 @@
-"""The storage keys, log, trial runs and trial seeds that follow from an experiment's name."""
+"""The storage keys, trial runs and trial seeds that follow from an experiment's name."""
 
 import re
 
 import xxhash
 
-from determined_lite import errors
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.log.append_log import Entry, Log
-from determined_lite._internal.search import shapes
-from determined_lite._internal.search.state import ExperimentState
-from determined_lite._internal.storage.store import ObjectStore
-
-ExperimentLog = Log[ExperimentState]
 
 
 def folder_name(experiment: str) -> str:
@@ -31,24 +24,6 @@ def workers_folder(experiment: str) -> str:
 def worker_key(experiment: str, worker_id: str) -> str:
     """Where that worker's heartbeat is."""
     return f"{workers_folder(experiment)}/{worker_id}.json"
-
-
-def open_log(
-    store: ObjectStore, experiment: str, *, exclusive: bool = True, outlives_removal: bool = False
-) -> ExperimentLog:
-    """A later removal raises `Superseded`, so that no worker joins a new experiment of the same name."""
-    is_fenced = False
-
-    def check(state: ExperimentState, entry: Entry) -> None:
-        state.check(entry)
-        if is_fenced and entry["type"] == "remove":
-            raise errors.Superseded(f"Experiment {experiment!r} has been removed from {store.url}.")
-
-    log = Log(
-        store, prefix(experiment), ExperimentState, exclusive=exclusive, check=check, formats=shapes.FORMATS
-    )
-    is_fenced = not outlives_removal
-    return log
 
 
 def run_name(experiment: str, trial: int) -> str:

@@ -9,7 +9,7 @@ from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.files import LogFiles
 from determined_lite._internal.search import management, names
-from determined_lite._internal.search.state import ExperimentState
+from determined_lite._internal.search.log.state import ExperimentState
 from determined_lite._internal.storage.store import ObjectStore
 
 

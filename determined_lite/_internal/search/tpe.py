@@ -5,8 +5,8 @@ import warnings
 from typing import Any
 
 from determined_lite._internal.search import names
+from determined_lite._internal.search.log.state import ExperimentState
 from determined_lite._internal.search.searchers.space import Dimension, Point, Space
-from determined_lite._internal.search.state import ExperimentState
 from determined_lite._internal.util.extras import missing_extra
 
 # Until this many trials have a result, points are the random search's.

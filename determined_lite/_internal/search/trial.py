@@ -1,13 +1,12 @@
 """A trial's side of an experiment's log."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.record.log.append_log import Entry
-from determined_lite._internal.search import names
-from determined_lite._internal.search.searchers import asha
-from determined_lite._internal.search.state import ExperimentState, OpenTrial
+from determined_lite._internal.search.experiment_log import ExperimentLog
+from determined_lite._internal.search.log.state import ExperimentState, OpenTrial
 from determined_lite._internal.storage.store import ObjectStore
 
 
@@ -32,7 +31,7 @@ class TrialSpec(NamedTuple):
 class TrialLog:
     def __init__(self, store: ObjectStore, spec: TrialSpec) -> None:
         self._spec = spec
-        self._log = names.open_log(store, spec.experiment, exclusive=spec.exclusive)
+        self._log = ExperimentLog(store, spec.experiment, exclusive=spec.exclusive)
         self.plan = self._log.state.plan
         # The trial as last read while this worker still held it.
         self.trial = self._own(self._log.state)
@@ -47,12 +46,11 @@ class TrialLog:
             )
         return trial
 
-    def _append(self, propose: Callable[[ExperimentState, OpenTrial], Entry | None]) -> bool:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         with self._log.lock:
-            self._log.refresh()
-            appended = self._log.append(lambda state: propose(state, self._own(state)))
+            yield
             self.trial = self._own(self._log.state)
-            return appended
 
     def is_due(self, time: float) -> bool:
         """Whether `time` reaches a rung at which this trial has no score yet."""
@@ -60,37 +58,19 @@ class TrialLog:
 
     def enter_rungs(self, time: float, steps_completed: int, value: float | None, best: float | None) -> None:
         """Record the score at each rung that `time` reaches, until one stops the trial."""
-
-        def propose(state: ExperimentState, trial: OpenTrial) -> Entry | None:
-            rung = len(trial.scores)
-            if trial.stopped_at is not None or time < self.rungs[rung]:
-                return None
-            earlier = state.rungs[trial.bracket][rung]
-            passes = asha.passes_rung(earlier, self.plan.score(value), self.plan.divisor)
-            stopped_at = None if passes and rung + 1 < len(self.rungs) else steps_completed
-            return {
-                "type": "rung",
-                "trial": trial.number,
-                "value": value,
-                "best": best,
-                "stopped_at": stopped_at,
-            }
-
         while self.is_due(time):
-            self._append(propose)
+            with self._writing():
+                self._log.enter_rung(self._own, time, steps_completed, value, best)
 
     def note_best(self, best: float | None) -> None:
-        def improves(trial: OpenTrial) -> bool:
-            return self.plan.score(best) < self.plan.score(trial.best)
-
-        if improves(self.trial):
-            entry = {"type": "best", "trial": self._spec.number, "best": best}
-            self._append(lambda state, trial: entry if improves(trial) else None)
+        if self.plan.score(best) < self.plan.score(self.trial.best):
+            with self._writing():
+                self._log.note_best(self._own, best)
 
     def note_warning(self, kind: str, text: str) -> None:
         if kind not in self._log.state.warnings:
-            entry = {"type": "warning", "kind": kind, "text": text}
-            self._append(lambda state, trial: None if kind in state.warnings else entry)
+            with self._writing():
+                self._log.note_warning(self._own, kind, text)
 
     def experiment_best(self) -> float | None:
         self._log.refresh()

@@ -7,8 +7,9 @@ the user starts by hand, and holds the results of its checks.
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat
+from determined_lite._internal.search.log.entries import Checks
+from determined_lite._internal.search.log.state import merged_checks
 from determined_lite._internal.search.plan import Plan
-from determined_lite._internal.search.state import Checks, merged_checks
 
 SUMMARY_FIELD = "search"
 

@@ -10,7 +10,8 @@ from determined_lite._internal.checkpoint import names
 from determined_lite._internal.maintenance.copying import Copier, cancel_run
 from determined_lite._internal.record.preparation import probe_exclusive_writes
 from determined_lite._internal.record.runs import lookup
-from determined_lite._internal.search import copying, management, names as experiments
+from determined_lite._internal.search import copying, management
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.cli import _naming, _options, _text
@@ -61,7 +62,7 @@ def copy(
 
 
 def _is_only_experiment(store: ObjectStore, name: str) -> bool:
-    if not experiments.open_log(store, name).state.about:
+    if not ExperimentLog(store, name).state.about:
         return False
     try:
         return not (lookup.is_name(name) and names.find_run(store, name, whole=True))

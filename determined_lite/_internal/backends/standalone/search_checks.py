@@ -10,9 +10,9 @@ from typing import Any
 from determined_lite._internal.backends.reads import hparams_so_far
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.search import hparam_uses, trial_runs
+from determined_lite._internal.search.log.entries import Checks
 from determined_lite._internal.search.plan import Plan
 from determined_lite._internal.search.searchers.space import Space
-from determined_lite._internal.search.state import Checks
 from determined_lite._internal.search.trial import TrialSpec
 from determined_lite._internal.util import values
 from determined_lite.constants import VALIDATION

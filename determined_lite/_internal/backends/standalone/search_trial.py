@@ -16,6 +16,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.attempt import Attempt
 from determined_lite._internal.record.runs.hparams import ABSENT, describe, differences, merge
 from determined_lite._internal.search import names
+from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.trial import TrialLog, TrialSpec
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage.spool import Spool
@@ -129,4 +130,4 @@ class TrialFollowerReports(FollowerReports):
         self._experiment = trial.spec.experiment
 
     def best_validation(self) -> float | None:
-        return names.open_log(self._store, self._experiment).state.best
+        return ExperimentLog(self._store, self._experiment).state.best

@@ -12,17 +12,14 @@ from typing import Any, NamedTuple
 
 from determined_lite._internal.record.log.append_log import Entry
 from determined_lite._internal.record.log.checks import check
-from determined_lite._internal.search import shapes
+from determined_lite._internal.search.log import shapes
+from determined_lite._internal.search.log.entries import Checks
 from determined_lite._internal.search.plan import Plan
 from determined_lite._internal.search.searchers.asha import WORST
 from determined_lite._internal.search.searchers.space import Point
 
 LEADERS = 25  # as many as TPE counts among the good
 _RECENT_RESULTS = 250
-
-# Whether the script reads its "hparams", and reports the "metric" and the "time_metric". A check that has
-# passed has None, and one that has failed has the message.
-Checks = dict[str, str | None]
 
 
 def merged_checks(earlier: Checks, later: Checks) -> Checks:
@@ -116,6 +113,12 @@ class ExperimentState:
     @property
     def has_failed(self) -> bool:
         return self.has_no_result or self.has_only_nan or (self.is_over and bool(self.errors))
+
+    @property
+    def workers(self) -> list[dict[str, Any]]:
+        """Those that hold a trial, each once."""
+        by_id = {trial.worker["id"]: trial.worker for trial in self.open.values() if trial.worker}
+        return list(by_id.values())
 
     def bracket_with_room(self) -> int | None:
         """Where the next trial goes: the bracket that is least far along, so that all advance together."""

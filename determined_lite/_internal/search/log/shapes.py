@@ -59,9 +59,6 @@ _open_trial = row_of(
 )
 _checks = dict_of(_maybe_text)
 
-# The format that introduced each type of entry, where that is not the first.
-FORMATS = {"restart": 2, "reopen": 2}
-
 _ENTRIES: Mapping[str, Shape] = {
     "plan": {"plan": _plan, "about": _about},
     "create": {"trial": is_count, "bracket": is_count, "point": _point, "worker": _worker},

@@ -1,0 +1,1 @@
+"""The entries of an experiment's log, and their replay."""
