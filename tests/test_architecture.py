@@ -10,14 +10,20 @@ import pytest
 
 import determined_lite
 from determined_lite._internal.record.log import entries as run_entries
+from determined_lite._internal.schedulers import torchrun
 from determined_lite._internal.schedulers.job import VARIABLE_PREFIXES
 from determined_lite._internal.search.log import entries as experiment_entries
 
 ROOT = pathlib.Path(determined_lite.__file__).parent
 SOURCES = {path.relative_to(ROOT): ast.parse(path.read_bytes()) for path in sorted(ROOT.rglob("*.py"))}
-VARIABLE = re.compile(rf"\b({'|'.join(VARIABLE_PREFIXES)})")
-# These put variables into a child's environment or a job's description.
-VARIABLE_WRITERS = {f"_internal/launch/{name}.py" for name in ("beaker_submit", "slurm_script", "trial_job")}
+PREFIXES = "|".join((*VARIABLE_PREFIXES, *torchrun.VARIABLE_PREFIXES))
+VARIABLE = re.compile(rf"\b({PREFIXES}|({'|'.join(torchrun.VARIABLE_NAMES)})\b)")
+# These put variables into a child's environment, its arguments or a job's description.
+VARIABLE_WRITERS = {
+    *(f"_internal/launch/{name}.py" for name in ("beaker_submit", "slurm_script", "trial_job")),
+    "launch/torch_distributed.py",
+    "testing/_ranks.py",
+}
 
 
 def nodes(kind):
@@ -111,6 +117,11 @@ def test_only_the_schedulers_package_reads_scheduler_variables():
         ('os.environ["SLURMD_NODENAME"]', True, False),
         ('b"SLURM_JOB_ID=" in block', True, False),
         ('run(["scontrol", "requeue"])', True, False),
+        ('os.environ.get("RANK")', True, False),
+        ('"TORCHELASTIC_RUN_ID" in os.environ', True, False),
+        ('PORT = "MASTER_PORT"', False, False),
+        ('os.environ.get("DET_LITE_SLOW_RANK_WARNING")', False, True),
+        ('added = {"WORLD_SIZE": 2}', True, True),
         ('added["SLURM_PROCID"] = "0"', True, True),
         ('ValueError("Set BEAKER_TOKEN first.")', False, True),
     ],

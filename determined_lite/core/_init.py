@@ -14,7 +14,7 @@ from determined_lite._internal.hooks.base import Hook
 from determined_lite._internal.ranks.process_groups import ProcessGroups
 from determined_lite._internal.record.runs.claim import RESUME_MODES
 from determined_lite._internal.record.runs.hparams import for_record, to_dict
-from determined_lite._internal.schedulers import determined
+from determined_lite._internal.schedulers import determined, torchrun
 from determined_lite._internal.stopping import exit_code
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.stopping.stop_file import watch_stop_file
@@ -149,7 +149,7 @@ def init(
 def _detect_ranks(task: determined.Task | None) -> DistributedContext:
     distributed = _distributed.detect()
     if task is not None and distributed.size == 1:
-        several_slots = len(task.cluster["slot_ids"]) > 1 and not os.environ.get("WORLD_SIZE")
+        several_slots = len(task.cluster["slot_ids"]) > 1 and not torchrun.has_world_size(os.environ)
         if several_slots or len(task.cluster["container_addrs"]) > 1:
             raise ValueError(
                 "you must provide a valid DistributedContext for a multi-slot task: start the script with "

@@ -14,6 +14,7 @@ from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.job import SECRET_VARIABLE
 from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Cluster
 from determined_lite._internal.launch.supervisor.torchrun import ONE_MACHINE, run_torchrun
+from determined_lite._internal.schedulers import torchrun
 from determined_lite.info import ClusterInfo, get_cluster_info
 
 
@@ -35,7 +36,7 @@ def main(override_args: Sequence[str], script: Sequence[str]) -> int:
     """Run the ranks, and return the exit code of the one that failed, or 0."""
     command = [sys.executable, "-m", "determined_lite.launch.wrap_rank", "RANK", "--", *script]
     os.environ["USE_TORCH_DISTRIBUTED"] = "True"
-    if LaunchConfig.received() and "TORCHELASTIC_RUN_ID" in os.environ:
+    if LaunchConfig.received() and torchrun.is_running(os.environ):
         os.execv(sys.executable, command)  # `det-lite run --nproc-per-node` has started the ranks already.
     info = get_cluster_info()
     if info and info.master_url and len(info.container_addrs) > 1:

@@ -4,11 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
+from determined_lite._internal.schedulers import torchrun
 from determined_lite._internal.schedulers.job import VARIABLE_PREFIXES
 
 # These variables would tell core.init() about the developer's own cluster, scheduler or launcher.
-_AMBIENT_PREFIXES = ("DET_", "TORCHELASTIC_", *VARIABLE_PREFIXES)
-_AMBIENT_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_AMBIENT_PREFIXES = ("DET_", *torchrun.VARIABLE_PREFIXES, *VARIABLE_PREFIXES)
 
 
 @contextlib.contextmanager
@@ -17,7 +17,7 @@ def replaced(variables: Mapping[str, str], *, ambient: bool) -> Iterator[None]:
     hidden = [
         name
         for name in os.environ
-        if ambient and (name.startswith(_AMBIENT_PREFIXES) or name in _AMBIENT_NAMES)
+        if ambient and (name.startswith(_AMBIENT_PREFIXES) or name in torchrun.RANK_NAMES)
     ]
     before = {name: os.environ.pop(name, None) for name in {*hidden, *variables}}
     os.environ.update(variables)

@@ -28,7 +28,7 @@ from determined_lite._internal.launch.supervisor.nodes import holds_secret
 from determined_lite._internal.launch.supervisor.processes import MARK_PREFIX
 from determined_lite._internal.record.runs import first_release, launches
 from determined_lite._internal.record.runs.identity import Identity
-from determined_lite._internal.schedulers.rank_layout import TORCHRUN_NAMES
+from determined_lite._internal.schedulers import torchrun
 from determined_lite._internal.schedulers.slurm import raw_job_id, without_job, without_queue_filters
 from determined_lite._internal.stopping.stop_file import STOP_FILE_VARIABLE
 from determined_lite._internal.storage.locate import location_text, open_store
@@ -39,8 +39,8 @@ logger = logging.getLogger(__name__)
 
 LATEST_LINK = "latest-run"
 
-_JOB_PREFIXES = ("PMI_", "PMIX_", "TORCHELASTIC_", MARK_PREFIX)
-_JOB_NAMES = (*TORCHRUN_NAMES, "MASTER_ADDR", "MASTER_PORT", "DET_LITE_DEADLINE", "DET_LITE_RUN")
+_JOB_PREFIXES = ("PMI_", "PMIX_", *torchrun.VARIABLE_PREFIXES, MARK_PREFIX)
+_JOB_NAMES = (*torchrun.VARIABLE_NAMES, "DET_LITE_DEADLINE", "DET_LITE_RUN")
 _SUPERVISOR_NAMES = (SUPERVISOR_VARIABLE, STOP_FILE_VARIABLE, SECRET_VARIABLE)
 # Carries arguments and set-up lines that hold secrets, since Slurm keeps a job's script and shows it.
 _SECRET_PREFIX = "DET_LITE_SECRET_ARGUMENT_"

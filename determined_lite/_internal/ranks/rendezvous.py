@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 
 from determined_lite._internal.ranks.connection import MessageSigner
-from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.schedulers import slurm, torchrun
 from determined_lite._internal.schedulers.rank_layout import Environment, Layout, is_loopback, srun_layout
 from determined_lite._internal.util.extras import missing_extra
 from determined_lite.errors import RankFailed
@@ -111,7 +111,7 @@ class TorchrunRendezvous(Rendezvous):
             from torch.distributed import TCPStore  # type: ignore[attr-defined]
         except ImportError as error:
             raise missing_extra("A job started by torchrun", "torch") from error
-        address = environment["MASTER_ADDR"], int(environment["MASTER_PORT"])
+        address = torchrun.store_address(environment)
         try:
             self._agent = TCPStore(*address, timeout=datetime.timedelta(seconds=60))
         except RuntimeError as error:
@@ -157,7 +157,7 @@ def choose_rendezvous(
     port_chosen = bool(text) or port != _DEFAULT_PORT
     one_machine = layout.cross_size == 1
 
-    if _started_by_torchrun(environment, layout):
+    if torchrun.shares_store(environment, layout):
         host = _LOOPBACK if one_machine else _chief_host(environment, chief_ip, in_step=False)
         return TorchrunRendezvous(environment, host, port if port_chosen and not one_machine else 0)
     step = srun_layout(environment)
@@ -165,11 +165,11 @@ def choose_rendezvous(
     if in_step:
         ids = [slurm.raw_job_id(environment) or "", slurm.step_id(environment)]
     else:
-        ids = [environment.get(name, "") for name in ("MASTER_PORT", "DET_LITE_JOB_SECRET")]
+        ids = [torchrun.master_port(environment), environment.get("DET_LITE_JOB_SECRET", "")]
     if one_machine:
         return _one_machine_rendezvous(environment, [*ids, str(port)], distinct=any(ids))
     job = MessageSigner(*ids, str(port)).name("job")
-    derive = (in_step or environment.get("MASTER_PORT")) and not port_chosen
+    derive = (in_step or torchrun.master_port(environment)) and not port_chosen
     return PortRendezvous([job], _chief_host(environment, chief_ip, in_step), [] if derive else [port])
 
 
@@ -194,11 +194,6 @@ def _one_machine_rendezvous(environment: Environment, ids: list[str], distinct: 
         if multiprocessing.parent_process()
         else machine_rendezvous(by_user, by_parent)
     )
-
-
-def _started_by_torchrun(environment: Environment, layout: Layout) -> bool:
-    found = [environment.get(name) for name in ("TORCHELASTIC_USE_AGENT_STORE", "RANK", "WORLD_SIZE")]
-    return found == ["True", str(layout.rank), str(layout.size)]
 
 
 def interface_for(host: str) -> str:
@@ -232,7 +227,7 @@ def _listen_on_any(interface: str, ports: Sequence[int]) -> socket.socket:
 
 
 def _chief_host(environment: Environment, chief_ip: str | None, in_step: bool) -> str:
-    if host := chief_ip or environment.get("DET_CHIEF_IP") or environment.get("MASTER_ADDR"):
+    if host := chief_ip or environment.get("DET_CHIEF_IP") or torchrun.master_host(environment):
         return host
     if in_step and (node := slurm.first_step_node(environment)):
         return slurm.node_host(node)

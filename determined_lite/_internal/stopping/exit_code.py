@@ -15,6 +15,8 @@ from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any, ClassVar
 
+from determined_lite._internal.schedulers import torchrun
+
 EXIT_PREEMPTED = os.EX_TEMPFAIL
 EXIT_CANCELLED = 128 + signal.SIGINT
 EXIT_PERMANENT = os.EX_CONFIG  # a supervisor's, after an error that no restart can cure
@@ -25,7 +27,6 @@ EXIT_CODES = {"completed": 0, "preempted": EXIT_PREEMPTED, "cancelled": EXIT_CAN
 _TEST_RUNNERS = ("_pytest.", "unittest.", "doctest", "determined_lite.testing.")
 # A process that one of these starts ends with os._exit().
 _FORKING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
-_TORCHRUN_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 
 class _Process:
@@ -46,7 +47,7 @@ def note_outcome(run: Hashable, outcome: str, error: BaseException | None) -> bo
     _Process.unfinished[run] = _code_of(error) or EXIT_CODES[outcome]
     if outcome == "cancelled" and (marker := _cancellation_marker()):
         with contextlib.suppress(OSError):
-            marker.write_text(os.environ.get(_TORCHRUN_RESTARTS, "0"))
+            marker.write_text(torchrun.restart_count(os.environ))
     if frames and sys.gettrace() is None and threading.current_thread() is threading.main_thread():
         # Exit handlers are not told the script's own exit code, but it passes through the outermost frame.
         frames[-1].f_trace, frames[-1].f_trace_lines = _note_own_code, False
@@ -72,16 +73,15 @@ def exit_if_cancelled() -> None:
     After a preemption the ranks do go on, since that is how an elastic job outlives one of its machines.
     """
     marker = _cancellation_marker()
-    if marker and marker.exists() and marker.read_text() != os.environ.get(_TORCHRUN_RESTARTS, "0"):
+    if marker and marker.exists() and marker.read_text() != torchrun.restart_count(os.environ):
         print("The run was cancelled, so torchrun's restart does not continue it.", file=sys.stderr)
         sys.exit(EXIT_CANCELLED)
 
 
 def _cancellation_marker() -> pathlib.Path | None:
     """A file in the folder that torchrun makes for each launch. It holds the number of the restart."""
-    error_file = pathlib.Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    is_usual = error_file.match("*/attempt_*/*/error.json")
-    return error_file.parents[2] / "det-lite-cancelled" if is_usual else None
+    folder = torchrun.launch_folder(os.environ)
+    return folder / "det-lite-cancelled" if folder else None
 
 
 def _main_frames() -> Iterator[FrameType]:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
+from determined_lite._internal.schedulers import torchrun
 from determined_lite._internal.storage.store import check_name
 
 # Off a cluster, nothing else tells apart the jobs that share a temporary folder.
@@ -35,7 +36,7 @@ def get_base_path(checkpoint_config: Mapping[str, Any]) -> pathlib.Path:
     if checkpoint_config.get("base_path"):
         return pathlib.Path(checkpoint_config["base_path"], "tensorboard")
     job = os.environ.get("DET_ALLOCATION_ID") or _PROCESS_TOKEN
-    rank = os.environ.get("HOROVOD_RANK") or os.environ.get("RANK") or "0"
+    rank = torchrun.rank_text(os.environ)
     return pathlib.Path(tempfile.gettempdir(), f"tensorboard-{job}-{rank}")
 
 

@@ -26,6 +26,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches, restarts
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
 from determined_lite._internal.record.runs.hparams import merge
+from determined_lite._internal.schedulers import torchrun
 from determined_lite._internal.stopping.interruptions import Ending, StopReason
 from determined_lite._internal.storage.locate import location_text, open_store
 from determined_lite._internal.storage.store import ObjectStore
@@ -241,8 +242,8 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
         _InfoCache.early_answer = _Answer(store.url, run, found)
         return found or (trial.spec.warm_start if trial else None)
 
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    machines = int(os.environ.get("GROUP_WORLD_SIZE") or 1)
+    local_size = torchrun.local_size(os.environ)
+    machines = torchrun.cross_size(os.environ)
     predicted = ClusterInfo(
         cluster_id=layout.CLUSTER_ID,
         task_id=run,
@@ -252,9 +253,9 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
         agent_id=os.uname().nodename,
         slot_ids=list(range(local_size)),
         # Only the chief's address is known before the ranks meet.
-        container_addrs=[os.environ.get("MASTER_ADDR") or "127.0.0.1", *[""] * (machines - 1)],
+        container_addrs=[torchrun.master_host(os.environ) or "127.0.0.1", *[""] * (machines - 1)],
         container_slot_counts=[local_size] * machines,
-        container_rank=int(os.environ.get("GROUP_RANK") or 0),
+        container_rank=torchrun.cross_rank(os.environ),
         _trial=WatchedTrialInfo(run_number(run), run_number(run), seed, {}),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
