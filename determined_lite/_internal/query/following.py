@@ -8,7 +8,7 @@ from collections.abc import Generator
 from determined_lite import errors
 from determined_lite._internal.maintenance.after_evaluator import apply_after_evaluator
 from determined_lite._internal.query.checkpoints import Checkpoint
-from determined_lite._internal.record.evaluators import Presence
+from determined_lite._internal.record.evaluators import EvaluatorLease
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat
@@ -27,7 +27,7 @@ class Follower:
         self._name = name
         self._restart_timeout = restart_timeout
         self._removals = log.state.removals
-        self._presence = Presence(log, name)
+        self._lease = EvaluatorLease(log, name)
         # Only what was scored before now is skipped, so that evaluators that start together see the same.
         self._done = {it.uuid for it in log.state.evaluations if it.evaluator == name}
         self._drawn_for: object = None
@@ -46,7 +46,7 @@ class Follower:
                     self._done.add(commit.uuid)
                     yield Checkpoint(self._log, current, self._name)
         finally:
-            self._presence.leave()
+            self._lease.leave()
         with contextlib.suppress(errors.StorageError, errors.RecordCorrupt):
             apply_after_evaluator(self._log, self._name)
 
@@ -56,7 +56,7 @@ class Follower:
 
     def _take(self, uuid: str | None) -> None:
         try:
-            self._presence.take(uuid)
+            self._lease.take(uuid)
         except (errors.StorageError, errors.RecordCorrupt) as error:
             if not self._has_warned:
                 logger.warning("Retention may delete a checkpoint while this process reads it: %s", error)

@@ -75,8 +75,8 @@ class EvaluatorWatch:
         return heartbeat["time"] if heartbeat else None
 
 
-class Presence:
-    """This process as one of a run's evaluators. It writes nothing before the first `take`."""
+class EvaluatorLease:
+    """This evaluator's hold on a checkpoint, renewed by a heartbeat. It begins with the first `take`."""
 
     def __init__(self, log: RunLog, name: str) -> None:
         self._log = log
