@@ -87,6 +87,14 @@ def gc(
         raise ValueError("--ignore-pins goes with --remove. For retention, unpin the checkpoint.")
 
     store = open_store(storage)
+    if experiment is not None:
+        home, experiment = split_url(store, experiment)
+        if runs and home is not store:
+            raise ValueError(
+                f"Experiment {experiment!r} is in another storage, and gc covers one at a time. "
+                f"Give --storage {home.url}, or name no runs."
+            )
+        store = home
     to_remove = _removable_experiment(store, experiment) if remove and experiment is not None else None
     names = _scope(store, runs, experiment, remove=remove, exact=remove or bool((keep or set_aside) and yes))
     plan = gc_plan.make_plan(store, names, GcOptions(keep, remove, ignore_pins, take_over, set_aside))
@@ -211,7 +219,9 @@ def repair(
     if (run is None) == (experiment is None):
         raise ValueError("Give either a run's name or --experiment.")
     store = open_store(storage)
-    plan = plan_run(store, run or "") if experiment is None else plan_experiment(store, experiment)
+    plan = (
+        plan_run(store, run or "") if experiment is None else plan_experiment(*split_url(store, experiment))
+    )
     if not as_json:
         rows = [(step.key, step.action) for step in plan.steps]
         table = _text.table(("FILE", "PLAN"), rows) if rows else ["There is nothing to repair."]
@@ -223,7 +233,13 @@ def repair(
         steps = [{"file": step.key, "action": step.action} for step in plan.steps]
         _text.write_json({"plan": steps, "notes": plan.notes, "repaired": is_repaired})
     elif is_repaired:
-        _text.write([_text.plain(f"Repaired. Any damaged files are kept in {store.url}/{plan.files.aside}.")])
+        _text.write(
+            [
+                _text.plain(
+                    f"Repaired. Any damaged files are kept in {plan.files.store.url}/{plan.files.aside}."
+                )
+            ]
+        )
     if plan.steps and not is_repaired:
         logger.info("Nothing was changed. --yes repairs without asking.")
         raise typer.Exit(1)

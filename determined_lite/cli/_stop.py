@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from determined_lite._internal.checkpoint import resume_point
-from determined_lite._internal.checkpoint.names import find_run
+from determined_lite._internal.checkpoint.names import find_run, split_url
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import management
@@ -41,7 +41,7 @@ def stop(
     if run is not None and experiment is None:
         _stop_run(open_store(storage), run, wait)
     elif experiment is not None and run is None:
-        _stop_experiment(open_store(storage), experiment, wait)
+        _stop_experiment(*split_url(open_store(storage), experiment), wait)
     else:
         raise ValueError("Name one run, or give --experiment. `det-lite runs` lists the runs.")
 

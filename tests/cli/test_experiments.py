@@ -3,6 +3,7 @@
 import pytest
 
 from determined_lite import errors, list_runs, open_run
+from determined_lite._internal.checkpoint.names import url
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search.errors import BadExperiment
@@ -52,6 +53,33 @@ def store_path(tmp_path, monkeypatch):
     """Where `begin` keeps its experiment."""
     monkeypatch.setenv("DET_LITE_STORAGE", str(tmp_path / "store"))
     return tmp_path / "store"
+
+
+def test_a_misspelt_name_with_a_slash_gets_the_nearest_as_it_was_written(store_path, tmp_path):
+    begin(tmp_path, RANDOM, name="team/sweep")
+    for command in (["show"], ["stop", "--experiment"]):
+        assert "Did you mean 'team/sweep'?" in det_lite(*command, "team/swep", expect=1).stderr
+    assert "not a valid run name" in det_lite("show", "x/y", expect=2).stderr
+
+
+def test_stop_repair_and_gc_take_the_url_of_an_experiment_in_another_storage(storage, tmp_path):
+    experiment = begin(tmp_path, RANDOM, name="team/sweep")
+    address = url(experiment.store, "team/sweep")
+    det_lite("stop", "--experiment", address)
+    assert StoredExperiment(experiment.store, "team/sweep").state.stops == 1
+    assert "nothing to repair" in det_lite("repair", "--experiment", address).stdout
+    assert "in another storage" in det_lite(*REMOVAL, address, "job", expect=2).stderr
+    assert StoredExperiment(experiment.store, "team/sweep").exists
+    det_lite(*REMOVAL, address)
+    assert not StoredExperiment(experiment.store, "team/sweep").exists
+
+
+@pytest.mark.parametrize("command", ["runs", "show job", "logs job", "gc", "stop --experiment exp"])
+@pytest.mark.parametrize("path", ["notes.txt", "notes.txt/store"])
+def test_a_file_is_not_taken_for_an_empty_storage(tmp_path, command, path):
+    (tmp_path / "notes.txt").touch()
+    result = det_lite(*command.split(), "--storage", tmp_path / path, expect=1)
+    assert f"{tmp_path / path} cannot be the storage, because it is a file" in result.stderr
 
 
 def test_a_removal_fences_workers_and_keeps_to_its_plan(store_path, tmp_path):

@@ -11,6 +11,7 @@ from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.log import codec
+from determined_lite._internal.record.log.append_log import Log
 from determined_lite._internal.record.log.shapes import HEARTBEAT
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.search import names
@@ -40,8 +41,24 @@ def trial_runs(store: ObjectStore, experiment: str, *, half_removed: bool = Fals
     return [run for run, fits in zip(runs, lookup.for_each(store, is_trial, runs), strict=True) if fits]
 
 
+def nearest(store: ObjectStore, typed: str) -> str:
+    """A question with the experiments' names that are near this one, or "" if there are none."""
+
+    def name_in(folder: str) -> str:
+        if not names.may_be_escaped(folder):
+            return folder
+        try:
+            log = Log(store, f"{layout.EXPERIMENTS}/{folder}", ExperimentState, check=ExperimentState.check)
+        except lookup.UNREADABLE:
+            return ""
+        return str(log.state.about.get("name", ""))
+
+    known = lookup.for_each(store, name_in, list(store.list_names(layout.EXPERIMENTS)))
+    return did_you_mean(typed, filter(None, known))
+
+
 def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:
-    hint = did_you_mean(experiment, store.list_names(layout.EXPERIMENTS)) or "Give its whole name."
+    hint = nearest(store, experiment) or "Give its whole name."
     return errors.RunNotFound(f"There is no experiment {experiment!r} in {store.url}. {hint}")
 
 

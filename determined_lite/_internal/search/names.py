@@ -13,6 +13,11 @@ def folder_name(experiment: str) -> str:
     return plain if plain == experiment else f"{plain}-{xxhash.xxh32_hexdigest(experiment.encode())}"
 
 
+def may_be_escaped(folder: str) -> bool:
+    """Whether `folder_name` may have made this of another name, which then only the log has."""
+    return re.search(r"-[0-9a-f]{8}$", folder) is not None
+
+
 def prefix(experiment: str) -> str:
     return f"{layout.EXPERIMENTS}/{folder_name(experiment)}"
 

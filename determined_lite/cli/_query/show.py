@@ -29,7 +29,6 @@ from determined_lite._internal.search.names import folder_name
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
-from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite.cli import _naming, _options, _text
 from determined_lite.cli._query import runs
 from determined_lite.cli._query.checkpoint import show_checkpoint
@@ -51,13 +50,15 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
     if _is_experiment(store, typed):
         show_experiment(store, typed, as_json=as_json)
         return
+    if not lookup.is_name(typed) and management.nearest(store, typed):
+        raise management.unknown(store, typed)  # Only an experiment can have such a name.
     try:
         name, log = find_run(store, typed)
     except errors.RunNotFound:
         if checkpoint := _checkpoint(store, typed):
             show_checkpoint(checkpoint, as_json=as_json)
             return
-        if did_you_mean(typed, store.list_names(layout.EXPERIMENTS)) and "-trial-" not in typed:
+        if management.nearest(store, typed) and "-trial-" not in typed:
             raise errors.RunNotFound(
                 f"There is no run {typed!r}. {management.unknown(store, typed)}"
             ) from None

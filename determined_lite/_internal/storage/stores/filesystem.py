@@ -257,7 +257,12 @@ class FilesystemStore(ObjectStore):
         with explained("list", folder):
             try:
                 entries = [*os.scandir(folder)]
-            except (FileNotFoundError, NotADirectoryError):
+            except (FileNotFoundError, NotADirectoryError) as error:
+                if isinstance(error, NotADirectoryError) and self.root_is_missing():
+                    raise errors.StorageError(
+                        f"{self.url} cannot be the storage, because it is a file or lies under one. "
+                        "Give a folder, or a bucket's URL."
+                    ) from None
                 entries = []
         return (entry for entry in entries if not entry.name.startswith(TEMPORARY_PREFIX))
 
