@@ -156,7 +156,7 @@ class ExperimentLog(Log[ExperimentState]):
 
         return ended if self._read_and_append(propose) else None
 
-    def finish(self, checkpoint: str | None, deleted: int, *, at_length: int) -> None:
+    def finish(self, checkpoint: dict[str, Any] | None, deleted: int, *, at_length: int) -> None:
         """Record the result, unless the log has grown beyond the length at which it was worked out."""
         entry = entries.Finish(type="finish", finish={"checkpoint": checkpoint, "deleted": deleted})
         self._read_and_append(lambda _: entry if self.length == at_length else None)
