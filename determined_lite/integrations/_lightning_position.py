@@ -6,16 +6,20 @@ of the last iteration are still to run. We save only between whole iterations, s
 
 import contextlib
 import logging
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from determined_lite import data
 from determined_lite._internal.state import generators
 from determined_lite.integrations._stock_loaders import PersistentWorkers, held_by, without_arrays
 from determined_lite.integrations._wrapping import wrapped
 
 logger = logging.getLogger(__name__)
+
+_OURS = (data.ResumableLoader, data.ResumableStream)  # They count their position in samples.
 
 
 class Position:
@@ -28,6 +32,7 @@ class Position:
         self._before_first_batch: dict[str, Any] | None = None
         self._unfinished_epoch: dict[str, Any] | None = None
         self._before_loaders: dict[str, Any] | None = None
+        self._before_read_ahead: list[Any] | None = None
         self._repeats_loaders = False
         self._workers = PersistentWorkers()
 
@@ -40,13 +45,20 @@ class Position:
             wrapped(self._fit_loop, "_load_combined_loader_states", self._note_new_loaders),
             wrapped(self._epoch_loop, "reset", self._reset_counters),
             wrapped(self._epoch_loop, "on_run_start", self._begin_epoch),
+            wrapped(self._epoch_loop, "advance", self._take_batch),
         ):
             yield
 
     def state_dict(self, *, mid_epoch: bool) -> dict[str, Any]:
         stateful = self._loaders_are_stateful()
+        loaders = self._fit_loop._combined_loader._state_dicts() if stateful else None
+        # Lightning reads one batch ahead of a loader that has no length.
+        read_ahead = list(getattr(self._fit_loop._data_fetcher, "batches", ()))
+        # Another number of ranks cannot use those batches, so it reads their samples again.
+        unseen = self._before_read_ahead if mid_epoch and read_ahead else loaders
         return {
             "world_size": self._trainer.world_size,
+            "layout": self._layout(),
             "mid_epoch": mid_epoch,
             "loaders_made_in_epoch": self._fit_loop._last_train_dl_reload_epoch,
             "generators": self._capture(),
@@ -55,10 +67,21 @@ class Position:
             "workers": self._workers.starts,
             "before_iter": self._before_iter,
             "before_first_batch": self._before_first_batch,
-            "loaders": self._fit_loop._combined_loader._state_dicts() if stateful else None,
-            # Lightning reads one batch ahead of a loader that has no length.
-            "read_ahead": list(getattr(self._fit_loop._data_fetcher, "batches", ())),
+            "loaders": loaders,
+            "read_ahead": read_ahead,
+            "shared_position": unseen if self._ranks_share_position() else None,
         }
+
+    def layouts(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings that the saved position depends on, as they were and as they are."""
+        then, now = {}, {}
+        if state["world_size"] != self._trainer.world_size and self._shared_position(state) is None:
+            then["number of ranks"], now["number of ranks"] = state["world_size"], self._trainer.world_size
+        if state["mid_epoch"]:
+            then |= state.get("layout", {})
+            now |= {name: value for name, value in self._layout().items() if name in then}
+        is_needed = any(then[name] != now[name] for name in now) and not self._fit_loop.done
+        return (then, now) if is_needed else ({}, {})
 
     def before_loading(self, state: dict[str, Any]) -> None:
         """Call it before Lightning makes its loaders."""
@@ -78,14 +101,8 @@ class Position:
             self._epoch_loop.val_loop.setup_data()
             self._trainer.training = True
         if state["world_size"] != self._trainer.world_size:
-            if self._trainer.is_global_zero:
-                logger.warning(
-                    "The checkpoint is of %d rank(s), and this job has %d, so random numbers and the order "
-                    "of the data do not continue exactly.",
-                    state["world_size"],
-                    self._trainer.world_size,
-                )
-            state = {**state, "generators": None, "before_iter": None, "loaders": None, "read_ahead": []}
+            loaders = self._shared_position(state)
+            state = {**state, "generators": None, "before_iter": None, "loaders": loaders, "read_ahead": []}
         if state["mid_epoch"]:
             self._unfinished_epoch = state
             return
@@ -94,6 +111,29 @@ class Position:
             for loader in self._loaders():
                 iter(loader)  # Recreate the finished epoch's iterator, which the next epoch replaces.
         self._restore(state["generators"])
+
+    def _layout(self) -> dict[str, Any]:
+        layout, loaders = {}, self._loaders()
+        for number, loader in enumerate(loaders, 1):
+            if not isinstance(loader, _OURS):
+                which = f" in loader {number}" if len(loaders) > 1 else ""
+                batches = getattr(loader, "batch_sampler", None)
+                layout[f"batch size{which}"] = _integer(getattr(batches, "batch_size", None))
+                layout[f"dataset's length{which}"] = _length(getattr(loader, "dataset", loader))
+        return layout
+
+    def _shared_position(self, state: dict[str, Any]) -> list[Any] | None:
+        """The loaders' states from which any number of ranks gets the unseen samples, if there are such."""
+        return state.get("shared_position") if self._ranks_share_position() else None
+
+    def _ranks_share_position(self) -> bool:
+        size = self._trainer.world_size
+        return all(isinstance(each, _OURS) and each._ranks.size == size for each in self._loaders())
+
+    def _take_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        if self._ranks_share_position():
+            self._before_read_ahead = self._fit_loop._combined_loader._state_dicts()
+        original(fetcher)
 
     def _make_loaders(self, original: Callable[[], None]) -> None:
         """`train_dataloader()` may draw random numbers, as it does when it picks a subset."""
@@ -201,6 +241,17 @@ class Position:
                 generator.set_state(state)
             for loader, held in zip(self._all_loaders(), states.get("held", ()), strict=False):
                 held_by(loader).load_state_dict(held)
+
+
+def _integer(value: Any) -> int | None:
+    return int(value) if isinstance(value, numbers.Integral) else None
+
+
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _is_stateful(loader: object) -> bool:

@@ -88,6 +88,7 @@ class RankState:
         saved, self._saved = self._saved, None
         if saved is None:
             return
+        self._run.require_reshard(*self._position.layouts(saved))
         self._model.load_state_dict(saved)
         for key, mend in self._mends.items():
             mend.before_training(saved.get("callbacks", {}).get(key), mid_epoch=saved["mid_epoch"])

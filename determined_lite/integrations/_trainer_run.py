@@ -35,7 +35,12 @@ class TrainerRun:
     """Wraps the script's context, or opens its own for as long as the trainer trains."""
 
     def __init__(
-        self, context: core.Context | None, options: Mapping[str, Any], save_seconds: float | None
+        self,
+        context: core.Context | None,
+        options: Mapping[str, Any],
+        save_seconds: float | None,
+        *,
+        reshard: bool,
     ) -> None:
         if context is not None and not isinstance(context, core.Context):
             raise TypeError(f"DetCallback takes what core.init() returned, not a {type(context).__name__}.")
@@ -45,6 +50,10 @@ class TrainerRun:
             raise ValueError(f"DetCallback was given a context, so pass {min(options)}= to core.init().")
         if save_seconds is not None and not 0 <= save_seconds < math.inf:
             raise ValueError(f"save_seconds must be 0 or more, or None, not {save_seconds!r}")
+        if not isinstance(reshard, bool):
+            raise TypeError(
+                f"DetCallback carries over all state, so reshard is True or False, not {reshard!r}."
+            )
         guard = context._guard.guard if context else options.get("guard")
         if isinstance(guard, core.Guard) and guard.retries:
             raise ValueError(
@@ -54,7 +63,7 @@ class TrainerRun:
             )
         self._given = self._context = context
         self._options = dict(options)
-        self._save_seconds = save_seconds
+        self._save_seconds, self._reshard = save_seconds, reshard
         self._has_trained = self._has_completed = False
         self._token = object()
         self._is_chief = True
@@ -136,6 +145,24 @@ class TrainerRun:
                 "start it with changed hparams" if by_stock_rule is None else "relax or remove that callback",
             )
         return stays
+
+    def require_reshard(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """Refuse settings that divide the data in another way than the checkpoint's, unless `reshard` is set.
+
+        All ranks call this together, since each may have its own dataset.
+        """
+        own = [f"the {name} from {then[name]} to {now[name]}" for name in now if then[name] != now[name]]
+        if not (changes := next(filter(None, self.context.distributed.allgather(own)), None)):
+            return
+        cause = f"This job changes {' and '.join(changes)}, so the data cannot continue exactly"
+        if not self._reshard:
+            raise errors.StateMismatch(
+                f"{cause} from the checkpoint of run {self.context.info.run_name!r}. Go back to the earlier "
+                "settings, or pass DetCallback(reshard=True) to continue although samples may be repeated or "
+                "left out, or start a new run from these weights with warm_start."
+            )
+        if self._is_chief:
+            logger.warning("%s. It goes on because of reshard=True.", cause)
 
     def find_start(self, marks: FileTest, expected: str) -> Start | None:
         """Find the newest intact checkpoint with a file that `marks` accepts, or else the warm start.

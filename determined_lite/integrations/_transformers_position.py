@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,17 +16,19 @@ from typing import Any
 import numpy
 import torch
 from accelerate import skip_first_batches  # type: ignore[import-untyped]
+from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from determined_lite.integrations._stock_loaders import HeldGenerators, PersistentWorkers, without_arrays
+from determined_lite.integrations._trainer_run import TrainerRun
 from determined_lite.integrations._wrapping import wrapped
 
 logger = logging.getLogger(__name__)
 
 
 class Position:
-    def __init__(self, trainer: Any, *, replay: bool) -> None:
-        self._trainer, self._replay = trainer, replay
+    def __init__(self, trainer: Any, run: TrainerRun, *, replay: bool) -> None:
+        self._trainer, self._run, self._replay = trainer, run, replay
         self._epoch = self._batches = self._last_fetch = 0
         self._batches_in_epoch: int | None = None
         self._before_epoch: dict[str, Any] | None = None
@@ -103,13 +106,53 @@ class Position:
         self._held = HeldGenerators(trainer.train_dataset, trainer.data_collator)
         if saved is None:
             return start
-        if changed := [name for name, value in self._layout().items() if saved["layout"][name] != value]:
-            if trainer.is_world_process_zero():
-                logger.warning("The %s has changed, so the data does not continue exactly.", changed[0])
-            self._saved = None
+        layout = self._layout()
+        if saved["layout"] != layout and self._steps_keep_their_samples(saved["layout"], layout):
+            self._saved = saved = self._in_new_batches(saved, layout)
+        is_over = self.stays_stopped or self._has_reached_limit()
+        self._run.require_reshard(layout if is_over else saved["layout"], layout)
+        if saved["layout"] != layout:
+            self._saved, self.stays_stopped = None, is_over
             return start
         self._workers.starts = saved.get("workers", {})
         return saved["epoch"], 0 if trainer.args.ignore_data_skip else saved["batches"]
+
+    def _has_reached_limit(self) -> bool:
+        args, state = self._trainer.args, self._trainer.state
+        if args.max_steps > 0:
+            return bool(state.global_step >= args.max_steps)
+        return bool((state.epoch or 0) >= args.num_train_epochs)
+
+    def _steps_keep_their_samples(self, then: dict[str, Any], now: dict[str, Any]) -> bool:
+        """They do if only their division into batches has changed, and the order takes no notice of that."""
+        trainer, length = self._trainer, now["dataset's length"]
+        kept = [
+            (
+                each["number of ranks"],
+                each["dataset's length"],
+                each["batch size"] * each["gradient accumulation"],
+            )
+            for each in (then, now)
+        ]
+        if kept[0] != kept[1]:
+            return False
+        if trainer.args.dataloader_drop_last:
+            sizes = (each["batch size"] * each["number of ranks"] for each in (then, now))
+            if length is None or len({length % size for size in sizes}) > 1:
+                return False
+        return trainer.args.train_sampling_strategy in ("random", "sequential", "group_by_length") and all(
+            getattr(getattr(trainer, name), "__func__", None) is getattr(Trainer, name)
+            for name in ("get_train_dataloader", "_get_train_sampler")
+        )
+
+    def _in_new_batches(self, saved: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
+        steps = math.ceil(saved["batches"] / saved["layout"]["gradient accumulation"])
+        batches = steps * layout["gradient accumulation"]
+        earlier = max(batches - layout["gradient accumulation"], 0)
+        if (length := layout["dataset's length"]) is not None:  # An epoch's last step may have fewer batches.
+            whole = math.floor if self._trainer.args.dataloader_drop_last else math.ceil
+            batches = min(batches, whole(length / (layout["batch size"] * layout["number of ranks"])))
+        return {**saved, "layout": layout, "batches": batches, "last_fetch": batches - earlier}
 
     def _skip_trainers_generators(self, original: Callable[[Any], None], checkpoint: Any) -> None:
         """The Trainer restores them after its first fetch, which may itself draw random numbers."""

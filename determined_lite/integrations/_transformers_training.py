@@ -37,7 +37,7 @@ class Training:
 
     def __init__(self, trainer: Any, run: TrainerRun, *, replay: bool) -> None:
         self._trainer, self._run, self._context = trainer, run, run.context
-        self._position = Position(trainer, replay=replay)
+        self._position = Position(trainer, run, replay=replay)
         self._restored_files = contextlib.ExitStack()
         self._is_resumed = self._has_asked = self._wrote_end = False
         self._saved: tuple[int, bool] | None = None  # the step, and whether training was over

@@ -48,6 +48,9 @@ class DetCallback(Callback):
         save_seconds: Save when this long has passed since the last save. None turns that off.
         replay_epoch: On resuming within an epoch, read past its finished batches, unless the loaders have
             `state_dict`. False saves that time, and trains on the epoch's first batches again.
+        reshard: Continue although the number of ranks has changed or, within an epoch, a loader's batch size
+            or its dataset's length. Samples may then be repeated or left out. By default `fit()` raises
+            `StateMismatch`, unless the loaders are `ResumableLoader` or `ResumableStream`.
         **options: Arguments for `core.init()`, such as `checkpoint_storage`, `run`, `hparams` and `keep`.
 
     Example:
@@ -64,12 +67,13 @@ class DetCallback(Callback):
         save_epochs: int | None = 1,
         save_seconds: float | None = 600,
         replay_epoch: bool = True,
+        reshard: bool = False,
         **options: Any,
     ) -> None:
         for name, count in (("save_steps", save_steps), ("save_epochs", save_epochs)):
             if count is not None and (type(count) is not int or count < 1):
                 raise ValueError(f"{name} must be a whole number from 1, or None, not {count!r}")
-        self._run = TrainerRun(context, options, save_seconds)
+        self._run = TrainerRun(context, options, save_seconds, reshard=reshard)
         self._save_steps, self._save_epochs = save_steps, save_epochs
         self._replay_epoch = replay_epoch
         self._stage: contextlib.ExitStack | None = None

@@ -35,6 +35,9 @@ class DetCallback(TrainerCallback):
         save_seconds: Also save when this long has passed since the last save. None turns that off.
         replay_epoch: On resuming within an epoch, load its finished batches again if the loader's workers
             draw random numbers. False saves that time, and the workers then draw other numbers.
+        reshard: Continue although the number of ranks, the batch size, the gradient accumulation or the
+            dataset's length has changed. Samples may then be repeated or left out. By default `train()`
+            raises `StateMismatch`, unless each step keeps its samples.
         **options: Arguments for `core.init()`, such as `checkpoint_storage`, `run`, `hparams` and `keep`.
 
     Example:
@@ -49,9 +52,10 @@ class DetCallback(TrainerCallback):
         *,
         save_seconds: float | None = 600,
         replay_epoch: bool = True,
+        reshard: bool = False,
         **options: Any,
     ) -> None:
-        self._run = TrainerRun(context, options, save_seconds)
+        self._run = TrainerRun(context, options, save_seconds, reshard=reshard)
         self._replay_epoch = replay_epoch
         self._is_attached = self._is_searching = False
         self._training: Training | None = None

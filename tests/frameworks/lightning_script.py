@@ -24,7 +24,7 @@ SETTINGS = json.loads(sys.argv[1])
 
 class Noisy(torch.utils.data.Dataset):
     def __len__(self):
-        return 24
+        return SETTINGS.get("length", 24)
 
     def __getitem__(self, index):
         return index / 24 + torch.rand(3)
@@ -46,6 +46,8 @@ class Model(lightning.LightningModule):
     def training_step(self, batch, index):
         loss = (self.layers(batch) - batch).square().mean()
         self.log("loss", loss)
+        if SETTINGS.get("loader", "").startswith("numbered"):
+            print("samples:", batch[:, 0].int().tolist())
         return loss
 
     def validation_step(self, batch, index):
@@ -76,13 +78,16 @@ class Model(lightning.LightningModule):
         return [optimizer], [{"scheduler": plateau, "monitor": "val_loss", "strict": False}]
 
 
+NUMBERED = torch.arange(24.0)[:, None].repeat(1, 3)
 LOADERS = {
-    "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
+    "shuffled": lambda: DataLoader(Noisy(), SETTINGS.get("batch_size", 4), shuffle=True),
     "workers": lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=1),
     "generator": lambda: DataLoader(Noisy(), 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
     "stateful": lambda: StatefulDataLoader(torch.arange(72.0).view(24, 3) / 72, 4),
     "stream": lambda: DataLoader(Stream(), 4),
     "resumable": lambda: data.ResumableLoader(Noisy(), 4),
+    "numbered": lambda: data.ResumableLoader(NUMBERED, 2),
+    "numbered stream": lambda: data.ResumableStream(["all"], read=lambda _: iter(NUMBERED), batch_size=2),
     "mixed": lambda: [DataLoader(Noisy(), 4), data.ResumableLoader(Noisy(), 4)],
 }
 OTHER_CALLBACKS = {

@@ -1,5 +1,6 @@
 import json
 import pathlib
+import re
 import shutil
 import signal
 
@@ -114,10 +115,29 @@ def test_callbacks_that_steer_the_loop_do_as_in_plain_lightning(fit, tmp_path, o
     assert weights(output) == weights(fit("bare", other=other, bare=True))
 
 
-def test_another_world_size_resumes_with_a_warning(fit):
-    fit(ranks=2, stop_at=4)
-    output = fit()
-    assert "resuming at step 4" in output and "do not continue exactly" in output
+def test_other_ranks_need_reshard_unless_the_run_is_over(fit):
+    fit(stop_at=4)
+    assert "StateMismatch: This job changes the number of ranks from 1 to 2" in fit(ranks=2, expect=1)
+    output = fit(ranks=2, callback={"reshard": True})
+    assert "resuming at step 4" in output and "because of reshard=True" in output
+    assert weights(fit()) == weights(output)
+
+
+def test_other_batches_are_refused_only_within_an_epoch(fit, tmp_path):
+    fit(stop_at=4)
+    output = fit(batch_size=2, length=20, expect=1)
+    assert "the batch size from 4 to 2 and the dataset's length from 24 to 20" in output
+    assert only_run(tmp_path / "job").summary()["trainer.batch_size"] == 4
+    assert weights(fit()) == weights(fit("bare", bare=True))
+    assert "at step 21" in fit(batch_size=8, trainer={"max_epochs": 4})
+
+
+@pytest.mark.parametrize("loader", ["numbered", "numbered stream"])
+def test_our_loaders_give_other_ranks_the_unseen_samples(fit, loader):
+    settings = {"loader": loader, "trainer": {"max_steps": 9}}
+    output = fit(ranks=2, stop_at=3, **settings) + fit(**settings)
+    batches = map(json.loads, re.findall(r"samples: (\[.*?\])", output))
+    assert sorted(sample for batch in batches for sample in batch) == list(range(24))
 
 
 def test_an_imported_checkpoint_is_resumed_with_the_scripts_hparams(fit, tmp_path):
@@ -174,6 +194,7 @@ def test_what_could_not_be_resumed_is_refused(fit):
 def test_mistakes_are_named_and_a_dry_run_leaves_nothing(fit, tmp_path):
     assert "'save_step' is an argument of neither" in fit(callback={"save_step": 1}, expect=1)
     assert "save_steps must be a whole number" in fit(callback={"save_steps": 0}, expect=1)
+    assert "reshard is True or False" in fit(callback={"reshard": ["model"]}, expect=1)
     assert "at step 1" in fit(trainer={"fast_dev_run": True})
     assert 'Use strategy="ddp"' in fit(trainer={"devices": 2, "strategy": "ddp_fork"}, expect=1)
     assert not (tmp_path / "job/storage").exists()

@@ -129,6 +129,33 @@ def test_a_changed_rate_and_length_take_effect(train, tmp_path):
     assert [continued[step] for step in range(5, 9)] == [warm[step] for step in range(5, 9)]
 
 
+def test_other_batches_are_refused_and_the_earlier_settings_still_resume(train, tmp_path):
+    usual = {"max_steps": 5}
+    train(arguments=usual, stop_at=3)
+    changed = {**usual, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    assert (
+        "StateMismatch: This job changes the number of ranks from 1 to 2 and the batch size from 4 to 2 and "
+        "the gradient accumulation from 1 to 3 and the dataset's length from 24 to 20"
+    ) in train(arguments=changed, length=20, ranks=2, expect=1)
+    run = only_run(tmp_path / "job")
+    assert (steps(run), run.summary()["trainer.batch_size"]) == ([3], 4)
+    expected = weights(train("bare", arguments=usual, way="without"))
+    assert weights(train(arguments=usual)) == expected
+    assert weights(train(arguments=changed)) == expected  # The run is over, so it needs no data.
+    output = train(arguments={**changed, "max_steps": 6}, callback={"reshard": True})
+    assert "because of reshard=True" in output and "at step 6" in output
+
+
+def test_smaller_batches_with_more_accumulation_keep_each_steps_samples(train):
+    def samples(folder, batch_size, **settings):
+        sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": 4 // batch_size}
+        arguments = {"num_train_epochs": 2, "eval_strategy": "no", **sizes}
+        output = train(folder, arguments=arguments, length=10, shows_samples=True, **settings)
+        return [row for batch in re.findall(r"samples: (.*)", output) for row in json.loads(batch)]
+
+    assert samples("job", 4, stop_at=2) + samples("job", 1) == samples("bare", 4, way="without")
+
+
 def test_optimizer_state_follows_its_parameters_to_another_order(train):
     arguments = {"max_steps": 6, "max_grad_norm": 0}
     train(arguments=arguments, order=1, stop_at=3)

@@ -33,10 +33,14 @@ way = settings.get("way", "callbacks")
 trainer = transformers.Trainer(
     model,
     transformers.TrainingArguments(**arguments),
-    train_dataset=rows,
+    train_dataset=rows[: settings.get("length")],
     eval_dataset={"a": rows[:4], "b": rows[4:8]} if settings.get("two_evaluations") else rows[:8],
     callbacks=[callback] if way == "callbacks" else [],
 )
+if settings.get("shows_samples"):
+    model.register_forward_pre_hook(
+        lambda _, __, batch: print("samples:", batch["input_ids"].tolist()), with_kwargs=True
+    )
 if patience := settings.get("patience"):
     trainer.add_callback(transformers.EarlyStoppingCallback(patience, 99))
 if order := settings.get("order"):
