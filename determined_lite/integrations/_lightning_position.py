@@ -5,6 +5,7 @@ of the last iteration are still to run. We save only between whole iterations, s
 """
 
 import contextlib
+import copy
 import logging
 import numbers
 from collections.abc import Callable, Iterator
@@ -83,11 +84,15 @@ class Position:
         is_needed = any(then[name] != now[name] for name in now) and not self._fit_loop.done
         return (then, now) if is_needed else ({}, {})
 
-    def before_loading(self, state: dict[str, Any]) -> None:
+    def before_loading(self, checkpoint: dict[str, Any], state: dict[str, Any]) -> None:
         """Call it before Lightning makes its loaders."""
         if state["world_size"] == self._trainer.world_size:
             self._workers.starts = state.get("workers", {})
             self._before_loaders, self._repeats_loaders = state.get("before_loaders"), True
+            if state["loaders"] is not None:
+                # Lightning would give every rank the state of rank 0's loaders, which they may refuse.
+                loop = checkpoint["loops"]["fit_loop"]["state_dict"]
+                loop["combined_loader"] = copy.deepcopy(state["loaders"])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it once Lightning has restored its loops, before the first epoch."""

@@ -46,7 +46,7 @@ class RankState:
     def before_loading(self, checkpoint: dict[str, Any], saved: dict[str, Any]) -> None:
         """Call it when Lightning has read `checkpoint`, and has restored nothing yet."""
         self._saved = saved
-        self._position.before_loading(saved)
+        self._position.before_loading(checkpoint, saved)
         states = checkpoint.get("callbacks", {})
         stoppers = [
             key for key, own in states.items() if isinstance(own, dict) and own.get("stopping_reason")

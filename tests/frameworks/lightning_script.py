@@ -88,6 +88,9 @@ LOADERS = {
     "resumable": lambda: data.ResumableLoader(Noisy(), 4),
     "numbered": lambda: data.ResumableLoader(NUMBERED, 2),
     "numbered stream": lambda: data.ResumableStream(["all"], read=lambda _: iter(NUMBERED), batch_size=2),
+    "numbered shards": lambda: data.ResumableStream(
+        ["0", "1"], read=lambda shard: iter(NUMBERED[int(shard) :: 2]), batch_size=2, split="shards"
+    ),
     "mixed": lambda: [DataLoader(Noisy(), 4), data.ResumableLoader(Noisy(), 4)],
 }
 OTHER_CALLBACKS = {

@@ -132,10 +132,12 @@ def test_other_batches_are_refused_only_within_an_epoch(fit, tmp_path):
     assert "at step 21" in fit(batch_size=8, trainer={"max_epochs": 4})
 
 
-@pytest.mark.parametrize("loader", ["numbered", "numbered stream"])
-def test_our_loaders_give_other_ranks_the_unseen_samples(fit, loader):
-    settings = {"loader": loader, "trainer": {"max_steps": 9}}
-    output = fit(ranks=2, stop_at=3, **settings) + fit(**settings)
+@pytest.mark.parametrize(
+    ("loader", "ranks", "last"), [("numbered", 1, 9), ("numbered stream", 1, 9), ("numbered shards", 2, 6)]
+)
+def test_our_loaders_give_the_new_ranks_the_unseen_samples(fit, loader, ranks, last):
+    settings = {"loader": loader, "trainer": {"max_steps": last}}
+    output = fit(ranks=2, stop_at=3, **settings) + fit(ranks=ranks, **settings)
     batches = map(json.loads, re.findall(r"samples: (\[.*?\])", output))
     assert sorted(sample for batch in batches for sample in batch) == list(range(24))
 
