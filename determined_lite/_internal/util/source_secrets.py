@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.secret_rules import (
@@ -40,6 +41,9 @@ _UNQUOTED = re.compile(rf"""{_NAME}(?=[ \t]*(?:=|:[ \t])[ \t]*(?P<value>[^\s"'#]
 _REFERENCE = re.compile(r".*(\{.*\}|%\(?\w*\)?s$).*|[$`<&*|>\[{!-].*|[A-Z]+(_[A-Z]+)+|\?\?\?|~", re.DOTALL)
 _NO_VALUE = re.compile(r"null|none|true|false|yes|no|[\d.]{1,7}", re.IGNORECASE)
 _LITERAL = re.compile(r"""[^"'\n]{12,}""")
+_YAML = (".yaml", ".yml")
+_VARIABLES = "environment_variables"
+_ASSIGNED = re.compile(r"=(?P<value>.*\S)", re.DOTALL)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 
@@ -69,10 +73,10 @@ def _mask(path: str, text: str, found: set[str]) -> str:
         found.update(values)
         # An unquoted value may go on after a space or a comma.
         spans |= {(at, at + len(value)) for at, _ in spans for value in values if text.startswith(value, at)}
+    found.update(text[start:end] for start, end in spans)
     pieces, done = [], 0
-    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+    for start, end in sorted({*spans, *_variable_values(path, text)}, key=lambda span: (span[0], -span[1])):
         if start >= done:
-            found.add(text[start:end])
             pieces += [text[done:start], MASK]
         done = max(done, end)
     return _LITERAL.sub(_mask_literal, "".join([*pieces, text[done:]]))
@@ -105,23 +109,39 @@ def _in_settings(path: str, text: str) -> Iterator[str]:
     if path.endswith(".json"):
         with contextlib.suppress(ValueError, RecursionError):
             yield from secrets.found_in(json.loads(text))
-    elif path.endswith((".yaml", ".yml")) and any(map(is_secret_name, re.findall(r"([\w.-]+):", text))):
-        from ruamel.yaml import YAML, events
-        from ruamel.yaml.error import YAMLError
+    elif path.endswith(_YAML) and any(map(is_secret_name, re.findall(r"([\w.-]+):", text))):
+        for names, scalar in _yaml_scalars(text):
+            if any(map(is_secret_name, names)):
+                yield from scalar.value.split("\n")
 
-        # Events, unlike values, need no tags to be known and do not multiply with aliases.
-        names: list[str | None] = []  # the key at each depth; None where a key comes next, "" in a list
-        with contextlib.suppress(YAMLError):
-            for event in YAML(typ="safe", pure=True).parse(text):
-                if isinstance(event, events.CollectionStartEvent):
-                    names.append(None if isinstance(event, events.MappingStartEvent) else "")
-                    continue
-                if isinstance(event, events.CollectionEndEvent):
-                    names.pop()
-                elif isinstance(event, events.ScalarEvent) and names and names[-1] is None:
-                    names[-1] = event.value or "~"
-                    continue
-                elif isinstance(event, events.ScalarEvent) and any(map(is_secret_name, filter(None, names))):
-                    yield from event.value.split("\n")
-                if names and names[-1]:
-                    names[-1] = None
+
+def _variable_values(path: str, text: str) -> Iterator[tuple[int, int]]:
+    """An experiment's record holds no value of its `environment_variables`, so its source holds none."""
+    if path.endswith((*_YAML, ".json")) and _VARIABLES in text:
+        for names, scalar in _yaml_scalars(text):
+            start, end = scalar.start_mark.index, scalar.end_mark.index - (scalar.style in ("'", '"'))
+            if _VARIABLES in names and (found := _ASSIGNED.search(text, start, end)):
+                yield found.span("value")
+
+
+def _yaml_scalars(text: str) -> Iterator[tuple[list[str], Any]]:
+    """The event of each value, with the keys that lead to it."""
+    from ruamel.yaml import YAML, events
+    from ruamel.yaml.error import YAMLError
+
+    # Events, unlike values, need no tags to be known and do not multiply with aliases.
+    names: list[str | None] = []  # the key at each depth; None where a key comes next, "" in a list
+    with contextlib.suppress(YAMLError):
+        for event in YAML(typ="safe", pure=True).parse(text):
+            if isinstance(event, events.CollectionStartEvent):
+                names.append(None if isinstance(event, events.MappingStartEvent) else "")
+                continue
+            if isinstance(event, events.CollectionEndEvent):
+                names.pop()
+            elif isinstance(event, events.ScalarEvent) and names and names[-1] is None:
+                names[-1] = event.value or "~"
+                continue
+            elif isinstance(event, events.ScalarEvent):
+                yield list(filter(None, names)), event
+            if names and names[-1]:
+                names[-1] = None
