@@ -38,6 +38,10 @@ def not_waiting() -> Iterator[None]:
         _thread.is_hurried = False
 
 
+def _never() -> float:
+    return math.inf
+
+
 class Request:
     def __init__(self) -> None:
         self.began = time.monotonic()
@@ -48,7 +52,7 @@ class Outages:
     """Watches one store's requests. It takes no lock, because signal handlers can raise in a request."""
 
     def __init__(self) -> None:
-        self.job_end: Callable[[], float] = lambda: math.inf  # in seconds since 1970
+        self.job_end: Callable[[], float] = _never  # in seconds since 1970
         self._limit: float | None = None
         self._has_given_up = self._is_cancelled = False
         self._requests: set[Request] = set()
@@ -59,7 +63,7 @@ class Outages:
         self._limit = configured_limit()
 
     def end_waiting(self) -> None:
-        self._limit, self.job_end = None, lambda: math.inf
+        self._limit, self.job_end = None, _never
         self._has_given_up = self._is_cancelled = False
 
     def cancel(self) -> None:
