@@ -88,6 +88,7 @@ def test_mistakes_are_explained(storage, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.timeout(45)  # less than the wait for a file that only rank 0 can see
 def test_the_latest_is_looked_up_again_if_retention_deletes_it_meanwhile(storage, monkeypatch):
     save(storage, 1)
 

@@ -198,8 +198,10 @@ class CheckpointReader:
 class StateFiles:
     """Reads the files of a `save()`. A rank reads only those that it needs, and each of them once."""
 
-    def __init__(self, store: ObjectStore, prefix: str) -> None:
+    def __init__(self, store: ObjectStore, prefix: str, *, alone: bool = False) -> None:
+        """A reader that is `alone` has no chief that saw the files first, so it waits for none."""
         self.name = prefix
+        self._alone = alone
         self.versions: dict[str, str] = {}  # the version of each verified object in a bucket
         self._store = store
         self._folder = store.local_path(prefix)
@@ -255,6 +257,8 @@ class StateFiles:
             return (self._folder / path).exists()
 
     def _wait_for(self, path: str) -> None:
+        if self._alone:
+            return
         lag = self._store.visibility_lag
 
         def look() -> None:

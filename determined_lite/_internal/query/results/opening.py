@@ -71,7 +71,7 @@ def _read(checkpoint: Located, read: Callable[[Located, Reader], T]) -> T:
             "trainer's own files. Get those with `det-lite checkpoints download`."
         )
     try:
-        with contextlib.closing(StateFiles(store, manifest.uuid)) as files:
+        with contextlib.closing(StateFiles(store, manifest.uuid, alone=True)) as files:
             index = file_format.parse_index(files.read(entry), files.name)
             with contextlib.closing(Reader(files, index)) as reader:
                 return read(checkpoint, reader)
