@@ -1,11 +1,14 @@
 import pathlib
 import re
 
+import pytest
+
 from tests.support.processes import Job
 
 DEMO = pathlib.Path(__file__).parents[1] / "examples" / "demo.py"
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_identical_weights(tmp_path):
     with Job(tmp_path, DEMO) as job:
         assert job.wait(timeout=280) == 0, job.output

@@ -39,6 +39,7 @@ def start(task, folder, **job_variables):
     return Job(folder, *task["arguments"], command=task["command"], env={**variables, **job_variables})
 
 
+@pytest.mark.slow
 def test_a_preempted_task_resumes_and_so_does_the_same_launch(fake, launch, shared, tmp_path):
     write_script(pathlib.Path("train.py"), TRAIN)
 
@@ -159,6 +160,7 @@ def test_an_image_without_det_lite_says_so(dry_run, tmp_path):
 
 @pytest.mark.xdist_group("replicas")  # The two could draw the same port.
 @pytest.mark.parametrize("supervise", ["--supervise", "--no-supervise"])
+@pytest.mark.slow
 def test_replicas_become_the_ranks_of_one_job(dry_run, tmp_path, supervise):
     show = 'echo "rank $RANK of $WORLD_SIZE"'
     (task,) = dry_run(supervise, "--nodes", 2, "--", "sh", "-c", show)["tasks"]

@@ -178,6 +178,7 @@ def test_garbled_bytes_give_our_error_or_the_right_answer(sample_storage, scratc
 
 
 @pytest.mark.parametrize("kind", _DOCUMENTS)
+@pytest.mark.slow
 def test_wrong_content_under_a_right_checksum_gives_our_error_or_a_sound_answer(
     sample_storage, scratch, kind
 ):

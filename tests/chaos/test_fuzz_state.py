@@ -123,6 +123,7 @@ def test_a_wrong_tensor_header_never_gives_a_wrong_value(saved):
             saved.problems.append(f"{change}: it gave wrong values")
 
 
+@pytest.mark.slow
 def test_a_wrong_tree_loads_or_gives_our_error(saved):
     """A tree holds the user's own values, so a changed one may well be valid."""
     draw, tree = fuzzing.generator("tree"), json.loads((saved.folder / "rank-0.json").read_bytes())

@@ -41,6 +41,7 @@ def stands_still_in_a_save(rank, storage):
             time.sleep(600)
 
 
+@pytest.mark.slow
 def test_what_a_killed_save_left_is_warned_of_once(folder_storage, caplog):
     make_run(folder_storage, [100])
     with Ranks(stands_still_in_a_save, 1, folder_storage) as job:

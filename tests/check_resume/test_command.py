@@ -47,6 +47,7 @@ def test_a_correct_script_passes_and_its_own_storage_and_hooks_are_left_alone(tm
     assert contents(real) == before and not contents(temporary) and not (tmp_path / "storage").exists()
 
 
+@pytest.mark.slow
 def test_a_forgotten_optimizer_is_found(tmp_path):
     output = check(tmp_path, "forget-optimizer", "is_due", options=["--stop-at=2"], expect=1)
     assert "Stopped gracefully, resumed from step 2: first differs at step 4\n" in output
@@ -55,6 +56,7 @@ def test_a_forgotten_optimizer_is_found(tmp_path):
     assert "Final checkpoint at step 12:\n    state['model']['weights']\n" in output
 
 
+@pytest.mark.slow
 def test_a_forgotten_data_position_is_found_in_a_script_that_seldom_saves(tmp_path):
     runs = runs_in(check(tmp_path, "forget-data", "rare", options=["--json", "--stop-at=5"], expect=1))
     for run in (runs["graceful"], runs["hard"]):
@@ -65,22 +67,26 @@ def test_a_forgotten_data_position_is_found_in_a_script_that_seldom_saves(tmp_pa
         }
 
 
+@pytest.mark.slow
 def test_a_forgotten_scheduler_is_found_without_any_metrics(tmp_path):
     output = check(tmp_path, "forget-scheduler", "silent", options=["--stop-at=4"], expect=1)
     assert "resumed from step 4: first differs at step 6\n" in output
     assert f"Checkpoint at step 6:\n    state['optimizer']['lr']: 0.05 instead of {0.1 / 6}\n" in output
 
 
+@pytest.mark.slow
 def test_a_nondeterministic_script_is_not_blamed_for_its_resuming(tmp_path):
     output = check(tmp_path, "unseeded", options=["--stop-at=4"], expect=3)
     assert "Uninterrupted again: first differs at step 1\n" in output and "is nondeterministic" in output
 
 
+@pytest.mark.slow
 def test_store_path_is_compared_by_value_and_a_timing_is_left_out(tmp_path):
     output = check(tmp_path, "store_path", "timed", options=["--stop-at=4"], expect=0)
     assert "vary between uninterrupted runs: training/clock\n" in output and "not checked" not in output
 
 
+@pytest.mark.slow
 def test_a_store_path_script_that_never_asks_is_still_killed_and_its_keys_are_named(tmp_path):
     options = ["--json", "--ignore=clock", "--ignore=['optimizer']*mom", "--scratch=kept"]
     flags = ["store_path", "deaf", "timed", "forget-scheduler"]
@@ -103,11 +109,13 @@ def test_a_store_path_script_that_never_asks_is_still_killed_and_its_keys_are_na
         (["crash", "deaf"], "failed after resuming: AssertionError: cannot go on"),
     ],
 )
+@pytest.mark.slow
 def test_a_script_that_loses_its_work_fails_even_with_equal_results(tmp_path, flags, message):
     output = check(tmp_path, *flags, expect=1)
     assert message in output and output.endswith("The script does not resume exactly.\n")
 
 
+@pytest.mark.slow
 def test_what_cannot_be_checked_is_not_called_exact(tmp_path):
     assert "never makes a second checkpoint" in check(tmp_path, "deaf", "rare", expect=4)
     output = check(tmp_path, "unsaved", "rare", options=["--stop-at=4"], expect=4)
@@ -131,6 +139,7 @@ def test_ranks_are_started_as_by_the_supervisor(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("rank-*")) == ["rank-0", "rank-1"]
 
 
+@pytest.mark.slow
 def test_two_ranks_are_interrupted_together_and_each_ranks_state_counts(tmp_path):
     script = write_ranks_script(tmp_path / "train.py", scripts.TWO_RANKS)
     command = ["check-resume", "--json", "--stop-at=5", "--", PYTHON, script]

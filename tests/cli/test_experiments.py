@@ -22,6 +22,7 @@ def trials():
     return [(run["state"], run["attempts"]) for run in as_json("runs", "--experiment", "sweep")]
 
 
+@pytest.mark.slow
 def test_a_search_can_be_stopped_continued_without_one_trial_and_removed(storage, tmp_path):
     quick = {"DET_LITE_LEASE_SECONDS": 8}
     with search(tmp_path, "--hold", 13, env=quick) as job:

@@ -25,6 +25,7 @@ def curve(url):
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
+@pytest.mark.slow
 def test_a_running_tensorboard_shows_each_step_once_across_crashes(each_storage, tmp_path):
     def attempt(expect):
         with training(tmp_path, "--crash", 14, 27) as job:

@@ -2,6 +2,8 @@ import pathlib
 import re
 import signal
 
+import pytest
+
 from determined_lite import open_run
 from determined_lite._internal.storage import locate
 from tests.support.processes import Job, run_script, write_script
@@ -65,6 +67,7 @@ def test_the_same_command_continues_after_sigterm_and_after_sigkill(any_storage,
     assert [(row["steps_completed"], row["attempt"]) for row in run.metrics()] == expected
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_storage_operation_resumes_from_the_last_commit(any_storage, tmp_path):
     with Job(tmp_path, "-m", "tests.core.crashing", any_storage, env={"PYTHONPATH": PROJECT}) as job:
         assert job.wait(timeout=280) == 0, job.output[-3000:]

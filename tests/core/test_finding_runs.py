@@ -60,6 +60,7 @@ def start(script, folder_storage, monkeypatch):
 
 
 @pytest.mark.parametrize("earlier", ["completed", "edited", "other hparams"])
+@pytest.mark.slow
 def test_a_start_takes_as_many_requests_after_many_runs_as_after_a_few(start, script, earlier):
     first = start(hparams={"lr": -1})
     counts = []

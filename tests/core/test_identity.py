@@ -76,6 +76,7 @@ def test_an_edit_starts_a_new_run_and_says_how_to_continue_the_old(project, file
     assert project.start(DET_LITE_RUN=name) == (name, 2)
 
 
+@pytest.mark.slow
 def test_arguments_hparams_user_and_array_task_tell_runs_apart(project):
     variants = [
         ((), {}),

@@ -9,6 +9,7 @@ from determined_lite import core, open_run
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
+@pytest.mark.slow
 def test_files_and_archives_that_are_left_open_are_stored_whole(any_storage):
     with core.init(checkpoint_storage=any_storage, run="job") as ctx:
         with ctx.checkpoint.store_path() as (path, uuid):
@@ -31,6 +32,7 @@ def test_files_and_archives_that_are_left_open_are_stored_whole(any_storage):
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
 @pytest.mark.parametrize("checkpoints", [1, 2])
+@pytest.mark.slow
 def test_a_write_after_the_block_fails_the_run_but_no_later_checkpoint(any_storage, checkpoints):
     with pytest.raises(RuntimeError, match="weights was written to after its store_path block"):
         with core.init(checkpoint_storage=any_storage, run="job") as ctx:

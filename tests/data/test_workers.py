@@ -60,6 +60,7 @@ def workers_in(output):
         ("resumable", "fork"),
     ],
 )
+@pytest.mark.slow
 def test_the_last_save_survives_signals_to_the_process_group(tmp_path, kind, method):
     script = write_script(tmp_path / "train.py", SCRIPT)
     with Job(tmp_path, script, kind, method, tmp_path / "storage") as job:
@@ -94,12 +95,14 @@ def train_with_stuck_workers(rank, linger):
     time.sleep(linger)
 
 
+@pytest.mark.slow
 def test_stuck_workers_do_not_hold_up_the_exit():
     with Ranks(train_with_stuck_workers, 1, 0) as job:
         job.results()
         assert all(map(has_ended, workers_in(job.output())))
 
 
+@pytest.mark.slow
 def test_workers_end_when_their_parent_is_killed():
     with Ranks(train_with_stuck_workers, 1, 600) as job:
         job.wait_for("ready")

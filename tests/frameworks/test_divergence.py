@@ -30,6 +30,7 @@ RUINED = """
 
 
 @pytest.mark.parametrize("example", ["lightning_trainer.py", "transformers_trainer.py"])
+@pytest.mark.slow
 def test_a_trainers_weights_are_checked_and_its_guard_only_stops(server, tmp_path, example):
     script = write_script(tmp_path / "ruined.py", RUINED)
     assert "Use core.Guard(retries=0)" in server.run(tmp_path, script, EXAMPLES / example, 3, expect=1)

@@ -44,6 +44,7 @@ KILLED_BETWEEN_JOBS = """
 
 @pytest.mark.xdist_group("frameworks")
 class TestExample:
+    @pytest.mark.slow
     def test_it_survives_a_kill_and_a_preemption(self, server, tmp_path, setting):
         command = [SCRIPT, *SHORT]
         run, _ = check_kill_and_resume(server, tmp_path, command, setting, kill_at=25, stop_at=33, last=40)
@@ -58,6 +59,7 @@ class TestExample:
         assert (run.state, len(run.attempts), len(list(tmp_path.glob("out/*")))) == ("completed", 2, 2)
         assert (run.hparams["paths"]["plots"], run.hparams["tags"]) == ("@hydra/plots", ["at @now"])
 
+    @pytest.mark.slow
     def test_a_preempted_multirun_goes_on_where_it_was_and_a_completed_one_anew(self, server, tmp_path):
         def runs():
             found = determined_lite.list_runs(tmp_path / "storage")
@@ -71,12 +73,14 @@ class TestExample:
         assert "resuming" not in server.run(tmp_path, *command)
         assert len(runs()) == 6
 
+    @pytest.mark.slow
     def test_jobs_that_completed_after_a_failed_one_are_not_trained_again(self, server, tmp_path):
         command = [write_script(tmp_path / "sweep.py", FAILS_ONCE), "--multirun", "+seed=0,1,2"]
         assert server.run(tmp_path, *command, expect=1).count("training anew") == 3
         assert "training anew" not in server.run(tmp_path, *command)
         assert [run.state for run in determined_lite.list_runs(tmp_path / "storage")] == ["completed"] * 3
 
+    @pytest.mark.slow
     def test_a_sweep_that_stopped_between_jobs_trains_each_job_once(self, server, tmp_path):
         script = write_script(tmp_path / "sweep.py", KILLED_BETWEEN_JOBS)
         command = [script, "--multirun", "+a=range(2)", "+b=x,y"]

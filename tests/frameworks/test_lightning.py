@@ -25,6 +25,7 @@ def fit(server, tmp_path):
     return fit
 
 
+@pytest.mark.slow
 def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, setting):
     ranks = setting[0]
     command = [EXAMPLES / "lightning_trainer.py", "--epochs", 2 * ranks]
@@ -46,6 +47,7 @@ def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, setting)
         ("resumable", {"max_steps": 14, "val_check_interval": 4}, [4, 7]),
     ],
 )
+@pytest.mark.slow
 def test_stopping_anywhere_changes_nothing_from_plain_lightning(fit, tmp_path, loader, trainer, stops):
     for step in stops:
         fit(loader=loader, trainer=trainer, stop_at=step)
@@ -55,6 +57,7 @@ def test_stopping_anywhere_changes_nothing_from_plain_lightning(fit, tmp_path, l
     assert "not resumable" not in output
 
 
+@pytest.mark.slow
 def test_ranks_that_lightning_starts_itself_join_the_run(fit, tmp_path):
     fit(ranks=2, stop_at=4)
     output = fit(trainer={"devices": 2, "strategy": "ddp"})
@@ -62,6 +65,7 @@ def test_ranks_that_lightning_starts_itself_join_the_run(fit, tmp_path):
     assert only_run(tmp_path / "job").state == "completed"
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_skipped_and_ckpt_path_counts_only_once(fit, tmp_path):
     expected = weights(fit("source"))
     first = only_run(tmp_path / "source").checkpoints()[0].download(tmp_path / "first") / "trainer.ckpt"
@@ -76,6 +80,7 @@ def test_a_damaged_checkpoint_is_skipped_and_ckpt_path_counts_only_once(fit, tmp
     assert "at step 18" in output and weights(output) != expected  # A foreign checkpoint has no generators.
 
 
+@pytest.mark.slow
 def test_the_scripts_own_context_gets_test_metrics_and_may_store_other_things(fit, tmp_path):
     fit(own_context=True, stop_at=4)
     assert only_run(tmp_path / "job").state == "preempted"

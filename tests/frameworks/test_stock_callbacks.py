@@ -21,5 +21,6 @@ def cases(framework):
 
 
 @pytest.mark.parametrize(("script", "name"), [*cases("lightning"), *cases("transformers")])
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_every_step_ends_as_the_plain_trainer_does(server, tmp_path, script, name):
     assert "the results are equal" in server.run(tmp_path, script, name)

@@ -27,6 +27,7 @@ def train(server, tmp_path):
     return train
 
 
+@pytest.mark.slow
 def test_the_example_survives_a_kill_and_a_preemption(server, tmp_path, setting):
     command = [EXAMPLES / "transformers_trainer.py", "--steps", 45]
     run, twin = check_kill_and_resume(server, tmp_path, command, setting, kill_at=28, stop_at=35, last=45)

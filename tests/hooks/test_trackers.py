@@ -71,6 +71,7 @@ def test_wandb_online_is_one_run_that_drops_nothing(init, wandb, storage):
     assert sync() == []
 
 
+@pytest.mark.slow
 def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_path, monkeypatch, caplog):
     for name, value in attached.environment([], offline=True).items():
         monkeypatch.setenv(name, value)
@@ -101,6 +102,7 @@ def test_wandb_offline_is_uploaded_in_order_and_once(init, wandb, storage, tmp_p
     assert losses(wandb, "old-run") == BOTH_ATTEMPTS
 
 
+@pytest.mark.slow
 def test_comet_continues_online_what_began_offline(init, comet, storage, tmp_path):
     elsewhere = tmp_path / "scratch"
     subprocess.run(["git", "init", "-q"], check=True)

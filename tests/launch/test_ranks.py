@@ -5,6 +5,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from determined_lite import list_runs, open_run
 from tests.launch.support import PYTHON, det_lite, is_alive, start, states, stored_output, write_ranks_script
 from tests.support.processes import Job, run_script
@@ -31,6 +33,7 @@ RANKS = """
 """
 
 
+@pytest.mark.slow
 def test_a_killed_rank_restarts_all_and_a_save_may_outlast_torchruns_timeout(tmp_path):
     write_ranks_script(tmp_path / "train.py", RANKS)
     env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 1, "SAVE_SECONDS": 3}
@@ -68,6 +71,7 @@ def two_machines(folder, *command, secrets=("", ""), options=()):
         ]
 
 
+@pytest.mark.slow
 def test_machines_restart_together_and_a_signal_to_any_stops_all(tmp_path):
     write_ranks_script(tmp_path / "train.py", RANKS)
     with two_machines(tmp_path, PYTHON, "train.py") as (first, second):
@@ -114,6 +118,7 @@ def test_torch_distributed_prefixes_output_and_passes_the_exit_code_on(tmp_path)
         assert job.wait() == 9
 
 
+@pytest.mark.slow
 def test_torch_distributed_starts_no_more_ranks_under_a_supervisor_that_has(tmp_path):
     entry = [PYTHON, "-m", "determined_lite.launch.torch_distributed"]
     output = det_lite(tmp_path, "run", "--nproc-per-node=2", "--", *entry, "sh", "-c", "echo of $WORLD_SIZE")

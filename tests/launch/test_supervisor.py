@@ -104,6 +104,7 @@ def test_a_script_that_is_not_asking_yet_is_stopped_at_once(tmp_path, place):
         assert job.wait(60) == 75
 
 
+@pytest.mark.slow
 def test_the_last_save_may_outlast_a_shell_that_the_signal_has_killed(tmp_path):
     write_counter(tmp_path, leaving="time.sleep(3)")  # longer than leftover processes are given
     with start(tmp_path, "run", "--", "sh", "-c", '"$0" train.py; echo done', PYTHON) as job:

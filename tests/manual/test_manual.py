@@ -51,6 +51,7 @@ def run_block(_rank, code, folder):
 
 
 @pytest.mark.parametrize("code", list(examples()))
+@pytest.mark.slow
 def test_a_block_runs(code, tmp_path, request):
     if "def test_" in code:
         prelude = "from tests.manual.given import core, main, testing, train\n"

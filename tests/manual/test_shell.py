@@ -69,6 +69,7 @@ def folder(prepared, tmp_path_factory, tmp_path):
     [block for block, page in SHELL_BLOCKS.items() if block.is_run and page != README],
     ids=lambda block: block.id,
 )
+@pytest.mark.slow
 def test_a_block_runs(block, folder):
     runs = folder / "runs"
     if SHELL_BLOCKS[block] == DOCS / "reference/experiment-file.md":

@@ -206,6 +206,7 @@ def holds_the_gil(rank, busy):
 
 
 @pytest.mark.parametrize("busy", [0, 1])
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(busy):
     env = {"DET_LITE_NETWORK_TIMEOUT": 1}
     assert run_ranks(holds_the_gil, 2, busy, machines=2, env=env) == [[20_000_000] * 2] * 2

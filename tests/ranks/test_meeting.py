@@ -223,6 +223,7 @@ def test_one_machine_ignores_its_address_and_nothing_listens_after_joining():
     assert run_ranks(listening_addresses, 2, env={"MASTER_ADDR": "chief.invalid"}) == [[], []]
 
 
+@pytest.mark.slow
 def test_plain_torchrun_restarts_its_workers_on_the_same_store_and_a_file_stops_them(tmp_path):
     script = write_script(
         tmp_path / "train.py",

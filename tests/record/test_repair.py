@@ -138,6 +138,7 @@ def test_one_damaged_file_needs_no_person_and_loses_no_step(fresh, caplog, file)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow
 def test_entries_lost_with_their_copies_never_set_the_run_back(fresh, caplog, seed):
     draw = random.Random(seed)
     for _ in range(12):
@@ -226,6 +227,7 @@ def test_an_unnamed_run_whose_log_is_gone_is_continued_after_its_repair(tmp_path
     assert "step 1" in start(*launcher).stdout and len(list_runs(storage)) == 1
 
 
+@pytest.mark.slow
 def test_a_repair_can_be_killed_at_any_write_and_run_again(fresh):
     class Killed(BaseException):
         pass
@@ -281,6 +283,7 @@ def test_the_command_shows_its_plan_and_refuses_a_live_run(folder_storage, monke
         _gc.repair("other", folder_storage)
 
 
+@pytest.mark.slow
 def test_each_entry_of_a_first_release_run_can_be_lost(fresh):
     def facts(storage):
         run = open_run("train", storage)

@@ -62,6 +62,7 @@ def test_an_unnamed_run_is_looked_for_under_the_name_that_the_first_release_gave
     assert identity.name_prefixes({"lr": 0.1}) == ("train-0af", "train-0af12e", "train-0af12e472-")
 
 
+@pytest.mark.slow
 def test_an_unnamed_run_continues_after_every_file_of_an_editable_install_has_changed(tmp_path):
     package = pathlib.Path(core.__file__).parents[1]
     installed = shutil.copytree(package, tmp_path / "lib" / package.name)

@@ -39,6 +39,7 @@ def steps(run):
     return [checkpoint.steps_completed for checkpoint in run.checkpoints()]
 
 
+@pytest.mark.slow
 def test_a_script_that_obeys_should_preempt_is_stopped_at_its_rung(tmp_path):
     loop = """
         for epoch in range(1, 100):
@@ -72,6 +73,7 @@ def test_a_script_that_obeys_should_preempt_is_stopped_at_its_rung(tmp_path):
     assert [len(trial.attempts) for trial in runs(tmp_path)] == [1] * 4
 
 
+@pytest.mark.slow
 def test_runs_are_never_adopted_and_a_deleted_checkpoint_is_never_named(tmp_path):
     save = """
         ctx.train.report_validation_metrics(1, {"loss": loss})
@@ -90,6 +92,7 @@ def test_runs_are_never_adopted_and_a_deleted_checkpoint_is_never_named(tmp_path
     assert result(tmp_path)["best"]["checkpoint"] is None
 
 
+@pytest.mark.slow
 def test_a_script_that_loops_over_operations(tmp_path):
     loop = """
         lengths = []
@@ -181,6 +184,7 @@ def test_bad_trials_never_end_the_experiment(tmp_path):
     assert [len(trial.metrics("validation")) for trial in runs(tmp_path)] == [0, 0, 1, 2, 9]
 
 
+@pytest.mark.slow
 def test_an_experiment_that_failed_goes_on_once_its_script_is_fixed_and_warm_starts_others(tmp_path):
     script = """
         import os
@@ -216,6 +220,7 @@ def test_an_experiment_that_failed_goes_on_once_its_script_is_fixed_and_warm_sta
     assert runs(tmp_path)[0]._log.state.checkpoints[source.uuid].pins == ("warm start of experiment warm",)
 
 
+@pytest.mark.slow
 def test_determineds_launcher_starts_a_rank_for_each_slot_and_all_obey_the_search(tmp_path):
     script = """
         import pathlib
@@ -258,6 +263,7 @@ def test_a_worker_that_is_one_of_sruns_tasks_runs_whole_trials(tmp_path):
     assert "ranks: 1" in run(tmp_path, env=variables)
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_table(tmp_path):
     hyperparameters = {**X_RANGE, "[bold]": {"type": "categorical", "vals": ["[/red]\x1b[2J"]}}
     script = WORSE_AND_WORSE + "        ctx.train.report_validation_metrics(1, {'loss': loss / 8})"
@@ -334,6 +340,7 @@ def test_an_integrated_amd_gpu_does_not_hide_nvidias_cards(tmp_path, monkeypatch
     assert devices.visible_gpus() == ("rocm", ["0"])
 
 
+@pytest.mark.slow
 def test_the_example_runs(tmp_path):
     example = pathlib.Path(__file__).parents[2] / "examples/asha/experiment.yaml"
     short = ["searcher.max_trials=1", "searcher.max_time=2", "hyperparameters.validate_every=2"]

@@ -99,6 +99,7 @@ def assert_whole(folder, count, storage=None):
 @pytest.mark.parametrize(
     "any_storage", ["folder", pytest.param("minio", marks=pytest.mark.services)], indirect=True
 )
+@pytest.mark.slow
 def test_commands_that_start_together_share_the_trials(tmp_path, any_storage):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 5})
     hold(tmp_path, *(f"{number}-1-after" for number in range(1, 5)))
@@ -113,6 +114,7 @@ def test_commands_that_start_together_share_the_trials(tmp_path, any_storage):
     assert list(trained(tmp_path).values()) == [[1, 2, 3, 4]] * 5
 
 
+@pytest.mark.slow
 def test_after_a_kill_trials_resume_and_decisions_stand(tmp_path):
     set_up(tmp_path, TRAIN, {**HALVING, "max_trials": 4})
     # Trial 1 has reached the top but not saved, trial 2 has lost, and trial 3 is short of its rung.
@@ -129,6 +131,7 @@ def test_after_a_kill_trials_resume_and_decisions_stand(tmp_path):
     assert state.finish["checkpoint"]["steps_completed"] == 4
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_killed_after_its_last_save_need_not_read_its_hparams_again(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 1})
     hold(tmp_path, "1-4-after")
@@ -138,6 +141,7 @@ def test_a_trial_that_is_killed_after_its_last_save_need_not_read_its_hparams_ag
     assert trained(tmp_path) == {1: [1, 2, 3, 4]}
 
 
+@pytest.mark.slow
 def test_kills_at_arbitrary_moments_lose_and_repeat_no_trial(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 6})
     generator = random.Random(0)
@@ -159,6 +163,7 @@ def test_kills_at_arbitrary_moments_lose_and_repeat_no_trial(tmp_path):
 
 
 @pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 75), (signal.SIGINT, 130), (None, 75)])
+@pytest.mark.slow
 def test_a_signal_or_the_stop_file_leaves_trials_for_the_next_worker(tmp_path, signum, code):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 2}, max_restarts=0)
     hold(tmp_path, "1-2-after")
@@ -172,6 +177,7 @@ def test_a_signal_or_the_stop_file_leaves_trials_for_the_next_worker(tmp_path, s
     assert trained(tmp_path) == {1: [1, 2, 3, 4], 2: [1, 2, 3, 4]}
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_signalled_goes_on_and_one_that_is_cancelled_does_not(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 2}, max_restarts=0)
     hold(tmp_path, "1-2-after", "2-2-after")
@@ -182,6 +188,7 @@ def test_a_trial_that_is_signalled_goes_on_and_one_that_is_cancelled_does_not(tm
     assert trained(tmp_path) == {1: [1, 2, 3, 4], 2: [1, 2]}
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_stopped_every_time_fails_unless_it_gets_further(tmp_path):
     script = """
         import os, signal
@@ -202,6 +209,7 @@ def test_a_trial_that_is_stopped_every_time_fails_unless_it_gets_further(tmp_pat
     assert "(1 completed, 1 failed)" in output and "stopped 5 times in a row" in output
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_loses_its_trial_to_another(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 1})
     hold(tmp_path, "1-2-after")
@@ -222,6 +230,7 @@ def test_a_frozen_worker_loses_its_trial_to_another(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_under_a_scheduler_a_worker_with_nothing_to_do_leaves_and_claims_no_success(tmp_path):
     set_up(tmp_path, TRAIN, {"name": "random", "max_trials": 1})
     hold(tmp_path, "1-2-after")

@@ -45,6 +45,7 @@ def steps(folder, trial=1):
     return saved_steps(folder / "store", f"exp-trial-{trial}")
 
 
+@pytest.mark.slow
 def test_unread_hparams_fail_the_search_and_the_mended_script_trains_afresh(tmp_path):
     set_up(tmp_path, script(x=0), GRID, hyperparameters=XS)
     found = result(tmp_path, expect=1)
@@ -78,6 +79,7 @@ def test_hparams_may_be_read_by_a_script_that_starts_the_training(tmp_path):
     ("key", "wrong", "right"),
     [("metric", "los", "loss"), pytest.param("time_metric", "epochs", "epoch", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_misspelt_name_ends_the_search_at_its_first_trial_and_can_be_corrected(tmp_path, key, wrong, right):
     searcher = {"name": "async_halving", "num_rungs": 2, "max_time": 5, "max_trials": 2}
     set_up(tmp_path, script(), {**searcher, "time_metric": "epoch", key: wrong})
@@ -116,6 +118,7 @@ def test_restarts_and_late_errors_survive_a_snapshot(tmp_path):
     assert list(begin(tmp_path, searcher).state.open) == [5]
 
 
+@pytest.mark.slow
 def test_a_crashed_trial_fails_the_search_which_keeps_its_result_and_tries_that_trial_again(tmp_path):
     crash = "            assert step < 3 or ctx.hparams['x'] == 1 or __import__('os').path.exists('mended')\n"
     set_up(tmp_path, script() + crash, GRID, hyperparameters=XS, max_restarts=0)
@@ -138,6 +141,7 @@ def test_a_failed_trial_that_is_tried_again_gives_up_its_last_place_at_the_rung(
     assert (list(state.open), len(state.rungs[0][0])) == ([2], 0)
 
 
+@pytest.mark.slow
 def test_a_search_with_only_nan_fails_and_is_not_trained_again(tmp_path):
     set_up(tmp_path, script(x='ctx.hparams["x"] * float("nan")'), {"name": "random", "max_trials": 1})
     for _ in range(2):

@@ -178,6 +178,7 @@ def test_random_draws_are_uniform_seeded_and_leave_the_global_generator_alone(tm
     assert space.random_point(7, 1) == space.random_point(7, 1) != space.random_point(8, 1)
 
 
+@pytest.mark.slow
 def test_tpe_closes_in_where_random_search_does_not(tmp_path):
     ranges = {
         **X_RANGE,
@@ -256,6 +257,7 @@ def test_a_trial_that_was_taken_over_is_fenced(tmp_path):
     assert train(experiment, new, 1.0) == 900
 
 
+@pytest.mark.slow
 def test_snapshots_equal_the_replay_and_stay_small(tmp_path):
     searcher = {"name": "adaptive_asha", "time_metric": "t", "max_time": 64, "max_trials": 200}
     experiment, generator, sizes, running = begin(tmp_path, searcher), random.Random(0), [], []

@@ -67,6 +67,7 @@ def stop_after_each_step(rank, storage, size):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
 def test_stopping_after_each_step_changes_no_bit(tmp_path, size):
     states = run_ranks(stop_after_each_step, size, tmp_path, size, timeout=240)
     assert size == 1 or states[0] != states[1]  # each rank has batch-norm statistics of its own

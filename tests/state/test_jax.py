@@ -9,6 +9,7 @@ from tests.support.processes import run_script
 SCRIPT = pathlib.Path(__file__).with_name("jax_script.py")
 
 
+@pytest.mark.slow
 def test_an_optax_loop_continues_bit_for_bit_without_torch(tmp_path):
     def results(*runs):
         lines = run_script(tmp_path, SCRIPT, *runs).splitlines()

@@ -156,6 +156,7 @@ def save_between_all_reduces(rank, storage):
     return resume(storage, {"total": total.zero_()}), total.item()
 
 
+@pytest.mark.slow
 def test_saves_never_get_in_the_way_of_the_loops_collectives(tmp_path):
     assert run_ranks(save_between_all_reduces, 2, tmp_path) == [(49, 98)] * 2
 
@@ -202,6 +203,7 @@ def resume_sharded(rank, storage, size):
     return loaded
 
 
+@pytest.mark.slow
 def test_fsdp_state_saved_on_two_ranks_loads_on_any_number(tmp_path):
     saved = run_ranks(save_sharded, 2, tmp_path, timeout=120)[0]
     assert resume_sharded(0, tmp_path, None) == saved  # into an ordinary model

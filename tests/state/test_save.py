@@ -252,6 +252,7 @@ def test_frozen_weights_are_uploaded_once_and_each_checkpoint_stays_whole(bucket
     assert resume(bucket_storage, loaded) == 3 and bits(loaded) == bits(state)
 
 
+@pytest.mark.slow
 def test_unchanged_tensors_are_found_without_any_hint(moto_storage):
     store, uploaded = counting_store(moto_storage)
     tensors = [torch.randn(1 << 14) for _ in range(40)]

@@ -113,6 +113,7 @@ def test_keys_cannot_leave_the_root(store):
     ],
     indirect=["any_storage"],
 )
+@pytest.mark.slow
 def test_more_objects_than_one_reply_holds(store, count, monkeypatch):
     if store.scheme == "az":  # Its pages hold 5,000 unless told otherwise.
         for method in ("list_blobs", "walk_blobs"):

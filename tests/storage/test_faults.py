@@ -79,6 +79,7 @@ def test_bytes_damaged_on_the_way_up_are_refused_and_sent_again(front):
 
 
 @everywhere
+@pytest.mark.slow
 def test_a_refusal_is_never_taken_for_an_empty_bucket(front):
     front.rule = lambda _: refusal(403, "AccessDenied")
     store = open_store(front.location)

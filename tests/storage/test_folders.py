@@ -57,6 +57,7 @@ def create_and_die_at(store, step):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("links", [True, False])
+@pytest.mark.slow
 def test_a_crash_anywhere_in_create_leaves_all_or_nothing(tmp_path, request, links):
     if not links:
         request.getfixturevalue("no_hard_links")

@@ -29,6 +29,7 @@ def crash(session):
     session.discard()
 
 
+@pytest.mark.slow
 def test_every_loader_shows_each_step_once_live_and_afterwards(tmp_path):
     logdir = tmp_path / "logs"
     logdir.mkdir()
@@ -70,6 +71,7 @@ def test_every_loader_shows_each_step_once_live_and_afterwards(tmp_path):
             server.wait_for(run.replace("/", "-afterwards/", 1), tag, expected)
 
 
+@pytest.mark.slow
 def test_a_killed_job_with_an_unflushed_summary_writer_leaves_no_hole(tmp_path, root):
     script = write_script(
         tmp_path / "job.py",

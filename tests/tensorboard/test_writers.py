@@ -79,6 +79,7 @@ def test_prepare_tensorboard_writes_where_its_manager_reads(tmp_path, root):
     }
 
 
+@pytest.mark.slow
 def test_without_a_framework_and_then_with_torch(tmp_path, root):
     script = write_script(
         tmp_path / "job.py",

@@ -59,6 +59,7 @@ def test_a_scratch_run_hides_the_surrounding_cluster_and_puts_it_back(fake_maste
         scratch.init()
 
 
+@pytest.mark.slow
 def test_the_fixtures_work_in_another_project(tmp_path):
     source = """
         def test_it(core_context, scratch_run):
@@ -102,6 +103,7 @@ def test_a_function_runs_on_ranks(scratch_run):
     assert (scratch_run.run.state, len(scratch_run.metrics())) == ("completed", 2)
 
 
+@pytest.mark.slow
 def test_a_failing_rank_shows_its_output():
     with pytest.raises(AssertionError, match=r"(?s)exited with \[1, 1\].*--- rank 1.*out of luck"):
         testing.run_ranks(train_and_gather, 2, 1, env=NO_DNS)
