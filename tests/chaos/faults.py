@@ -74,7 +74,9 @@ def full_disk(harness, draw):
 def outage(harness, draw):
     """Storage is away for longer than the lease and the retries last. A bucket's job must outlive that."""
     harness.run_to_next_save()
-    while harness.job is harness.signalled:
+    if harness.job is harness.signalled:  # It might still end because of that signal.
+        harness.kill_job()
+        harness.run_until(lambda: harness.job is not harness.signalled, "a new start")
         harness.run_to_next_save()
     start = harness.job
     with harness.place.away(draw):

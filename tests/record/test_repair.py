@@ -137,7 +137,7 @@ def test_one_damaged_file_needs_no_person_and_loses_no_step(fresh, caplog, file)
         assert damaged is None or not repairs_first or damaged in files_under(storage).values()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.slow
 def test_entries_lost_with_their_copies_never_set_the_run_back(fresh, caplog, seed):
     draw = random.Random(seed)
