@@ -8,6 +8,7 @@ import random
 import shutil
 import subprocess
 import sys
+import uuid
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from determined_lite._internal.maintenance import gc, gc_plan
 from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.maintenance.repair import plan_run
 from determined_lite._internal.record import history, layout, output
+from determined_lite._internal.record.manifest import read_manifest, write_manifest
 from determined_lite._internal.search import management, names
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
@@ -135,6 +137,19 @@ def test_one_damaged_file_needs_no_person_and_loses_no_step(fresh, caplog, file)
             repair(storage)
         assert train(storage, LAST) == LAST
         assert damaged is None or not repairs_first or damaged in files_under(storage).values()
+
+
+def test_an_unfinished_save_whose_intent_is_lost_is_still_removed(fresh):
+    storage = fresh()
+    store, unfinished = open_store(storage), str(uuid.uuid4())
+    model = read_manifest(store, open_run("job", storage).checkpoints()[-1].uuid)
+    write_manifest(store, model._replace(uuid=unfinished, stage="writing", files=[]))
+    store.put(f"{unfinished}/rank-0.json", b"half")
+    lose(storage, [3])
+    (storage / HOME / "snapshot.json").unlink()
+    repair(storage)
+    collect(storage)
+    assert not (storage / unfinished).exists() and saved_steps(storage)[-3:] == [7, 8, 9]
 
 
 @pytest.mark.parametrize("seed", range(5))

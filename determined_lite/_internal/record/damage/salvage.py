@@ -221,6 +221,9 @@ class Salvage:
             state.about.update(self._lost_about({}))
         for uuid in [uuid for uuid in state.checkpoints if self._evidence.stage(uuid) == "deleted"]:
             del state.checkpoints[uuid]
+        for uuid in self._evidence.manifests.keys() - self._decided:
+            if state.attempts and self._evidence.stage(uuid) == "writing":  # Its `intent` entry is lost.
+                state.intents.setdefault(uuid, len(state.attempts))
         points = {(commit.attempt, commit.step): commit.point for commit in state.checkpoints.values()}
         for index, attempt in enumerate(state.attempts):
             if (base := attempt.base) and base.uuid == UNKNOWN:
