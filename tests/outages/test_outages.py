@@ -14,6 +14,7 @@ from determined_lite._internal.record.output import OutputReader
 from determined_lite._internal.storage.locate import open_store
 from tests.support.faulty_front import refusal
 from tests.support.processes import run_script, wait_until
+from tests.tensorboard.support import curves
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +23,14 @@ TWO_MACHINES = ("disk-a", "disk-b")
 
 def curve(site):
     return [row["steps_completed"] for row in open_run("job", site.storage).metrics()]
+
+
+def tensorboard_curve(site):
+    store, folder = open_store(site.storage), site.folder / "events"
+    folder.mkdir()
+    for key, _ in store.list("local/tensorboard"):
+        (folder / key.rpartition("/")[2]).write_bytes(store.get(key))
+    return [step for step, _ in curves(folder)["Determined/loss"]]
 
 
 def wait_until_noticed():
@@ -92,7 +101,7 @@ def test_a_restart_on_the_same_machines_continues_from_the_local_saves(site, dis
     assert training.first_step == 4 and site.state.metadata == {"step": 3}
     training.save()
     training.end()
-    assert site.committed_steps() == curve(site) == [1, 2, 3, 4, 5]
+    assert site.committed_steps() == curve(site) == tensorboard_curve(site) == [1, 2, 3, 4, 5]
     assert [commit.validation["error"] for commit in site.state.checkpoints.values()] == [2, 1, 0, 1, 2]
     assert site.backlog() == [] and not site.state.intents
 
@@ -253,3 +262,19 @@ def test_metrics_that_fail_around_a_commit_leave_no_hole(site, disk_gb):
     training.save()
     training.end()
     assert curve(site) == [1, 2, 3] and not site.state.about["unstored_metrics"]
+
+
+@pytest.mark.parametrize("commits", [0, 2])
+def test_events_that_a_killed_attempt_never_stored_leave_no_hole(site, commits):
+    killed_in_an_outage(site)
+    site.front.rule = lambda it: refusal(400, "InvalidRequest") if "tfevents" in it.path else it.forward()
+    training = site.start()
+    for _ in range(commits):
+        training.commit()
+    training.ranks[0].send(signal.SIGKILL)
+    training.ranks[0].wait()
+    site.front.rule = lambda it: it.forward()
+    training = site.start(["disk-b"])
+    training.save()
+    training.end()
+    assert tensorboard_curve(site) == [*range(1, 6 + commits)] and not site.state.about["unstored_events"]

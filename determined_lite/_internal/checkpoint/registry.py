@@ -7,7 +7,7 @@ master.
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -19,7 +19,7 @@ from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, RunResumePoints
 from determined_lite._internal.checkpoint.retention import Keep, Retention
 from determined_lite._internal.health.monitor import Finding, Monitor
-from determined_lite._internal.record import history
+from determined_lite._internal.record import unstored
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.local_backlog import LocalBacklog
 from determined_lite._internal.record.log.entries import Kind
@@ -124,8 +124,8 @@ class RunMetrics:
     def flush_locally(self, step: int) -> None:
         """Put the rows up to a checkpoint on the local disk."""
 
-    def fill_in_events(self, rows: Iterable[MetricRow]) -> None:
-        """Give TensorBoard the rows of an earlier attempt that it never got."""
+    def fill_in_events(self) -> None:
+        """Give TensorBoard the rows of earlier attempts that it never got."""
 
     def flush_for_commit(self, step: int | None) -> list[str]:
         """Store the rows up to a checkpoint, and return a message for each failure."""
@@ -157,7 +157,7 @@ class RunRegistry(CheckpointRegistry):
 
     def start(self, recovered: Sequence[str] = ()) -> None:
         """`recovered` are the saves that this attempt has committed for an earlier one."""
-        stored_up_to, commits = self._attempt.entry.base, self._attempt.log.state.checkpoints
+        commits = self._attempt.log.state.checkpoints
         if recovered and commits[recovered[-1]].set_aside:
             logger.warning(
                 "The saves up to step %s were still on the local disk when the run was rewound. They are "
@@ -168,12 +168,7 @@ class RunRegistry(CheckpointRegistry):
         if recovered:
             self.resume_points.note_recovered()
         self._roll_back()
-        if recovered:
-            newest = commits[recovered[-1]].point
-            with contextlib.suppress(errors.RecordCorrupt):
-                self._metrics.fill_in_events(
-                    history.rows_between(self.store, self._attempt.run, stored_up_to, newest)
-                )
+        self._metrics.fill_in_events()
         self.retention.start()
 
     def new(self, kind: Kind, metadata: object) -> PendingCheckpoint:
@@ -234,6 +229,7 @@ class RunRegistry(CheckpointRegistry):
         if pending.made_by:
             if pending.run_metadata is not None:
                 self._attempt.set_metadata(pending.run_metadata)
+            unstored.note_missing_events(self._attempt, pending.made_by)
             point = Point(pending.uuid, pending.made_by, pending.position, step)
             commit(validation=scores.stored(self._attempt.log, point), made_by=pending.made_by)
             return

@@ -284,9 +284,8 @@ def rows_from(store: ObjectStore, run: str, attempt: int, position: int) -> Iter
             yield from _read_chunk(store, chunk)[max(position - chunk.start, 0) :]
 
 
-def rows_between(store: ObjectStore, run: str, start: Point | None, end: Point) -> Iterator[MetricRow]:
-    """Yield the rows of `end`'s attempt that lie after one checkpoint and up to the other."""
-    first = start.position if start and start.attempt == end.attempt else 0
+def rows_between(store: ObjectStore, run: str, first: int, end: Point) -> Iterator[MetricRow]:
+    """Yield the rows of `end`'s attempt from a position up to that checkpoint."""
     for position, row in enumerate(rows_from(store, run, end.attempt, first), first):
         if survives(position, row, end) and not is_profiler_row(row):
             yield row

@@ -2,18 +2,21 @@
 
 A resume does not report the rows before its checkpoint again. If the attempt died without having stored
 them, the curves would have a hole. The next attempt therefore moves them from the log to their place.
+TensorBoard's events can be drawn again from the rows, so for those the log holds only a position.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.record import history
+from determined_lite._internal.record.log.run_state import ancestry
 from determined_lite._internal.record.run_log import AttemptLog
 from determined_lite._internal.storage.store import ObjectStore
 
 _FIELD = "unstored_metrics"
+_EVENTS_FIELD = "unstored_events"
 _MOST_BYTES = 8 << 20
 
 
@@ -34,6 +37,34 @@ def store_carried(attempt: AttemptLog) -> None:
                     key = history.chunk_key(log.name, int(number), int(start))
                     put_if_longer(log.store, key, text.encode())
                 _set(attempt, number, {})
+
+
+def note_missing_events(attempt: AttemptLog, reporter: int) -> None:
+    """Log that TensorBoard lacks the rows that attempt `reporter` has reported since its last commit."""
+    with attempt.log.lock:
+        commits = attempt.log.state.checkpoints.values()
+        position = max((commit.position for commit in commits if commit.attempt == reporter), default=0)
+    attempt.update_about(
+        lambda about: {_EVENTS_FIELD: {str(reporter): position, **(about.get(_EVENTS_FIELD) or {})}}
+    )
+
+
+def lacks_events(attempt: AttemptLog) -> bool:
+    return bool(attempt.log.state.about.get(_EVENTS_FIELD))
+
+
+def rows_without_events(attempt: AttemptLog) -> Iterator[history.MetricRow]:
+    """The rows up to the attempt's resume point that TensorBoard lacks."""
+    log = attempt.log
+    missing, attempts = log.state.about.get(_EVENTS_FIELD) or {}, log.state.attempts
+    for number, end in sorted(ancestry(attempts, attempts[attempt.number - 1].base).items()):
+        if str(number) in missing:
+            yield from history.rows_between(log.store, log.name, missing[str(number)], end)
+
+
+def note_events_stored(attempt: AttemptLog) -> None:
+    if lacks_events(attempt):
+        attempt.update_about(lambda _: {_EVENTS_FIELD: None})
 
 
 def put_if_longer(store: ObjectStore, key: str, chunk: bytes) -> None:

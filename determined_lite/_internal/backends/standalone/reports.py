@@ -1,5 +1,6 @@
 """Stores the script's reports in the run's record."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -211,7 +212,7 @@ class RunReports(FollowerReports, RunMetrics):
         problems = []
         for what, flush in (
             ("Metrics", self.flush),
-            ("TensorBoard files", self._events.sync),
+            ("TensorBoard files", self._sync_events),
         ):
             try:
                 _retry(flush)
@@ -223,12 +224,25 @@ class RunReports(FollowerReports, RunMetrics):
             problems.append(f"The metrics are lost if this process dies before it stores them: {error}")
         return problems
 
+    def _sync_events(self) -> None:
+        try:
+            self._events.sync()
+        except errors.StorageError:
+            unstored.note_missing_events(self._attempt, self._attempt.number)
+            raise
+        unstored.note_events_stored(self._attempt)
+
     def _unstored(self) -> dict[str, bytes]:
         chunks = self._spool.waiting(layout.attempt(self._run, self._attempt.number))
         return {**chunks, **self.history.unstored()}
 
-    def fill_in_events(self, rows: Iterable[MetricRow]) -> None:
-        self._events.fill_in(media_files.with_items(self._store, self._run, rows))
+    def fill_in_events(self) -> None:
+        if unstored.lacks_events(self._attempt):
+            rows = unstored.rows_without_events(self._attempt)
+            with contextlib.suppress(errors.RecordCorrupt):
+                self._events.fill_in(media_files.with_items(self._store, self._run, rows))
+            with contextlib.suppress(errors.StorageError):  # The next commit tries again.
+                self._sync_events()
 
     def set_progress(self, progress: float) -> None:
         self._attempt.summary["progress"] = progress
