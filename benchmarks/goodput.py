@@ -33,6 +33,8 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "OMP_NUM_THREADS": "1",
 }
+# By default, torchrun's new workers can find the dead ones' addresses in its store, and then hang.
+PEER_ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 # Each part of a restart ends at one of the job's marks.
 PARTS = {
     "started": "Until the new processes run",
@@ -65,10 +67,9 @@ class Job:
         settings = {**vars(options), "contender": contender, "folder": str(folder)}
         launcher = [sys.executable, "-m", *LAUNCHERS[contender].format(RANKS).split()]
         command = [*launcher, sys.executable, JOB, json.dumps({**settings, "step_seconds": STEP_SECONDS})]
+        env = {**os.environ, **ENVIRONMENT, **(PEER_ENVIRONMENT if contender == "torch.save" else {})}
         with (folder / "output").open("w") as output:
-            self._process = psutil.Popen(
-                command, cwd=folder, env={**os.environ, **ENVIRONMENT}, stdout=output, stderr=output
-            )
+            self._process = psutil.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
 
     def close(self):
         with contextlib.suppress(psutil.NoSuchProcess):
