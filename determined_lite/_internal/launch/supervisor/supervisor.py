@@ -26,6 +26,7 @@ from determined_lite._internal.launch.supervisor.exit_status import (
 )
 from determined_lite._internal.launch.supervisor.hangs import HangWatch, Silence, least_silence
 from determined_lite._internal.launch.supervisor.nodes import Event, NodeExit, Peers
+from determined_lite._internal.launch.supervisor.prefetch import prefetching
 from determined_lite._internal.launch.supervisor.processes import ProcessTree
 from determined_lite._internal.launch.supervisor.starter import Starter
 from determined_lite._internal.record.run_log import RunLog
@@ -116,7 +117,8 @@ class Supervisor:
                     reason=self._stop.ending.reason
                 )
                 return Result(*status[:3], result.run, result.storage, result.attempt, self._stop)
-            status, reports, result = self._start_once(starter)
+            with self._prefetching():
+                status, reports, result = self._start_once(starter)
             if reports.correction and not corrected and not self._peers.lost:
                 corrected = True
                 run, storage = reports.correction
@@ -143,6 +145,13 @@ class Supervisor:
             with contextlib.suppress(queue.Empty):
                 self._events.put(self._events.get(timeout=_RESTART_PAUSE * min(stalled, 10)))
         return result
+
+    def _prefetching(self) -> contextlib.AbstractContextManager[None]:
+        """On several machines, each may need only its own part of the checkpoint."""
+        config = self._launch_config
+        if config.known_storage and config.known_run and self._peers.size == 1:
+            return prefetching(config.known_storage, config.known_run)
+        return contextlib.nullcontext()
 
     def _start_once(self, starter: Starter) -> tuple[ExitStatus, ChildReports, Result]:
         launch_config = self._launch_config = self._launch_config._replace(folder=starter.tree.new_folder())
