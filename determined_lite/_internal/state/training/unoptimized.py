@@ -24,13 +24,18 @@ class Unoptimized:
         self._is_used = False
 
     def watch(self, parameters: Mapping[str, Any], optimized: Container[int]) -> None:
-        self.close()
+        torch: Any = kinds.import_torch() if parameters else None
         self._parameters = {
-            name: each for name, each in parameters.items() if id(each) not in optimized and _is_trained(each)
+            name: each
+            for name, each in parameters.items()
+            if id(each) not in optimized and _is_trained(each, torch)
         }
-        for key, each in {id(each): each for each in self._parameters.values()}.items():
-            hook = functools.partial(self._in_backward, each)
-            self._hooks[key] = each.register_hook(kinds.import_torch().utils.hooks.unserializable_hook(hook))
+        by_id = {id(each): each for each in self._parameters.values()}
+        for key in self._hooks.keys() - by_id.keys():
+            self._hooks.pop(key).remove()
+        for key in by_id.keys() - self._hooks.keys():
+            hook = functools.partial(self._in_backward, by_id[key])
+            self._hooks[key] = by_id[key].register_hook(torch.utils.hooks.unserializable_hook(hook))
 
     def note_step(self) -> None:
         self._is_used = not self._is_updated
@@ -58,8 +63,7 @@ class Unoptimized:
         self._witness, self._version, self._is_used = parameter, parameter._version, False
 
 
-def _is_trained(tensor: Any) -> bool:
+def _is_trained(tensor: Any, torch: Any) -> bool:
     """Subclasses are left out, because a lazy parameter takes no hook and a sharded one never runs it."""
-    torch = kinds.import_torch()
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()
