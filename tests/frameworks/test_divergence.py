@@ -18,8 +18,8 @@ RUINED = """
         if next(steps) == 30:
             optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
 
-    def guarded(self, context, options, seconds, original=_trainer_run.TrainerRun.__init__):
-        original(self, context, {**options, "run": "job", "guard": guard}, seconds)
+    def guarded(self, context, options, seconds, original=_trainer_run.TrainerRun.__init__, **others):
+        original(self, context, {**options, "run": "job", "guard": guard}, seconds, **others)
 
     guard = core.Guard(metric="other", retries=int(sys.argv.pop()))
     _trainer_run.TrainerRun.__init__ = guarded
