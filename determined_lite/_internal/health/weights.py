@@ -106,7 +106,7 @@ def largest_of(value: Any) -> float:
             return float(shards.local(value).detach().max()) if value.is_floating_point() else 0.0
         import numpy
 
-        return float(numpy.asarray(value).max())
+        return float(numpy.asarray(value).real.max())
     return 0.0
 
 
