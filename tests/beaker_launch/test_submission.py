@@ -13,6 +13,7 @@ def mounts(task):
     return {entry["mountPath"]: entry["source"] for entry in task["datasets"]}
 
 
+@pytest.mark.slow
 def test_a_mason_command_line_becomes_an_experiment(fake, shared):
     fake.secrets = ["HF_TOKEN", "tester_HF_TOKEN", "other_WANDB_API_KEY", "db"]
     line = (

@@ -27,6 +27,7 @@ def saves_by_the_clock(rank, storage):
     return saved
 
 
+@pytest.mark.slow
 def test_ranks_whose_clocks_disagree_save_at_the_same_steps(folder_storage):
     assert run_ranks(saves_by_the_clock, 2, folder_storage) == [[10, 20, 30]] * 2
     assert saved_steps(folder_storage) == [10, 20, 30]
@@ -50,6 +51,7 @@ def test_what_a_killed_save_left_is_warned_of_once(folder_storage, caplog):
     assert caplog.text.count("interrupted save") == 1 and saved_steps(folder_storage) == [100]
 
 
+@pytest.mark.slow
 def test_of_many_saves_only_a_failed_one_stays_on_disk(moto_server, moto_storage, tmp_path, monkeypatch):
     def refuse_tensors(request):
         is_state = request.method == "PUT" and "rank-0.json" in request.path

@@ -31,6 +31,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_correct_script_passes_and_its_own_storage_and_hooks_are_left_alone(tmp_path):
     real, temporary = tmp_path / "real", tmp_path / "temporary"
     temporary.mkdir()
@@ -134,6 +135,7 @@ def test_ctrl_c_ends_the_check_and_its_command(tmp_path):
     assert not is_alive(int((tmp_path / "pid").read_text())) and not list(tmp_path.glob("check-resume-*"))
 
 
+@pytest.mark.slow
 def test_ranks_are_started_as_by_the_supervisor(tmp_path):
     det_lite(tmp_path, "check-resume", "--nproc-per-node=2", "--", "sh", "-c", "touch rank-$RANK", expect=4)
     assert sorted(path.name for path in tmp_path.glob("rank-*")) == ["rank-0", "rank-1"]

@@ -212,6 +212,7 @@ def test_unfinished_multipart_uploads_are_counted_and_aborted(each_storage):
         assert not list(store.list_unfinished(uuid))
 
 
+@pytest.mark.slow
 def test_a_removed_run_leaves_only_its_log_and_frees_its_name(each_storage):
     with core.init(run="job", hparams={"lr": 1}) as ctx:
         ctx.train.report_training_metrics(1, {"old": 1})
@@ -349,6 +350,7 @@ class CrashingStore(FilesystemStore):
         return super().__getattribute__(name)
 
 
+@pytest.mark.slow
 def test_a_removal_that_crashes_anywhere_is_never_resumed_and_is_finished(tmp_path, monkeypatch):
     for writes in range(100):
         storage = str(tmp_path / str(writes))

@@ -9,6 +9,7 @@ from tests.support.training import make_run, saved_steps
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
+@pytest.mark.slow
 def test_a_stopped_run_saves_and_can_be_continued(each_storage, tmp_path):
     with training(tmp_path, "--hold", 13, lease=6) as job:
         job.wait_for("holding")

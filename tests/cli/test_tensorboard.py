@@ -59,6 +59,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_a_plain_error(storage, tmp_path):
     make_run(storage, [])
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -24,6 +24,7 @@ from tests.support.training import files_under, make_run, save
 HOSTILE = "\x1b[2J\x1b]0;title\x07[red]x[/red]\r\u202e\x9b"
 
 
+@pytest.mark.slow
 def test_a_run_that_crashed_twice_is_shown_as_it_happened(storage, tmp_path):
     with supervised(tmp_path, "--crash", 14, 27) as job:
         assert job.wait() == 0, job.output
@@ -146,6 +147,7 @@ def test_logs_takes_a_long_run_of_carriage_returns_for_one_line_end(storage):
     assert det_lite("logs", "job", "--attempt", 1).stdout == "one\ntwo\n\nthree\n"
 
 
+@pytest.mark.slow
 def test_following_logs_crosses_a_restart_and_ends_with_the_run(storage, tmp_path):
     with supervised(tmp_path, "--hold", 5, "--crash", 14) as job:
         job.wait_for("holding")
@@ -209,6 +211,7 @@ def test_mistakes_get_one_line_and_change_nothing(storage, arguments, code, mess
     assert files_under(pathlib.Path(storage)) == before
 
 
+@pytest.mark.slow
 def test_the_shell_completes_run_names(folder_storage):
     for name in ("train-a", "train-$(b)", "other"):
         make_run(folder_storage, [], name)

@@ -90,6 +90,7 @@ def test_arguments_hparams_user_and_array_task_tell_runs_apart(project):
     assert [project.start(*arguments, **env) for arguments, env in variants] == [(name, 2) for name in names]
 
 
+@pytest.mark.slow
 def test_a_restarted_job_continues_its_run_through_edits_of_its_code(project):
     name, _ = project.start(SLURM_JOB_ID=7)
     project.edit("model.py")
@@ -100,6 +101,7 @@ def test_a_restarted_job_continues_its_run_through_edits_of_its_code(project):
     assert project.start(SLURM_JOB_ID=8, SLURM_RESTART_COUNT=1)[0] != name
 
 
+@pytest.mark.slow
 def test_resume_modes_of_an_unnamed_run(project):
     with project.job(DET_LITE_RESUME="must") as job:
         assert job.wait() == 1 and "RunNotFound" in job.output
@@ -117,6 +119,7 @@ def test_tests_and_python_c_always_start_anew(folder_storage, tmp_path):
     assert [run.state for run in list_runs(folder_storage)] == ["failed", "preempted"] * 2
 
 
+@pytest.mark.slow
 def test_a_live_run_refuses_a_named_start_and_sends_an_unnamed_one_elsewhere(project):
     with project.job(HOLD=1, DET_LITE_LEASE_SECONDS=6, SLURM_JOB_ID=7) as holder:
         holder.wait_for("holding")

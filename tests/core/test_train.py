@@ -168,6 +168,7 @@ def test_the_best_validation_spans_attempts_but_not_abandoned_steps(start):
         assert ctx.train.get_experiment_best_validation() == 0.6
 
 
+@pytest.mark.slow
 def test_after_a_crash_readers_and_tensorboard_show_each_step_once(folder_storage, run, tmp_path):
     script = write_script(
         tmp_path / "train.py",

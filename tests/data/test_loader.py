@@ -48,6 +48,7 @@ def seed_everything():
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 4), st.booleans(), st.booleans())
+@pytest.mark.slow
 def test_ranks_share_each_epoch_in_equal_steps(length, batch_size, world_size, shuffle, drop_last):
     step = batch_size * world_size
     drop_last = drop_last and length >= step

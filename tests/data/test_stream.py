@@ -97,6 +97,7 @@ def test_a_resume_at_any_batch_gives_the_same_batches(sizes, batch_size, world_s
 
 @settings(seeded, max_examples=5)
 @given(sizes, orders, st.integers(0, 30), st.permutations([1, 2, 3]))
+@pytest.mark.slow
 def test_the_number_of_workers_changes_no_batch(sizes, order, stop, workers):
     def build(num_workers):
         options = {"rank": 1, "world_size": 2, "num_workers": num_workers, **order}

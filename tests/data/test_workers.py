@@ -135,6 +135,7 @@ def load_through_an_early_signal(rank, storage):
         return next(loader).tolist(), ctx.preempt.should_preempt()
 
 
+@pytest.mark.slow
 def test_a_resumable_loaders_worker_is_shielded_while_it_starts(tmp_path):
     with Ranks(load_through_an_early_signal, 1, tmp_path) as job:
         assert job.results() == [([0, 1, 2, 3], True)]

@@ -50,6 +50,7 @@ class TestExample:
         run, _ = check_kill_and_resume(server, tmp_path, command, setting, kill_at=25, stop_at=33, last=40)
         assert run.hparams["optimizer"] == {"lr": 0.01, "weight_decay": 0.0}
 
+    @pytest.mark.slow
     def test_timestamps_in_the_config_do_not_start_a_new_run(self, server, tmp_path):
         stamped = ["+paths.out=${hydra:runtime.output_dir}", "+paths.plots=${paths.out}/plots"]
         command = [SCRIPT, *SHORT, *stamped, "+tags=['at ${now:%f}']", "hydra.run.dir=out/${now:%f}"]
@@ -88,6 +89,7 @@ class TestExample:
             output = server.run(tmp_path, *command, env={"DIE_AT": die_at}, expect=code)
             assert output.count("training anew") == trained
 
+    @pytest.mark.slow
     def test_storage_stays_out_of_the_timestamped_folder(self, server, tmp_path):
         command = [SCRIPT, "steps=1", "hydra.job.chdir=true"]
         server.run(tmp_path, *command, env={"DET_LITE_STORAGE": "storage"})
@@ -96,6 +98,7 @@ class TestExample:
         output = server.run(tmp_path, *command, "hydra.run.dir=${now:out}", env=inside, expect=1)
         assert "lies in Hydra's timestamped output folder" in output
 
+    @pytest.mark.slow
     def test_a_cluster_config_makes_a_job_of_the_other_overrides(self, server, tmp_path):
         cluster = ["cluster=slurm", "cluster.gpus=2", "cluster.dry_run=true"]
         script = server.run(tmp_path, SCRIPT, *cluster, "+note='two words'")

@@ -120,6 +120,7 @@ def test_callbacks_that_steer_the_loop_do_as_in_plain_lightning(fit, tmp_path, o
     assert weights(output) == weights(fit("bare", other=other, bare=True))
 
 
+@pytest.mark.slow
 def test_other_ranks_need_reshard_unless_the_run_is_over(fit):
     fit(stop_at=4)
     assert "StateMismatch: This job changes the number of ranks from 1 to 2" in fit(ranks=2, expect=1)
@@ -128,6 +129,7 @@ def test_other_ranks_need_reshard_unless_the_run_is_over(fit):
     assert weights(fit()) == weights(output)
 
 
+@pytest.mark.slow
 def test_other_batches_are_refused_only_within_an_epoch(fit, tmp_path):
     fit(stop_at=4)
     output = fit(batch_size=2, length=20, expect=1)

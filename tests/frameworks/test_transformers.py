@@ -57,6 +57,7 @@ def test_stopping_anywhere_changes_nothing_from_the_plain_trainer(
     assert list(series(run, "eval_loss", "validation")) == evaluations
 
 
+@pytest.mark.slow
 def test_a_finished_run_takes_no_further_step_and_can_be_extended(train, tmp_path):
     expected = weights(train(arguments={"max_steps": 8}))
     assert weights(train(arguments={"max_steps": 8}, train={"resume_from_checkpoint": True})) == expected
@@ -64,12 +65,14 @@ def test_a_finished_run_takes_no_further_step_and_can_be_extended(train, tmp_pat
     assert steps(only_run(tmp_path / "job")) == [8, 10]
 
 
+@pytest.mark.slow
 def test_the_best_model_outlives_the_output_folder(train):
     arguments = {**WORST_IS_BEST, "load_best_model_at_end": True, "save_strategy": "epoch"}
     train(arguments=arguments, stop_at=13)
     assert weights(train(arguments=arguments)) == weights(train("bare", arguments=arguments, way="without"))
 
 
+@pytest.mark.slow
 def test_imported_work_is_resumed_and_a_warm_start_takes_only_weights(train, tmp_path):
     expected = weights(train("old", way="without", arguments={"save_strategy": "epoch"}))
     (tmp_path / "old/scratch/checkpoint-18/trainer_state.json").unlink()
@@ -109,6 +112,7 @@ def test_an_evaluation_after_a_stop_does_not_complete_the_run(train, tmp_path):
     assert only_run(tmp_path / "job").state == "preempted"
 
 
+@pytest.mark.slow
 def test_more_patience_continues_a_run_that_stopped_early(train):
     arguments = {"metric_for_best_model": "loss", "num_train_epochs": 5}
     assert "at step 12" in train(arguments=arguments, patience=1)
@@ -119,6 +123,7 @@ def test_more_patience_continues_a_run_that_stopped_early(train):
     )
 
 
+@pytest.mark.slow
 def test_a_changed_rate_and_length_take_effect(train, tmp_path):
     train(arguments={"max_steps": 4})
     changed = {"max_steps": 8, "learning_rate": 0.001}
@@ -130,6 +135,7 @@ def test_a_changed_rate_and_length_take_effect(train, tmp_path):
     assert [continued[step] for step in range(5, 9)] == [warm[step] for step in range(5, 9)]
 
 
+@pytest.mark.slow
 def test_other_batches_are_refused_and_the_earlier_settings_still_resume(train, tmp_path):
     usual = {"max_steps": 5}
     train(arguments=usual, stop_at=3)

@@ -43,6 +43,7 @@ def test_the_detector_tells_lasting_trouble_from_noise():
 @pytest.mark.usefixtures("no_scaler")
 @pytest.mark.parametrize("make_batches", [loader, stream])
 @pytest.mark.parametrize(("ruin", "accumulate"), [(math.nan, 1), (50.0, 1), (math.nan, 4)])
+@pytest.mark.slow
 def test_the_next_attempt_goes_back_and_skips_the_batches_that_did_it(
     tmp_path, make_batches, ruin, accumulate
 ):
@@ -150,6 +151,7 @@ class Mixture:
 
 
 @pytest.mark.usefixtures("no_scaler")
+@pytest.mark.slow
 def test_the_loaders_inside_an_entry_skip_too(tmp_path):
     seen, [message] = recover(tmp_path, Mixture, poison={34}, keep=None)
     assert 34 not in seen and "of data and" in message and "of data (loader 2)" in message

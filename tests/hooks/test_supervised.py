@@ -1,6 +1,8 @@
 import json
 import sys
 
+import pytest
+
 import determined_lite as det
 from determined_lite._internal.record import trackers
 from determined_lite._internal.record.run_log import RunLog
@@ -43,6 +45,7 @@ def test_the_supervisor_reports_a_killed_child_to_the_scripts_hooks(slack, stora
     )
 
 
+@pytest.mark.slow
 def test_a_launchers_hook_hears_of_each_failure_once(slack, storage, tmp_path):
     launch = ("run", "--hook", "slack:name=job", "--max-restarts", "0", "--", sys.executable, "-c")
     inside = "from determined_lite import core\nwith core.init():\n    "

@@ -136,6 +136,7 @@ KILLED = """
 
 
 @pytest.mark.parametrize("whole_machine", [False, True])
+@pytest.mark.slow
 def test_a_killed_attempt_loses_nothing_and_a_live_one_is_left_alone(wandb, storage, tmp_path, whole_machine):
     folder = storage / trackers.place("wandb", "abc") / "1"
     journal = folder / "journal.jsonl"
@@ -182,6 +183,7 @@ def test_the_end_of_wandbs_own_process_costs_no_value(init, wandb, signum, durin
     assert wandb.runs["abc"]["exit_codes"][-1] == 0
 
 
+@pytest.mark.slow
 def test_what_the_service_refused_can_be_uploaded_later(init, wandb, monkeypatch, caplog):
     wandb.refusing = True
     with init(hooks=[with_long_timeout(hooks.WandB(id="abc", mode="online"))]) as ctx:
@@ -244,6 +246,7 @@ def test_only_a_disabled_tracker_does_without_its_extra(init, storage, monkeypat
     assert not os.path.exists(storage / ".det-lite/trackers")
 
 
+@pytest.mark.slow
 def test_an_id_that_is_used_again_in_a_new_storage_is_uploaded_again(init, wandb, tmp_path):
     for value, storage in enumerate([tmp_path / "old", tmp_path / "new"]):
         hook = with_long_timeout(hooks.WandB(id="abc", dir=tmp_path / "scratch"))
@@ -253,6 +256,7 @@ def test_an_id_that_is_used_again_in_a_new_storage_is_uploaded_again(init, wandb
     assert losses(wandb, "abc") == [(1, 0), (1, 1)]
 
 
+@pytest.mark.slow
 def test_neither_an_outage_at_the_start_nor_a_full_disk_loses_the_attempt(
     init, wandb, storage, monkeypatch, caplog
 ):

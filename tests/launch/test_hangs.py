@@ -81,6 +81,7 @@ def supervise(folder, *command, env, timeout=2):
     return output, open_run("one", folder / "storage")
 
 
+@pytest.mark.slow
 def test_a_hang_stores_the_stacks_tells_the_hooks_and_restarts(tmp_path):
     write_script(tmp_path / "train.py", TRAIN)
     output, run = supervise(tmp_path, *TWO_RANKS, env={**faults((1, "sleep()")), "LOCAL_WORLD_SIZE": 2})

@@ -20,6 +20,7 @@ def names(storage):
     return [run.name for run in list_runs(storage)]
 
 
+@pytest.mark.slow
 def test_the_scripts_arguments_win_unless_the_launcher_was_given_its_own(tmp_path):
     write_counter(tmp_path, arguments="run='mine', checkpoint_storage='own'", **PAUSES)
     det_lite(tmp_path, "run", *TRAIN, expect=75)
@@ -33,6 +34,7 @@ def test_the_scripts_arguments_win_unless_the_launcher_was_given_its_own(tmp_pat
     assert (names(tmp_path / "own"), names(tmp_path / "other")) == (["mine", "given"], ["mine"])
 
 
+@pytest.mark.slow
 def test_an_edit_or_other_arguments_start_a_new_run(tmp_path):
     write_counter(tmp_path, before="import helper", **PAUSES)
     (tmp_path / "helper.py").write_text("A = 1")
@@ -45,12 +47,14 @@ def test_an_edit_or_other_arguments_start_a_new_run(tmp_path):
     assert len(names(tmp_path / "storage")) == 3
 
 
+@pytest.mark.slow
 def test_other_hparams_never_get_the_old_runs_checkpoint(tmp_path):
     write_counter(tmp_path, arguments="hparams={'lr': os.environ['LR']}", **PAUSES)
     began = [det_lite(tmp_path, "run", *TRAIN, expect=75, env={"LR": lr}) for lr in (1, 2, 1)]
     assert re.findall(r"began at (\d+)", "".join(began)) == ["0", "0", "1"]
 
 
+@pytest.mark.slow
 def test_a_launcher_continues_a_run_begun_by_hand_or_through_a_shell(tmp_path):
     source = """
         from determined_lite import core
@@ -65,6 +69,7 @@ def test_a_launcher_continues_a_run_begun_by_hand_or_through_a_shell(tmp_path):
     assert [len(run.attempts) for run in list_runs(tmp_path / "storage")] == [2, 2]
 
 
+@pytest.mark.slow
 def test_the_same_command_twice_at_once_makes_two_runs(tmp_path):
     write_counter(tmp_path)
     env = {"DET_LITE_LEASE_SECONDS": 6}
@@ -92,6 +97,7 @@ def test_a_restart_after_a_crash_refuses_edited_hparams(tmp_path):
     assert (run.hparams, states(run)) == ({"edited": False}, ["failed"])
 
 
+@pytest.mark.slow
 def test_a_script_may_make_several_runs(tmp_path):
     source = """
         from determined_lite import core
@@ -107,6 +113,7 @@ def test_a_script_may_make_several_runs(tmp_path):
 
 
 @pytest.mark.parametrize("any_storage", ["folder", "moto"], indirect=True)
+@pytest.mark.slow
 def test_cluster_info_is_the_same_before_and_after_init_through_restarts_and_damage(tmp_path, any_storage):
     source = """
         import json, os

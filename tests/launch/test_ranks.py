@@ -93,6 +93,7 @@ def test_a_machine_with_another_secret_is_rejected(tmp_path):
         assert first.wait() == 75
 
 
+@pytest.mark.slow
 def test_losing_a_supervisor_ends_the_other_machine(tmp_path):
     script = 'echo "began pid $$"; exec sleep 600'
     with two_machines(tmp_path, "sh", "-c", script) as (first, second):
@@ -104,6 +105,7 @@ def test_losing_a_supervisor_ends_the_other_machine(tmp_path):
         assert not is_alive(int(re.search(r"pid (\d+)", first.output)[1]))
 
 
+@pytest.mark.slow
 def test_torch_distributed_prefixes_output_and_passes_the_exit_code_on(tmp_path):
     script = """
         echo "$WORLD_SIZE $1"

@@ -65,6 +65,7 @@ def test_a_hang_up_under_nohup_stops_nothing(tmp_path):
     assert states(only_run(tmp_path)) == ["completed"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_and_a_second_one_kills(tmp_path):
     write_counter(tmp_path, leaving="ctx.info.attempt == 2 and (print('stuck'), time.sleep(600))")
     with start(tmp_path, "run", *TRAIN) as job:
@@ -144,12 +145,14 @@ def test_crashes_restart_from_the_last_checkpoint_and_each_keeps_its_output(tmp_
     ],
     ids=["no checkpoint", "the same step again", "limit"],
 )
+@pytest.mark.slow
 def test_it_gives_up_with_the_failures_code(tmp_path, inside, options, attempts):
     write_counter(tmp_path, inside=inside)
     det_lite(tmp_path, "run", *options, *TRAIN, expect=7)
     assert states(only_run(tmp_path)) == ["failed"] * attempts
 
 
+@pytest.mark.slow
 def test_an_error_that_a_restart_would_repeat_is_not_restarted(tmp_path):
     write_counter(tmp_path, arguments="hparams={'lr': sys.argv[1]}", done="True")
     det_lite(tmp_path, "run", "--run=one", *TRAIN, "1")

@@ -4,6 +4,8 @@ import os
 import re
 import signal
 
+import pytest
+
 import determined_lite
 from tests.manual import shell
 from tests.manual.pages import README, TUTORIAL, blocks
@@ -23,6 +25,7 @@ def assert_shows(output, shown):
         position = found.end()
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path):
     (tmp_path / "train.py").write_text(blocks(TUTORIAL, "python")[0].code)
     exports = ""

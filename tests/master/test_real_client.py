@@ -94,6 +94,7 @@ def masters(tmp_path):
         yield theirs, ours
 
 
+@pytest.mark.slow
 def test_both_clients_say_the_same(masters):
     theirs, ours = masters
     calls = set()

@@ -91,6 +91,7 @@ def stores_and_restores(rank, storage, scratch):
         return [stored, uploaded], folder
 
 
+@pytest.mark.slow
 def test_sharded_checkpoints_merge_refuse_conflicts_and_restore(any_storage, tmp_path, staging):
     ids, folders = zip(
         *run_ranks(stores_and_restores, 4, any_storage, tmp_path, machines=2, timeout=120), strict=True
@@ -108,6 +109,7 @@ def machines_disagree(rank, storage):
         write(place[0], {"model": str(rank)})
 
 
+@pytest.mark.slow
 def test_two_machines_may_not_stage_different_files_under_one_name(moto_storage):
     for outcome in rank_outcomes(machines_disagree, 2, moto_storage, machines=2):
         assert "both store 'model', with different contents" in str(outcome.error)
@@ -161,6 +163,7 @@ def saves_twice(rank, storage):
 
 
 @pytest.mark.parametrize("then", ["lands", "is refused"])
+@pytest.mark.slow
 def test_nothing_commits_or_is_deleted_while_one_shard_is_held_back(moto_server, moto_storage, then):
     release = threading.Event()
 

@@ -67,6 +67,7 @@ def test_a_store_that_ignores_create_only_puts_gets_a_warning_and_a_weaker_fence
     assert "ignores create-only writes" in caplog.text and saved_steps(store) == [1]
 
 
+@pytest.mark.slow
 def test_a_snapshot_gives_the_same_state_as_a_full_replay_and_may_be_damaged(folder_storage):
     for attempt in range(3):
         with core.init(checkpoint_storage=folder_storage, run="job", keep=core.Keep(every=2)) as ctx:

@@ -40,6 +40,7 @@ def project(tmp_path):
     return tmp_path / "project"
 
 
+@pytest.mark.slow
 def test_each_checkpoint_has_its_own_code_and_each_content_is_stored_once(storage, project, tmp_path):
     for width in (111, 22222, 111):
         write_files(project, {"net/layers.py": f"WIDTH = {width}\n"})

@@ -160,6 +160,7 @@ def test_what_a_trial_is_told_and_what_stays_out_of_the_record(tmp_path):
     assert "hunter2" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_bad_trials_never_end_the_experiment(tmp_path):
     loop = """
         number = ctx.info.trial.trial_id

@@ -79,6 +79,7 @@ def test_a_damaged_checkpoint_is_passed_over_loudly(tmp_path, caplog, file, dama
     assert newest in caplog.text and file in caplog.text
 
 
+@pytest.mark.slow
 def test_a_bucket_is_verified_too_and_leaves_nothing_staged(moto_storage, tmp_path, monkeypatch):
     monkeypatch.setenv("DET_LITE_STAGING", str(tmp_path))
     store, key = open_store(moto_storage), f"{save_steps(moto_storage, 1, 2)[1]}/weights-00000.safetensors"

@@ -130,6 +130,7 @@ PARTS = st.sampled_from(["*", "**", "*.pt", ".*", "sub", "deep", "s?[a-c]", "emp
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(st.lists(PARTS, min_size=1, max_size=3).map("/".join), st.sampled_from(["", "/"]))
+@pytest.mark.slow
 def test_globs_match_as_pythons_do(pattern, end):
     tree = {**TREE, ".cache/": None, ".cache/old.pt": b"1"}
     with tempfile.TemporaryDirectory() as folder:
