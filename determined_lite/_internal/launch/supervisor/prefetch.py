@@ -33,9 +33,10 @@ def _read(storage: str, run: str, ended: threading.Event) -> None:
 
     with contextlib.suppress(errors.Error, OSError):
         store = open_store(storage)
-        commit = None if store.outages else resume_point.expected(RunLog(store, run).state)
-        folder = commit and store.local_path(commit.uuid)
-        if commit and folder and commit.size < psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY:
+        if store.outages or not (commit := resume_point.expected(RunLog(store, run).state)):
+            return
+        folder = store.local_path(commit.uuid)
+        if folder and commit.size < psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY:
             chunk = bytearray(_CHUNK_BYTES)
             for path in sorted(folder.glob("*.safetensors")):
                 with path.open("rb", buffering=0) as file:

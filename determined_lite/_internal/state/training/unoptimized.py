@@ -5,7 +5,7 @@ pass. Those of layers that nothing updates count as used after a step of any opt
 """
 
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from determined_lite._internal.state import kinds
@@ -24,18 +24,15 @@ class Unoptimized:
         self._is_used = False
 
     def watch(self, parameters: Mapping[str, Any], optimized: Container[int]) -> None:
-        torch: Any = kinds.import_torch() if parameters else None
         self._parameters = {
-            name: each
-            for name, each in parameters.items()
-            if id(each) not in optimized and _is_trained(each, torch)
+            name: each for name, each in parameters.items() if id(each) not in optimized and _is_trained(each)
         }
         by_id = {id(each): each for each in self._parameters.values()}
-        for key in self._hooks.keys() - by_id.keys():
-            self._hooks.pop(key).remove()
+        self._keep_hooks(by_id)
         for key in by_id.keys() - self._hooks.keys():
-            hook = functools.partial(self._in_backward, by_id[key])
-            self._hooks[key] = by_id[key].register_hook(torch.utils.hooks.unserializable_hook(hook))
+            each = by_id[key]
+            hook = functools.partial(self._in_backward, each)
+            self._hooks[key] = each.register_hook(kinds.import_torch().utils.hooks.unserializable_hook(hook))
 
     def note_step(self) -> None:
         self._is_used = not self._is_updated
@@ -52,18 +49,22 @@ class Unoptimized:
                 gradients.restore([each], {0: saved[name].to(each.device)}, ())
                 self._witness, self._version, self._is_used = each, each._version, False
 
-    def close(self, but: Any = None) -> None:
-        for key in self._hooks.keys() - {id(but)}:
+    def close(self) -> None:
+        self._keep_hooks(())
+
+    def _keep_hooks(self, ids: Iterable[int]) -> None:
+        for key in self._hooks.keys() - ids:
             self._hooks.pop(key).remove()
 
     def _in_backward(self, parameter: Any, _gradient: Any) -> None:
         if len(self._hooks) > 1:
-            self.close(but=parameter)
+            self._keep_hooks([id(parameter)])
         self._is_updated |= parameter is self._witness and parameter._version != self._version
         self._witness, self._version, self._is_used = parameter, parameter._version, False
 
 
-def _is_trained(tensor: Any, torch: Any) -> bool:
+def _is_trained(tensor: Any) -> bool:
     """Subclasses are left out, because a lazy parameter takes no hook and a sharded one never runs it."""
+    torch = kinds.import_torch()
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()
