@@ -59,6 +59,9 @@ class Training:
 
     def kill(self):
         self.wait_until_on_disk()
+        self.kill_at_once()
+
+    def kill_at_once(self):
         for rank in self.ranks:
             rank.send(signal.SIGKILL)
         for rank in self.ranks:
