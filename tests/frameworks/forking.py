@@ -53,7 +53,8 @@ class Server:
     def run(self, folder, script, *arguments, ranks=1, signal_at=None, env=None, expect=0):
         """Run a script in `folder`, with its storage there, and return every rank's output.
 
-        `signal_at` is a step and a signal, which the chief gets on reporting that step.
+        `signal_at` is a step and a signal, which the chief gets on reporting that step. SIGKILL also waits
+        for the run's first commit, since uploads can be any number of saves behind the loop.
         """
         from tests.support.ranks import NO_DNS, free_port, launcher_environment
 
@@ -144,6 +145,7 @@ def _run(argv, variables, log, signal_at):
 
 
 def _signal_on_report(step, signum):
+    from determined_lite import list_runs
     from determined_lite.core import TrainContext
 
     report = TrainContext._report
@@ -152,6 +154,8 @@ def _signal_on_report(step, signum):
         report(self, group, reported, *rest)
         if reported == step:
             TrainContext._report = report
+            if signum == signal.SIGKILL:
+                wait_until(lambda: any(run.checkpoints() for run in list_runs()))
             os.kill(os.getpid(), signum)
 
     TrainContext._report = report_then_signal
