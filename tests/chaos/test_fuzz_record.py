@@ -156,6 +156,7 @@ def removed(storage):
 
 @pytest.mark.parametrize("kind", _DOCUMENTS)
 @pytest.mark.slow
+@pytest.mark.slow
 def test_garbled_bytes_give_our_error_or_the_right_answer(sample_storage, scratch, kind, caplog):
     bench, draw = Bench(sample_storage, scratch, kind), fuzzing.generator(kind)
     bench.reset()

@@ -52,6 +52,7 @@ def test_what_a_killed_save_left_is_warned_of_once(folder_storage, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_of_many_saves_only_a_failed_one_stays_on_disk(moto_server, moto_storage, tmp_path, monkeypatch):
     def refuse_tensors(request):
         is_state = request.method == "PUT" and "rank-0.json" in request.path

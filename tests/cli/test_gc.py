@@ -351,6 +351,7 @@ class CrashingStore(FilesystemStore):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_removal_that_crashes_anywhere_is_never_resumed_and_is_finished(tmp_path, monkeypatch):
     for writes in range(100):
         storage = str(tmp_path / str(writes))

@@ -80,10 +80,10 @@ def check(store, acknowledged):
     return resumed
 
 
-def main(root):
+def main(root, stride):
     train(f"{root}/warm-up")
     resumed = set()
-    for fatal in itertools.count():
+    for fatal in itertools.count(step=stride):
         store = locate.open_store(f"{root}/{fatal}")
         killed, acknowledged = crash(store, fatal)
         resumed.add(check(store, acknowledged))
@@ -93,4 +93,4 @@ def main(root):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

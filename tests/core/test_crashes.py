@@ -68,8 +68,10 @@ def test_the_same_command_continues_after_sigterm_and_after_sigkill(any_storage,
 
 
 @pytest.mark.slow
-def test_a_crash_at_any_storage_operation_resumes_from_the_last_commit(any_storage, tmp_path):
-    with Job(tmp_path, "-m", "tests.core.crashing", any_storage, env={"PYTHONPATH": PROJECT}) as job:
+def test_a_crash_at_any_storage_operation_resumes_from_the_last_commit(any_storage, tmp_path, request):
+    # Every bucket gets the same calls from a run, so one of them is enough to try each call.
+    stride = 1 if request.node.callspec.params["any_storage"] in ("folder", "minio") else 3
+    with Job(tmp_path, "-m", "tests.core.crashing", any_storage, stride, env={"PYTHONPATH": PROJECT}) as job:
         assert job.wait(timeout=280) == 0, job.output[-3000:]
         operations = re.search(r"crashed at (\d+) operations, and resumed at steps \[0, 1, 2\]", job.output)
     assert operations and int(operations[1]) >= 20

@@ -90,6 +90,7 @@ class TestExample:
             assert output.count("training anew") == trained
 
     @pytest.mark.slow
+    @pytest.mark.slow
     def test_storage_stays_out_of_the_timestamped_folder(self, server, tmp_path):
         command = [SCRIPT, "steps=1", "hydra.job.chdir=true"]
         server.run(tmp_path, *command, env={"DET_LITE_STORAGE": "storage"})

@@ -7,8 +7,6 @@ import pytest
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 
-QUICK = {"BackboneFinetuning", "EarlyStopping", "EarlyStoppingCallback", "ReduceLROnPlateau on validation"}
-
 
 def cases(framework):
     """Read the names from the source, because importing a framework takes seconds."""
@@ -16,8 +14,7 @@ def cases(framework):
     assignments = [node for node in ast.parse(script.read_text()).body if isinstance(node, ast.Assign)]
     (table,) = [node.value for node in assignments if node.targets[0].id == "CASES"]
     for name in (key.value for key in table.keys):
-        marks = () if name in QUICK else pytest.mark.slow
-        yield pytest.param(script, name, id=f"{framework}: {name}", marks=marks)
+        yield pytest.param(script, name, id=f"{framework}: {name}")
 
 
 @pytest.mark.parametrize(("script", "name"), [*cases("lightning"), *cases("transformers")])

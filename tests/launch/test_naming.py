@@ -35,6 +35,7 @@ def test_the_scripts_arguments_win_unless_the_launcher_was_given_its_own(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_an_edit_or_other_arguments_start_a_new_run(tmp_path):
     write_counter(tmp_path, before="import helper", **PAUSES)
     (tmp_path / "helper.py").write_text("A = 1")

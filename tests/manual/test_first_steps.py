@@ -26,6 +26,7 @@ def assert_shows(output, shown):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_the_tutorial(tmp_path):
     (tmp_path / "train.py").write_text(blocks(TUTORIAL, "python")[0].code)
     exports = ""
