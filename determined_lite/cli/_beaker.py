@@ -1,15 +1,17 @@
 """`det-lite launch beaker`."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
-from determined_lite.cli import _options
+from determined_lite.cli import _experiment_options, _options
 
 _LITERAL_DASHES = "\\--"
+_GIVE_COMMANDS = "Give each command after --, such as: -- python train.py"
 _TAKE_SEVERAL = {"--cluster": "cluster", "--beaker_datasets": "datasets", "--beaker-datasets": "datasets"}
 
 
@@ -81,6 +83,8 @@ def beaker(
     max_restarts: _options.MaxRestarts = None,
     grace: _options.Grace = None,
     hang_timeout: _options.HangTimeout = None,
+    as_determined: _options.AsDetermined = None,
+    workers: _experiment_options.Workers = None,
     supervise: Annotated[
         bool | None,
         typer.Option(
@@ -88,21 +92,43 @@ def beaker(
         ),
     ] = None,
     config: Annotated[
-        str | None, _option("--config", "FILE", "Site defaults. Default: ~/.config/det-lite/beaker.yaml.")
+        list[str] | None,
+        _option(
+            "--config",
+            "FILE",
+            "Site defaults. Default: ~/.config/det-lite/beaker.yaml. KEY.PATH=VALUE overrides a key of an "
+            "experiment file instead.",
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the spec, and contact nothing.")] = False,
 ) -> None:
     """Submit commands to Beaker, each as one task. A preempted task saves, and continues when it is resumed.
 
     Each -- begins another command. To pass -- to a command, write '\\--'.
+
+    Given an experiment file in place of a command, it submits --workers tasks that run its trials.
     """
     # Imported here because pydantic would slow `det-lite --help`, which loads every command.
+    from determined_lite._internal.launch.beaker_experiment import plan_workers
     from determined_lite._internal.launch.beaker_naming import RunNames
     from determined_lite._internal.launch.beaker_settings import load_settings
     from determined_lite._internal.launch.beaker_tasks import Supervision, plan_tasks
 
     several = {"cluster": cluster or [], "datasets": datasets or []}
-    commands = _split(sys.argv[1:], words or [], several)
+    files = [word for word in words or () if _options.is_experiment_file([word])]
+    commands = _split(sys.argv[1:], [word for word in words or () if word not in files[:1]], several)
+    overrides = [text for text in config or () if "=" in text and not os.path.exists(text)]
+    if files:
+        _experiment_options.refuse_for_experiment(nproc_per_node=nproc_per_node)
+        overrides, name, max_restarts = (
+            _experiment_options.overrides(overrides, name, max_restarts),
+            None,
+            None,
+        )
+    elif not commands:
+        raise ValueError(f"There is no command. {_GIVE_COMMANDS}")
+    else:
+        _experiment_options.refuse_for_command(workers=workers, config=overrides)
     options = {
         "cluster": several["cluster"],
         "beaker_datasets": several["datasets"],
@@ -126,14 +152,19 @@ def beaker(
         "hook": hook,
         "supervise": supervise,
     }
-    settings = load_settings(config, options)
-    supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace, hang_timeout)
+    settings = load_settings(
+        next((it for it in reversed(config or ()) if it not in overrides), None), options
+    )
+    supervision = Supervision(name, storage, nproc_per_node, max_restarts, grace, hang_timeout, as_determined)
 
     from determined_lite._internal.launch import beaker_submit
 
     names = RunNames(settings, dry_run=dry_run)
     try:
-        tasks = plan_tasks(commands, settings, supervision, names)
+        if files:
+            name, tasks = plan_workers(files[0], overrides, settings, supervision, workers or 1)
+        else:
+            tasks = plan_tasks(commands, settings, supervision, names)
         url = None if dry_run else beaker_submit.submit(settings, tasks)
     except Exception as error:
         if not isinstance(error, beaker_submit.Unconfirmed):
@@ -146,7 +177,7 @@ def beaker(
         return
     print(f"Experiment: {url}")
     for task in tasks:
-        print(f"Task {task.name}: run {task.run}")
+        print(f"Task {task.name}: " + (f"run {task.run}" if task.run else f"a worker of {name}"))
 
 
 def _split(arguments: Sequence[str], words: Sequence[str], several: dict[str, list[str]]) -> list[list[str]]:
@@ -169,10 +200,9 @@ def _split(arguments: Sequence[str], words: Sequence[str], several: dict[str, li
     typed = [word.partition("=")[2] if word.startswith("-") else word for word in arguments[:end]]
     for values in several.values():
         values.sort(key=lambda value: typed.index(value) if value in typed else len(typed))
-    if unclaimed or not after:
-        found = f"{unclaimed[0]!r} belongs to no option" if unclaimed else "There is no command"
-        raise ValueError(f"{found}. Give each command after --, such as: -- python train.py")
-    commands: list[list[str]] = [[]]
+    if unclaimed:
+        raise ValueError(f"{unclaimed[0]!r} belongs to no option. {_GIVE_COMMANDS}")
+    commands: list[list[str]] = [[]] if after else []
     for word in after:
         if word == "--":
             commands.append([])

@@ -44,6 +44,7 @@ _TITLES = {
 def check_resume(
     command: _options.Command = None,
     nproc_per_node: _options.NprocPerNode = None,
+    as_determined: _options.AsDetermined = None,
     stop_at: Annotated[
         list[int] | None,
         typer.Option(min=1, metavar="N", help="Stop at the Nth call of should_preempt(). Repeatable."),
@@ -70,7 +71,13 @@ def check_resume(
         raise ValueError("--verbose would mix the command's output into the JSON. Leave one of them out.")
     if not all(text.strip("*") for text in ignore or ()):
         raise ValueError("--ignore needs a part of a name. An empty one would leave out everything.")
-    job = Job(command=command or [], nproc_per_node=nproc_per_node, grace=_GRACE, echo=verbose)
+    job = Job(
+        command=command or [],
+        nproc_per_node=nproc_per_node,
+        as_determined=bool(as_determined),
+        grace=_GRACE,
+        echo=verbose,
+    )
     with _scratch_folder(scratch) as folder:
         check = ResumeCheck(job, folder, stop_at=stop_at or (), ignore=ignore or (), keep_runs=bool(scratch))
         try:

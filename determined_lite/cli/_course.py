@@ -74,6 +74,14 @@ def continue_run(
     max_restarts: _options.MaxRestarts = None,
     grace: _options.Grace = None,
     hang_timeout: _options.HangTimeout = None,
+    as_determined: Annotated[
+        bool | None,
+        typer.Option(
+            "--as-determined/--no-as-determined",
+            help="In the job, `import determined` gives determined_lite. Default: as in the run.",
+            show_default=False,
+        ),
+    ] = None,
     hook: _options.Hooks = None,
     offline: _options.Offline = False,
 ) -> None:
@@ -89,6 +97,7 @@ def continue_run(
         job,
         nproc_per_node=nproc_per_node or ranks_per_node(job.command, ranks, nodes),
         environment={**job.environment, **attached.environment(hook, offline=offline)},
+        as_determined=job.as_determined if as_determined is None else as_determined,
         max_restarts=DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts,
         grace=DEFAULT_GRACE if grace is None else grace,
         hang_timeout=hang_timeout,

@@ -27,6 +27,7 @@ def run(
     grace: float | None,
     hang_timeout: float | None,
     environment: Mapping[str, str],
+    as_determined: bool,
     as_json: bool,
 ) -> int:
     """Returns the exit code."""
@@ -45,6 +46,7 @@ def run(
         grace=DEFAULT_GRACE if grace is None else grace,
         hang_timeout=hang_timeout,
         environment=environment,
+        as_determined=as_determined,
         may_echo=not as_json,
     )
     result = _result(experiment)

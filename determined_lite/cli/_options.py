@@ -53,6 +53,14 @@ HangTimeout = Annotated[
         help="Restart after this long with no progress. Default: only store the stacks and alert.",
     ),
 ]
+AsDetermined = Annotated[
+    bool | None,
+    typer.Option(
+        "--as-determined/--no-as-determined",
+        help="In the job, `import determined` gives determined_lite. Default: for experiment files.",
+        show_default=False,
+    ),
+]
 Hooks = Annotated[
     list[str] | None,
     typer.Option(

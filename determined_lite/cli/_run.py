@@ -41,6 +41,7 @@ def run(
         int | None,
         typer.Option(min=1, max=65535, metavar="PORT", help="Where machine 0 listens. Default: 29400."),
     ] = None,
+    as_determined: _options.AsDetermined = None,
     hook: _options.Hooks = None,
     offline: _options.Offline = False,
     workers: _experiment_options.Workers = None,
@@ -73,6 +74,7 @@ def run(
             grace=grace,
             hang_timeout=hang_timeout,
             environment=environment,
+            as_determined=as_determined is not False,
             as_json=as_json,
         )
         raise typer.Exit(code)
@@ -81,6 +83,7 @@ def run(
         command=command or [],
         run=_options.run_named(name, storage),
         environment=environment | ({FORK_VARIABLE: fork} if fork else {}),
+        as_determined=bool(as_determined),
         storage=storage,
         nproc_per_node=nproc_per_node,
         max_restarts=DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts,

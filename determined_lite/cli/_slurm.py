@@ -60,6 +60,7 @@ def slurm(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Stream the log. Ctrl-C leaves the job running.")
     ] = False,
+    as_determined: _options.AsDetermined = None,
     hook: _options.Hooks = None,
     offline: _options.Offline = False,
     workers: _experiment_options.Workers = None,
@@ -94,6 +95,7 @@ def slurm(
             grace=grace,
             hang_timeout=hang_timeout,
             environment=environment,
+            as_determined=as_determined is not False,
             dry_run=dry_run,
         )
         if offline:
@@ -111,6 +113,7 @@ def slurm(
         max_restarts=max_restarts,
         grace=grace,
         hang_timeout=hang_timeout,
+        as_determined=bool(as_determined),
         dry_run=dry_run,
         **resources,
     )

@@ -11,6 +11,7 @@ import pytest
 import determined_lite
 from determined_lite import core
 from determined_lite._internal.launch import beaker_tasks
+from tests.search import support as search
 from tests.support.processes import Job, write_script
 from tests.support.ranks import NO_DNS
 
@@ -174,3 +175,29 @@ def test_replicas_become_the_ranks_of_one_job(dry_run, tmp_path, supervise):
     ):
         for rank, job in enumerate((first, second)):
             assert job.wait() == 0 and f"rank {rank} of 2" in job.output, job.output
+
+
+def test_a_task_can_run_as_determined(dry_run, tmp_path):
+    (task,) = dry_run("--as-determined", "--", "python", "-c", "import determined as d; print(d.__name__)")[
+        "tasks"
+    ]
+    with start(task, tmp_path) as job:
+        assert job.wait() == 0 and "determined_lite\n" in job.output, job.output
+
+
+@pytest.mark.slow
+def test_an_experiment_file_gets_a_task_for_each_worker(fake, launch, shared, tmp_path):
+    script = (
+        "import determined as det\nwith det.core.init() as ctx: print(ctx.info.slot_ids, ctx.hparams['x'])"
+    )
+    search.set_up(pathlib.Path.cwd(), script, {"name": "single"}, checkpoint_storage="own")
+    options = ["--workers=2", "--config", "hyperparameters.x=5", "--config=resources.slots_per_trial=3"]
+    printed = launch("--cluster", "org/a", "org/b", "experiment.yaml", *options, "--run=named").stdout
+    assert "Task task__1: a worker of named" in printed
+    first, _ = fake.submissions[-1]["spec"]["tasks"]
+    assert first["constraints"]["cluster"] == ["org/a", "org/b"]
+    with start(first, tmp_path, CUDA_VISIBLE_DEVICES="") as job:
+        assert job.wait() == 0 and "[0, 1, 2] 5" in job.output, job.output
+    assert determined_lite.open_run("named-trial-1", "own").state == "completed"
+    assert "--gpus 3 or more" in launch("experiment.yaml", *options, "--gpus=2", expect=2).stderr
+    assert "would vanish" in launch("experiment.yaml", "--config=checkpoint_storage=/else", expect=2).stderr

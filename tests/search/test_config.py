@@ -219,7 +219,7 @@ def test_cluster_keys_are_listed(tmp_path):
         ("0.001", "!!python/object/apply:os.getcwd []", "line 9: the tag"),
         ("0.001", "*nowhere", "line 9: .* undefined alias"),
         ("0.001", "&a [*a]", "line 9: an alias contains itself"),
-        ("python train.py", "model_def:MyTrial", "line 2: entrypoint names a Trial class"),
+        ("python train.py", "model_def:MyTrial", "line 3: searcher.max_length is missing, and a Trial class"),
         ("python train.py", "{a: b}", "line 2: entrypoint should be a command"),
         ("max_trials: 1000", "max_trials: 1\n  source_trial_id: 4", "line 8: .* source_checkpoint_uuid"),
         (

@@ -292,7 +292,13 @@ def test_a_terminal_shows_a_table(tmp_path):
     [
         (["--config", "searcher.max_trial=1"], "Did you mean 'max_trials'"),
         (["--config", "hooks.slak={}"], "Did you mean 'slack'"),
-        (["--config", "entrypoint=python -m determined.launch.horovod x"], "only torch_distributed"),
+        (
+            [
+                "--config=entrypoint=python -m determined.launch.horovod x",
+                "--config=resources.slots_per_trial=2",
+            ],
+            "horovodrun",
+        ),
         (["--nproc-per-node", "2"], "--nproc-per-node does not apply"),
     ],
 )

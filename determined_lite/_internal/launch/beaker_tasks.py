@@ -42,11 +42,13 @@ class Supervision(NamedTuple):
     max_restarts: int | None = None
     grace: float | None = None
     hang_timeout: float | None = None
+    as_determined: bool | None = None
+    workers: int | None = None  # set for an experiment file, whose arguments take the command's place
 
 
 class Task(NamedTuple):
     name: str
-    run: str
+    run: str | None  # None for a worker of an experiment
     script: str  # for sh, which gets `words` as arguments so that it does not expand them
     words: Sequence[str]
     environment: Mapping[str, str]
@@ -71,6 +73,11 @@ def plan_tasks(
     tasks = []
     for index, command in enumerate(commands):
         name = f"{settings.task_name}__{index}"
+        if supervision.workers:
+            tasks.append(
+                Task(name, None, _script(settings, supervision, mounts, folder), command, environment)
+            )
+            continue
         if supervision.run is not None:
             run = supervision.run if len(commands) == 1 else f"{supervision.run}__{index}"
         else:
@@ -81,10 +88,15 @@ def plan_tasks(
 
 
 def _check_commands(commands: Sequence[Sequence[str]], settings: Settings, supervision: Supervision) -> None:
-    options = {supervision.max_restarts, supervision.grace, supervision.hang_timeout}
+    options = {
+        supervision.max_restarts,
+        supervision.grace,
+        supervision.hang_timeout,
+        supervision.as_determined,
+    }
     if not settings.supervise and options != {None}:
         raise ValueError(
-            "--hang-timeout, --max-restarts and --grace are the supervisor's, "
+            "--hang-timeout, --max-restarts, --grace and --as-determined are the supervisor's, "
             "and --no-supervise leaves it out."
         )
     for command in commands or [[]]:
@@ -197,10 +209,12 @@ def _script(settings: Settings, supervision: Supervision, mounts: Sequence[Mount
         options |= {
             name.replace("_", "-"): str(value)
             for name, value in supervision._asdict().items()
-            if value is not None
+            if value is not None and name != "as_determined"
         }
         has_our_python = folder is not None and _in_container(sys.executable, mounts) == sys.executable
         program = [*([sys.executable, "-m", "determined_lite"] if has_our_python else ["det-lite"]), "run"]
+        if supervision.as_determined is not None:
+            program.append("--as-determined" if supervision.as_determined else "--no-as-determined")
         missing = "This image has no det-lite. Install determined-lite in it, or launch with --no-supervise."
         lines.append(
             f"command -v {shlex.quote(program[0])} >/dev/null || {{ echo '{missing}' >&2; exit 127; }}"
@@ -210,4 +224,5 @@ def _script(settings: Settings, supervision: Supervision, mounts: Sequence[Mount
     else:
         return "\n".join([*lines, 'exec "$@"'])
     words = [*program, *as_options(options)]
-    return "\n".join([*lines, f'exec {shlex.join(words)}{peers}{" --" if settings.supervise else ""} "$@"'])
+    dashes = " --" if settings.supervise and not supervision.workers else ""
+    return "\n".join([*lines, f'exec {shlex.join(words)}{peers}{dashes} "$@"'])

@@ -23,6 +23,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, launches
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search.experiment_log import ExperimentLog
+from determined_lite._internal.search.legacy import entrypoints
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
 
@@ -73,8 +74,18 @@ def plan_continuation(
     if named or state.about.get("experiment") or name not in (None, log.name):
         name = name or _fork_name(log.name, named, config)
         environment[FORK_VARIABLE] = names.url(log.store, commit.uuid)
+    is_aliased = provenance.get("as_determined", False)
+    if continuation.experiment:
+        entrypoint = continuation.config.get("entrypoint", "")
+        launcher = None if entrypoints.trial_class(entrypoint) else entrypoints.launcher(entrypoint)
+        if launcher in ("deepspeed", "torch_distributed") and not is_retyped:
+            # The script may need its variables. If there are several ranks, the supervisor starts them.
+            module = f"determined_lite.launch.{launcher}"
+            command = [sys.executable, "-m", module, "--nproc-per-node=1", "--", *command]
+        command = with_startup_hook(command, pathlib.Path(folder), is_aliased=is_aliased)
     job = Job(
-        command=with_startup_hook(command, pathlib.Path(folder)) if continuation.experiment else command,
+        command=command,
+        as_determined=is_aliased,
         run=name or log.name,
         storage=log.store,
         environment=environment,
@@ -215,7 +226,8 @@ def _fork_name(run: str, commit: Commit | None, config: Sequence[str]) -> str:
 
 def ranks_per_node(command: Sequence[str], ranks: int, nodes: int | None) -> int | None:
     """How many ranks torchrun has to start on each machine. None if the command is started as it is."""
-    if ranks == 1 or any(word.endswith(_LAUNCHERS) for word in command[:3]):
+    words = [word for word in command[:3] if not word.startswith("determined_lite.")]
+    if ranks == 1 or any(word.endswith(_LAUNCHERS) for word in words):
         return None
     machines = nodes or slurm.node_count()
     if ranks % machines:

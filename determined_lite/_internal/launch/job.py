@@ -27,6 +27,7 @@ class Job:
         grace: The seconds from a stop request until SIGTERM is sent.
         hang_timeout: Restart the command once no rank has made progress for this many seconds.
         environment: Variables to add for the command.
+        as_determined: In the command and all that it starts, `import determined` gives us.
         folder: Where the command runs.
         trial: A search's description of the trial, which the child gets from `LaunchConfig.read_trial()`.
         continuation: The same for `det-lite continue`, and `LaunchConfig.read_continuation()`.
@@ -43,6 +44,7 @@ class Job:
     grace: float = DEFAULT_GRACE
     hang_timeout: float | None = None
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    as_determined: bool = False
     folder: str | os.PathLike[str] | None = None
     trial: dict[str, Any] | None = None
     continuation: dict[str, Any] | None = dataclasses.field(default=None, repr=False)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -16,6 +17,7 @@ from determined_lite._internal.launch.slurm_script import Resources, variable
 from determined_lite._internal.launch.supervisor import run
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.legacy import entrypoints
 from determined_lite._internal.search.loading import ExperimentFile, load_experiment
 from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED, EXIT_PREEMPTED
 from determined_lite._internal.stopping.interruptions import StopReason
@@ -26,6 +28,9 @@ from determined_lite._internal.util import secrets
 logger = logging.getLogger(__name__)
 
 _ARRAY_VARIABLE = "DET_LITE_ARRAY_WORKER"
+_STARTS_RANKS = re.compile(r"launch|torchrun|distributed\.run|deepspeed|horovodrun|mpirun")
+
+ONE_OF_SEVERAL = {_ARRAY_VARIABLE: "1"}
 
 Watch = Callable[[Ended | None], object]
 
@@ -37,7 +42,37 @@ def load(path: str, overrides: Sequence[str]) -> ExperimentFile:
     trial_job.command_of(file)
     if file.ignored:
         logger.info("These keys have no effect here, and are ignored: %s", ", ".join(file.ignored))
+    _note_differences(file)
     return file
+
+
+def _note_differences(file: ExperimentFile) -> None:
+    """Say where the file runs otherwise than its author may expect."""
+    config, typed = file.config, file.as_typed["searcher"]["name"]
+    if typed != config.searcher.name:
+        trials = config.searcher.max_trials
+        logger.info("The %s searcher is retired, so %s runs %s trials.", typed, config.searcher.name, trials)
+    slots, text = config.resources.slots_per_trial, entrypoints.as_text(config.entrypoint)
+    if slots > 1 and not entrypoints.trial_class(text) and not _STARTS_RANKS.search(text):
+        logger.info(
+            "The entrypoint is started once, with all %d slots. For a rank on each, begin it with "
+            "`python -m determined_lite.launch.torch_distributed`.",
+            slots,
+        )
+
+
+def _warn_of_mounts(file: ExperimentFile) -> None:
+    mounts = file.as_typed.get("bind_mounts")
+    for mount in mounts if isinstance(mounts, list) else ():
+        match mount:
+            case {"host_path": str(host), "container_path": str(path)} if not os.path.exists(
+                file.folder / path
+            ):
+                logger.warning(
+                    "Trials run in no container, so %s is not mounted at %s. If they need it, link it there.",
+                    host,
+                    path,
+                )
 
 
 def run_experiment(
@@ -49,10 +84,12 @@ def run_experiment(
     grace: float,
     hang_timeout: float | None,
     environment: Mapping[str, str],
+    as_determined: bool,
     may_echo: bool,
 ) -> tuple[Experiment, int]:
     """Work on the experiment from the main thread. Also returns the exit code for this process."""
     shares = devices.divide(devices.visible_gpus(), workers, file.config.resources.slots_per_trial)
+    _warn_of_mounts(file)
     store = file.open_store(storage)
     if storage is None and not file.config.checkpoint_storage.location:
         check_default_lasts(store)
@@ -65,7 +102,13 @@ def run_experiment(
         logger.warning("searcher.max_concurrent_trials lets only %d trials run at once.", most)
     variables = _with_hooks(file, environment)
     worker = SearchWorker(
-        experiment, shares, grace, variables, echo=may_echo and plan.trials == 1, hang_timeout=hang_timeout
+        experiment,
+        shares,
+        grace,
+        variables,
+        echo=may_echo and plan.trials == 1,
+        hang_timeout=hang_timeout,
+        as_determined=as_determined,
     )
     with forward_stop_requests(worker.request_stop):
         with slurm_allocation.watch_preemption(worker.request_stop), display(experiment) as watch:
@@ -110,16 +153,14 @@ def submit_experiment(
     grace: float | None,
     hang_timeout: float | None,
     environment: Mapping[str, str],
+    as_determined: bool,
     dry_run: bool,
 ) -> slurm_submit.SlurmJob:
     """Submit an array of `workers` tasks. Each runs as many trials at a time as its GPUs allow."""
     if resources.nodes > 1 or resources.array:
         raise ValueError("Each worker of an experiment has one node. Use --workers, not --nodes or --array.")
     file = load(path, overrides)
-    slots = file.config.resources.slots_per_trial
-    if 0 < resources.gpu_count < slots:
-        raise ValueError(f"resources.slots_per_trial is {slots}, so ask for --gpus {slots} or more.")
-    each = max(resources.gpu_count // slots, 1) if slots else 1
+    each = trials_at_once(file, resources.gpu_count)
     if not dry_run:
         Experiment(file, file.open_store(storage), workers * each)
     options = {
@@ -128,8 +169,8 @@ def submit_experiment(
         "hang-timeout": hang_timeout,
         "storage": storage and location_text(storage),
     }
-    arguments = ["run", *as_options(options)]
-    variables = {**environment, _ARRAY_VARIABLE: "1"}
+    arguments = ["run", *as_options(options), *([] if as_determined else ["--no-as-determined"])]
+    variables = {**environment, **ONE_OF_SEVERAL}
     for index, override in enumerate(overrides):
         if _may_be_secret(override):  # Slurm keeps a job's script, and shows it.
             name = f"DET_LITE_SECRET_OVERRIDE_{index}"
@@ -143,6 +184,17 @@ def submit_experiment(
         environment=variables,
         dry_run=dry_run,
     )
+
+
+def trials_at_once(file: ExperimentFile, gpus: int) -> int:
+    """How many trials fit on a worker's GPUs."""
+    slots = file.config.resources.slots_per_trial
+    if 0 < gpus < slots:
+        raise ValueError(
+            f"resources.slots_per_trial is {slots}, so ask for --gpus {slots} or more, or pass "
+            f"--config resources.slots_per_trial={gpus}."
+        )
+    return max(gpus // slots, 1) if slots else 1
 
 
 def _may_be_secret(override: str) -> bool:

@@ -86,6 +86,7 @@ class SearchWorker:
         *,
         echo: bool,
         hang_timeout: float | None = None,
+        as_determined: bool = True,
     ) -> None:
         self.interrupted: list[Result] = []  # of the trials that `stop` left unfinished
         self._experiment = experiment
@@ -94,6 +95,7 @@ class SearchWorker:
         self._hang_timeout = hang_timeout
         self._environment = environment
         self._echo = echo
+        self._as_determined = as_determined
         self._heartbeat = WorkerHeartbeat(experiment.store, experiment.name)
         self._requests = StopRequests()
         self._slots: list[_Slot] = []
@@ -187,7 +189,9 @@ class SearchWorker:
                 self._experiment.release(trial)
 
     def _start(self, trial: OpenTrial) -> None:
-        job = trial_job(self._experiment, trial, self._free[0], self._environment)
+        job = trial_job(
+            self._experiment, trial, self._free[0], self._environment, is_aliased=self._as_determined
+        )
         earlier = self._run_log(trial).state if trial.claims > 1 else RunState()
         failures = sum(attempt.outcome == "failed" for attempt in earlier.attempts)
         failures -= sum(bool(it.divergence) for it in earlier.rewinds)  # The guard has its own limit.

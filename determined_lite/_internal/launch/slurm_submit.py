@@ -103,6 +103,7 @@ def slurm(
     grace: float | None = None,
     hang_timeout: float | None = None,
     environment: Mapping[str, str] | None = None,
+    as_determined: bool = False,
     dry_run: bool = False,
     **resources: Any,
 ) -> SlurmJob:
@@ -117,6 +118,7 @@ def slurm(
         grace: How many seconds a stop may take before signals follow.
         hang_timeout: Restart the command once no rank has made progress for this many seconds.
         environment: Variables to set for the job, beyond those that it inherits from this process.
+        as_determined: In the job's processes, `import determined` gives determined_lite.
         dry_run: Only make the script.
         **resources: partition, account, nodes, gpus, cpus, memory, time, array, job_name, setup, sbatch and
             log_dir, like the command's options.
@@ -154,7 +156,7 @@ def slurm(
         "grace": grace,
         "hang-timeout": hang_timeout,
     }
-    arguments = as_options(options)
+    arguments = [*as_options(options), *(["--as-determined"] if as_determined else [])]
     if run is None and wanted.array:
         run = f"{launch.name_prefixes({})[0]}{ARRAY_TASK}"
     elif run is None and not dry_run:

@@ -3,9 +3,11 @@
 import os
 import pathlib
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from determined_lite._internal.launch.devices import Share
 from determined_lite._internal.launch.job import Job
@@ -13,12 +15,34 @@ from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search import names
 from determined_lite._internal.search.errors import BadExperiment
 from determined_lite._internal.search.experiment import Experiment
+from determined_lite._internal.search.legacy import entrypoints, spellings
 from determined_lite._internal.search.loading import ExperimentFile
 from determined_lite._internal.search.log.state import OpenTrial
 from determined_lite._internal.search.trial import TrialSpec
+from determined_lite._internal.util import as_determined
+
+HARNESS = (sys.executable, "-m", "determined_lite.exec.harness")
+NEEDS_HOROVODRUN = (
+    "Determined's horovod launcher starts several ranks only of a Trial class here: give a script to "
+    "Horovod's own launcher, as in `horovodrun -np 4 python train.py`."
+)
 
 _STARTUP_HOOK = "startup-hook.sh"
-_LAUNCHER = re.compile(r"\s*\S*python[\d.]*\s+-m\s+determined(_lite)?\.launch\.(?P<name>\w+)(\s+--\s)?\s*")
+_TORCH_DISTRIBUTED = (sys.executable, "-m", "determined_lite.launch.torch_distributed")
+# The supervisor can start such ranks itself, which makes restarts quicker.
+_ONLY_RANKS = re.compile(
+    rf"{entrypoints.PYTHON_MODULE}determined_lite\.launch\.torch_distributed(?:\s+--)?\s+([^-\s][^;&|<>\n]*)\s*"
+)
+_LAUNCHER_VARIABLES = {"USE_TORCH_DISTRIBUTED": "True", "DET_CHIEF_IP": "127.0.0.1"}
+# These have no effect here, but a Trial's code may read them.
+_PASSED_ON = {
+    "bind_mounts": [],
+    "debug": False,
+    "description": None,
+    "labels": [],
+    "project": "",
+    "workspace": "",
+}
 # Under `srun det-lite run`, the step's other tasks are other workers, not ranks of the trial.
 _ONLY_TASK = {
     **dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"), "1"),
@@ -27,12 +51,12 @@ _ONLY_TASK = {
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)\}", re.ASCII)
 
 
-def trial_job(experiment: Experiment, trial: OpenTrial, share: Share, added: Mapping[str, str]) -> Job:
+def trial_job(
+    experiment: Experiment, trial: OpenTrial, share: Share, added: Mapping[str, str], is_aliased: bool = True
+) -> Job:
     """`added` are further environment variables."""
     file, about, plan = experiment.file, experiment.state.about, experiment.state.plan
-    config = file.config.model_dump(exclude={"checkpoint_storage", "environment", "hooks"})
-    config["searcher"] = file.config.searcher.model_dump(exclude_none=True)
-    command, ranks = command_of(file)
+    command, ranks = command_of(file, is_aliased=is_aliased)
     length = plan.length or max(experiment.state.times_of(trial), default=None)
     saves = file.config.checkpoint_storage
     spec = TrialSpec(
@@ -41,7 +65,7 @@ def trial_job(experiment: Experiment, trial: OpenTrial, share: Share, added: Map
         claims=trial.claims,
         seed=names.trial_seed(about["seed"], trial.number),
         hparams=file.space.hparams(trial.point),
-        config=config,
+        config=_config(experiment, trial),
         warm_start=about["warm_start"],
         max_length=(plan.unit, length) if length else None,
         gpu_uuids=share.gpu_uuids,
@@ -56,33 +80,70 @@ def trial_job(experiment: Experiment, trial: OpenTrial, share: Share, added: Map
         storage=experiment.store,
         max_restarts=file.config.max_restarts,
         max_stalled_attempts=None,
-        environment={**_environment(file, share), **added},
+        environment={**(_LAUNCHER_VARIABLES if ranks else {}), **_environment(file, share), **added},
+        as_determined=is_aliased,
         folder=file.folder,
         trial=spec._asdict(),
     )
 
 
-def command_of(file: ExperimentFile) -> tuple[list[str], int | None]:
-    """The command, and how many ranks of it to start where the entrypoint names Determined's launcher."""
-    entrypoint, ranks = file.config.entrypoint, None
-    if launcher := _LAUNCHER.match(entrypoint if isinstance(entrypoint, str) else " ".join(entrypoint)):
-        rest = launcher.string[launcher.end() :]
-        if launcher["name"] != "torch_distributed" or rest.startswith("-") or not rest:
-            raise BadExperiment(
-                "Of Determined's launchers, the entrypoint can use only torch_distributed, with no options: "
-                "python3 -m determined.launch.torch_distributed python3 train.py. Otherwise call the "
-                "framework's own launcher, such as torchrun or deepspeed."
-            )
-        entrypoint = rest if isinstance(entrypoint, str) else entrypoint[len(launcher[0].split()) :]
-        ranks = max(file.config.resources.slots_per_trial, 1)
+def _config(experiment: Experiment, trial: OpenTrial) -> dict[str, Any]:
+    """The config that the trial sees, in Determined's shape."""
+    file, state = experiment.file, experiment.state
+    config = file.config.model_dump(exclude={"checkpoint_storage", "environment", "hooks"})
+    config |= {key: file.as_typed.get(key) or default for key, default in _PASSED_ON.items()}
+    config["name"] = file.name
+    config["searcher"] = file.config.searcher.model_dump(exclude_none=True)
+    config["reproducibility"] = {"experiment_seed": state.about["seed"]}
+    rungs, unit = state.times_of(trial), state.plan.time_metric
+    if rungs and unit in spellings.UNITS and not any(config["min_validation_period"].values()):
+        # A Trial class that validates only at its end could never be stopped early.
+        config["min_validation_period"] = {unit: rungs[0]}
+    return config
+
+
+def command_of(file: ExperimentFile, *, is_aliased: bool = False) -> tuple[list[str], int | None]:
+    """The command, and how many ranks of it the supervisor has to start."""
+    entrypoint, slots = file.config.entrypoint, max(file.config.resources.slots_per_trial, 1)
+    has_hook = (file.folder / _STARTUP_HOOK).is_file()  # It runs once, before the ranks start.
+    if named := entrypoints.only_trial_class(entrypoint):
+        if slots > 1 and not has_hook:
+            return [*HARNESS, named], slots
+        command = [*(_TORCH_DISTRIBUTED if slots > 1 else ()), *HARNESS, named]
+        return with_startup_hook(command, file.folder, is_aliased=is_aliased), None
+    if (
+        entrypoints.launcher(entrypoint) == "horovod"
+        and slots > 1
+        and not entrypoints.trial_class(entrypoint)
+    ):
+        raise BadExperiment(NEEDS_HOROVODRUN)
+
+    def adapted(text: str) -> str:
+        text = entrypoints.LAUNCHER.sub(r"determined_lite.launch.\g<name>", text)
+        return _keeping_alias(text) if is_aliased else text
+
+    entrypoint = adapted(entrypoint) if isinstance(entrypoint, str) else list(map(adapted, entrypoint))
+    ranks = None
+    if not has_hook and (found := _ONLY_RANKS.fullmatch(entrypoints.as_text(entrypoint))):
+        entrypoint, ranks = found[1] if isinstance(entrypoint, str) else shlex.split(found[1]), slots
     command = ["sh", "-c", entrypoint] if isinstance(entrypoint, str) else entrypoint
-    return with_startup_hook(command, file.folder), ranks
+    return with_startup_hook(command, file.folder, is_aliased=is_aliased), ranks
 
 
-def with_startup_hook(command: list[str], folder: pathlib.Path) -> list[str]:
+def _keeping_alias(text: str) -> str:
+    """After `PYTHONPATH=src python train.py`, `import determined` would no longer find us."""
+    return re.sub(r"\bPYTHONPATH=", lambda found: f"{found[0]}{shlex.quote(as_determined.FOLDER)}:", text)
+
+
+def with_startup_hook(command: list[str], folder: pathlib.Path, *, is_aliased: bool) -> list[str]:
     if not (folder / _STARTUP_HOOK).is_file():
         return command
-    return [shutil.which("bash") or "sh", "-ec", f'. ./{_STARTUP_HOOK}; exec "$@"', "det-lite", *command]
+    lines = [f". ./{_STARTUP_HOOK}", 'exec "$@"']
+    if is_aliased:  # The hook may have replaced the variable.
+        lines.insert(
+            1, f'export PYTHONPATH={shlex.quote(as_determined.FOLDER)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+        )
+    return [shutil.which("bash") or "sh", "-ec", "; ".join(lines), "det-lite", *command]
 
 
 def _search_path() -> str:

@@ -16,7 +16,7 @@ from determined_lite._internal.record.source.stored import SourceWriter
 from determined_lite._internal.schedulers import determined
 from determined_lite._internal.schedulers.job import recorded_variables
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.util import hydra_job, secrets
+from determined_lite._internal.util import as_determined, hydra_job, secrets
 from determined_lite.constants import VERSION
 
 logger = logging.getLogger(__name__)
@@ -119,6 +119,7 @@ class ProvenanceWriter:
             "git": self._describe_repository(),
             "ranks": self._ranks,
             "spawned": self._is_spawned,
+            "as_determined": as_determined.is_on(),
             "host": system.nodename,
             "system": f"{system.sysname} {system.release} {system.machine}",
             "job": recorded_variables(),

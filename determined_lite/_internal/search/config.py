@@ -10,6 +10,8 @@ from typing_extensions import Self
 
 from determined_lite._internal.checkpoint.direction import plain_direction
 from determined_lite._internal.search.hyperparameters import Hyperparameter, check_indentation
+from determined_lite._internal.search.legacy import entrypoints, spellings
+from determined_lite._internal.search.legacy.training import TrialKeys
 from determined_lite._internal.search.section import NUMERIC, Count, Positive, Real, Section, Text, problem
 from determined_lite._internal.storage.locate import check_config, parse_location
 
@@ -53,7 +55,7 @@ class Length(Section):
 class Searcher(Section):
     """Which trials run, and for how long."""
 
-    ignored = ("stop_once",)
+    ignored = ("stop_once", "train_stragglers", "unit")
     dotted = "searcher."
 
     name: Literal["single", "grid", "random", "async_halving", "adaptive_asha"]
@@ -77,7 +79,7 @@ class Searcher(Section):
         ]
         | None
     ) = None
-    """The full length, for scripts that loop over searcher.operations()."""
+    """The full length, for Trial classes and for scripts that loop over searcher.operations()."""
     divisor: Annotated[Real, Field(gt=1, le=1e6)] = 4.0
     """One trial in this many goes on from each rung."""
     num_rungs: Rungs | None = None
@@ -173,13 +175,13 @@ class CheckpointStorage(Section):
 
 class Resources(Section):
     ignored = (
-        *("agent_label", "devices", "is_single_node", "max_slots", "native_parallel", "priority"),
-        *("resource_pool", "shm_size", "slots", "weight"),
+        *("agent_label", "devices", "distributed", "is_single_node", "max_slots", "native_parallel"),
+        *("optimized_parallel", "priority", "resource_pool", "shm_size", "slots", "weight"),
     )
     dotted = "resources."
 
     slots_per_trial: Annotated[int, Field(ge=0, le=4096), NUMERIC] = 1
-    """How many GPUs each trial sees."""
+    """How many GPUs each trial sees, and how many ranks a Trial class or a launcher gets."""
 
 
 def _assignment(text: Any) -> Any:
@@ -204,7 +206,7 @@ class VariablesByDevice(Section):
 class Environment(Section):
     ignored = (
         *("add_capabilities", "drop_capabilities", "force_pull_image", "image", "pod_spec", "ports"),
-        *("proxy_ports", "registry_auth"),
+        *("pbs", "proxy_ports", "registry_auth", "slurm"),
     )
     dotted = "environment."
 
@@ -233,14 +235,12 @@ def _storage_shortcut(value: Any) -> Any:
         raise problem(f"is not a storage location: {error}") from None
 
 
-class ExperimentConfig(Section):
+class ExperimentConfig(TrialKeys):
     """An experiment for `det-lite run`, in Determined's format."""
 
     ignored = (
-        *("bind_mounts", "checkpoint_policy", "data_layer", "debug", "description", "integrations"),
-        *("internal", "labels", "log_policies", "min_checkpoint_period", "min_validation_period"),
-        *("optimizations", "pbs", "perform_initial_validation", "preemption_timeout", "profiling", "project"),
-        *("records_per_epoch", "retention_policy", "scheduling_unit", "security", "slurm"),
+        *("bind_mounts", "data_layer", "debug", "description", "integrations", "internal", "labels"),
+        *("log_policies", "pbs", "preemption_timeout", "project", "retention_policy", "security", "slurm"),
         *("tensorboard_storage", "workspace"),
     )
 
@@ -250,7 +250,7 @@ class ExperimentConfig(Section):
         Annotated[Text, Tag("<scalar>")] | Annotated[list[Text], Field(min_length=1), Tag("<list>")],
         _by_shape("a command, as text or as a list"),
     ]
-    """The command of a trial, run in the file's folder: text under `sh -c`, or a list of arguments."""
+    """What a trial runs, in the file's folder: text for `sh -c`, a list of arguments, or `module:Class`."""
     searcher: Searcher
     hyperparameters: Annotated[dict[str, Hyperparameter], BeforeValidator(check_indentation)] = Field({})
     checkpoint_storage: Annotated[CheckpointStorage, BeforeValidator(_storage_shortcut)] = Field(
@@ -266,11 +266,32 @@ class ExperimentConfig(Section):
     hooks: dict[str, dict[str, Any] | None] = Field({}, repr=False)
     """Built-in hooks to attach to every trial, each with its settings."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _modernize(cls, given: Any) -> Any:
+        return spellings.modernized(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _settle_length_of_class(self) -> Self:
+        """A Trial class has no loop of its own, so it needs a length with a unit."""
+        searcher = self.searcher
+        if not entrypoints.trial_class(self.entrypoint):
+            return self
+        unit, length = searcher.length or (None, searcher.max_time)
+        unit = unit or searcher.time_metric or "batches"
+        if length is None or unit not in spellings.UNITS:
+            advice = "Write, for example, `max_length: {batches: 1000}`."
+            raise problem(f"is missing, and a Trial class needs it. {advice}", "searcher", "max_length")
+        searcher.max_length = Length(**{unit: length})
+        counts_records = self.min_validation_period.records or self.min_checkpoint_period.records
+        if (unit == "records" or counts_records) and "global_batch_size" not in self.hyperparameters:
+            raise problem(
+                "is missing, and lengths in records need it.", "hyperparameters", "global_batch_size"
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_entrypoint(self) -> Self:
-        if isinstance(self.entrypoint, str) and re.fullmatch(r"[\w.]+:[\w.]+", self.entrypoint.strip()):
-            advice = "Give a command whose script uses the Core API, such as `python train.py`."
-            raise problem(f"names a Trial class, which only Determined can run. {advice}", "entrypoint")
         if isinstance(self.entrypoint, str) and "\xa0" in self.entrypoint:
             raise problem("has a no-break space, at which no shell splits. Type a plain one.", "entrypoint")
         return self

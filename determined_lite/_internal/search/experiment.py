@@ -22,7 +22,7 @@ from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.loading import ExperimentFile
 from determined_lite._internal.search.log.entries import Checks
 from determined_lite._internal.search.log.state import ExperimentState, OpenTrial, Result
-from determined_lite._internal.search.plan import Plan, make_plan, recorded_config
+from determined_lite._internal.search.plan import TRIAL_KEYS, Plan, make_plan, recorded_config
 from determined_lite._internal.search.searchers.space import Point
 from determined_lite._internal.storage.store import ObjectStore
 
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_TRIALS = "searcher.max_trials"
 # These keys affect no trial's hparams, so they may change when the experiment has failed.
-_MAY_CHANGE_AFTER_FAILURE = ("entrypoint", "environment", "resources", "max_restarts", "data")
+_MAY_CHANGE_AFTER_FAILURE = ("entrypoint", "environment", "resources", "max_restarts", "data", *TRIAL_KEYS)
 # These keys may be corrected for as long as no trial has passed the check.
 _MAY_CHANGE_UNTIL_PASSED = {
     "metric": ("searcher.metric", "searcher.smaller_is_better"),
@@ -137,7 +137,8 @@ class Experiment:
         return source
 
     def _has_allowed_change(self, state: ExperimentState) -> bool:
-        changes = hparams.differences(state.about["config"], self._recorded)
+        unrecorded = {key: self._recorded[key] for key in TRIAL_KEYS}  # Earlier releases left these out.
+        changes = hparams.differences({**unrecorded, **state.about["config"]}, self._recorded)
         self._was_corrected = False
         if not changes:
             return False

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from determined_lite._internal.search.config import ExperimentConfig
 from determined_lite._internal.search.errors import BadExperiment, suggestion
+from determined_lite._internal.search.legacy import entrypoints
 from determined_lite._internal.search.searchers.space import MAX_GRID_POINTS, Space
 from determined_lite._internal.search.yaml_file import Document, Path
 from determined_lite._internal.storage.locate import open_store
@@ -33,6 +34,7 @@ class ExperimentFile(NamedTuple):
     folder: pathlib.Path
     space: Space
     ignored: list[str]  # keys that have no effect here
+    as_typed: dict[str, Any]
 
     def open_store(self, override: str | None = None) -> ObjectStore:
         """`override`, else the file's storage, else the default."""
@@ -59,9 +61,10 @@ def load_experiment(file: str | os.PathLike[str], overrides: Sequence[str] = ())
     if config.searcher.name == "grid" and (problems := _grid_problems(space, given.get("hyperparameters"))):
         raise _refusal(document, problems)
     path = pathlib.Path(os.path.abspath(file))
-    return ExperimentFile(
-        config, config.name or f"{path.parent.name}-{path.stem}", path.parent, space, ignored
-    )
+    if advice := entrypoints.why_unsupported(config.entrypoint, path.parent):
+        raise _refusal(document, [(("entrypoint",), f"cannot run here. {advice}")])
+    name = config.name or f"{path.parent.name}-{path.stem}"
+    return ExperimentFile(config, name, path.parent, space, ignored, given)
 
 
 def _is_users_own(key: str, document: Document) -> bool:

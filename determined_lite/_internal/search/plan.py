@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from determined_lite._internal.search.config import Searcher
     from determined_lite._internal.search.loading import ExperimentFile
 
+# The keys that drive a Trial class.
+TRIAL_KEYS = (
+    *("min_validation_period", "min_checkpoint_period", "scheduling_unit", "checkpoint_policy"),
+    *("perform_initial_validation", "records_per_epoch", "optimizations", "profiling"),
+)
 _REPLACEMENTS_PER_TRIAL = 5
 _FEWEST_REPLACEMENTS = 20
 
@@ -92,6 +97,7 @@ def recorded_config(file: "ExperimentFile") -> dict[str, Any]:
     config = file.config
     recorded = config.model_dump(
         include={"searcher", "hyperparameters", "resources", "reproducibility", "max_restarts", "data"}
+        | set(TRIAL_KEYS)
     )
     recorded["hyperparameters"] = _masked_ranges(recorded["hyperparameters"])
     recorded["entrypoint"] = _masked_command(config.entrypoint)

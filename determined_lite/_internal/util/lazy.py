@@ -17,9 +17,9 @@ def exports(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]
         if name == "__all__":
             return list(public_names())
         if name.isidentifier() and not name.startswith("_"):
-            from importlib.util import find_spec
+            from importlib.machinery import PathFinder
 
-            if find_spec(f"{package}.{name}"):
+            if PathFinder.find_spec(f"{package}.{name}", sys.modules[package].__path__):
                 return importlib.import_module(f"{package}.{name}")
             vars(sys.modules[package]).update(names := public_names())
             if name in names:

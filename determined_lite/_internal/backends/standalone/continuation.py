@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import os
 import pathlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from determined_lite._internal.backends.reads import WatchedTrialInfo
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.runs.hparams import ABSENT, describe, differences, for_record, merge
+from determined_lite._internal.schedulers import torchrun
 from determined_lite._internal.search.searchers.asha import STEP_NAMES
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.cluster_info import ClusterInfo
@@ -81,6 +83,9 @@ class Continuation(NamedTuple):
             info.trial._steps_completed,
             info.attempt,
         )
+        slots = self.config.get("resources", {}).get("slots_per_trial", 1)
+        if slots > 1 and not torchrun.is_running(os.environ):  # The script starts its own ranks.
+            info = dataclasses.replace(info, slot_ids=list(range(slots)), container_slot_counts=[slots])
         return dataclasses.replace(info, user_data=self.config.get("data") or {}, _trial=trial)
 
     def is_at_end(self, validation: MetricRow) -> bool:

@@ -73,12 +73,15 @@ class SearchTrial:
             )
 
     def described(self, info: ClusterInfo, hparams: dict[str, Any], experiment_id: int) -> ClusterInfo:
-        spec, run = self.spec, info.trial
+        spec, run, ranks = self.spec, info.trial, len(info.slot_ids)
+        slots = spec.config["resources"]["slots_per_trial"]
+        slots = max(slots, ranks) if ranks > 1 else slots  # The script may start more ranks by itself.
         return dataclasses.replace(
             info,
             user_data=spec.config["data"],
             gpu_uuids=spec.gpu_uuids,
-            slot_ids=list(range(max(len(spec.gpu_uuids), len(info.slot_ids)))),
+            slot_ids=list(range(slots)),
+            container_slot_counts=[slots, *info.container_slot_counts[1:]],
             _trial=WatchedTrialInfo(
                 spec.number,
                 experiment_id,
@@ -106,7 +109,8 @@ class TrialReports(RunReports):
     ) -> None:
         super().__init__(attempt, events, trial.objective, spool)
         checks = TrialChecks(trial.spec, log.plan, attempt.summary)
-        self.search_client = TrialSearchClient(log, self, interruptions, max_length, checks)
+        batch_size = trial.spec.hparams.get("global_batch_size")
+        self.search_client = TrialSearchClient(log, self, interruptions, max_length, checks, batch_size)
 
     def resume_search(self, step: int | None) -> None:
         # The last attempt may have been killed between a save and its next report to the search.

@@ -13,7 +13,7 @@ from determined_lite._internal.launch.supervisor.exit_status import STOPPED_BY_S
 from determined_lite._internal.launch.supervisor.starter import Starter
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.stop_file import write_stop_file
-from determined_lite._internal.util import secrets
+from determined_lite._internal.util import as_determined, secrets
 from determined_lite._internal.util.redaction import secrets_given
 
 
@@ -42,6 +42,8 @@ class Child:
             **job.environment,
             **launch_config.to_environment(),
         }
+        if job.as_determined:
+            environment |= as_determined.variables(environment)
         self._process = starter.start(job, torchrun_options, environment)
         self.output = Capture(
             launch_config, node, secrets_given(job.command, environment, launch_config.storage)

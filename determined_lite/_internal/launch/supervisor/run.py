@@ -109,6 +109,7 @@ def _followers_through_srun(job: Job, count: int, port: int, secret: str) -> Ite
         "command": list(job.command),
         "nproc_per_node": job.nproc_per_node,
         "environment": dict(job.environment),
+        "as_determined": job.as_determined,
         "folder": job.folder and os.fspath(job.folder),
         "continuation": job.continuation,
         "storage": job.storage and location_text(job.storage),

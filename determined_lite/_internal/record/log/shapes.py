@@ -243,7 +243,12 @@ PROVENANCE: Shape = {
     **dict.fromkeys(["directory", "python", "determined_lite", "host", "system"], is_text),
     "command": list_of(is_text),
     **all_optional(
-        hparams=is_mapping, executable=is_text, start_directory=is_text, ranks=is_count, spawned=is_flag
+        hparams=is_mapping,
+        executable=is_text,
+        start_directory=is_text,
+        ranks=is_count,
+        spawned=is_flag,
+        as_determined=is_flag,
     ),
     "packages": dict_of(is_text),
     "job": dict_of(is_text),
