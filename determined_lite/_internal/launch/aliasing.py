@@ -11,15 +11,14 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
-import determined_lite
 from determined_lite._internal.util.as_determined import ADVICE_BY_MODULE
 
-_THEIRS, _OURS = "determined", determined_lite.__name__
+_THEIRS, _OURS = "determined", "determined_lite"
 _MARK = "_is_missing_name"
 
 
 def install() -> None:
-    sys.modules[_THEIRS] = _explaining(determined_lite)
+    sys.modules[_THEIRS] = _explaining(sys.modules[_OURS])
     sys.meta_path.insert(0, _AliasFinder())
     sys.meta_path.append(_LastFinder())
     sys.excepthook = functools.partial(_report, sys.excepthook)

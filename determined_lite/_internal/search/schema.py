@@ -10,7 +10,8 @@ from determined_lite._internal.search.section import Section
 def json_schema() -> dict[str, Any]:
     schema = ExperimentConfig.model_json_schema()
     definitions = schema["$defs"]
-    ignored = {section.__name__: section.ignored for section in (ExperimentConfig, *Section.__subclasses__())}
+    sections: list[type[Section]] = [ExperimentConfig, *Section.__subclasses__()]
+    ignored = {section.__name__: section.ignored for section in sections}
     for name, section in [("ExperimentConfig", schema), *definitions.items()]:
         if "properties" not in section:
             continue
