@@ -65,9 +65,16 @@ def divide(gpus: Gpus, workers: int, slots_per_trial: int) -> list[Share]:
             f"resources.slots_per_trial is {slots_per_trial}, but this machine shows {len(gpus.ids)} GPUs, "
             f"and a trial runs on one machine. Pass --config resources.slots_per_trial={len(gpus.ids)}."
         )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not gpus.ids and slots_per_trial > cores:
+        logger.warning(
+            "There is no GPU, so a trial's %d slots share %d cores. For fewer, pass "
+            "--config resources.slots_per_trial=N.",
+            slots_per_trial,
+            cores,
+        )
     threads = {}
     if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads["OMP_NUM_THREADS"] = str(max(cores // workers, 1))
     if not gpus.ids:
         return [Share("cpu", threads, [])] * workers
