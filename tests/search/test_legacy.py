@@ -129,6 +129,7 @@ def test_a_budget_becomes_a_number_of_trials(tmp_path):
         ),
         ("batches_per_step=ten", "batches_per_step should be a whole number"),
         ("min_validation_period={steps: 1}", "steps is not a known key"),
+        ("min_validation_period=1 epoch", "min_validation_period should be a whole number"),
         ("min_checkpoint_period={}", "exactly one of"),
         ("checkpoint_policy=last", "cannot be 'last'"),
         ("optimizations.aggregation_frequency=0", "greater than or equal to 1"),

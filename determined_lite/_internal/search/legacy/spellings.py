@@ -3,8 +3,10 @@
 import itertools
 from typing import Any
 
+import pydantic
+
 from determined_lite._internal.search.searchers import asha
-from determined_lite._internal.search.section import problem
+from determined_lite._internal.search.section import Positive, problem
 from determined_lite._internal.util.as_determined import CUSTOM_SEARCHERS
 
 # Up to 0.12, lengths were counted in steps of `batches_per_step` batches.
@@ -33,8 +35,8 @@ def modernized(given: dict[str, Any]) -> dict[str, Any]:
             config["scheduling_unit"] = step
     config.pop("batches_per_step", None)
     for key in PERIODS:
-        if type(config.get(key)) is int:
-            config[key] = {"batches": config[key] * step}
+        if not isinstance(config.get(key), dict | None):
+            config[key] = {"batches": _whole(config, key) * step if config[key] else 0}
     if isinstance(config.get("searcher"), dict):
         config["searcher"] = _searcher(config["searcher"], step)
     return config
@@ -62,10 +64,10 @@ def _searcher(given: dict[str, Any], step: int) -> dict[str, Any]:
 
 
 def _whole(section: dict[str, Any], key: str, *path: str) -> int:
-    value = section[key]
-    if type(value) not in (int, float) or not 1 <= value < 2**53 or value % 1:
-        raise problem("should be a whole number of 1 or more.", *path, key)
-    return int(value)
+    try:
+        return pydantic.TypeAdapter[int](Positive).validate_python(section[key])
+    except pydantic.ValidationError:
+        raise problem("should be a whole number of 1 or more.", *path, key) from None
 
 
 def _trials_within_budget(searcher: dict[str, Any]) -> int:
