@@ -80,19 +80,11 @@ def test_a_class_finds_its_keys_in_determineds_shape(tmp_path):
         first_job(tmp_path, {"name": "single", "max_length": 30}, **keys, scheduling_unit=5)
 
 
-def test_a_class_validates_in_time_for_the_first_rung(tmp_path):
-    searcher = {
-        "name": "async_halving",
-        "num_rungs": 3,
-        "max_trials": 4,
-        "time_metric": "epochs",
-        "max_time": 32,
-    }
-    config = first_job(tmp_path, searcher).trial["config"]
-    assert (config["min_validation_period"], config["searcher"]["max_length"]) == (
-        {"epochs": 2},
-        {"epochs": 32},
-    )
+def test_a_class_can_take_its_length_from_the_rungs(tmp_path):
+    searcher = {"name": "async_halving", "num_rungs": 3, "max_trials": 4, "max_time": 32}
+    assert first_job(tmp_path, {**searcher, "time_metric": "epochs"}).trial["max_length"] == ("epochs", 32)
+    with pytest.raises(BadExperiment, match="a Trial class needs it"):
+        first_job(tmp_path, {**searcher, "time_metric": "tokens"})
 
 
 def test_steps_become_batches_and_a_retired_searcher_its_successor(tmp_path, caplog):

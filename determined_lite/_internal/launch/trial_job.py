@@ -15,7 +15,7 @@ from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search import names
 from determined_lite._internal.search.errors import BadExperiment
 from determined_lite._internal.search.experiment import Experiment
-from determined_lite._internal.search.legacy import entrypoints, spellings
+from determined_lite._internal.search.legacy import entrypoints
 from determined_lite._internal.search.loading import ExperimentFile
 from determined_lite._internal.search.log.state import OpenTrial
 from determined_lite._internal.search.trial import TrialSpec
@@ -65,7 +65,7 @@ def trial_job(
         claims=trial.claims,
         seed=names.trial_seed(about["seed"], trial.number),
         hparams=file.space.hparams(trial.point),
-        config=_config(experiment, trial),
+        config=_config(experiment),
         warm_start=about["warm_start"],
         max_length=(plan.unit, length) if length else None,
         gpu_uuids=share.gpu_uuids,
@@ -87,18 +87,14 @@ def trial_job(
     )
 
 
-def _config(experiment: Experiment, trial: OpenTrial) -> dict[str, Any]:
-    """The config that the trial sees, in Determined's shape."""
+def _config(experiment: Experiment) -> dict[str, Any]:
+    """The config that a trial sees, in Determined's shape."""
     file, state = experiment.file, experiment.state
     config = file.config.model_dump(exclude={"checkpoint_storage", "environment", "hooks"})
     config |= {key: file.as_typed.get(key) or default for key, default in _PASSED_ON.items()}
     config["name"] = file.name
     config["searcher"] = file.config.searcher.model_dump(exclude_none=True)
     config["reproducibility"] = {"experiment_seed": state.about["seed"]}
-    rungs, unit = state.times_of(trial), state.plan.time_metric
-    if rungs and unit in spellings.UNITS and not any(config["min_validation_period"].values()):
-        # A Trial class that validates only at its end could never be stopped early.
-        config["min_validation_period"] = {unit: rungs[0]}
     return config
 
 

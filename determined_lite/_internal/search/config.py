@@ -277,12 +277,12 @@ class ExperimentConfig(TrialKeys):
         searcher = self.searcher
         if not entrypoints.trial_class(self.entrypoint):
             return self
-        unit, length = searcher.length or (None, searcher.max_time)
-        unit = unit or searcher.time_metric or "batches"
-        if length is None or unit not in spellings.UNITS:
+        if isinstance(searcher.max_length, int):
+            searcher.max_length = Length(batches=searcher.max_length)
+        unit = searcher.length[0] if searcher.length else None
+        if unit is None and searcher.time_metric not in ("batches", "epochs"):
             advice = "Write, for example, `max_length: {batches: 1000}`."
             raise problem(f"is missing, and a Trial class needs it. {advice}", "searcher", "max_length")
-        searcher.max_length = Length(**{unit: length})
         counts_records = self.min_validation_period.records or self.min_checkpoint_period.records
         if (unit == "records" or counts_records) and "global_batch_size" not in self.hyperparameters:
             raise problem(

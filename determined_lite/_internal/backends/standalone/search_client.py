@@ -40,16 +40,11 @@ class TrialSearchClient:
         interruptions: Interruptions,
         max_length: tuple[str | None, int] | None,
         checks: TrialChecks,
-        batch_size: object,
     ) -> None:
-        """`max_length` is the last operation's length, and `batch_size` the hparam global_batch_size."""
+        """`max_length` is the last operation's length."""
         self._checks = checks
         self._log = log
         self._plan = plan = log.plan
-        # A time that is not reported can follow from the step.
-        self._time_per_step = 1 if plan.time_metric in STEP_NAMES else None
-        if plan.time_metric == "records" and isinstance(batch_size, int):
-            self._time_per_step = batch_size
         self._reports = reports
         self._interruptions = interruptions
         self._rungs_are_operations = bool(log.rungs) and plan.length is None
@@ -109,7 +104,7 @@ class TrialSearchClient:
         time = numbers.get(time_metric or "", same.time)
         value = numbers.get(self._plan.metric, same.value)
         self._last = now = _Validation(
-            step, step * self._time_per_step if time is None and self._time_per_step else time, value
+            step, step if time is None and time_metric in STEP_NAMES else time, value
         )
         self._note_value(value)
         if now.time is not None:

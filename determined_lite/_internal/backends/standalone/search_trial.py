@@ -109,8 +109,7 @@ class TrialReports(RunReports):
     ) -> None:
         super().__init__(attempt, events, trial.objective, spool)
         checks = TrialChecks(trial.spec, log.plan, attempt.summary)
-        batch_size = trial.spec.hparams.get("global_batch_size")
-        self.search_client = TrialSearchClient(log, self, interruptions, max_length, checks, batch_size)
+        self.search_client = TrialSearchClient(log, self, interruptions, max_length, checks)
 
     def resume_search(self, step: int | None) -> None:
         # The last attempt may have been killed between a save and its next report to the search.

@@ -17,8 +17,8 @@ SUCCESSORS = {
     "adaptive": "adaptive_asha",
     "sync_halving": "async_halving",
 }
-UNITS = ("batches", "epochs", "records")
 
+_UNITS = ("batches", "epochs", "records")
 _UNSUPPORTED = {
     "custom": CUSTOM_SEARCHERS,
     "pbt": "Population-based training is not supported: use adaptive_asha.",
@@ -53,7 +53,7 @@ def _searcher(given: dict[str, Any], step: int) -> dict[str, Any]:
                 raise problem(f"is an older name for {new}. Keep one of the two.", "searcher", old)
             searcher[new] = {"batches": _whole(searcher, old, "searcher") * step}
             del searcher[old]
-    if searcher.get("unit") in UNITS and type(searcher.get("max_length")) is int:
+    if searcher.get("unit") in _UNITS and type(searcher.get("max_length")) is int:
         searcher["max_length"] = {searcher.pop("unit"): searcher["max_length"]}
     if name in SUCCESSORS and "max_length" in searcher:
         searcher["name"] = SUCCESSORS[name]

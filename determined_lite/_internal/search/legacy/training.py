@@ -28,8 +28,8 @@ class Period(Section):
 
 class Optimizations(Section):
     ignored = (
-        *("auto_tune_tensor_fusion", "grad_updates_size_file", "gradient_compression"),
-        *("tensor_fusion_cycle_time", "tensor_fusion_threshold"),
+        *("auto_tune_tensor_fusion", "average_training_metrics", "grad_updates_size_file"),
+        *("gradient_compression", "tensor_fusion_cycle_time", "tensor_fusion_threshold"),
     )
     dotted = "optimizations."
 
@@ -37,8 +37,6 @@ class Optimizations(Section):
     """How many batches' gradients each optimizer step takes."""
     average_aggregated_gradients: bool = True
     """Whether those gradients are averaged, or else summed."""
-    average_training_metrics: bool = True
-    """Whether training metrics are averaged over the ranks."""
     mixed_precision: str = "O0"
     """Only O0. For mixed precision, call context.experimental.use_amp()."""
 
