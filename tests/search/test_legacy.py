@@ -4,6 +4,8 @@ import json
 import logging
 import pathlib
 import sys
+import types
+from importlib.machinery import ModuleSpec
 
 import jsonschema
 import pytest
@@ -13,6 +15,7 @@ import determined_lite._internal.search
 from determined_lite._internal.launch import run_experiment
 from determined_lite._internal.launch.devices import Share
 from determined_lite._internal.launch.trial_job import command_of, trial_job
+from determined_lite._internal.record.source.selection import Project
 from determined_lite._internal.search.errors import BadExperiment, ExperimentChanged
 from determined_lite.launch import torch_distributed
 from tests.search.support import begin, load_text, worker
@@ -139,3 +142,13 @@ def test_what_cannot_run_is_refused_as_the_file_is_read(tmp_path, override, mess
     )
     with pytest.raises(BadExperiment, match=message):
         load_text(tmp_path, CLASS, override)
+
+
+def test_the_stored_source_of_a_class_is_its_project_and_not_the_harness(tmp_path, monkeypatch):
+    harness = types.SimpleNamespace(__spec__=ModuleSpec(HARNESS[2], None))
+    monkeypatch.setitem(sys.modules, "__main__", harness)
+    monkeypatch.setitem(sys.modules, "model_def", types.SimpleNamespace(__file__=f"{tmp_path}/model_def.py"))
+    monkeypatch.setattr(sys, "argv", HARNESS[2:])
+    monkeypatch.chdir(tmp_path)
+    project = Project.current()
+    assert (project.root, project.name_of(project.script)) == (tmp_path, "model_def.py")

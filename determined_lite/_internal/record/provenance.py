@@ -11,6 +11,7 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
+from determined_lite._internal.record.runs import identity
 from determined_lite._internal.record.source.selection import Project
 from determined_lite._internal.record.source.stored import SourceWriter
 from determined_lite._internal.schedulers import determined
@@ -134,7 +135,7 @@ class ProvenanceWriter:
 
         `dirty` is None if `git status` timed out.
         """
-        script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        script = identity.trial_class_file() or getattr(sys.modules.get("__main__"), "__file__", None) or ""
         starts = [] if not script or "site-packages" in script else [os.path.dirname(script)]
         places = (pathlib.Path(self._directory, start) for start in (*starts, "."))
         folders = (folder for place in places for folder in (place, *place.parents))

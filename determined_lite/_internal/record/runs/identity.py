@@ -135,6 +135,14 @@ def current_script() -> str | None:
     return os.path.abspath(os.path.join(hydra_job.original_folder(), str(script)))
 
 
+def trial_class_file() -> str | None:
+    """Where the script is our harness, the user's file that defines the class. It stands for their script."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    if not getattr(spec, "name", "").endswith(".exec.harness"):
+        return None
+    return getattr(sys.modules.get(sys.argv[-1].partition(":")[0]), "__file__", None)
+
+
 def config_arguments(arguments: Sequence[str]) -> list[str]:
     """The arguments that may name a config file."""
     words = outputs.possible_paths(arguments)

@@ -67,7 +67,7 @@ class Project(NamedTuple):
     @classmethod
     def current(cls) -> "Project | None":
         """None where there is no script, as in a notebook."""
-        if (path := identity.current_script()) is None:
+        if (path := identity.trial_class_file() or identity.current_script()) is None:
             return None
         script, folder = _absolute(path), _absolute(hydra_job.original_folder())
         named = [*identity.config_arguments(sys.argv[1:]), *hydra_job.config_folders()]
