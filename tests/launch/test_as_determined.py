@@ -70,6 +70,7 @@ def test_every_process_of_the_job_gets_our_own_modules(tmp_path):
     ("line", "message"),
     [
         ("from determined import keras", "Determined's Keras classes are not supported"),
+        ("import determined as det; det.lightning.Logger", "Lightning classes are not supported"),
         ("import determined.searcher", "Custom searchers are not supported"),
         ("import determined as det; det.core.Nothing", "which has no determined.core.Nothing"),
         ("from determined.errors import Nothing", "which has no determined.errors.Nothing"),

@@ -14,11 +14,14 @@ from typing import Any
 from determined_lite._internal.util.as_determined import ADVICE_BY_MODULE
 
 _THEIRS, _OURS = "determined", "determined_lite"
-_MARK = "_is_missing_name"
+
+
+class MissingModule(ModuleNotFoundError):
+    """Determined may have this module, but we do not."""
 
 
 def install() -> None:
-    sys.modules[_THEIRS] = _explaining(sys.modules[_OURS])
+    sys.modules[_THEIRS] = sys.modules[_OURS]
     sys.meta_path.insert(0, _AliasFinder())
     sys.meta_path.append(_LastFinder())
     sys.excepthook = functools.partial(_report, sys.excepthook)
@@ -44,7 +47,7 @@ class _AliasLoader:
         """Python makes an empty module, so it overwrites none of the real one's attributes."""
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = _explaining(importlib.import_module(self._real.name))
+        sys.modules[module.__name__] = importlib.import_module(self._real.name)
 
     def get_code(self, name: str) -> CodeType | None:
         """For `python -m`."""
@@ -57,32 +60,7 @@ class _LastFinder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
         if name.startswith(f"{_OURS}."):
-            raise _marked(ModuleNotFoundError(_describe(name), name=_their_name(name)))
-
-
-def _explaining(module: ModuleType) -> ModuleType:
-    """Have `module` explain the attributes that it lacks."""
-    own = vars(module).get("__getattr__")
-    if hasattr(own, _MARK):
-        return module
-
-    def get(name: str) -> Any:
-        try:
-            found = own(name) if own else object.__getattribute__(module, name)
-        except AttributeError as error:
-            if error.name not in (None, name):  # A module that was imported on the way has a fault.
-                raise
-            raise _marked(AttributeError(_describe(f"{module.__name__}.{name}"))) from None
-        is_ours = isinstance(found, ModuleType) and found.__name__.startswith(f"{_OURS}.")
-        return _explaining(found) if is_ours else found
-
-    vars(module)["__getattr__"] = _marked(get)
-    return module
-
-
-def _marked(thing: Any) -> Any:
-    vars(thing)[_MARK] = True
-    return thing
+            raise MissingModule(_describe(name), name=_their_name(name))
 
 
 def _their_name(name: str) -> str:
@@ -98,11 +76,17 @@ def _describe(name: str) -> str:
 
 
 def _explanation(error: BaseException) -> str | None:
-    # Python words this error itself where the module is not a package.
-    found = re.match(rf"cannot import name '(\w+)' from '({_OURS}\.[\w.]+)'", str(error))
-    if found and isinstance(error, ImportError):
-        return _describe(f"{found[2]}.{found[1]}")
-    return str(error) if hasattr(error, _MARK) else None
+    """None unless the error is about a name that one of our modules lacks."""
+    match error:
+        case MissingModule():
+            return str(error)
+        case AttributeError(obj=ModuleType(__name__=module), name=str(name)):
+            pass
+        case ImportError(name=str(module)) if found := re.match(r"cannot import name '(\w+)'", str(error)):
+            name = found[1]
+        case _:
+            return None
+    return _describe(f"{module}.{name}") if module.partition(".")[0] == _OURS else None
 
 
 def _report(
