@@ -11,12 +11,13 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.log import codec, shapes
+from determined_lite._internal.record.runs import identity
 from determined_lite._internal.record.source.selection import Project
 from determined_lite._internal.record.source.stored import SourceWriter
 from determined_lite._internal.schedulers import determined
 from determined_lite._internal.schedulers.job import recorded_variables
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.util import hydra_job, secrets
+from determined_lite._internal.util import as_determined, hydra_job, secrets
 from determined_lite.constants import VERSION
 
 logger = logging.getLogger(__name__)
@@ -119,6 +120,7 @@ class ProvenanceWriter:
             "git": self._describe_repository(),
             "ranks": self._ranks,
             "spawned": self._is_spawned,
+            "as_determined": as_determined.is_on(),
             "host": system.nodename,
             "system": f"{system.sysname} {system.release} {system.machine}",
             "job": recorded_variables(),
@@ -133,7 +135,7 @@ class ProvenanceWriter:
 
         `dirty` is None if `git status` timed out.
         """
-        script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        script = identity.trial_class_file() or getattr(sys.modules.get("__main__"), "__file__", None) or ""
         starts = [] if not script or "site-packages" in script else [os.path.dirname(script)]
         places = (pathlib.Path(self._directory, start) for start in (*starts, "."))
         folders = (folder for place in places for folder in (place, *place.parents))
