@@ -17,6 +17,7 @@ COMMANDS = {
     "media": "_query.media.media",
     "logs": "_logs.logs",
     "checkpoints": "_checkpoints.checkpoints",
+    "models": "_results.models.models",
     "code": "_results.code.code",
     "copy": "_results.copy.copy",
     "stop": "_stop.stop",
