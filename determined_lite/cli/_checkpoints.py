@@ -65,7 +65,7 @@ def checkpoints(
       det-lite checkpoints pin CHECKPOINT
       det-lite checkpoints unpin CHECKPOINT
 
-    CHECKPOINT is an id, its unique start, RUN@STEP, RUN@latest, RUN@best or a URL.
+    CHECKPOINT is an id, its unique start, RUN@STEP, RUN@latest, RUN@best, MODEL:VERSION or a URL.
     """
     action = words[0] if len(words) > 1 else None
     if action not in (None, *_ACTIONS) or len(words) > (3 if action in ("download", "export") else 2):
@@ -188,6 +188,8 @@ def _change_pins(
         annotations.pin(log, uuid, reason)
     else:
         annotations.unpin(log, uuid, every_pin=every_pin)
-    pins = log.state.checkpoints[uuid].pins if uuid in log.state.checkpoints else ()
+    commit = log.state.checkpoints.get(uuid)
+    pins, is_registered = (commit.pins, commit.model_versions) if commit else ((), [])
     line = f"Checkpoint {uuid} is pinned: {'; '.join(pins)}." if pins else f"Checkpoint {uuid} is not pinned."
-    return {"pins": pins}, line + " --all removes that too." * bool(pins and action == "unpin")
+    hint = " `det-lite models remove` removes a version." if is_registered else " --all removes that too."
+    return {"pins": pins}, line + hint * bool(pins and action == "unpin")

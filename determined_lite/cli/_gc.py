@@ -14,6 +14,7 @@ from determined_lite._internal.maintenance import gc_plan
 from determined_lite._internal.maintenance.gc import carry_out
 from determined_lite._internal.maintenance.gc_plan import Item
 from determined_lite._internal.maintenance.gc_rules import GcOptions
+from determined_lite._internal.maintenance.models import plan_model
 from determined_lite._internal.maintenance.repair import plan_run
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.search import management
@@ -59,7 +60,10 @@ def gc(
         bool, typer.Option("--remove", help="Remove the named runs, or the experiment, whole.")
     ] = False,
     ignore_pins: Annotated[
-        bool, typer.Option("--ignore-pins", help="With --remove: delete pinned checkpoints too.")
+        bool,
+        typer.Option(
+            "--ignore-pins", help="With --remove: delete pinned checkpoints too, except models' versions."
+        ),
     ] = False,
     take_over: Annotated[
         bool, typer.Option("--take-over", help="Finish a removal whose gc has died on another machine.")
@@ -209,6 +213,9 @@ def repair(
     experiment: Annotated[
         str | None, typer.Option("--experiment", metavar="NAME", help="Repair this experiment's own log.")
     ] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="NAME", help="Repair this model's log and pins.")
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Repair without asking.")] = False,
     as_json: _options.Json = False,
 ) -> None:
@@ -216,12 +223,15 @@ def repair(
 
     It prints its plan and asks first. It sets damaged files aside, and deletes nothing.
     """
-    if (run is None) == (experiment is None):
-        raise ValueError("Give either a run's name or --experiment.")
+    if [run, experiment, model].count(None) != 2:
+        raise ValueError("Give either a run's name or --experiment or --model.")
     store = open_store(storage)
-    plan = (
-        plan_run(store, run or "") if experiment is None else plan_experiment(*split_url(store, experiment))
-    )
+    if experiment is not None:
+        plan = plan_experiment(*split_url(store, experiment))
+    elif model is not None:
+        plan = plan_model(*split_url(store, model))
+    else:
+        plan = plan_run(store, run or "")
     if not as_json:
         rows = [(step.key, step.action) for step in plan.steps]
         table = _text.table(("FILE", "PLAN"), rows) if rows else ["There is nothing to repair."]

@@ -268,12 +268,14 @@ class CheckpointContext:
     def delete(self, storage_id: str) -> None:
         """Delete a checkpoint, even a pinned one. Deleting it again is no error. Call it on one rank.
 
+        A registered version of a model stays, with a warning.
+
         Raises:
             CheckpointNotFound: There never was a checkpoint with this id.
         """
         self._check()
         self.wait()  # Do not delete a checkpoint before the save that replaces it is committed.
-        if len(storage_id) >= names.SHORT_ID or "@" in storage_id:  # A few letters could fit by chance.
+        if len(storage_id) >= names.SHORT_ID or names.is_label(storage_id):  # A few letters fit by chance.
             storage_id = self._reader.resolve(storage_id)
         if names.is_url(storage_id):
             raise ValueError(f"delete() works only in this run's storage, and {storage_id} is in another.")

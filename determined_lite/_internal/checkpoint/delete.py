@@ -2,6 +2,7 @@
 
 A deletion is logged first, so a half-deleted checkpoint is never offered and any later process can finish
 the job. Policies only propose checkpoints. This module skips those that are pinned or being read.
+A model's version is never deleted, even by name.
 """
 
 import contextlib
@@ -23,6 +24,10 @@ Policy = Callable[[RunState], Iterable[str]]
 PinTest = Callable[[Commit], bool]
 
 
+class Registered(errors.Error):
+    """The checkpoint is a version of a model, so it stays."""
+
+
 def has_pins(commit: Commit) -> bool:
     """What a rewind has set aside counts as pinned."""
     return bool(commit.pins) or commit.set_aside
@@ -32,7 +37,7 @@ def deletable(
     state: RunState, uuids: Iterable[str], holds: Container[str] = (), is_pinned: PinTest = has_pins
 ) -> list[str]:
     commits = (state.checkpoints[uuid] for uuid in uuids if uuid in state.checkpoints)
-    return [commit.uuid for commit in commits if commit.uuid not in holds and not is_pinned(commit)]
+    return [it.uuid for it in commits if not (it.uuid in holds or it.model_versions or is_pinned(it))]
 
 
 def log_deletion(
@@ -126,6 +131,7 @@ def delete_by_id(catalog: Catalog, uuid: str, *, any_folder: bool = False) -> No
         sweep(log, [uuid])
     else:
         log_deletion(log, lambda _: [uuid], is_pinned=lambda _: False)
+        _refuse_registered(log.state, uuid)
         purge(log, [uuid])
 
 
@@ -144,7 +150,7 @@ def trim(catalog: Catalog, uuid: str, globs: Sequence[str]) -> dict[str, int]:
         return {}
     if any(entry.path not in left for entry in manifest.files):
         if log is not None:
-            log.trim(uuid, sum(left.values()))
+            log.trim(uuid, sum(left.values()), lambda state: _refuse_registered(state, uuid))
         kept = [entry for entry in manifest.files if entry.path in left]
         write_manifest(store, manifest._replace(files=kept, partial=True))
     return managers.delete_matching(store, uuid, globs)
@@ -157,7 +163,15 @@ def check_deletable(catalog: Catalog, uuid: str) -> None:
         with contextlib.suppress(errors.CheckpointNotFound):
             _check_unrecorded(catalog, uuid, any_folder=True)
     elif manifest.run is not None:
-        _log_without_live_save(catalog, manifest.run, uuid)
+        _refuse_registered(_log_without_live_save(catalog, manifest.run, uuid).state, uuid)
+
+
+def _refuse_registered(state: RunState, uuid: str) -> None:
+    if (commit := state.checkpoints.get(uuid)) and commit.model_versions:
+        raise Registered(
+            f"Checkpoint {uuid} stays, because it is registered as {', '.join(commit.model_versions)}. "
+            "`det-lite models remove` removes a version."
+        )
 
 
 def _log_without_live_save(catalog: Catalog, run: str, uuid: str) -> RunLog:

@@ -1,7 +1,8 @@
 """Finds runs and checkpoints from what people type. Every call and command that takes a name asks here.
 
-A checkpoint's name is its id, the start of its id, `RUN@STEP`, `RUN@latest`, `RUN@best` or
-`RUN@best:METRIC`. A URL is a storage's URL, then `#`, and then the name of a run or a checkpoint.
+A checkpoint's name is its id, the start of its id, `RUN@STEP`, `RUN@latest`, `RUN@best`,
+`RUN@best:METRIC`, `MODEL:VERSION` or `MODEL:latest`. A URL is a storage's URL, then `#`, and then the name of
+a run or a checkpoint.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.log.entries import Kind
 from determined_lite._internal.record.log.run_state import Commit, RunState
 from determined_lite._internal.record.manifest import is_uuid, read_manifest
+from determined_lite._internal.record.models.model_log import ModelLog, split_version
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.storage.locate import open_store
@@ -39,6 +41,12 @@ def url(store: ObjectStore | str, name: str) -> str:
 
 def is_url(typed: str) -> bool:
     return _URL.fullmatch(typed) is not None
+
+
+def is_label(typed: str) -> bool:
+    """Whether it names a checkpoint by its run or its model, and so can be no id."""
+    name = found[2] if (found := _URL.fullmatch(typed)) else typed
+    return "@" in name or split_version(name) is not None
 
 
 def split_url(store: ObjectStore, typed: str) -> tuple[ObjectStore, str]:
@@ -89,6 +97,8 @@ def find_checkpoint(
     """
     store, typed = split_url(store, typed)
     check_name(typed, "checkpoint id")
+    if version := split_version(typed):
+        return store, ModelLog(store, version[0]).version(version[1])["uuid"]
     run, at, which = typed.rpartition("@")
     if not at:
         return store, _by_id(store, typed)

@@ -100,7 +100,10 @@ class CheckpointRegistry:
 
     def delete(self, uuid: str) -> None:
         self.check_live()
-        delete.delete_by_id(self.reader.catalog, uuid)
+        try:
+            delete.delete_by_id(self.reader.catalog, uuid)
+        except delete.Registered as error:  # Registering a checkpoint must not crash the job that made it.
+            logger.warning("%s", error)
 
     def _position(self) -> int:
         return 0

@@ -88,7 +88,7 @@ def _find(store: ObjectStore, typed: str) -> tuple[RunLog, Commit | None]:
     try:
         return names.find_run(store, typed)[1], None
     except errors.RunNotFound:
-        if "@" not in typed:
+        if not names.is_label(typed):
             raise
     return names.find_resume_point(store, typed)
 

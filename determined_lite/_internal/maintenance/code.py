@@ -50,7 +50,7 @@ def attempt_of(store: ObjectStore, typed: str) -> tuple[RunLog, int]:
         try:
             store, manifest = names.locate(Catalog(store), typed, prefer="state", whole=False)
         except errors.CheckpointNotFound:
-            if "@" in typed.rpartition("#")[2]:
+            if names.is_label(typed):
                 raise
             raise no_run from None
     if manifest.run is None:

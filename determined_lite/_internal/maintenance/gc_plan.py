@@ -133,9 +133,14 @@ def _survey_run(plan: Plan, name: str, is_gone: Callable[[str], bool]) -> RunPla
         items.append(Item(name, WHOLE_RUN, name, size))
 
     for uuid, pins in garbage.spared.items():
+        way_out = (
+            "remove its version with `det-lite models remove`"
+            if state.checkpoints[uuid].model_versions
+            else "unpin it or give --remove --ignore-pins"
+        )
         plan.notes.append(
             f"Checkpoint {uuid} of run {name!r} stays, and keeps that name taken, because it is pinned: "
-            f"{'; '.join(pins)}. To delete it, unpin it or give --remove --ignore-pins."
+            f"{'; '.join(pins)}. To delete it, {way_out}."
         )
     if options.keep:
         plan.notes += _score_notes(name, state, options.keep)

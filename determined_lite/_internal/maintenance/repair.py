@@ -15,6 +15,7 @@ from determined_lite._internal.record.lease import LeaseWatcher
 from determined_lite._internal.record.log import checks, codec, shapes
 from determined_lite._internal.record.log.files import LogFiles
 from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.models.model_log import ModelLog, model_names
 from determined_lite._internal.record.runs import heartbeat, lookup
 from determined_lite._internal.storage.store import ObjectStore
 
@@ -78,6 +79,7 @@ def plan_run(store: ObjectStore, run: str) -> Plan:
         _examine_index(plan, prefix, is_outdated=bool(salvage.guesses))
     plan.mend_log(salvage.remains, state, salvage.guesses)
     _examine_manifests(plan, run, state)
+    _examine_model_pins(plan, run, state)
     for attempt in state.attempts:
         _examine_attempt(plan, run, state, attempt.number)
     return plan
@@ -116,6 +118,22 @@ def _examine_manifests(plan: Plan, run: str, state: RunState) -> None:
             plan.notes.append(
                 f"{title} has its full size, but its checksums are lost, so it is not verified."
             )
+
+
+def _examine_model_pins(plan: Plan, run: str, state: RunState) -> None:
+    """A lost entry may have held the pin of a model's version."""
+    store = plan.files.store
+    for name in model_names(store):
+        try:
+            model = ModelLog(store, name)
+        except lookup.UNREADABLE as error:
+            plan.notes.append(f"The pins of model {name!r} are not checked: {error}")
+            continue
+        for number, version in model.state.versions.items():
+            commit = state.checkpoints.get(version["uuid"])
+            if commit and f"{name}:{number}" not in commit.model_versions:
+                pin = functools.partial(model.pin, number, run, commit.uuid)
+                plan.steps.append(Step(plan.files.prefix, f"pin {name}:{number} again", pin))
 
 
 def _examine_attempt(plan: Plan, run: str, state: RunState, number: int) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from determined_lite._internal.record.log.run_state import RunState
+from determined_lite._internal.record.log.run_state import MODEL_PIN, RunState
+from determined_lite._internal.record.models.model_log import ModelLog, split_version
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.util import secrets
 
@@ -40,9 +41,9 @@ class Change(NamedTuple):
             raise ValueError(f"The tag {both[0]!r} cannot be both added and removed.")
         texts = {}
         if note is not None:
-            texts["note"] = _text(note, "A note", _LONGEST_NOTE) or None
+            texts["note"] = long_text(note, "A note") or None
         if display_name is not None:
-            texts["display_name"] = _line(display_name, "A display name") or None
+            texts["display_name"] = line(display_name, "A display name") or None
         return cls(added, removed, texts)
 
     def apply(self, log: RunLog) -> None:
@@ -63,14 +64,18 @@ def _text(text: object, what: str, longest: int) -> str:
     return secrets.mask_text(text).strip()
 
 
-def _line(text: object, what: str) -> str:
-    if not (line := _text(text, what, _LONGEST_NAME)).isprintable():
-        raise ValueError(f"{what} must be one line of printable characters, not {line!r}.")
-    return line
+def long_text(text: object, what: str) -> str:
+    return _text(text, what, _LONGEST_NOTE)
+
+
+def line(text: object, what: str) -> str:
+    if not (checked := _text(text, what, _LONGEST_NAME)).isprintable():
+        raise ValueError(f"{what} must be one line of printable characters, not {checked!r}.")
+    return checked
 
 
 def _tags(given: Iterable[str] | str) -> list[str]:
-    tags = [_line(tag, "A tag") for tag in ([given] if isinstance(given, str) else given)]
+    tags = [line(tag, "A tag") for tag in ([given] if isinstance(given, str) else given)]
     if wrong := [tag for tag in tags if not tag or "," in tag]:
         raise ValueError(
             f"A tag may not be empty or have a comma, as {wrong[0]!r} does. Give each tag apart."
@@ -84,6 +89,13 @@ def pin(log: RunLog, uuid: str, reason: str | None) -> None:
 
 
 def unpin(log: RunLog, uuid: str, *, every_pin: bool = False) -> None:
-    writable(log).change_pins(
-        uuid, lambda pins: [] if every_pin else [pin for pin in pins if pin.partition(":")[0] != _BY_HAND]
-    )
+    """A model's pin goes only with `every_pin`, and only if it belongs to no version."""
+
+    def stays(pin: str) -> bool:
+        return pin.startswith(MODEL_PIN) if every_pin else pin.partition(":")[0] != _BY_HAND
+
+    writable(log).change_pins(uuid, lambda pins: list(filter(stays, pins)))
+    if every_pin:
+        for model, number in filter(None, map(split_version, log.state.checkpoints[uuid].model_versions)):
+            ModelLog(log.store, model).release_stray_pin(number or 0, log.name, uuid)
+        log.refresh()

@@ -11,7 +11,7 @@ from typing import Any
 from determined_lite import errors
 from determined_lite._internal.checkpoint import names
 from determined_lite._internal.checkpoint.catalog import Catalog
-from determined_lite._internal.query import annotations
+from determined_lite._internal.query import annotations, models
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage import transfer
@@ -38,6 +38,7 @@ class Checkpoint:
         metrics: Its scores: the numbers among the validation metrics of its step, and those from evaluators.
         pinned: Whether it is protected from retention.
         pins: The reasons for which it is pinned.
+        model_versions: The versions that it is registered as, such as `"lm:3"`. Each is also a pin.
         set_aside: Whether a rewind has left it out of the run's history.
         url: A name for it that includes its storage.
         healthy: False if its weights, or the losses reported before it, had diverged.
@@ -59,6 +60,7 @@ class Checkpoint:
             self.metrics = dict(commit.validation)
             self.pins = list(commit.pins)
             self.pinned = bool(commit.pins)
+            self.model_versions = commit.model_versions
             self.set_aside = commit.set_aside
 
     @functools.cached_property
@@ -138,9 +140,29 @@ class Checkpoint:
         self._update(self._log.state.checkpoints.get(self.uuid))
 
     def unpin(self) -> None:
-        """Remove the pins that `pin()` and `det-lite checkpoints pin` made. Those of warm starts stay."""
+        """Remove the pins that `pin()` and `det-lite checkpoints pin` made. All others stay."""
         annotations.unpin(self._log, self.uuid)
         self._update(self._log.state.checkpoints.get(self.uuid))
+
+    def register(self, model: str, notes: str = "") -> str:
+        """Make it the next version of a model, and return that version's name, such as `"lm:3"`.
+
+        The model is created if it is new. Nothing deletes the checkpoint until the version is removed.
+
+        Raises:
+            CheckpointNotFound: It has been deleted.
+
+        Example:
+            ```python
+            from determined_lite import open_run
+
+            version = open_run(ctx.info.run_name, "runs").checkpoint("latest").register("translator")
+            ```
+        """
+        number = models.register(self._log.store, model, self.uuid, notes)
+        self._log.refresh()
+        self._update(self._log.state.checkpoints.get(self.uuid))
+        return f"{model}:{number}"
 
     def __repr__(self) -> str:
         return f"Checkpoint(uuid={self.uuid!r}, steps_completed={self.steps_completed})"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import direction, names
-from determined_lite._internal.record import evaluations, history
+from determined_lite._internal.record import evaluations, history, ids
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.log.run_state import AttemptEntry, Point, RunState
 from determined_lite._internal.record.run_log import RunLog
@@ -47,6 +47,8 @@ class Overview(NamedTuple):
     tags: list[str]
     note: str | None
     trial: int | None
+    trial_id: int  # as in `ctx.info.trial`
+    experiment_id: int
     stopped_early: bool
     hparams: dict[str, Any]
     trainer: dict[str, Any]  # the settings that a callback has recorded
@@ -136,6 +138,8 @@ def overview(name: str, log: RunLog) -> Overview:
         tags=list(state.about.get("tags", ())),
         note=state.about.get("note"),
         trial=state.about.get("trial"),
+        trial_id=ids.id_of(name),
+        experiment_id=ids.id_of(ids.experiment_of(name, state.about)),
         stopped_early=was_stopped_early(state),
         hparams=secrets.mask(state.about["hparams"]),  # The first release masked less.
         trainer=trainer.recorded(state, len(state.attempts)),

@@ -8,6 +8,7 @@ from determined_lite.constants import RECORD_ROOT
 
 RUNS = f"{RECORD_ROOT}/runs"
 EXPERIMENTS = f"{RECORD_ROOT}/experiments"
+MODELS = f"{RECORD_ROOT}/models"
 # Manifests are outside the runs' folders, so that a checkpoint's run can be found from its id.
 MANIFESTS = f"{RECORD_ROOT}/manifests"
 INDEX = f"{RECORD_ROOT}/index"  # summaries of each command's unnamed runs
@@ -58,6 +59,10 @@ def evaluators(name: str) -> str:
 
 def media(name: str) -> str:
     return f"{run(name)}/media"
+
+
+def model(name: str) -> str:
+    return f"{MODELS}/{check_name(name, 'model name')}"
 
 
 def manifest(uuid: str) -> str:

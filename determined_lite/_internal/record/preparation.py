@@ -10,6 +10,7 @@ from determined_lite._internal.storage.store import ObjectStore
 _COMMON_FOLDERS = (
     layout.RUNS,
     layout.EXPERIMENTS,
+    layout.MODELS,
     layout.MANIFESTS,
     layout.INDEX,
     layout.SUBMITTED,

@@ -122,8 +122,14 @@ class RunLog(Log[RunState]):
 
         self.append(propose)
 
-    def trim(self, uuid: str, size: int) -> None:
-        self.append(lambda _: entries.Trim(type="trim", uuid=uuid, size=size))
+    def trim(self, uuid: str, size: int, check: Callable[[RunState], None] = lambda _: None) -> None:
+        """`check` raises to refuse."""
+
+        def propose(state: RunState) -> entries.Trim:
+            check(state)
+            return {"type": "trim", "uuid": uuid, "size": size}
+
+        self.append(propose)
 
     def delete(self, choose: Callable[[RunState], Sequence[str]], by: "AttemptLog | None" = None) -> None:
         """With `by`, nothing is deleted once that attempt has been replaced."""

@@ -11,8 +11,8 @@ class TrialInfo:
     """The trial's identity and hyperparameters.
 
     Attributes:
-        trial_id: The trial's number.
-        experiment_id: The experiment's number.
+        trial_id: An integer that stands for the run, and is the same in every attempt.
+        experiment_id: The same for its experiment. Outside a search, a run is its own experiment.
         trial_seed: A seed for the script's generators, which is the same in every attempt.
         hparams: The hyperparameters, as nested dicts.
     """
@@ -83,3 +83,7 @@ class ClusterInfo:
         if self._trial is None:
             raise RuntimeError(f"a task of type {self.task_type} has no trial; check task_type first")
         return self._trial
+
+    @property
+    def _trial_info(self) -> TrialInfo | None:
+        return self._trial  # Determined's own examples read this name.

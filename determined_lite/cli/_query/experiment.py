@@ -5,6 +5,7 @@ import collections
 from determined_lite._internal.query import comparing
 from determined_lite._internal.query.experiments import Experiment
 from determined_lite._internal.query.overview import overviews
+from determined_lite._internal.record.ids import id_of
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util.values import flattened
 from determined_lite.cli import _text
@@ -28,11 +29,20 @@ def show_experiment(store: ObjectStore, name: str, *, as_json: bool) -> None:
     if as_json:
         facts = {"experiment": name, "url": experiment.url, "state": experiment.state, "metric": metric}
         described = [runs.described(run) for run in trials]
-        _text.write_json({**facts, "config": experiment.config, "best": winner, "trials": described})
+        _text.write_json(
+            {
+                **facts,
+                "experiment_id": id_of(name),
+                "config": experiment.config,
+                "best": winner,
+                "trials": described,
+            }
+        )
         return
     states = collections.Counter(map(runs.shown_state, trials))
     pairs = [
         ("Experiment", name),
+        ("Id", id_of(name)),
         ("URL", experiment.url),
         ("State", experiment.state),
         ("Searcher", experiment.config.get("searcher", {}).get("name")),

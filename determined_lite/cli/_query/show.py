@@ -9,7 +9,7 @@ from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog, Located
-from determined_lite._internal.checkpoint.names import find_run, locate, split_url, url
+from determined_lite._internal.checkpoint.names import find_run, is_label, locate, split_url, url
 from determined_lite._internal.query.lineage import Rewind, ancestors
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
 from determined_lite._internal.query.runs import Run
@@ -137,12 +137,12 @@ def show(run: _naming.Run, storage: _options.Storage = None, as_json: _options.J
 
 def _checkpoint(store: ObjectStore, typed: str) -> Located | None:
     """None for what is more likely a misspelt run."""
-    if "@" not in typed and not _START_OF_ID.fullmatch(typed):
+    if not is_label(typed) and not _START_OF_ID.fullmatch(typed):
         return None
     try:
         return locate(Catalog(store), typed, prefer="state", whole=False)
     except errors.CheckpointNotFound:
-        if "@" in typed or is_uuid(typed):
+        if is_label(typed) or is_uuid(typed):
             raise
         return None
 
@@ -224,6 +224,7 @@ def _headline(
         ("Tags", ", ".join(run.tags)),
         ("Storage", store.url),
         ("URL", url(store, run.name)),
+        ("Ids", f"trial {run.trial_id}, experiment {run.experiment_id}"),
         ("Experiment", run.experiment and f"{run.experiment}, trial {state.about.get('trial')}"),
         (
             "State",

@@ -30,7 +30,7 @@ from determined_lite._internal.checkpoint.registry import CheckpointRegistry, Ru
 from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.ranks.process_groups import ProcessGroups
-from determined_lite._internal.record import layout
+from determined_lite._internal.record import ids, layout
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.local_backlog import LocalBacklog, attempt_id
 from determined_lite._internal.record.run_log import RunLog
@@ -54,6 +54,7 @@ class _Decision(NamedTuple):
     """The chief sends this to the other ranks at start-up."""
 
     run: str
+    experiment: str
     attempt: int
     seed: int
     changed_hparams: hparams.Changes
@@ -114,7 +115,7 @@ class _StandaloneBackend(Backend):
         self.changed_hparams = decision.changed_hparams
         self.info = _info(decision, self._options, self._groups, self.registry.resume_points)
         if trial := self._trial:
-            self.info = trial.described(self.info, self.hparams, supervised.run_number(trial.spec.experiment))
+            self.info = trial.described(self.info, self.hparams)
         if self._continuation:
             self.info = self._continuation.described(self.info, self.hparams)
 
@@ -301,6 +302,7 @@ class _ChiefBackend(_StandaloneBackend):
         _announce(f"Run {claim.name}, attempt {claim.attempt}, in {self.store.url}: {start}")
         return _Decision(
             run=claim.name,
+            experiment=ids.experiment_of(claim.name, claim.log.state.about),
             attempt=claim.attempt,
             seed=claim.log.state.about["seed"],
             changed_hparams=changes,
@@ -335,7 +337,6 @@ def _info(decision: _Decision, options: Options, groups: ProcessGroups, points: 
     def find_latest_checkpoint() -> str | None:
         return decision.candidates[0] if decision.verified and decision.candidates else points.latest()
 
-    number = supervised.run_number(decision.run)
     places: list[Any] = groups.world.allgather(_CALL, (groups.machine, os.uname().nodename))
     hosts = dict(sorted(places))
     return ClusterInfo(
@@ -350,8 +351,8 @@ def _info(decision: _Decision, options: Options, groups: ProcessGroups, points: 
         container_slot_counts=[places.count(place) for place in hosts.items()],
         container_rank=groups.machine,
         _trial=reads.WatchedTrialInfo(
-            number,
-            number,
+            ids.id_of(decision.run),
+            ids.id_of(decision.experiment),
             decision.seed,
             options.hparams,
             _steps_completed=decision.latest_step or 0,

@@ -7,8 +7,6 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import xxhash
-
 from determined_lite import errors
 from determined_lite._internal.backends.base import Backend, Options
 from determined_lite._internal.backends.reads import WatchedTrialInfo
@@ -22,6 +20,7 @@ from determined_lite._internal.checkpoint.fork import Parent, parent_to_copy
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, candidates
 from determined_lite._internal.record import layout
+from determined_lite._internal.record.ids import experiment_of, id_of
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches, restarts
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
@@ -60,11 +59,6 @@ class _InfoCache:
     info: ClusterInfo | None = None
     predicted: ClusterInfo | None = None
     early_answer: _Answer | None = None
-
-
-def run_number(run: str) -> int:
-    """Derive a number from the run's name, to serve as trial id and experiment id outside a search."""
-    return xxhash.xxh3_64_intdigest(run.encode()) % (2**31 - 1) + 1
 
 
 def overridden(options: Options, launch_config: LaunchConfig) -> Options:
@@ -256,11 +250,11 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
         container_addrs=[torchrun.master_host(os.environ) or "127.0.0.1", *[""] * (machines - 1)],
         container_slot_counts=[local_size] * machines,
         container_rank=torchrun.cross_rank(os.environ),
-        _trial=WatchedTrialInfo(run_number(run), run_number(run), seed, {}),
+        _trial=WatchedTrialInfo(id_of(run), id_of(experiment_of(run, log.state.about)), seed, {}),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
     if trial:
-        predicted = trial.described(predicted, trial.spec.hparams, run_number(trial.spec.experiment))
+        predicted = trial.described(predicted, trial.spec.hparams)
     if continuation := Continuation.received(launch_config):
         predicted = continuation.described(predicted, merge(continuation.stored, continuation.overrides))
     return predicted

@@ -89,9 +89,10 @@ def damaged(store: ObjectStore, key: str, cause: str) -> errors.RecordCorrupt:
 
 
 def repair_command(store: ObjectStore, key: str) -> str:
-    """The command that repairs the run or the experiment to which `key` belongs."""
+    """The command that repairs the run, experiment or model to which `key` belongs."""
     owner = ["RUN"]
-    for folder, option in ((layout.RUNS, []), (layout.EXPERIMENTS, ["--experiment"])):
+    options = {layout.RUNS: [], layout.EXPERIMENTS: ["--experiment"], layout.MODELS: ["--model"]}
+    for folder, option in options.items():
         if key.startswith(f"{folder}/"):
             name = key.removeprefix(f"{folder}/").partition("/")[0]
             owner = [*option, name] if option or not name.startswith("-") else ["--", name]

@@ -8,6 +8,8 @@ from determined_lite._internal.record.log.append_log import Entry, IncompleteSna
 from determined_lite._internal.record.log.entries import Divergence, Health, Hold, Kind, RunEntry
 from determined_lite._internal.storage.store import check_name
 
+MODEL_PIN = "model "  # NAME:VERSION follows
+
 
 class Point(NamedTuple):
     """The place in the metric history at which a checkpoint was taken."""
@@ -43,6 +45,11 @@ class Commit(NamedTuple):
     @property
     def usable(self) -> bool:
         return not (self.damaged or self.partial)
+
+    @property
+    def model_versions(self) -> list[str]:
+        """The versions that pin it, as NAME:VERSION."""
+        return [pin.removeprefix(MODEL_PIN) for pin in self.pins if pin.startswith(MODEL_PIN)]
 
 
 class AttemptEntry(NamedTuple):

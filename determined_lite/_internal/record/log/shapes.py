@@ -87,6 +87,8 @@ _about = having(
         experiment=or_none(is_text),
         trial=or_none(is_count),
         imported=is_mapping,
+        unmanaged=having({"experiment": or_none(is_text), "config": is_mapping}),
+        sources=list_of(is_text),
         hooks=having(all_optional(epochs=is_number)),
         links=dict_of(having({"url": or_none(is_text), "id": or_none(is_text)})),
         trackers=dict_of(is_mapping),

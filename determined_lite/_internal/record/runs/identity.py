@@ -37,7 +37,7 @@ class Identity(NamedTuple):
         words = outputs.possible_paths(arguments)
         relative = (word for word in words if word and not os.path.isabs(word))
         folder = here if any(os.path.exists(os.path.join(here, word)) for word in relative) else None
-        identity = cls(_user(), script, secrets.mask_arguments(arguments), slurm.array_task(), {}, folder)
+        identity = cls(user_name(), script, secrets.mask_arguments(arguments), slurm.array_task(), {}, folder)
         return identity.with_files([script, *modules, *config_arguments(arguments)])
 
     def with_files(self, paths: Iterable[str]) -> "Identity":
@@ -162,7 +162,7 @@ def _tag(*parts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())[:3]
 
 
-def _user() -> str:
+def user_name() -> str:
     import getpass
 
     try:

@@ -1,0 +1,1 @@
+"""The model registry's logs. Each model has one."""
