@@ -55,7 +55,7 @@ def entry_types(module):
     return {typing.get_args(field["type"])[0] for field in fields if "type" in field}
 
 
-def test_only_the_run_log_and_the_experiment_log_make_entries():
+def test_only_the_logs_of_runs_experiments_and_models_make_entries():
     types = entry_types(run_entries) | entry_types(experiment_entries)
     writers = {
         str(path)
@@ -69,7 +69,8 @@ def test_only_the_run_log_and_the_experiment_log_make_entries():
         if any(word.arg == "type" and getattr(word.value, "value", None) in types for word in node.keywords)
     }
     writers.discard("_internal/record/damage/salvage.py")  # It replays lost entries, and stores none.
-    assert writers == {"_internal/record/run_log.py", "_internal/search/experiment_log.py"}
+    logs = ("record/run_log.py", "search/experiment_log.py", "record/models/model_log.py")
+    assert writers == {f"_internal/{path}" for path in logs}
 
 
 def test_every_folder_has_fewer_than_25_files():

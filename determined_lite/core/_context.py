@@ -356,13 +356,14 @@ class Context:
             return StopReason.INTERRUPT.ending
         return Ending.failed(error)
 
-    def _close_at_exit(self) -> None:
+    def _close_at_exit(self, *, is_finished: bool = False) -> None:
         """Close a context that the script left open.
 
-        The exit code is unknown, so the run stays unfinished.
+        The exit code is unknown, so the run stays unfinished unless the caller knows better.
         """
         try:
-            self.close(exc_val=getattr(sys, "last_value", None) or self._unclosed())
+            error = getattr(sys, "last_value", None)
+            self.close(exc_val=error if error or is_finished else self._unclosed())
         except Exception:
             exit_code.note_outcome(self._run_key, "failed", None)
             raise

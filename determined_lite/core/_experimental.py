@@ -6,7 +6,7 @@ from determined_lite._internal.backends.base import Reports
 
 
 class ExperimentalCoreContext:
-    """Tells a Determined master which checkpoint a trial's metrics are about. Without one, it is logged."""
+    """Records which checkpoint a trial's metrics are about, for the client's `Checkpoint.get_metrics()`."""
 
     def __init__(self, reports: Reports) -> None:
         self._reports = reports

@@ -69,6 +69,8 @@ class TrainerRun:
         self._is_chief = True
         self._unreported: list[tuple[str, int, dict[str, Any]]] = []
         self._validated_step: int | None = None
+        # Given a report's group, step and metrics, it returns the metrics to store.
+        self.adapt: Callable[[str, int, Mapping[str, Any]], Mapping[str, Any]] = lambda _, __, it: it
 
     @property
     def is_open(self) -> bool:
@@ -243,6 +245,7 @@ class TrainerRun:
 
         Otherwise it waits for training to begin, because reopening an unfinished run would complete it.
         """
+        metrics = self.adapt(group, step, metrics)
         if values := {name: value for name, value in metrics.items() if value is not None}:
             self._unreported.append((group, step, values))
         if self.is_open:

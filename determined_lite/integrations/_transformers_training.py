@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import pathlib
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -35,7 +36,9 @@ _POSITION = "position-{rank}.pt"
 class Training:
     """The Trainer sends each event before some part of its step, so this wraps the Trainer's own methods."""
 
-    def __init__(self, trainer: Any, run: TrainerRun, *, replay: bool) -> None:
+    def __init__(self, trainer: Any, run: TrainerRun, *, replay: bool, nests: bool = False) -> None:
+        """`nests` stores a checkpoint's files in a folder `checkpoint-STEP`, as Determined does."""
+        self._nests = nests
         self._trainer, self._run, self._context = trainer, run, run.context
         self._position = Position(trainer, run, replay=replay)
         self._restored_files = contextlib.ExitStack()
@@ -78,6 +81,7 @@ class Training:
         if start is None or (start.is_warm and asked_for):
             return asked_for
         folder = self._restored_files.enter_context(self._context.checkpoint.restore_path(start.checkpoint))
+        folder = _trainer_folder(folder)
         if start.is_warm:
             if trainer.model_init or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
                 raise ValueError(
@@ -107,7 +111,10 @@ class Training:
             if (uuid := self._run.checkpoint_at(step, _is_state_file)) is None:
                 raise errors.CheckpointNotFound("The run does not have it.")
             self._run.protect_best(uuid)
-            self._context.checkpoint.download(uuid, self._folder(step))
+            is_nested = uuid != self._run.checkpoint_at(step, _STATE_FILE.__eq__)
+            self._context.checkpoint.download(
+                uuid, self._folder(step).parent if is_nested else self._folder(step)
+            )
         except (errors.CheckpointCorrupt, errors.CheckpointNotFound) as error:
             raise type(error)(
                 f"load_best_model_at_end needs the checkpoint of step {step}: {error} "
@@ -267,8 +274,12 @@ class Training:
                 "Choose an output_dir that nothing else empties."
             )
         theirs = set().union(*everyones[: ranks.rank])
+        root, prefix = (folder.parent, f"{folder.name}/") if self._nests else (folder, "")
         return self._context.checkpoint.upload(
-            folder if has_files else None, metadata, shard=True, selector=lambda path: path not in theirs
+            root if has_files else None,
+            metadata,
+            shard=True,
+            selector=lambda path: path.startswith(prefix) and path.removeprefix(prefix) not in theirs,
         )
 
     def _folder(self, step: int) -> pathlib.Path:
@@ -276,7 +287,12 @@ class Training:
 
 
 def _is_state_file(path: str) -> bool:
-    return path == _STATE_FILE
+    return re.fullmatch(rf"(checkpoint-\d+/)?{re.escape(_STATE_FILE)}", path) is not None
+
+
+def _trainer_folder(checkpoint: pathlib.Path) -> pathlib.Path:
+    states = [*checkpoint.glob(_STATE_FILE), *checkpoint.glob(f"checkpoint-*/{_STATE_FILE}")]
+    return states[0].parent if states else checkpoint
 
 
 def _states_of(saved: Mapping[str, Any], name: str) -> list[Any]:

@@ -46,6 +46,8 @@ class DetCallback(TrainerCallback):
         ```
     """
 
+    _nests = False
+
     def __init__(
         self,
         context: core.Context | None = None,
@@ -76,9 +78,9 @@ class DetCallback(TrainerCallback):
                 "With enable_jit_checkpoint=True, SIGTERM ends training as if it were finished. Turn it off: "
                 "DetCallback saves on SIGTERM itself."
             )
+        self._is_attached = True
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
-        self._is_attached = True
         # Wrap train(), because it chooses where to resume before it sends any event.
         trainer.train = functools.partial(self._train, trainer, trainer.train)
 
@@ -103,7 +105,7 @@ class DetCallback(TrainerCallback):
                 self._is_searching = True  # hyperparameter_search()
                 return original(resume_from_checkpoint, *arguments, **named)
             with self._run.training(trainer.args.world_size):
-                self._training = Training(trainer, self._run, replay=self._replay_epoch)
+                self._training = Training(trainer, self._run, replay=self._replay_epoch, nests=self._nests)
                 with self._training.attached(resume_from_checkpoint) as start:
                     return original(start, *arguments, **named)
         finally:

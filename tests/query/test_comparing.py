@@ -155,7 +155,7 @@ def test_a_search_has_a_winner_and_shows_the_trials_that_it_cut(tmp_path):
             for step in (1, 2):
                 with ctx.checkpoint.store_path({"steps_completed": step}):
                     pass
-                ctx.train.report_validation_metrics(step, {"loss": ctx.info.trial.trial_id / step})
+                ctx.train.report_validation_metrics(step, {"loss": int(ctx.info.run_name[-1]) / step})
                 if ctx.preempt.should_preempt():
                     break
     """

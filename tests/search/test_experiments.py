@@ -22,7 +22,7 @@ WORSE_AND_WORSE = """
     from determined_lite import core
 
     with core.init() as ctx:
-        loss = ctx.info.trial.trial_id + 0 * ctx.hparams["x"]
+        loss = int(ctx.info.run_name.rpartition("-")[2]) + 0 * ctx.hparams["x"]
 """
 
 
@@ -126,7 +126,7 @@ def test_what_a_trial_is_told_and_what_stays_out_of_the_record(tmp_path):
             told["variables"] = [os.environ[name] for name in ("B", "HOOKED", "CUDA_VISIBLE_DEVICES")]
             ctx.train.report_validation_metrics(1, {"score": ctx.hparams["net"]["a"], "loss": -1})
             told["then"] = ctx.train.get_experiment_best_validation()
-        pathlib.Path(f"told-{ctx.info.trial.trial_id}.json").write_text(json.dumps(told))
+        pathlib.Path(f"told-{ctx.info.run_name[-1]}.json").write_text(json.dumps(told))
     """
     project = tmp_path / "a project"
     project.mkdir()
@@ -163,7 +163,7 @@ def test_what_a_trial_is_told_and_what_stays_out_of_the_record(tmp_path):
 @pytest.mark.slow
 def test_bad_trials_never_end_the_experiment(tmp_path):
     loop = """
-        number = ctx.info.trial.trial_id
+        number = int(ctx.info.run_name.rpartition("-")[2])
         if number == 1:
             raise det.InvalidHP("too wide")
         if number == 2:

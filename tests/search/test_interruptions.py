@@ -27,7 +27,7 @@ TRAIN = """
     from determined_lite import core
 
     with core.init() as ctx:
-        number, done = ctx.info.trial.trial_id, 0
+        number, done = int(ctx.info.run_name.rpartition("-")[2]), 0
 
         def hold(when):
             gate = f"hold-{number}-{step}-{when}"
@@ -195,7 +195,7 @@ def test_a_trial_that_is_stopped_every_time_fails_unless_it_gets_further(tmp_pat
         from determined_lite import core
 
         with core.init() as ctx:
-            step = ctx.info.attempt if ctx.info.trial.trial_id == 2 else 1
+            step = ctx.info.attempt if ctx.info.run_name.endswith("-2") else 1
             ctx.preempt.should_preempt()
             if step < 7:
                 os.kill(os.getpid(), signal.SIGTERM)

@@ -15,7 +15,7 @@ FIRST_ATTEMPT_WAITS = """
     from determined_lite import core
 
     with core.init() as ctx:
-        if (ctx.info.trial.trial_id, ctx.info.attempt) == (1, 1):
+        if ctx.info.run_name.endswith("-1") and ctx.info.attempt == 1:
             ctx.preempt.should_preempt()
             pathlib.Path("waiting").touch()
             while not (os.path.exists("go") or ctx.preempt.should_preempt()):

@@ -1,6 +1,7 @@
 """What a metric's name says about its direction. Everything that ranks by a metric asks here."""
 
 import re
+from collections.abc import Sequence
 
 _SMALLER = re.compile(
     r"(?!gloss)\w*loss(es)?|err|errors?|perplexity|ppl|nll|xent|r?mse|mae|mape|[wc]er|bp[bc]"
@@ -26,6 +27,13 @@ def plain_direction(metric: str) -> bool | None:
     if True in said and False in said:
         return said[-1]  # The last word says what it is, as in reward_loss.
     return next((direction for direction in said if direction is not None), None)
+
+
+def evident_metric(known: Sequence[str]) -> str | None:
+    """The metric that ranks a run which names none: its only one, or its only loss."""
+    losses = [name for name in known if plain_direction(name)]
+    only = known if len(known) == 1 else [name for name in losses if "loss" in name.lower()] or losses
+    return only[0] if len(only) == 1 else None
 
 
 def smaller_is_better(metric: str, given: bool | None, way_out: str) -> bool:

@@ -136,9 +136,7 @@ def best_checkpoint(run: str, state: RunState, metric: str | None = None) -> Com
             f"Run {run!r} has no best checkpoint, because none has validation metrics for its step."
         )
     own_metric, own_direction = state.about.get("objective") or (None, None)
-    losses = [name for name in known if direction.plain_direction(name)]
-    only = known if len(known) == 1 else [name for name in losses if "loss" in name.lower()] or losses
-    if not (metric := metric or own_metric or (only[0] if len(only) == 1 else None)):
+    if not (metric := metric or own_metric or direction.evident_metric(known)):
         raise ValueError(f"Say which metric ranks {run!r}, as in {run}@best:{known[0]}. It has {known}.")
     scored = [commit for commit in commits if not math.isnan(commit.validation.get(metric, math.nan))]
     if not scored:

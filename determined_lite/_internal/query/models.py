@@ -35,13 +35,16 @@ def list_models(store: ObjectStore) -> list[ModelLog]:
     return [log for log in lookup.for_each(store, read, model_names(store)) if log and log.state.exists]
 
 
-def create(store: ObjectStore, name: str, description: str = "", metadata: object = None) -> ModelLog | None:
+def create(
+    store: ObjectStore, name: str, description: str = "", metadata: object = None, labels: Iterable[str] = ()
+) -> ModelLog | None:
     """Return None if the model exists."""
     if check_name(name, "model name").isdecimal() or set(name) & set("@:"):
         raise ValueError(f"{name!r} is not a valid model name: it may not be a number, or contain @ or :.")
     about = {
         "description": annotations.long_text(description, "A description"),
         "metadata": checked_metadata(metadata),
+        "labels": checked_labels(labels),
         "username": identity.user_name(),
     }
     preparation.share_folders(store)
@@ -60,6 +63,14 @@ def register(store: ObjectStore, name: str, uuid: str, notes: str = "", *, creat
         raise errors.CheckpointCorrupt(f"Checkpoint {uuid} is damaged. Choose another")
     log = (creates and create(store, name)) or ModelLog(store, name)
     return log.register(manifest.run, uuid, about)
+
+
+def check_same_storage(store: ObjectStore, home: ObjectStore) -> None:
+    if home is not store:
+        raise ValueError(
+            f"A model and its checkpoints share one storage. Register it in {home.url}, or bring its run "
+            "here with `det-lite copy`."
+        )
 
 
 def checked_metadata(metadata: object) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from determined_lite import errors
@@ -41,11 +42,19 @@ def trial_runs(store: ObjectStore, experiment: str, *, half_removed: bool = Fals
     return [run for run, fits in zip(runs, lookup.for_each(store, is_trial, runs), strict=True) if fits]
 
 
+def experiment_names(store: ObjectStore) -> list[str]:
+    """Those that exist and can be read."""
+    return _names(store, lambda folder: True)
+
+
 def nearest(store: ObjectStore, typed: str) -> str:
     """A question with the experiments' names that are near this one, or "" if there are none."""
+    return did_you_mean(typed, _names(store, names.may_be_escaped))
 
+
+def _names(store: ObjectStore, needs_log: Callable[[str], bool]) -> list[str]:
     def name_in(folder: str) -> str:
-        if not names.may_be_escaped(folder):
+        if not needs_log(folder):
             return folder
         try:
             log = Log(store, f"{layout.EXPERIMENTS}/{folder}", ExperimentState, check=ExperimentState.check)
@@ -53,8 +62,8 @@ def nearest(store: ObjectStore, typed: str) -> str:
             return ""
         return str(log.state.about.get("name", ""))
 
-    known = lookup.for_each(store, name_in, list(store.list_names(layout.EXPERIMENTS)))
-    return did_you_mean(typed, filter(None, known))
+    folders = [folder for folder in store.list_names(layout.EXPERIMENTS) if lookup.is_name(folder)]
+    return list(filter(None, lookup.for_each(store, name_in, folders)))
 
 
 def unknown(store: ObjectStore, experiment: str) -> errors.RunNotFound:

@@ -155,11 +155,7 @@ def _show(store: ObjectStore, typed: str, as_json: bool) -> None:
 def _register(store: ObjectStore, name: str, checkpoint: str, notes: str, as_json: bool) -> None:
     store, name = names.split_url(store, name)
     home, manifest = names.locate(Catalog(store), checkpoint, prefer="state", whole=False)
-    if home is not store:
-        raise ValueError(
-            f"A model and its checkpoints share one storage. Give --storage {home.url}, or bring the run "
-            "here with `det-lite copy`."
-        )
+    registry.check_same_storage(store, home)
     number = registry.register(store, name, manifest.uuid, notes)
     if as_json:
         _show(store, f"{name}:{number}", as_json)

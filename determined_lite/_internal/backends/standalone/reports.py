@@ -254,6 +254,10 @@ class RunReports(FollowerReports, RunMetrics):
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         self._metadata.set(metadata)
 
+    def note_source(self, uuid: str, model_version: tuple[int, int] | None) -> None:
+        super().note_source(uuid, model_version)
+        self._attempt.update_about(lambda about: {"sources": sorted({*about.get("sources", ()), uuid})})
+
     def get_metadata(self) -> dict[str, Any]:
         return self._metadata.get()
 
