@@ -230,4 +230,5 @@ def test_the_names_and_signatures_are_determineds(storage):
                     if not (is_attribute or fits(getattr(value, it), member(kind, it))):
                         differences.add(f"{name}.{it}")
     of_a_master = {"Oauth2ScimClient", "Project", "ResourcePool", "User", "Workspace"}
-    assert differences == of_a_master | {"test_one_batch", "C"}  # C is a TypeVar.
+    # C is a TypeVar, and the empty filters of get_models are None here.
+    assert differences == of_a_master | {"test_one_batch", "C", "get_models"}
