@@ -80,3 +80,11 @@ class RankFailed(Error, RuntimeError):
 
 class CollectiveMismatch(Error, RuntimeError):
     """Ranks made different calls where they had to make the same one."""
+
+
+class InvalidExperimentException(Error):
+    """Code that was written for Determined raises this for a wrong use of its API."""
+
+
+class InternalException(Error):
+    """Code that was written for Determined raises this for what should never happen."""

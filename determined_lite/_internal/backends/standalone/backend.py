@@ -115,7 +115,7 @@ class _StandaloneBackend(Backend):
         self.changed_hparams = decision.changed_hparams
         self.info = _info(decision, self._options, self._groups, self.registry.resume_points)
         if trial := self._trial:
-            self.info = trial.described(self.info, self.hparams)
+            self.info = trial.described(self.info, self.hparams, ids.id_of(trial.spec.experiment))
         if self._continuation:
             self.info = self._continuation.described(self.info, self.hparams)
 

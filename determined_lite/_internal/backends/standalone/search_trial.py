@@ -10,7 +10,7 @@ from determined_lite._internal.backends.standalone.reports import FollowerReport
 from determined_lite._internal.backends.standalone.search_checks import TrialChecks
 from determined_lite._internal.backends.standalone.search_client import TrialSearchClient
 from determined_lite._internal.checkpoint import retention
-from determined_lite._internal.record import ids, layout
+from determined_lite._internal.record import layout
 from determined_lite._internal.record.history import MetricRow
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs.attempt import Attempt
@@ -72,7 +72,7 @@ class SearchTrial:
                 "script, give the experiment another name, or pass allow_changed_hparams=True."
             )
 
-    def described(self, info: ClusterInfo, hparams: dict[str, Any]) -> ClusterInfo:
+    def described(self, info: ClusterInfo, hparams: dict[str, Any], experiment_id: int) -> ClusterInfo:
         spec, run = self.spec, info.trial
         return dataclasses.replace(
             info,
@@ -81,7 +81,7 @@ class SearchTrial:
             slot_ids=list(range(max(len(spec.gpu_uuids), len(info.slot_ids)))),
             _trial=WatchedTrialInfo(
                 run.trial_id,
-                ids.id_of(spec.experiment),
+                experiment_id,
                 spec.seed,
                 hparams,
                 spec.config,

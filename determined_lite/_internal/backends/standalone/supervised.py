@@ -254,7 +254,7 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
         _find_latest_checkpoint=find_latest_checkpoint,
     )
     if trial:
-        predicted = trial.described(predicted, trial.spec.hparams)
+        predicted = trial.described(predicted, trial.spec.hparams, id_of(trial.spec.experiment))
     if continuation := Continuation.received(launch_config):
         predicted = continuation.described(predicted, merge(continuation.stored, continuation.overrides))
     return predicted
