@@ -5,6 +5,8 @@ from determined_lite._internal.query.media import list_media as list_media
 from determined_lite._internal.query.results.loading import load as load
 from determined_lite._internal.query.runs import Run as Run, list_runs as list_runs, open_run as open_run
 from determined_lite._internal.util.env_context import EnvContext as EnvContext
+from determined_lite._internal.util.importing import import_from_path as import_from_path
+from determined_lite._internal.util.trial_context import TrialContext as TrialContext
 from determined_lite.info import (
     ClusterInfo as ClusterInfo,
     TrialInfo as TrialInfo,
