@@ -83,7 +83,7 @@ class SearchTrial:
             slot_ids=list(range(slots)),
             container_slot_counts=[slots, *info.container_slot_counts[1:]],
             _trial=WatchedTrialInfo(
-                spec.number,
+                run.trial_id,
                 experiment_id,
                 spec.seed,
                 hparams,
