@@ -21,7 +21,7 @@ pytest_plugins = [
     "tests.support.stores",
 ]
 
-_AMBIENT_PREFIXES = ("DET_", "SLURM_", "BEAKER_", "TORCHELASTIC_")
+_AMBIENT_PREFIXES = ("DET_", "SLURM_", "BEAKER_", "TORCHELASTIC_", "KUBERNETES_SERVICE_")
 _AMBIENT_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 

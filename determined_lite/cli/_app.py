@@ -16,7 +16,7 @@ from determined_lite.cli._text import plain_lines
 from determined_lite.constants import VERSION
 
 _SUMMARY = "Run training jobs that can be stopped anywhere and continued exactly."
-_TAKE_A_COMMAND = ("run", "continue", "check-resume", "slurm", "beaker")
+_TAKE_A_COMMAND = ("run", "continue", "check-resume", "slurm", "beaker", "kubernetes")
 
 
 class _PlainFormatter(logging.Formatter):

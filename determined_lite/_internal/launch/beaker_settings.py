@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, WrapValidator
 
+from determined_lite._internal.launch.container_command import reveals_secret
 from determined_lite._internal.search.errors import suggestion
 from determined_lite._internal.search.yaml_file import Document, Path
 from determined_lite._internal.util import secrets
@@ -180,11 +181,6 @@ def load_settings(config: str | None, options: Mapping[str, Any]) -> Settings:
 def default_site_file() -> pathlib.Path:
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     return pathlib.Path(os.environ.get(CONFIG_VARIABLE) or pathlib.Path(folder, "det-lite", "beaker.yaml"))
-
-
-def reveals_secret(value: str, masked: str) -> bool:
-    """A path, a number or a shell variable is not a secret, even under a name that suggests one."""
-    return value != masked and not re.search(r"(^|=)(/[^=]*|[\d.]+)$|\$", value)
 
 
 class _SiteFile(Document):

@@ -1,6 +1,5 @@
 """What each task of a Beaker launch runs, where, and under which run name."""
 
-import logging
 import os
 import pathlib
 import re
@@ -12,7 +11,8 @@ from typing import NamedTuple
 
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.beaker_naming import RunNames
-from determined_lite._internal.launch.beaker_settings import Mount, Settings, reveals_secret
+from determined_lite._internal.launch.beaker_settings import Mount, Settings
+from determined_lite._internal.launch.container_command import check_command
 from determined_lite._internal.launch.job import Job, as_options
 from determined_lite._internal.launch.supervisor.nodes import holds_secret
 from determined_lite._internal.storage.locate import (
@@ -20,13 +20,7 @@ from determined_lite._internal.storage.locate import (
     parse_location,
     shared_fs_folder,
 )
-from determined_lite._internal.util import secrets
 
-logger = logging.getLogger(__name__)
-
-_LAUNCHERS = ("torchrun", "deepspeed", "mpirun", "det-lite")
-# Unlike &&, each of these can also be a value, such as a separator.
-_SHELL_OPERATORS = ("||", "|", ">", ">>")
 # Replicas share their machine's ports with other jobs.
 _PORTS = range(29400, 30000)
 _NETWORK_DEVICES = "/sys/class/net"
@@ -88,30 +82,7 @@ def _check_commands(commands: Sequence[Sequence[str]], settings: Settings, super
             "and --no-supervise leaves it out."
         )
     for command in commands or [[]]:
-        Job(command=command, run=supervision.run, nproc_per_node=supervision.nproc_per_node)
-        program = os.path.basename(command[0])
-        if supervision.nproc_per_node and (program in _LAUNCHERS or command[:2] == ["accelerate", "launch"]):
-            raise ValueError(
-                f"With --nodes or --nproc-per-node the command is started once for each rank, so leave "
-                f"{program} out: -- python train.py"
-            )
-        for position, masked in enumerate(secrets.mask_arguments(command)):
-            if reveals_secret(command[position], masked):
-                raise ValueError(
-                    f"Word {position + 1} of the command ({masked}) looks like a secret, and all who see the "
-                    "experiment could read it. Pass --secret NAME, and read the variable NAME in the script."
-                )
-        if "&&" in command:
-            raise ValueError(
-                f"&& would reach {program} as an argument, and what follows it would never run. "
-                "For a shell to read it, write: -- bash -c '...'"
-            )
-        if operator := next((word for word in command if word in _SHELL_OPERATORS), None):
-            logger.warning(
-                "%s reaches %s as an argument. For a shell to read it, write: -- bash -c '...'",
-                operator,
-                program,
-            )
+        check_command(Job(command=command, run=supervision.run, nproc_per_node=supervision.nproc_per_node))
 
 
 def _working_folder(mounts: Sequence[Mount]) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -14,10 +15,10 @@ from determined_lite._internal.launch.job import as_options
 from determined_lite._internal.launch.search_worker import Ended, SearchWorker
 from determined_lite._internal.launch.slurm_script import Resources, variable
 from determined_lite._internal.launch.supervisor import run
-from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.schedulers import kubernetes, slurm
 from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.loading import ExperimentFile, load_experiment
-from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED, EXIT_PREEMPTED
+from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED, EXIT_PERMANENT, EXIT_PREEMPTED
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import forward_stop_requests
 from determined_lite._internal.storage.locate import location_text
@@ -26,6 +27,8 @@ from determined_lite._internal.util import secrets
 logger = logging.getLogger(__name__)
 
 _ARRAY_VARIABLE = "DET_LITE_ARRAY_WORKER"
+# A pod gets a copy of the experiment file, and this names the folder that the original's trials start in.
+FOLDER_VARIABLE = "DET_LITE_EXPERIMENT_FOLDER"
 
 Watch = Callable[[Ended | None], object]
 
@@ -33,6 +36,8 @@ Watch = Callable[[Ended | None], object]
 def load(path: str, overrides: Sequence[str]) -> ExperimentFile:
     """Check all that can be checked before anything is stored or submitted."""
     file = load_experiment(path, overrides)
+    if folder := os.environ.pop(FOLDER_VARIABLE, None):
+        file = file._replace(folder=pathlib.Path(folder).absolute())
     attached.environment(file.config.hooks)
     trial_job.command_of(file)
     if file.ignored:
@@ -59,6 +64,8 @@ def run_experiment(
     experiment = Experiment(file, store, workers)
     if experiment.state.finish is not None:
         return experiment, 0
+    if run.is_pod_past_deadline():
+        return experiment, EXIT_PERMANENT
     plan = experiment.state.plan
     logger.info("Experiment %s in %s: %d of %d trials have ended.", *_progress(experiment))
     if (most := sum(bracket.concurrency for bracket in plan.brackets)) < min(workers, plan.trials):
@@ -75,10 +82,11 @@ def run_experiment(
             slurm_allocation.requeue()
     if worker.stop:
         return experiment, EXIT_CANCELLED if outcome == "cancelled" else EXIT_PREEMPTED
-    if experiment.state.has_failed:
-        return experiment, 1
-    # An array succeeds only if all its tasks do, so its last worker answers for the idle ones that left.
-    is_success = experiment.state.finish is not None or os.environ.get(_ARRAY_VARIABLE)
+    in_pod = kubernetes.current_pod() is not None
+    if experiment.state.has_failed:  # A replacement of this pod would run the failed search again.
+        return experiment, EXIT_PERMANENT if in_pod else 1
+    # An array or a Job succeeds only if all its workers do, so the last answers for the idle ones that left.
+    is_success = experiment.state.finish is not None or in_pod or os.environ.get(_ARRAY_VARIABLE)
     return experiment, 0 if is_success else EXIT_PREEMPTED
 
 
@@ -116,10 +124,7 @@ def submit_experiment(
     if resources.nodes > 1 or resources.array:
         raise ValueError("Each worker of an experiment has one node. Use --workers, not --nodes or --array.")
     file = load(path, overrides)
-    slots = file.config.resources.slots_per_trial
-    if 0 < resources.gpu_count < slots:
-        raise ValueError(f"resources.slots_per_trial is {slots}, so ask for --gpus {slots} or more.")
-    each = max(resources.gpu_count // slots, 1) if slots else 1
+    each = trials_at_once(file, resources.gpu_count)
     if not dry_run:
         Experiment(file, file.open_store(storage), workers * each)
     options = {
@@ -143,6 +148,14 @@ def submit_experiment(
         environment=variables,
         dry_run=dry_run,
     )
+
+
+def trials_at_once(file: ExperimentFile, gpus: int) -> int:
+    """How many trials fit on a worker's GPUs."""
+    slots = file.config.resources.slots_per_trial
+    if 0 < gpus < slots:
+        raise ValueError(f"resources.slots_per_trial is {slots}, so ask for --gpus {slots} or more.")
+    return max(gpus // slots, 1) if slots else 1
 
 
 def _may_be_secret(override: str) -> bool:

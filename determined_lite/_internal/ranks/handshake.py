@@ -241,6 +241,9 @@ def join_chief(
                 patience.check(missing)
                 failures += 1
                 time.sleep(_BACKOFF.delay(failures))
+        while not _readable(connections[0], _TICK):  # The others can take minutes to join.
+            if stopping():
+                return []
         for connection in connections:
             answer = connection.receive()
             if answer is None or answer["challenge"] != challenge:
@@ -267,7 +270,7 @@ def _connect(job: str, address: Address) -> tuple[Connection, Notice] | None:
     return None
 
 
-def _readable(connection: Connection) -> bool:
+def _readable(connection: Connection, timeout: float = 0) -> bool:
     with selectors.PollSelector() as selector:
         selector.register(connection.socket, selectors.EVENT_READ)
-        return bool(selector.select(0))
+        return bool(selector.select(timeout))

@@ -6,6 +6,7 @@ import pathlib
 from typing import Any, NamedTuple
 
 from determined_lite._internal.schedulers.job import current_job
+from determined_lite._internal.util.process_start import process_start
 
 
 class Holder(NamedTuple):
@@ -20,7 +21,7 @@ class Holder(NamedTuple):
     def current(cls) -> "Holder":
         pid, job = os.getpid(), current_job()
         name, restart = (job.name, job.restart) if job else (None, "")
-        return cls(os.uname().nodename, _pid_space(), pid, _process_start(pid) or "", name, restart)
+        return cls(os.uname().nodename, _pid_space(), pid, process_start(pid) or "", name, restart)
 
     @classmethod
     def stored(cls, fields: dict[str, Any]) -> "Holder":
@@ -41,7 +42,7 @@ class Holder(NamedTuple):
             return False
         except PermissionError:
             pass
-        return _process_start(self.pid) in (None, self.process_start)
+        return process_start(self.pid) in (None, self.process_start)
 
     def is_restart_of(self, earlier: "Holder") -> bool:
         return self.job is not None and self.job == earlier.job and self.job_start != earlier.job_start
@@ -56,12 +57,3 @@ def _pid_space() -> str:
         parts.append(pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip())
         parts.append(os.readlink("/proc/self/ns/pid"))
     return " ".join(parts)
-
-
-def _process_start(pid: int) -> str | None:
-    """Return the process's start time from /proc, or None if that cannot be read."""
-    try:
-        state, *fields = pathlib.Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return None
-    return "ended" if state in (b"Z", b"X") else fields[18].decode()

@@ -32,7 +32,7 @@ def command_prefix(name: str) -> str | None:
 
 
 def is_task_name(name: str) -> bool:
-    """Whether the Beaker launcher generated this name."""
+    """Whether the launcher for Beaker or Kubernetes generated this name."""
     return bool((found := _GENERATED_NAME.fullmatch(name)) and found[2])
 
 

@@ -9,13 +9,14 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from determined_lite._internal.schedulers import beaker, slurm
+from determined_lite._internal.schedulers import beaker, kubernetes, slurm
 from determined_lite._internal.schedulers.rank_layout import Environment
 
-VARIABLE_PREFIXES = (*slurm.VARIABLE_PREFIXES, *beaker.VARIABLE_PREFIXES)
+VARIABLE_PREFIXES = (*slurm.VARIABLE_PREFIXES, *beaker.VARIABLE_PREFIXES, *kubernetes.VARIABLE_PREFIXES)
 _RECORDED_VARIABLES = (
     *slurm.RECORDED_VARIABLES,
     *beaker.RECORDED_VARIABLES,
+    *kubernetes.RECORDED_VARIABLES,
     *("DET_EXPERIMENT_ID", "DET_TRIAL_ID", "DET_ALLOCATION_ID"),
 )
 
@@ -24,10 +25,11 @@ class SchedulerJob(NamedTuple):
     """Run logs store `name` and `restart` and compare them across releases, so their text must not change."""
 
     name: str  # stays the same when the scheduler restarts the job
-    restart: str  # changes with each restart: Slurm's restart count, or Beaker's job id
+    restart: str  # changes with each restart. Empty if a restart cannot be told from a new job of that name.
     end_time: float = math.inf  # the time limit when the job began, in seconds since 1970
     # Asks the scheduler for the seconds until the time limit. None if the scheduler has no limits.
     time_left: Callable[[], float | None] | None = None
+    may_overlap: bool = False  # whether a restart can begin while the earlier start still runs
 
 
 def current_job(environment: Environment = os.environ) -> SchedulerJob | None:
@@ -41,6 +43,10 @@ def current_job(environment: Environment = os.environ) -> SchedulerJob | None:
         )
     if task := beaker.task_id(environment):
         return SchedulerJob(name=f"Beaker task {task}", restart=beaker.job_id(environment))
+    if pod := kubernetes.current_pod(environment):
+        if pod.job_uid is None:
+            return SchedulerJob(name=f"Kubernetes pod {pod.name}", restart="", may_overlap=True)
+        return SchedulerJob(f"Kubernetes pod {pod.name} of job {pod.job_uid}", restart=kubernetes.pod_start())
     return None
 
 

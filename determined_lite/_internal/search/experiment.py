@@ -36,7 +36,8 @@ _MAY_CHANGE_UNTIL_PASSED = {
     "metric": ("searcher.metric", "searcher.smaller_is_better"),
     "time_metric": ("searcher.time_metric", "searcher.max_time"),
 }
-_ARRAY_TASK = re.compile(r"(?<=^Slurm job )(\d+)_\d+")
+# The part of a job's name that differs between the tasks of an array, or the pods of a Job.
+_ARRAY_TASK = re.compile(r"(?<=^Slurm job )(\d+)_\d+|(?<=^Kubernetes pod )\S+(?= of job )")
 
 
 class Experiment:

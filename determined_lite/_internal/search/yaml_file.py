@@ -58,7 +58,7 @@ class Document:
         self._values = self._characters = 0
         self.anchored: set[str] = set()  # top-level keys that hold an anchor
         self._place: Callable[[int], str] = lambda line: f"{self._file}, line {line + 1}"
-        data = self._parse(_read_text(self._file), ())
+        data = self._parse(read_text(self._file), ())
         if not isinstance(data, dict):
             found = "is empty" if data is None else "holds no `key: value` lines"
             raise BadExperiment(f"{self._file} {found}. An experiment needs an entrypoint and a searcher.")
@@ -223,7 +223,7 @@ def _meant(key: str, known: Iterable[str]) -> str | None:
     return next((others[it] for it in difflib.get_close_matches(key.lower(), others, n=1, cutoff=0.8)), None)
 
 
-def _read_text(file: str) -> str:
+def read_text(file: str) -> str:
     try:
         with open(file, "rb") as source:
             data = source.read(MAX_BYTES + 1)

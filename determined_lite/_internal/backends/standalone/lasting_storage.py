@@ -5,7 +5,7 @@ import pathlib
 
 from determined_lite import errors
 from determined_lite._internal.backends.base import Options
-from determined_lite._internal.schedulers import beaker, slurm
+from determined_lite._internal.schedulers import beaker, kubernetes, slurm
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import hydra_job
 
@@ -24,6 +24,11 @@ def check_storage_lasts(options: Options, store: ObjectStore) -> None:
         raise TemporaryStorage(
             f"The storage {folder} lies in Hydra's timestamped output folder, where the next start would not "
             'find this run. Give a path outside it, or pass resume="never" if the run need not continue.'
+        )
+    if kubernetes.job_uid() and _is_in_container(folder):
+        raise TemporaryStorage(
+            f"The storage {folder} is on no volume, so it vanishes with this pod. "
+            "Give --storage a bucket, or a folder on a volume."
         )
     if options.storage is None:
         check_default_lasts(store)
@@ -46,12 +51,24 @@ def _why_lost(folder: pathlib.Path) -> str | None:
             return "is local to this node, so a requeued job would not find its checkpoints"
     elif beaker.task_id() and not beaker.in_session() and _filesystem(folder) in (*_ON_ONE_MACHINE, None):
         return "vanishes with this Beaker job's container"
+    elif kubernetes.current_pod() and _is_in_container(folder):
+        return "vanishes with this pod"
     return None
 
 
+def _is_in_container(folder: pathlib.Path) -> bool:
+    return _mount(folder)[0] in ("/", None)
+
+
 def _filesystem(folder: pathlib.Path) -> str | None:
+    return _mount(folder)[1]
+
+
+def _mount(folder: pathlib.Path) -> tuple[str | None, str | None]:
+    """The mount point that holds the folder, and the type of its filesystem."""
     import psutil
 
     path = folder.resolve()
     types = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next((types[str(place)] for place in (path, *path.parents) if str(place) in types), None)
+    places = map(str, (path, *path.parents))
+    return next(((place, types[place]) for place in places if place in types), (None, None))

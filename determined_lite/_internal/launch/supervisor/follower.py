@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 
+from determined_lite import errors
 from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite._internal.launch.job import SECRET_VARIABLE, Job
 from determined_lite._internal.launch.supervisor import nodes
@@ -39,22 +40,31 @@ class Follower:
 
     def run(self) -> int:
         """Returns the first machine's exit code."""
+        code = self._run_in_group()
+        while code is None and not self._stopping:
+            logger.warning("A node has left, so node %d waits for its replacement.", self._cluster.rank)
+            self._notices = queue.SimpleQueue()
+            try:
+                code = self._run_in_group()
+            except errors.RankFailed as error:  # Waiting in vain is not this command's failure.
+                logger.warning("%s", error)
+                break
+        return EXIT_PREEMPTED if code is None else code
+
+    def _run_in_group(self) -> int | None:
+        """None if the group has lost a machine, which the scheduler will replace."""
         connection = nodes.join(self._cluster, self._secret, lambda: self._stopping)
         if connection is None:
             return EXIT_PREEMPTED
-        threading.Thread(target=self._read, args=(connection,), name="det-lite: link", daemon=True).start()
+        link = (connection, self._notices)
+        threading.Thread(target=_read, args=link, name="det-lite: link", daemon=True).start()
         with connection.socket, ProcessTree() as tree, Starter(tree) as starter:
             try:
                 return self._serve(connection, starter)
             finally:
                 self._finish_child()
 
-    def _read(self, connection: Connection) -> None:
-        while notice := connection.receive():
-            self._notices.put(notice)
-        self._notices.put({"lost": True})
-
-    def _serve(self, connection: Connection, starter: Starter) -> int:
+    def _serve(self, connection: Connection, starter: Starter) -> int | None:
         while True:
             match next_or_none(self._notices):
                 case {"start": fields, "port": port, "secret": secret}:
@@ -81,8 +91,10 @@ class Follower:
                     connection.send(
                         {"exit": local_exit(code, reports, f"the command on node {self._cluster.rank}")}
                     )
-                case {"leave": code}:
-                    return int(code)
+                case {"leave": code, "rejoin": rejoin}:
+                    return None if rejoin else int(code)
+                case {"lost": True} if self._cluster.replaces_nodes:
+                    return None
                 case {"lost": True}:
                     logger.error("The connection to node 0 has ended, so node %d leaves.", self._cluster.rank)
                     return 1
@@ -110,3 +122,9 @@ class Follower:
         if child:
             child.clean_up()
             child.output.close("")
+
+
+def _read(connection: Connection, notices: queue.SimpleQueue[Notice]) -> None:
+    while notice := connection.receive():
+        notices.put(notice)
+    notices.put({"lost": True})

@@ -37,6 +37,7 @@ class Cluster(NamedTuple):
     host: str  # the first machine's
     port: int
     job: str = ""  # tells jobs apart that have no secret
+    replaces_nodes: bool = False  # the scheduler replaces a machine that leaves, and lets the others run on
 
     def membership(self) -> Membership:
         # People start these by hand, so node 0 keeps waiting while a wrong command is corrected.
@@ -98,6 +99,14 @@ class Peers:
             self._readers.append(reader)
             reader.start()
 
+    @property
+    def can_be_replaced(self) -> bool:
+        return self._cluster is not None and self._cluster.replaces_nodes
+
+    def renewed(self) -> "Peers":
+        """The same machines or their replacements, before any has joined."""
+        return Peers(self._cluster, self._shared_secret)
+
     def start(self, launch_config: LaunchConfig) -> list[str]:
         """Have every machine start the command. Returns this machine's options for torchrun."""
         if self._cluster is None:
@@ -120,9 +129,10 @@ class Peers:
         for connection in self._connections.values():
             connection.send(notice)
 
-    def dismiss(self, exit_code: int) -> None:
+    def dismiss(self, exit_code: int, *, rejoin: bool = False) -> None:
+        """With `rejoin`, the machines that were not asked to stop join the next group."""
         self._dismissed = True
-        self.tell(leave=exit_code)
+        self.tell(leave=exit_code, rejoin=rejoin)
         for connection in self._connections.values():
             connection.shutdown()
         for reader in self._readers:

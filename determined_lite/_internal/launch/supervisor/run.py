@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import time
 import zlib
 from collections.abc import Iterator
 
@@ -18,8 +19,9 @@ from determined_lite._internal.launch.supervisor.nodes import DEFAULT_PORT, Clus
 from determined_lite._internal.launch.supervisor.supervisor import Supervisor
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
-from determined_lite._internal.schedulers import slurm
+from determined_lite._internal.schedulers import kubernetes, slurm
 from determined_lite._internal.schedulers.rank_layout import srun_layout
+from determined_lite._internal.stopping.deadline import was_set_and_passed
 from determined_lite._internal.stopping.exit_code import EXIT_PERMANENT
 from determined_lite._internal.stopping.interruptions import StopReason
 from determined_lite._internal.stopping.launcher import forward_stop_requests
@@ -41,16 +43,20 @@ def run_job(
     master_port: int | None = None,
 ) -> int:
     """Supervise `job` from the main thread, and return the exit code for this process."""
+    if is_pod_past_deadline():
+        return EXIT_PERMANENT
     secret = os.environ.get(SECRET_VARIABLE) or None
     if node_rank is not None or master_addr is not None:
         if nodes is None or node_rank is None or not master_addr or not 0 <= node_rank < nodes:
             raise ValueError("Give --nodes, --master-addr and --node-rank (from 0) together.")
-        cluster = Cluster(nodes, node_rank, master_addr, master_port or DEFAULT_PORT) if nodes > 1 else None
+        cluster = _cluster(nodes, node_rank, master_addr, master_port) if nodes > 1 else None
         job = dataclasses.replace(job, nproc_per_node=job.nproc_per_node or 1)
     elif cluster := _step_cluster():
         if nodes not in (None, cluster.size):
             raise ValueError(f"--nodes is {nodes}, but srun started {cluster.size} tasks. Leave --nodes out.")
         cluster = cluster._replace(port=master_port or cluster.port)
+    elif (group := kubernetes.kubeflow_group()) and nodes in (None, group.size):
+        cluster = _cluster(*group, master_port)
     elif (count := nodes or (slurm.node_count() if job.nproc_per_node else 1)) > 1:
         if count > slurm.node_count():
             raise ValueError(
@@ -64,6 +70,20 @@ def run_job(
     if cluster and cluster.rank:
         return _follow(job, cluster, secret)
     return _lead(job, contextlib.nullcontext(Peers(cluster, secret) if cluster else None))
+
+
+def is_pod_past_deadline() -> bool:
+    """If so, the pod would stop after one step and be replaced, for ever."""
+    if kubernetes.job_uid() is None or not was_set_and_passed(os.environ, time.time()):
+        return False
+    logger.error("DET_LITE_DEADLINE had passed before this pod began, so it ends its Job.")
+    return True
+
+
+def _cluster(size: int, rank: int, host: str, port: int | None) -> Cluster:
+    cluster = Cluster(size, rank, host, port or DEFAULT_PORT)
+    # A dead pod's name can still resolve to its address when another job's pod has that.
+    return cluster._replace(job=host, replaces_nodes=True) if kubernetes.current_pod() else cluster
 
 
 def _step_cluster() -> Cluster | None:

@@ -35,7 +35,12 @@ from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 from determined_lite._internal.record.runs.launches import launch_identity
 from determined_lite._internal.record.runs.stops import StopRequestWatcher
 from determined_lite._internal.schedulers import slurm
-from determined_lite._internal.stopping.exit_code import EXIT_HUNG
+from determined_lite._internal.stopping.exit_code import (
+    EXIT_CANCELLED,
+    EXIT_HUNG,
+    EXIT_PERMANENT,
+    EXIT_PREEMPTED,
+)
 from determined_lite._internal.stopping.interruptions import StopReason, StopRequests
 from determined_lite._internal.stopping.launcher import next_or_none
 from determined_lite._internal.stopping.progress import HangAlert
@@ -62,7 +67,8 @@ class Supervisor:
         self._job = dataclasses.replace(job, environment={**job.environment, SECRET_VARIABLE: secret})
         self._peers = peers or Peers()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._requests = StopRequests()
+        self._requests = StopRequests()  # those made on this machine
+        self._shared_requests = StopRequests()  # those of other machines, and of `det-lite stop`
         self._interrupts = 0
         self._launch_config = initial_launch_config(job)
         self._stop_watcher, self._poll_lock = StopRequestWatcher(), threading.Lock()
@@ -74,29 +80,55 @@ class Supervisor:
         """Ask the command to save and exit. Any thread or signal handler may call this."""
         if reason == StopReason.INTERRUPT:
             self._interrupts += 1
-        self._add_stop_request(reason)
+        self._requests.request_stop(reason)
+        self._events.put(None)
 
     def _add_stop_request(self, reason: StopReason) -> None:
         """Does not count interrupts, because one Ctrl-C can reach every machine and be forwarded here."""
-        self._requests.request_stop(reason)
+        self._shared_requests.request_stop(reason)
         self._events.put(None)
 
     @property
     def _stop(self) -> StopReason:
-        return self._requests.reason
+        return max(self._requests.reason, self._shared_requests.reason)
 
     def run(self) -> Result:
         with ProcessTree() as tree, Starter(tree) as starter:
-            result = Result("failed", 1)
             polling = Periodic("Looking for stop requests", self._poll_stop_request, _STOP_POLL_INTERVAL)
             polling.start()
             try:
-                self._peers.gather(self._events.put, self._add_stop_request, lambda: bool(self._stop))
-                result = self._restart_until_done(starter)
+                result = self._run_group(starter)
+                while self._has_lost_a_node(result):
+                    if self._requests.reason:
+                        return result._replace(exit_code=EXIT_PREEMPTED)
+                    logger.warning("A node has left, so the others wait for its replacement.")
+                    self._peers, self._events = self._peers.renewed(), queue.SimpleQueue()
+                    self._shared_requests = StopRequests()
+                    try:
+                        result = self._run_group(starter)
+                    except errors.RankFailed as error:  # Waiting in vain is not this command's failure.
+                        return result._replace(
+                            outcome="preempted", exit_code=EXIT_PREEMPTED, reason=str(error)
+                        )
             finally:
                 polling.stop()
-                self._peers.dismiss(result.exit_code)
         return result
+
+    def _run_group(self, starter: Starter) -> Result:
+        """Wait for the other machines, run the command on all of them, and let them go."""
+        result = Result("failed", 1)
+        try:
+            self._peers.gather(self._events.put, self._add_stop_request, lambda: bool(self._stop))
+            result = self._restart_until_done(starter)
+        finally:
+            self._peers.dismiss(result.exit_code, rejoin=self._has_lost_a_node(result))
+        return result
+
+    def _has_lost_a_node(self, result: Result) -> bool:
+        """Whether the command ended only because a machine left, which the scheduler will replace."""
+        if not self._peers.can_be_replaced or result.exit_code in (0, EXIT_CANCELLED, EXIT_PERMANENT):
+            return False
+        return self._peers.lost or result.stop == StopReason.SUPERVISOR
 
     def _poll_stop_request(self) -> None:
         """Check for `det-lite stop` here too, so it ends a script that never asks and prevents a restart."""
@@ -124,13 +156,13 @@ class Supervisor:
                 run, storage = reports.correction
                 self._launch_config = self._launch_config._replace(known_run=run, known_storage=storage)
                 continue
-            if not status.may_restart or self._peers.lost:
-                break
             if reports.attempts:
                 run, storage, _ = reports.attempts[0]
                 self._launch_config = self._launch_config._replace(
                     known_run=run, known_storage=storage, restarted=True
                 )
+            if not status.may_restart or self._peers.lost:
+                break
             if reports.goes_back:  # The guard limits its own retries.
                 logger.warning("Starting again, because %s", result.reason)
                 continue

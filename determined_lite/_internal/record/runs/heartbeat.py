@@ -2,18 +2,22 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.holder import Holder
-from determined_lite._internal.record.lease import LeaseWatcher
+from determined_lite._internal.record.lease import RENEWALS_PER_LEASE, LeaseWatcher
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.record.run_log import RunLog
+from determined_lite._internal.schedulers.job import current_job
 from determined_lite._internal.storage.store import ObjectStore
 
 logger = logging.getLogger(__name__)
+
+_MOST_LEASES_TO_LEAVE = 10
 
 
 def _key(run: str, attempt: int) -> str:
@@ -53,13 +57,11 @@ def attempt_state(log: RunLog, attempt: AttemptEntry) -> str:
 
 
 def is_held(log: RunLog, newcomer: Holder) -> bool:
-    """Return whether a live process holds the run's last attempt. This can block for one lease."""
+    """Return whether a live process holds the run's last attempt. This can block for a lease or more."""
     attempt = log.state.attempts[-1]
     holder = Holder.stored(attempt.holder)
     running = holder.is_running_here()
     if attempt.end or running is False or newcomer.is_restart_of(holder):
-        return False
-    if holder.job is not None and holder.job == newcomer.job and not running:
         return False
 
     def is_over() -> bool:
@@ -69,8 +71,34 @@ def is_held(log: RunLog, newcomer: Holder) -> bool:
         log.refresh()
         return object() if is_over() else read_heartbeat(log.store, log.name, attempt.number)
 
-    logger.warning("Run %r may be held by %s; watching for up to %g s.", log.name, holder, attempt.lease)
-    is_renewed = LeaseWatcher(holder, attempt.lease, read).wait()
+    if holder.job is not None and holder.job == newcomer.job and not running:
+        if not ((job := current_job()) and job.may_overlap):
+            return False
+        is_renewed = _outlasts_its_replacement(log, attempt, is_over)
+    else:
+        logger.warning("Run %r may be held by %s; watching for up to %g s.", log.name, holder, attempt.lease)
+        is_renewed = LeaseWatcher(holder, attempt.lease, read).wait()
     if is_over():
         return bool(log.state.attempts) and is_held(log, newcomer)
     return is_renewed
+
+
+def _outlasts_its_replacement(log: RunLog, attempt: AttemptEntry, is_over: Callable[[], bool]) -> bool:
+    """Wait for a pod that has been replaced but still runs, because taking over would void its last save.
+
+    The nodes of one cluster agree on the time, so the heartbeat of a dead pod needs no watching.
+    """
+    renewal = attempt.lease / RENEWALS_PER_LEASE
+
+    def is_alive() -> bool:
+        last = read_heartbeat(log.store, log.name, attempt.number).get("time", attempt.started)
+        log.refresh()
+        return not is_over() and time.time() - last < 2 * renewal
+
+    if not is_alive():
+        return False
+    logger.warning("Waiting for %s to leave run %r.", Holder.stored(attempt.holder), log.name)
+    give_up = time.monotonic() + _MOST_LEASES_TO_LEAVE * attempt.lease
+    while (alive := is_alive()) and time.monotonic() < give_up:
+        time.sleep(min(renewal, 1))
+    return alive

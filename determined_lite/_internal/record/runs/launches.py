@@ -101,7 +101,7 @@ def choose_run(
 
 
 def run_of_task(store: ObjectStore, name: str, hparams: dict[str, Any] | None) -> str:
-    """The run of a Beaker task that was launched under `name`.
+    """The run of a Beaker task or a Kubernetes Job that was launched under `name`.
 
     If the launcher could not look into this storage, the task looks for its command's unfinished run itself.
     """
@@ -112,10 +112,16 @@ def run_of_task(store: ObjectStore, name: str, hparams: dict[str, Any] | None) -
         return name
     runs, files = CommandRuns(store, prefix), FileDigests()
     own = (run.name for run in runs.summaries if Holder.stored(run.holder or {}).job == job)
+
+    def is_live(log: RunLog) -> bool:
+        # A task that was killed a moment ago still seems live, so the script itself finds out for certain.
+        seems = seems_live(store, log.name, log.state)
+        return seems and (hparams is None or heartbeat.is_held(log, Holder.current()))
+
     free = (
         log.name
         for log in runs.unfinished(hparams, files)
-        if not seems_live(store, log.name, log.state) and not files.changed(recorded_files(log.state))
+        if not files.changed(recorded_files(log.state)) and not is_live(log)
     )
     chosen = next(own, None) or next(free, name)
     if hparams is not None:

@@ -1,0 +1,109 @@
+"""Creating a launch's Job. All launches of one run name it alike, so a namespace never has two."""
+
+import json
+import logging
+import shlex
+import time
+from typing import NamedTuple
+
+from determined_lite import errors
+from determined_lite._internal.launch.kubernetes.kubectl import Kubectl, KubectlError
+from determined_lite._internal.launch.kubernetes.manifests import JOB_NAME_LABEL, LAUNCH_ANNOTATION, Manifests
+from determined_lite._internal.launch.kubernetes.settings import Manifest
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+
+# A Job has one of the last two while its remaining pods are being ended.
+_ENDING = {"Complete", "Failed", "SuccessCriteriaMet", "FailureTarget"}
+
+
+class Submitted(NamedTuple):
+    name: str
+    uid: str
+    kubectl: Kubectl
+
+    def command(self, verb: str) -> str:
+        """What the user can type to get or delete the Job."""
+        return shlex.join(self.kubectl.command(verb, "job", self.name))
+
+
+def submit(manifests: Manifests, kubectl: Kubectl) -> Submitted:
+    """Replace an earlier Job that has ended. One that still runs is kept, if it has the same options."""
+    name = manifests.job["metadata"]["name"]
+    job = kubectl.get("job", name)
+    if job and not (true_conditions(job).keys() & _ENDING or "deletionTimestamp" in job["metadata"]):
+        submitted = _submitted(job, kubectl)
+        if _launch(job) != _launch(manifests.job):
+            raise errors.RunInUse(
+                f"Job {name} is already working on this, with other options. Have it save and end with "
+                f"`{submitted.command('delete')}`, and launch again."
+            )
+        logger.info("Job %s has been submitted before, and has not ended.", name)
+        _apply_service(manifests.service, submitted)  # The first launch may have been interrupted.
+        return submitted
+
+    if job:
+        _delete(job, kubectl)
+    _wait_until_gone(name, kubectl)
+    if manifests.service:  # The cluster may be about to delete the earlier Job's.
+        kubectl.call("delete", "service", name, "--ignore-not-found")
+    created = kubectl.call("create", "--filename=-", "--output=json", given=manifests.job)
+    submitted = _submitted(json.loads(created), kubectl)
+    try:
+        _apply_service(manifests.service, submitted)
+    except KubectlError:
+        kubectl.call("delete", "job", name)
+        raise
+    return submitted
+
+
+def true_conditions(subject: Manifest) -> dict[str, Manifest]:
+    conditions = subject.get("status", {}).get("conditions", ())
+    return {condition["type"]: condition for condition in conditions if condition["status"] == "True"}
+
+
+def has_ended(pod: Manifest) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def _submitted(job: Manifest, kubectl: Kubectl) -> Submitted:
+    about = job["metadata"]
+    return Submitted(about["name"], about["uid"], kubectl._replace(namespace=about["namespace"]))
+
+
+def _launch(job: Manifest) -> object:
+    return job["metadata"].get("annotations", {}).get(LAUNCH_ANNOTATION)
+
+
+def _delete(job: Manifest, kubectl: Kubectl) -> None:
+    """Name it by its uid, because another launch may have replaced it since it was read."""
+    about = job["metadata"]
+    logger.info("Replacing the earlier Job %s, which has ended.", about["name"])
+    url = f"/apis/batch/v1/namespaces/{about['namespace']}/jobs/{about['name']}"
+    options = {"preconditions": {"uid": about["uid"]}, "propagationPolicy": "Background"}
+    kubectl.call("delete", f"--raw={url}", "--filename=-", given=options)
+
+
+def _wait_until_gone(name: str, kubectl: Kubectl) -> None:
+    """The pods of a deleted Job go on until they have saved, and hold the run and their host names."""
+    shown: list[str] = []
+    while True:
+        pods = kubectl.select("pods", f"--selector={JOB_NAME_LABEL}={name}")
+        if not (left := [pod["metadata"]["name"] for pod in pods if not has_ended(pod)]):
+            return
+        job = kubectl.get("job", name)
+        if job and "deletionTimestamp" not in job["metadata"]:
+            raise errors.RunInUse(f"Another launch has just submitted Job {name}.")
+        if left != shown:
+            logger.info("Waiting for the earlier Job's pods to end: %s", ", ".join(shown := left))
+        time.sleep(POLL_SECONDS)
+
+
+def _apply_service(service: Manifest | None, job: Submitted) -> None:
+    """The Job owns it, so the cluster deletes them together."""
+    if service:
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "uid": job.uid}
+        owned = {**service, "metadata": {**service["metadata"], "ownerReferences": [owner]}}
+        job.kubectl.call("apply", "--filename=-", given=owned)

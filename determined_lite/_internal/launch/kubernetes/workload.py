@@ -1,0 +1,141 @@
+"""What the pods of a launch run: one command on all of them together, or a search worker on each."""
+
+import json
+import os
+import pathlib
+import posixpath
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+from determined_lite._internal.launch import run_experiment
+from determined_lite._internal.launch.container_command import check_command, reveals_secret
+from determined_lite._internal.launch.job import Job, as_options
+from determined_lite._internal.launch.kubernetes.settings import Settings
+from determined_lite._internal.record.runs import launches
+from determined_lite._internal.search.yaml_file import read_text
+from determined_lite._internal.storage.locate import parse_location
+from determined_lite._internal.util import secrets
+from determined_lite._internal.util.redaction import spells_out_secret
+
+EXPERIMENT_PATH = pathlib.PurePosixPath("/run/det-lite/experiment.yaml")
+
+_STORAGE_VARIABLE = "DET_LITE_STORAGE"
+# A key with a word as its value. The look-ahead also finds those inside another's value.
+_KEY_AND_VALUE = re.compile(r"""(?<![\w-])([\w-]+)(?=["']?(?::\s*|=)["']?([A-Za-z0-9][^\s,"'}\]]*))""")
+
+
+class Workload(NamedTuple):
+    title: str  # begins the Job's name
+    identity: str  # ends it, and is the same for all launches that train the same thing
+    pods: int
+    arguments: Sequence[str]  # for `det-lite run`
+    environment: Mapping[str, str]
+    storage: Mapping[str, Any] | None  # with paths as the pods see them
+    experiment: str | None = None  # the text of the experiment file
+    new_run: str | None = None  # the run to begin, if it has no name and none is unfinished
+
+
+def for_command(
+    command: Sequence[str],
+    settings: Settings,
+    *,
+    run: str | None,
+    storage: str | None,
+    nproc_per_node: str | None,
+    options: Mapping[str, object],
+    environment: Mapping[str, str],
+) -> Workload:
+    """`options` are further ones for `det-lite run`."""
+    _, gpus = settings.gpu_request()
+    if nproc_per_node is None and (settings.nodes > 1 or gpus > 1):
+        nproc_per_node = str(gpus or 1)
+    variables = {**environment, **_default_storage(storage), **settings.variables()}
+    run = run or variables.pop("DET_LITE_RUN", None)
+    check_command(Job(command=command, run=run, nproc_per_node=nproc_per_node))
+    location = storage or variables.get(_STORAGE_VARIABLE)
+    config = parse_location(location) if location else None
+    given = as_options({"run": run, "storage": storage, "nproc-per-node": nproc_per_node, **options})
+    arguments = [*given, "--", *command]
+    if run:
+        return Workload(run, digest("run", run, config), settings.nodes, arguments, variables, config)
+
+    launch = launches.launch_identity(command, os.getcwd())
+    program = [launch.user, command, settings.image, settings.workdir, settings.variables()]
+    identity, title = digest(program, sorted(settings.mount), config), launches.script_stem(launch)
+    # Given a name of this form, a job first looks for an unfinished run with the same beginning.
+    new_run = f"{title}__0-{identity}-{time.strftime('%Y%m%d%H%M%S', time.gmtime())}"
+    return Workload(title, identity, settings.nodes, arguments, variables, config, new_run=new_run)
+
+
+def for_experiment(
+    path: str,
+    overrides: Sequence[str],
+    settings: Settings,
+    *,
+    storage: str | None,
+    workers: int,
+    options: Mapping[str, object],
+    environment: Mapping[str, str],
+) -> Workload:
+    """The pods get a copy of the file, so that an edit needs no new image."""
+    if settings.nodes > 1:
+        raise ValueError("Each worker of an experiment has one pod. Use --workers, not --nodes.")
+    file, text, folder = run_experiment.load(path, overrides), read_text(path), _folder_in_pod(path)
+    _refuse_secrets(path, text, overrides)
+    variables = {**environment, **_default_storage(storage), **settings.variables()}
+    variables[run_experiment.FOLDER_VARIABLE] = folder
+    config: dict[str, Any] | None = file.config.checkpoint_storage.location
+    if storage or not config:
+        location = storage or variables.get(_STORAGE_VARIABLE)
+        config = parse_location(location) if location else None
+    elif config["type"] == "directory":
+        config["container_path"] = posixpath.join(folder, config["container_path"])
+
+    each = run_experiment.trials_at_once(file, settings.gpu_request()[1])
+    # The default name comes from the file's path, which differs in the pods.
+    named = [*overrides, f"name={json.dumps(file.name, ensure_ascii=False)}"]
+    arguments = as_options({"workers": each, "storage": storage, **options})
+    arguments += [*(f"--config={override}" for override in named), str(EXPERIMENT_PATH)]
+    identity = digest("experiment", file.name, config)
+    return Workload(file.name, identity, workers, arguments, variables, config, experiment=text)
+
+
+def digest(*facts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())[:6]
+
+
+def _default_storage(storage: str | None) -> dict[str, str]:
+    default = None if storage else os.environ.get(_STORAGE_VARIABLE)
+    return {_STORAGE_VARIABLE: default} if default else {}
+
+
+def _folder_in_pod(path: str) -> str:
+    """The current folder stands for the container's working folder, as it does in a command."""
+    folder = os.path.relpath(os.path.realpath(os.path.dirname(path)))
+    if folder.split(os.sep)[0] == os.pardir:
+        raise ValueError(
+            f"Trials start in the folder of {path}, and pods look for that under their working folder. "
+            "Launch from the folder that stands for it, such as your project's."
+        )
+    return folder
+
+
+def _refuse_secrets(path: str, text: str, overrides: Sequence[str]) -> None:
+    """The text is checked, because comments and ignored keys reach the manifest too."""
+    lines = {f"{path}, line {number}": line for number, line in enumerate(text.splitlines(), 1)}
+    lines |= {f"--config {override.partition('=')[0]}": override for override in overrides}
+    for place, line in lines.items():
+        if _holds_secret(line):
+            raise ValueError(
+                f"{place} seems to hold a secret, and all who see the Job could read it. "
+                "Remove it, and pass it with --secret."
+            )
+
+
+def _holds_secret(line: str) -> bool:
+    pairs = [pair for pair in _KEY_AND_VALUE.findall(line) if pair[1] not in ("true", "false", "null")]
+    return spells_out_secret(line) or any(reveals_secret(it, secrets.mask(it, key)) for key, it in pairs)

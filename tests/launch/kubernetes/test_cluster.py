@@ -1,0 +1,228 @@
+"""Launches against a real control plane, whose pods are local processes. Needs root."""
+
+import contextlib
+import json
+import re
+import signal
+
+import pytest
+
+import determined_lite
+from tests.cli.support import COMMAND, det_lite, script
+from tests.launch.support import final_weights, states, write_paced_ddp
+from tests.support.processes import Job, write_script
+
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("kubernetes")]
+
+# A pod that waited for this lease would outlast its test.
+LONG_LEASE = "--env=DET_LITE_LEASE_SECONDS=900"
+
+PATCH = """
+metadata: {labels: {team: 7}}
+spec:
+  activeDeadlineSeconds: 86400
+  template:
+    spec:
+      containers:
+      - name: main
+        env: [{name: NCCL_IB_DISABLE, value: 0}]
+        volumeMounts: [{name: lab, mountPath: /lab}]
+      volumes:
+      - {name: lab, nfs: {server: files.invalid, path: /lab}}
+"""
+
+
+@pytest.fixture
+def options(tmp_path):
+    own = [f"--mount={tmp_path}", f"--workdir={tmp_path}", "--storage=runs", "--env=GLOO_SOCKET_IFNAME=lo"]
+    return ["launch", "kubernetes", "--image=this-machine", *own]
+
+
+@pytest.fixture
+def follow(tmp_path, options):
+    """Launch in a process of its own. Returns that, and the name of the Job."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*words):
+            launcher = stack.enter_context(Job(tmp_path, *options, "--follow", *words, command=COMMAND))
+            launcher.wait_for("Namespace: default")
+            return launcher, job_name(launcher.output)
+
+        yield start
+
+
+def job_name(output):
+    return re.search(r"^Job: (.*)", output, re.MULTILINE)[1]
+
+
+def test_ddp_on_two_pods_goes_through_an_eviction_to_the_weights_of_an_unbroken_run(
+    cluster, follow, tmp_path, uninterrupted_weights
+):
+    command = ["python", write_paced_ddp(tmp_path), "--steps=300"]
+    launcher, job = follow("--run=DDP", "--nodes=2", "--retries=0", LONG_LEASE, "--", *command)
+    cluster.evict(cluster.pod_that_says(job, "training", index=1))
+
+    assert launcher.wait(200) == 0, launcher.output
+    assert final_weights(launcher.output) == uninterrupted_weights
+    assert "[1] training" in launcher.output and launcher.output.count("resuming at step") == 1
+    assert states(determined_lite.open_run("DDP", tmp_path / "runs")) == ["preempted", "completed"]
+    indexes = sorted(pod.split("-")[-2] for pod in cluster.outputs(job))
+    assert indexes == ["0", "1", "1"], "the first pod keeps its place"
+
+
+def test_a_killed_pod_continues_at_once_and_a_stopped_job_only_when_it_is_launched_again(
+    cluster, follow, options, tmp_path
+):
+    words = ["--retries=0", LONG_LEASE, "--", "python", script(tmp_path), "--hold=15", "--on-stop=hang"]
+    script(tmp_path).write_text(
+        script(tmp_path)
+        .read_text()
+        .replace('"never-ask"]', '"hang"]')
+        .replace("if stop and args", "time.sleep(600 * (stop and attempt == 1))\n        if stop and args")
+    )
+    launcher, job = follow(*words)
+    cluster.evict(cluster.pod_that_says(job, "holding"), gracePeriodSeconds=1)
+    launcher.wait_for("attempt 2 begins after 10")
+    assert "exited with code 137" in launcher.output
+
+    again = det_lite(*options, *words)
+    assert job_name(again.stdout) == job and "has been submitted before" in again.stderr
+    (run,) = json.loads(det_lite("runs", "--json", "--storage=runs").stdout)
+    det_lite("stop", run["name"], "--storage=runs")
+    assert launcher.wait() == 130 and f"Job {job} was stopped." in launcher.output
+    assert len(cluster.outputs(job)) == 2
+
+    (tmp_path / "go").touch()
+    last = det_lite(*options, "--follow", *words)
+    assert "attempt 3 begins after 15" in last.stdout and "Replacing the earlier Job" in last.stderr
+    assert states(determined_lite.open_run(run["name"], tmp_path / "runs")) == [
+        "lost",
+        "cancelled",
+        "completed",
+    ]
+
+
+def test_arguments_stay_text_a_secret_arrives_and_a_permanent_error_ends_the_job(cluster, options, tmp_path):
+    cluster.kubectl("create", "secret", "generic", "hub", "--from-literal=token=kept-by-the-cluster")
+    source = """
+        import json, os, sys
+        json.dump([sys.argv[1:], os.environ["NOTE"], os.environ["HF_TOKEN"]], open("got.json", "w"))
+        sys.exit(78)
+    """
+    words = ["$(NOTE)", "$$(HF_TOKEN)", "$$", "a$", "$HOME", "", "--", "two\nlines", "é"]
+    variables = ["--env=NOTE=$(DET_LITE_JOB_UID)", "--secret=HF_TOKEN=hub/token"]
+    command = ["python", write_script(tmp_path / "echo.py", source), *words]
+    result = det_lite(*options, *variables, "--follow", "--", *command, expect=78)
+
+    got = json.loads((tmp_path / "got.json").read_text())
+    assert got == [words, "$(DET_LITE_JOB_UID)", "kept-by-the-cluster"]
+    assert len(cluster.outputs(job_name(result.stdout))) == 1 and "matching FailJob rule" in result.stderr
+    assert "kept-by-the-cluster" not in cluster.kubectl("get", "jobs,pods,services", "--output=json")
+
+
+def test_a_pod_that_keeps_failing_is_replaced_as_often_as_asked(cluster, options):
+    words = ["--retries=1", "--max-restarts=0", "--follow", "--", "sh", "-c", "echo crashing; exit 3"]
+    result = det_lite(*options, *words, expect=3)
+    assert result.stdout.count("crashing\n") == 2
+
+
+def test_a_search_outlives_the_deletion_of_a_worker(cluster, follow, tmp_path):
+    (tmp_path / "sweeps").mkdir()
+    config = {
+        "entrypoint": ["python", script(tmp_path / "sweeps").name, "--hold=15"],
+        "hyperparameters": {"x": {"type": "categorical", "vals": [3, 1]}},
+        "searcher": {"name": "grid", "metric": "loss"},
+    }
+    (tmp_path / "sweeps/lr.json").write_text(json.dumps(config))
+    launcher, job = follow("sweeps/lr.json", "--workers=2", "--retries=0", LONG_LEASE, "--storage", tmp_path)
+    (tmp_path / "sweeps/lr.json").unlink()  # The pods have their own copy.
+
+    def held():
+        runs = json.loads(det_lite("runs", "--json", "--storage", tmp_path).stdout)
+        return len(runs) == 2 and all(run["state"] == "running" for run in runs)
+
+    cluster.wait_until(lambda: (tmp_path / "sweeps/held-1").exists() and held())
+    cluster.kubectl("delete", "pod", next(iter(cluster.outputs(job))), "--wait=false")
+    launcher.wait_for("exited with code 75")
+    (tmp_path / "sweeps/go").touch()
+
+    assert launcher.wait() == 0, launcher.output
+    assert "Experiment sweeps-lr completed: 2 completed" in launcher.output
+    assert 'Best hparams: {"x": 1}' in launcher.output
+
+
+def test_a_plain_job_of_the_users_own_continues_with_the_supervisor_as_process_1(cluster, tmp_path):
+    container = {
+        "name": "train",
+        "image": "this-machine",
+        "workingDir": str(tmp_path),
+        "command": ["det-lite", "run", "--storage=runs", "--", "python", str(script(tmp_path)), "--hold=15"],
+    }
+    pod = {"restartPolicy": "Never", "containers": [container]}
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": "own"},
+        "spec": {"template": {"spec": pod}},
+    }
+    cluster.kubectl("create", "--filename=-", given=job)
+    cluster.evict(cluster.pod_that_says("own", "holding"))
+    cluster.pod_that_says("own", "attempt 2 begins after 15")
+    (tmp_path / "go").touch()
+    cluster.kubectl("wait", "job/own", "--for=condition=Complete", "--timeout=120s")
+
+    (run,) = json.loads(det_lite("runs", "--json", "--storage=runs").stdout)
+    assert "Kubernetes pod own-*" in det_lite("show", run["name"], "--json", "--storage=runs").stdout
+
+
+def test_the_api_server_takes_every_option_and_one_job_for_a_run(cluster, tmp_path):
+    cluster.kubectl("create", "namespace", "lab")
+    (tmp_path / "patch.yaml").write_text(PATCH)
+    words = [
+        *["launch", "kubernetes", "--image=registry.invalid/train:3", "--context=test", "--namespace=lab"],
+        *["--nodes=1000", "--gpus=8", "--cpus=0.5", "--memory=1.5g", "--shared-memory=512M", "--queue=gpus"],
+        *["--node-selector=gpu.example/kind=h100", "--toleration=spot=true:NoSchedule", "--toleration=gpu"],
+        *["--service-account=trainer", "--mount=pvc://data/a:/a", "--mount=pvc://data/b:/b", "--mount=/x:/y"],
+        *["--secret=aws", "--secret=HF_TOKEN=hub/token", "--hook=wandb:project=lm", "--patch=patch.yaml"],
+        *["--storage=/lab/runs", "--run", "7 Größe_$(X)" * 12],
+    ]
+    name = job_name(det_lite(*words, "--", "python", "train.py").stdout)
+    job, service = cluster.get("jobs,services", "--namespace=lab")
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert job["metadata"]["labels"]["team"] == "7" and job["spec"]["suspend"]
+    assert [it["name"] for it in container["env"]][:2] == ["NCCL_IB_DISABLE", "DET_LITE_JOB_UID"]
+    assert container["resources"]["limits"] == {"memory": "1536Mi", "nvidia.com/gpu": "8"}
+    assert service["metadata"]["name"] == name
+
+    refused = det_lite(*words, "--", "python", "train.py", "--lr=1", expect=1).stderr
+    assert f"kubectl --context=test --namespace=lab delete job {name}" in refused
+    cluster.kubectl("delete", "job", name, "--namespace=lab")
+    cluster.wait_until(lambda: not cluster.get("services", "--namespace=lab"))
+
+
+def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, follow):
+    launcher, job = follow("--gpus=9", "--", "python", "train.py")
+    launcher.wait_for("Insufficient nvidia.com/gpu")
+    launcher.send(signal.SIGINT)
+    assert launcher.wait() == 130 and f"delete job {job}" in launcher.output
+    assert [it["metadata"]["name"] for it in cluster.get("jobs")] == [job]
+
+
+@pytest.mark.parametrize(
+    ("patch", "code", "message"),
+    [
+        ("spec: {template: {spec: {containers: [{name: train, tty: true}]}}}", 2, "name it main"),
+        (
+            "spec: {template: {spec: {priorityClas: high}}}",
+            1,
+            'unknown field "spec.template.spec.priorityClas"',
+        ),
+        ("metadata: {name: mine}", 2, "Use --run"),
+        (PATCH.replace("NCCL_IB_DISABLE, value: 0", "HF_TOKEN, value: abcdefgh"), 2, "looks like a secret"),
+    ],
+    ids=["container", "typo", "name", "secret"],
+)
+def test_a_bad_patch_submits_nothing(cluster, options, tmp_path, patch, code, message):
+    (tmp_path / "patch.yaml").write_text(patch)
+    assert message in det_lite(*options, "--patch=patch.yaml", "--", "true", expect=code).stderr
+    assert cluster.get("jobs") == []
