@@ -23,7 +23,7 @@ _SCRIPT = """
     parser.add_argument("--crash", type=int, nargs="*", default=[], help="a step for each attempt")
     parser.add_argument("--hold", type=int, help="the step from which on it waits for a stop or a file")
     parser.add_argument("--hold-save", type=int, help="the step in whose save it waits for input")
-    parser.add_argument("--on-stop", default="save", choices=["save", "crash", "never-ask"])
+    parser.add_argument("--on-stop", default="save", choices=["save", "crash", "hang-once", "never-ask"])
     parser.add_argument("--pause", type=float, default=0)
     args = parser.parse_args()
 
@@ -47,6 +47,8 @@ _SCRIPT = """
                     stop = args.on_stop != "never-ask" and ctx.preempt.should_preempt()
                     open(f"held-{attempt}", "w").close()
                     time.sleep(0.02)
+            if stop and args.on_stop == "hang-once" and attempt == 1:
+                signal.pause()
             if stop and args.on_stop == "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
             if stop or step % 10 == 0:

@@ -4,7 +4,6 @@ import json
 import os
 import pathlib
 import posixpath
-import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from determined_lite._internal.launch.container_command import check_command, re
 from determined_lite._internal.launch.job import Job, as_options
 from determined_lite._internal.launch.kubernetes.settings import Settings
 from determined_lite._internal.record.runs import launches
-from determined_lite._internal.search.yaml_file import read_text
+from determined_lite._internal.search.yaml_file import Document, read_text
 from determined_lite._internal.storage.locate import parse_location
 from determined_lite._internal.util import secrets
 from determined_lite._internal.util.redaction import spells_out_secret
@@ -24,8 +23,6 @@ from determined_lite._internal.util.redaction import spells_out_secret
 EXPERIMENT_PATH = pathlib.PurePosixPath("/run/det-lite/experiment.yaml")
 
 _STORAGE_VARIABLE = "DET_LITE_STORAGE"
-# A key with a word as its value. The look-ahead also finds those inside another's value.
-_KEY_AND_VALUE = re.compile(r"""(?<![\w-])([\w-]+)(?=["']?(?::\s*|=)["']?([A-Za-z0-9][^\s,"'}\]]*))""")
 
 
 class Workload(NamedTuple):
@@ -61,11 +58,11 @@ def for_command(
     given = as_options({"run": run, "storage": storage, "nproc-per-node": nproc_per_node, **options})
     arguments = [*given, "--", *command]
     if run:
-        return Workload(run, digest("run", run, config), settings.nodes, arguments, variables, config)
+        return Workload(run, digest("run", run, _place(config)), settings.nodes, arguments, variables, config)
 
     launch = launches.launch_identity(command, os.getcwd())
     program = [launch.user, command, settings.image, settings.workdir, settings.variables()]
-    identity, title = digest(program, sorted(settings.mount), config), launches.script_stem(launch)
+    identity, title = digest(program, sorted(settings.mount), _place(config)), launches.script_stem(launch)
     # Given a name of this form, a job first looks for an unfinished run with the same beginning.
     new_run = f"{title}__0-{identity}-{time.strftime('%Y%m%d%H%M%S', time.gmtime())}"
     return Workload(title, identity, settings.nodes, arguments, variables, config, new_run=new_run)
@@ -100,12 +97,17 @@ def for_experiment(
     named = [*overrides, f"name={json.dumps(file.name, ensure_ascii=False)}"]
     arguments = as_options({"workers": each, "storage": storage, **options})
     arguments += [*(f"--config={override}" for override in named), str(EXPERIMENT_PATH)]
-    identity = digest("experiment", file.name, config)
+    identity = digest("experiment", file.name, _place(config))
     return Workload(file.name, identity, workers, arguments, variables, config, experiment=text)
 
 
 def digest(*facts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())[:6]
+
+
+def _place(storage: Mapping[str, Any] | None) -> dict[str, str]:
+    """The same for the usual spellings of one storage."""
+    return {key: posixpath.normpath(str(value)) for key, value in (storage or {}).items() if value}
 
 
 def _default_storage(storage: str | None) -> dict[str, str]:
@@ -125,17 +127,16 @@ def _folder_in_pod(path: str) -> str:
 
 
 def _refuse_secrets(path: str, text: str, overrides: Sequence[str]) -> None:
-    """The text is checked, because comments and ignored keys reach the manifest too."""
-    lines = {f"{path}, line {number}": line for number, line in enumerate(text.splitlines(), 1)}
-    lines |= {f"--config {override.partition('=')[0]}": override for override in overrides}
-    for place, line in lines.items():
-        if _holds_secret(line):
-            raise ValueError(
-                f"{place} seems to hold a secret, and all who see the Job could read it. "
-                "Remove it, and pass it with --secret."
-            )
-
-
-def _holds_secret(line: str) -> bool:
-    pairs = [pair for pair in _KEY_AND_VALUE.findall(line) if pair[1] not in ("true", "false", "null")]
-    return spells_out_secret(line) or any(reveals_secret(it, secrets.mask(it, key)) for key, it in pairs)
+    """The whole text is checked, because comments and ignored keys reach the manifest too."""
+    document = Document(path, is_text=lambda _: False)
+    for override in overrides:
+        document.override(override)
+    values = [value for value in secrets.found_in(document.data) if reveals_secret(value, masked="")]
+    lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.splitlines(), 1)]
+    lines += [(f"--config {override.partition('=')[0]}", override) for override in overrides]
+    places = [place for place, line in lines if spells_out_secret(line) or any(it in line for it in values)]
+    if places or values:
+        raise ValueError(
+            f"{next(iter(places), path)} seems to hold a secret, and all who see the Job could read it. "
+            "Remove it, and pass it with --secret."
+        )

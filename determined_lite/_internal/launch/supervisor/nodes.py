@@ -105,7 +105,9 @@ class Peers:
 
     def renewed(self) -> "Peers":
         """The same machines or their replacements, before any has joined."""
-        return Peers(self._cluster, self._shared_secret)
+        peers = Peers(self._cluster, self._shared_secret)
+        peers.secret = self.secret
+        return peers
 
     def start(self, launch_config: LaunchConfig) -> list[str]:
         """Have every machine start the command. Returns this machine's options for torchrun."""
