@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from determined_lite._internal.hooks import attached
-from determined_lite._internal.launch.job import DEFAULT_GRACE
+from determined_lite._internal.launch.job import DEFAULT_GRACE, as_options
 from determined_lite._internal.launch.kubernetes.settings import DEFAULT_RETRIES, Settings
 from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED
 from determined_lite.cli import _experiment_options, _options, _text
@@ -56,6 +56,7 @@ def kubernetes(
     max_restarts: _options.MaxRestarts = None,
     grace: _options.Grace = None,
     hang_timeout: _options.HangTimeout = None,
+    as_determined: _options.AsDetermined = None,
     hook: _options.Hooks = None,
     workers: _experiment_options.Workers = None,
     config: _experiment_options.Config = None,
@@ -94,7 +95,9 @@ def kubernetes(
         patch=patch,
     )
     environment = attached.environment(hook)
-    options = {"grace": grace, "hang-timeout": hang_timeout}
+    options = as_options({"grace": grace, "hang-timeout": hang_timeout})
+    if as_determined is not None:
+        options.append("--as-determined" if as_determined else "--no-as-determined")
     if command and _options.is_experiment_file(command):
         _experiment_options.refuse_for_experiment(nproc_per_node=nproc_per_node)
         work = workload.for_experiment(
@@ -114,7 +117,7 @@ def kubernetes(
             run=name,
             storage=storage,
             nproc_per_node=nproc_per_node,
-            options={**options, "max-restarts": max_restarts},
+            options=[*options, *as_options({"max-restarts": max_restarts})],
             environment=environment,
         )
     objects = manifests.render(work, settings, DEFAULT_GRACE if grace is None else grace)

@@ -77,13 +77,14 @@ def test_a_block_runs(block, folder):
     local = {
         "launch slurm": "launch slurm --dry-run",
         "launch beaker": "launch beaker --dry-run",
+        "launch kubernetes": "launch kubernetes --dry-run",
         "/shared/runs": str(runs),
         "--nproc-per-node 8 ": "",  # The guide to several ranks starts two.
         "max_trials=128": "max_trials=2",
         "ID1,ID2": ",".join(each.uuid for each in determined_lite.open_run("lm", runs).checkpoints()[:2]),
     }
     code = localized(block.code, local)
-    if "launch beaker" not in code:  # It refuses a folder, and its dry run contacts nothing.
+    if not re.search("launch (beaker|kubernetes)", code):  # They refuse a folder, and contact nothing here.
         code = re.sub(r"s3://\S+", str(runs), code)
         assert "://" not in code
     env = {"DET_LITE_STORAGE": runs, "SLACK_WEBHOOK_URL": f"http://{NOWHERE}/hook", "WANDB_MODE": "disabled"}

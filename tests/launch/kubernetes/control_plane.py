@@ -57,7 +57,7 @@ class ControlPlane:
         self.bin.mkdir()
         own = [f"--kubeconfig={self._kubeconfig}", f"--cache-dir={self._folder / 'cache'}"]
         command = shlex.join([*self._enter, str(PROGRAMS / "kubectl"), *own])
-        (self.bin / "kubectl").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (self.bin / "kubectl").write_text(f'#!/bin/sh\nGOGC=off GOMAXPROCS=1 exec {command} "$@"\n')
         (self.bin / "kubectl").chmod(0o755)
 
     def _start_api_server(self):
@@ -87,6 +87,7 @@ class ControlPlane:
     def _start(self, *command):
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         env = {**NO_DNS, "PATH": path, "KUBECONFIG": self._kubeconfig, "no_proxy": "*", "NO_PROXY": "*"}
+        env |= {"GOGC": 400, "GOMAXPROCS": 1}  # These save CPU time.
         self._servers.append(
             self._stack.enter_context(Job(self._folder, *command, command=self._enter, env=env))
         )

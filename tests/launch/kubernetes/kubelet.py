@@ -27,7 +27,7 @@ import requests
 
 API, TOKEN = "https://127.0.0.1:6443", "test-token"
 NODE_ADDRESS, PORT = "198.51.100.1", 10250
-LONGEST_STREAM = 6  # seconds, after which a log's reader has to connect again
+LONGEST_STREAM = 10  # seconds, after which a log's reader has to connect again
 
 session = requests.Session()
 numbers = itertools.count(2)
@@ -211,7 +211,7 @@ def main(folder):
             name = manifest["metadata"]["name"]
             pods[name] = pods.get(name) or Pod(manifest, folder)
             pods[name].sync(manifest["metadata"])
-        time.sleep(0.4)
+        time.sleep(0.5)
 
 
 if __name__ == "__main__":

@@ -9,13 +9,38 @@ import pytest
 
 import determined_lite
 from tests.cli.support import COMMAND, det_lite, script
-from tests.launch.support import final_weights, states, write_paced_ddp
+from tests.launch.support import DDP_EXAMPLE, quick_import, states
 from tests.support.processes import Job, write_script
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("kubernetes")]
 
 # A pod that waited for this lease would outlast its test.
 LONG_LEASE = "--env=DET_LITE_LEASE_SECONDS=900"
+
+# The example, held back until it is evicted. To save imports, its ranks then make the unbroken run too.
+DDP_TWICE = f"""
+    {quick_import("torch._dynamo")}
+    import sys, time
+    sys.path.append(sys.argv[1])
+    import ddp
+    from determined_lite import core
+
+    def ask_slowly(self, ask=core.PreemptContext.should_preempt):
+        answer = ask(self)
+        if ctx.info.attempt == 1 and ctx.info.run_name == "DDP":
+            print("training")
+            time.sleep(0.5)
+        return answer
+
+    core.PreemptContext.should_preempt = ask_slowly
+    ddp.distributed.init_process_group("gloo")
+    for run in ("DDP", "unbroken"):
+        with core.init(run=run, hparams=dict(steps=100, lr=0.01, seed=0)) as ctx:
+            ddp.train(ctx, ddp.torch.device("cpu"))
+            if ctx.preempt.should_preempt():
+                break
+    ddp.distributed.destroy_process_group()
+"""
 
 PATCH = """
 metadata: {labels: {team: 7}}
@@ -56,16 +81,19 @@ def job_name(output):
 
 
 def test_ddp_on_two_pods_goes_through_an_eviction_to_the_weights_of_an_unbroken_run(
-    cluster, follow, tmp_path, uninterrupted_weights
+    cluster, follow, tmp_path
 ):
-    command = ["python", write_paced_ddp(tmp_path), "--steps=300"]
-    launcher, job = follow("--run=DDP", "--nodes=2", "--retries=0", LONG_LEASE, "--", *command)
+    command = ["python", write_script(tmp_path / "twice.py", DDP_TWICE), DDP_EXAMPLE.parent]
+    strict = ["--retries=0", "--max-restarts=0", LONG_LEASE]
+    launcher, job = follow("--nodes=2", *strict, "--", *command)
     cluster.evict(cluster.pod_that_says(job, "training", index=1))
 
-    assert launcher.wait(200) == 0, launcher.output
-    assert final_weights(launcher.output) == uninterrupted_weights
-    assert "[1] training" in launcher.output and launcher.output.count("resuming at step") == 1
+    assert launcher.wait(250) == 0, launcher.output
+    evicted, unbroken = re.findall(r"final weights: (\w+)", launcher.output)
+    assert evicted == unbroken and re.search("resuming at step [1-9]", launcher.output)
+    assert "[1] training" in launcher.output
     assert states(determined_lite.open_run("DDP", tmp_path / "runs")) == ["preempted", "completed"]
+    assert states(determined_lite.open_run("unbroken", tmp_path / "runs")) == ["completed"]
     indexes = sorted(pod.split("-")[-2] for pod in cluster.outputs(job))
     assert indexes == ["0", "1", "1"], "the first pod keeps its place"
 

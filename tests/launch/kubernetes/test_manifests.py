@@ -34,14 +34,17 @@ def pod_of(job):
 
 
 def test_a_dry_run_has_a_rank_for_each_gpu_and_time_and_memory_for_its_pods():
-    job, service = dry_run(BUCKET, "--nodes=2", "--gpus=amd.com/gpu:8", "--grace=600", "--run=lm", *TRAIN)
+    job, service = dry_run(
+        BUCKET, "--nodes=2", "--gpus=amd.com/gpu:8", "--grace=600", "--as-determined", *TRAIN
+    )
     pod, name = pod_of(job), job["metadata"]["name"]
     (container,) = pod["containers"]
-    assert {"--nproc-per-node=8", "--run=lm", "--grace=600.0"} < set(container["args"])
+    assert {"--nproc-per-node=8", "--as-determined", "--grace=600.0"} < set(container["args"])
     assert container["resources"]["limits"] == {"amd.com/gpu": "8"}
     assert pod["terminationGracePeriodSeconds"] == 630
     assert container["volumeMounts"] == [{"name": "volume-0", "mountPath": "/dev/shm"}]
     assert pod["volumes"] == [{"name": "volume-0", "emptyDir": {"medium": "Memory"}}]
+    assert {"name": "DET_LITE_JOB_SECRET", "value": "job-$(DET_LITE_JOB_UID)"} in container["env"]
     assert pod["subdomain"] == service["metadata"]["name"] == name
 
 

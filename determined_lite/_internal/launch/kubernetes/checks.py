@@ -37,7 +37,7 @@ def check_job(job: Manifest, main: str, storage: Mapping[str, Any] | None) -> No
 
 def _check_for_secrets(container: Manifest) -> None:
     for variable in container.get("env", ()):
-        check_variable(str(variable.get("name")), str(variable.get("value", "")).replace("$$", ""))
+        check_variable(str(variable.get("name")), str(variable.get("value", "")))
     words = list(map(str, (*container.get("command", ()), *container.get("args", ()))))
     if any(map(reveals_secret, words, secrets.mask_arguments(words))):
         raise ValueError(

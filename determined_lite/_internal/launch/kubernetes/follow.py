@@ -7,7 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 
 from determined_lite._internal.launch.kubernetes.kubectl import KubectlError
-from determined_lite._internal.launch.kubernetes.manifests import CONTAINER, FINAL_EXIT_CODES, JOB_UID_LABEL
+from determined_lite._internal.launch.kubernetes.manifests import (
+    CONTAINER,
+    FINAL_EXIT_CODES,
+    NAME_LABEL,
+    UID_LABEL,
+)
 from determined_lite._internal.launch.kubernetes.settings import Manifest
 from determined_lite._internal.launch.kubernetes.submit import (
     POLL_SECONDS,
@@ -94,13 +99,14 @@ class Follower:
     def _poll(self) -> int | None:
         kubectl, name, uid = self._job.kubectl, self._job.name, self._job.uid
         try:
-            job = kubectl.get("job", name)
-            pods = kubectl.select("pods", f"--selector={JOB_UID_LABEL}={uid}")
+            found = kubectl.select("jobs,pods", f"--selector={NAME_LABEL}={name}")
         except KubectlError as error:  # The control plane may be away briefly.
             self._tell(str(error))
             return None
+        job = next((it for it in found if it["metadata"]["uid"] == uid), None)
+        pods = [it for it in found if it["kind"] == "Pod" and it["metadata"]["labels"][UID_LABEL] == uid]
         self._watch(pods)
-        if job is None or job["metadata"]["uid"] != uid:
+        if job is None:
             return self._end(pods, "was deleted.", EXIT_CANCELLED) if all(map(has_ended, pods)) else None
         conditions = true_conditions(job)
         if "Complete" in conditions:

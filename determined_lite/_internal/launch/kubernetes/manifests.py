@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from determined_lite._internal.launch.job import SECRET_VARIABLE
 from determined_lite._internal.launch.kubernetes import checks, patch
 from determined_lite._internal.launch.kubernetes.settings import Manifest, Settings
 from determined_lite._internal.launch.kubernetes.workload import EXPERIMENT_PATH, Workload, digest
@@ -11,13 +12,13 @@ from determined_lite._internal.schedulers.kubernetes import INDEX_VARIABLE, UID_
 from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED, EXIT_PERMANENT, EXIT_PREEMPTED
 
 CONTAINER = "main"
-JOB_NAME_LABEL, JOB_UID_LABEL = "batch.kubernetes.io/job-name", "batch.kubernetes.io/controller-uid"
+NAME_LABEL = "det-lite/job"  # on the Job, its pods and its Service
+UID_LABEL = "batch.kubernetes.io/controller-uid"
 LAUNCH_ANNOTATION = "det-lite/launch"  # equal for launches with the same options
 # 126 and 127 are for a command that cannot be started.
 FINAL_EXIT_CODES = (EXIT_PERMANENT, 126, 127, EXIT_CANCELLED)
 
 _EXPERIMENT_ANNOTATION = "det-lite/experiment"
-_LABELS = {"app.kubernetes.io/managed-by": "det-lite"}
 # After its own grace, the supervisor signals the command and records the outcome.
 _SECONDS_AFTER_GRACE = 30
 # A pod's host name is the Job's name and its index, and has at most 63 characters.
@@ -65,8 +66,8 @@ def _job(name: str, workload: Workload, settings: Settings, grace: float) -> Man
         "containers": [{**_container(name, workload, settings), "volumeMounts": mounts}],
         "volumes": volumes,
     }
-    about_pod = {"labels": _LABELS, "annotations": {_EXPERIMENT_ANNOTATION: workload.experiment}}
-    labels = {**_LABELS, "kueue.x-k8s.io/queue-name": settings.queue}
+    about_pod = {"labels": {NAME_LABEL: name}, "annotations": {_EXPERIMENT_ANNOTATION: workload.experiment}}
+    labels = {NAME_LABEL: name, "kueue.x-k8s.io/queue-name": settings.queue}
     spec = {
         "completionMode": "Indexed",
         "completions": workload.pods,
@@ -105,10 +106,15 @@ def _policies(retries: int, is_search: bool) -> Manifest:
 
 def _container(name: str, workload: Workload, settings: Settings) -> Manifest:
     variables = {**workload.environment, **({"DET_LITE_RUN": workload.new_run} if workload.new_run else {})}
+    env = [{"name": key, "value": _literal(value)} for key, value in variables.items()]
+    env += settings.secret_variables()
     options = []
     if settings.nodes > 1:
         options += [f"--nodes={settings.nodes}", f"--node-rank=$({INDEX_VARIABLE})"]
         options += [f"--master-addr={name}-0.{name}"]
+        if not any(variable["name"] == SECRET_VARIABLE for variable in env):
+            # Any pod of the cluster can connect to the ranks, but few can read the Job.
+            env.append({"name": SECRET_VARIABLE, "value": f"job-$({UID_VARIABLE})"})
     return {
         "name": CONTAINER,
         "image": settings.image,
@@ -116,9 +122,8 @@ def _container(name: str, workload: Workload, settings: Settings) -> Manifest:
         "command": ["det-lite", "run"],
         "args": [*options, *map(_literal, workload.arguments)],
         "env": [
-            {"name": UID_VARIABLE, "valueFrom": _own_field(f"metadata.labels['{JOB_UID_LABEL}']")},
-            *({"name": key, "value": _literal(value)} for key, value in variables.items()),
-            *settings.secret_variables(),
+            {"name": UID_VARIABLE, "valueFrom": _own_field(f"metadata.labels['{UID_LABEL}']")},
+            *env,
         ],
         "envFrom": settings.whole_secrets(),
         "resources": settings.resources(),
@@ -143,8 +148,8 @@ def _volumes(settings: Settings, is_search: bool) -> tuple[list[Manifest], list[
 
 def _service(name: str, settings: Settings) -> Manifest:
     """It gives each pod the name HOST.SERVICE, from the moment that the pod has an address."""
-    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_NAME_LABEL: name}}
-    metadata = {"name": name, "namespace": settings.namespace, "labels": _LABELS}
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {NAME_LABEL: name}}
+    metadata = {"name": name, "namespace": settings.namespace, "labels": {NAME_LABEL: name}}
     return dict(_pruned({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
 
 

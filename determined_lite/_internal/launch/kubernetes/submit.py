@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.launch.kubernetes.kubectl import Kubectl, KubectlError
-from determined_lite._internal.launch.kubernetes.manifests import JOB_NAME_LABEL, LAUNCH_ANNOTATION, Manifests
+from determined_lite._internal.launch.kubernetes.manifests import LAUNCH_ANNOTATION, NAME_LABEL, Manifests
 from determined_lite._internal.launch.kubernetes.settings import Manifest
 
 logger = logging.getLogger(__name__)
 
-POLL_SECONDS = 1.0
+POLL_SECONDS = 2.0
 
 # A Job has one of the last two while its remaining pods are being ended.
 _ENDING = {"Complete", "Failed", "SuccessCriteriaMet", "FailureTarget"}
@@ -90,7 +90,7 @@ def _wait_until_gone(name: str, kubectl: Kubectl) -> None:
     """The pods of a deleted Job go on until they have saved, and hold the run and their host names."""
     shown: list[str] = []
     while True:
-        pods = kubectl.select("pods", f"--selector={JOB_NAME_LABEL}={name}")
+        pods = kubectl.select("pods", f"--selector={NAME_LABEL}={name}")
         if not (left := [pod["metadata"]["name"] for pod in pods if not has_ended(pod)]):
             return
         job = kubectl.get("job", name)

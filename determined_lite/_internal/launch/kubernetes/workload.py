@@ -43,7 +43,7 @@ def for_command(
     run: str | None,
     storage: str | None,
     nproc_per_node: str | None,
-    options: Mapping[str, object],
+    options: Sequence[str],
     environment: Mapping[str, str],
 ) -> Workload:
     """`options` are further ones for `det-lite run`."""
@@ -55,8 +55,8 @@ def for_command(
     check_command(Job(command=command, run=run, nproc_per_node=nproc_per_node))
     location = storage or variables.get(_STORAGE_VARIABLE)
     config = parse_location(location) if location else None
-    given = as_options({"run": run, "storage": storage, "nproc-per-node": nproc_per_node, **options})
-    arguments = [*given, "--", *command]
+    given = as_options({"run": run, "storage": storage, "nproc-per-node": nproc_per_node})
+    arguments = [*given, *options, "--", *command]
     if run:
         return Workload(run, digest("run", run, _place(config)), settings.nodes, arguments, variables, config)
 
@@ -75,7 +75,7 @@ def for_experiment(
     *,
     storage: str | None,
     workers: int,
-    options: Mapping[str, object],
+    options: Sequence[str],
     environment: Mapping[str, str],
 ) -> Workload:
     """The pods get a copy of the file, so that an edit needs no new image."""
@@ -95,7 +95,7 @@ def for_experiment(
     each = run_experiment.trials_at_once(file, settings.gpu_request()[1])
     # The default name comes from the file's path, which differs in the pods.
     named = [*overrides, f"name={json.dumps(file.name, ensure_ascii=False)}"]
-    arguments = as_options({"workers": each, "storage": storage, **options})
+    arguments = [*as_options({"workers": each, "storage": storage}), *options]
     arguments += [*(f"--config={override}" for override in named), str(EXPERIMENT_PATH)]
     identity = digest("experiment", file.name, _place(config))
     return Workload(file.name, identity, workers, arguments, variables, config, experiment=text)
