@@ -60,6 +60,7 @@ nav:
       - guides/divergence.md
       - guides/changing-course.md
       - guides/clusters/slurm.md
+      - guides/clusters/kubernetes.md
       - guides/clusters/beaker.md
       - guides/clusters/determined-cluster.md
       - guides/searches.md
