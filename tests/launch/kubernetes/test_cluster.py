@@ -240,10 +240,11 @@ def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, fo
             1,
             'unknown field "spec.template.spec.priorityClas"',
         ),
+        ("spec: {template: {spec: {containers: [{name: main, env: {A: b}}]}}}", 2, "env must be a list"),
         ("metadata: {name: mine}", 2, "Use --run"),
         (PATCH.replace("NCCL_IB_DISABLE, value: 0", "HF_TOKEN, value: abcdefgh"), 2, "looks like a secret"),
     ],
-    ids=["container", "typo", "name", "secret"],
+    ids=["container", "typo", "mapping", "name", "secret"],
 )
 def test_a_bad_patch_submits_nothing(cluster, options, tmp_path, patch, code, message):
     (tmp_path / "patch.yaml").write_text(patch)

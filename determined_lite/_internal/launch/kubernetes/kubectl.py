@@ -29,7 +29,9 @@ class Kubectl(NamedTuple):
     def call(self, *words: str, given: Manifest | None = None) -> str:
         """Returns the output. `given` is for `--filename=-`."""
         if shutil.which("kubectl") is None:
-            raise errors.Error("There is no kubectl on this machine. Install it, or try --dry-run.")
+            raise errors.Error(
+                "There is no kubectl on this machine. Only --dry-run without --patch needs none."
+            )
         done = subprocess.run(
             self.command(*words),
             input=given and json.dumps(given),  # Otherwise a login may read the terminal.

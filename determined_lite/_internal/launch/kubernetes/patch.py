@@ -54,8 +54,13 @@ def apply(job: Manifest, changes: Manifest) -> Manifest:
         raise ValueError(
             "A patch cannot change the Job's kind, name or namespace. Use --run and --namespace."
         )
-    if not _holds_containers(patched):
-        raise ValueError(f"The patch leaves the Job with no list of containers. {_SHAPE}")
+    match patched:
+        case {"spec": {"template": {"spec": {"containers": _} as pod}}}:
+            _check_lists(pod, "containers", "initContainers", "volumes")
+        case _:
+            raise ValueError(f"The patch leaves the Job with no containers. {_SHAPE}")
+    for container in (*pod["containers"], *pod.get("initContainers", ())):
+        _check_lists(container, "env", "volumeMounts")
     return patched
 
 
@@ -64,8 +69,9 @@ def _identity(job: Manifest) -> list[object]:
     return [job.get("apiVersion"), job.get("kind"), metadata.get("name"), metadata.get("namespace")]
 
 
-def _holds_containers(job: Manifest) -> bool:
-    match job:
-        case {"spec": {"template": {"spec": {"containers": [{}, *_]}}}}:
-            return True
-    return False
+def _check_lists(part: Manifest, *keys: str) -> None:
+    """kubectl lets any value replace a list."""
+    for key in keys:
+        items = part.get(key, [])
+        if not isinstance(items, list) or not all(isinstance(it, dict) and "name" in it for it in items):
+            raise ValueError(f"In the patch, {key} must be a list whose items each begin with `- name:`.")
