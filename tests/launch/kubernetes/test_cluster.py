@@ -10,6 +10,7 @@ import pytest
 import determined_lite
 from tests.cli.support import COMMAND, det_lite, script
 from tests.launch.support import DDP_EXAMPLE, quick_import, states
+from tests.manual.pages import DOCS, blocks
 from tests.support.processes import Job, write_script
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("kubernetes")]
@@ -221,6 +222,15 @@ def test_the_api_server_takes_every_option_and_one_job_for_a_run(cluster, tmp_pa
     assert f"kubectl --context=test --namespace=lab delete job {name}" in refused
     cluster.kubectl("delete", "job", name, "--namespace=lab")
     cluster.wait_until(lambda: not cluster.get("services", "--namespace=lab"))
+
+
+def test_the_api_server_takes_the_manuals_patch_and_manifest(cluster, options, tmp_path):
+    patch, own = (block.code for block in blocks(DOCS / "guides/clusters/kubernetes.md", "yaml"))
+    (tmp_path / "patch.yaml").write_text(patch)
+    (tmp_path / "own.yaml").write_text(f"apiVersion: batch/v1\nkind: Job\nmetadata: {{name: own}}\n{own}")
+    ours = json.loads(det_lite(*options, "--patch=patch.yaml", "--dry-run", "--", "true").stdout)
+    created = cluster.kubectl("create", "--dry-run=server", "-f", "-", "-f", "own.yaml", given=ours)
+    assert created.count("created") == 3
 
 
 def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, follow):

@@ -57,7 +57,7 @@ def _check_storage(storage: Mapping[str, Any], container: Manifest, volumes: lis
         path = posixpath.normpath(posixpath.join(container.get("workingDir", ""), path))
     folder = pathlib.PurePosixPath(path)
     around = [it for it in container.get("volumeMounts", ()) if folder.is_relative_to(it["mountPath"])]
-    mount = max(around, key=lambda mount: len(mount["mountPath"]), default={})
+    mount: Manifest = max(around, key=lambda mount: len(mount["mountPath"]), default={})
     volume = next((volume for volume in volumes if volume["name"] == mount.get("name")), None)
     if volume is None or _UNFIT_VOLUMES & volume.keys() or any(map(_is_read_only, (mount, *volume.values()))):
         raise ValueError(

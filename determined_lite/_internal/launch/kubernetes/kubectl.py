@@ -34,7 +34,7 @@ class Kubectl(NamedTuple):
             )
         done = subprocess.run(
             self.command(*words),
-            input=given and json.dumps(given),  # Otherwise a login may read the terminal.
+            input=json.dumps(given) if given else None,  # Otherwise a login may read the terminal.
             capture_output=True,
             encoding="utf-8",
             errors="replace",
