@@ -283,4 +283,4 @@ def test_node_0_keeps_waiting_after_it_refuses_a_machine():
         gathered.result()
         thread.submit(peers.dismiss, 7)
         with contextlib.closing(connection):
-            assert connection.receive() == {"leave": 7}
+            assert connection.receive() == {"leave": 7, "rejoin": False}
