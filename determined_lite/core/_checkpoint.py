@@ -64,7 +64,12 @@ class CheckpointContext:
         self._on_resumed: Callable[[Mapping[str, Any]], None] = lambda state: None
 
     def save(
-        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None = None
+        self,
+        state: Mapping[str, Any],
+        steps_completed: int,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        files: Mapping[str, bytes] | None = None,
     ) -> SaveHandle:
         """Copy `state` and the random generators, and commit the copy behind the loop. All ranks call this.
 
@@ -76,12 +81,14 @@ class CheckpointContext:
                 dataclasses.
             steps_completed: What `resume()` will return.
             metadata: Plain data for `get_metadata()`.
+            files: Contents to store beside the state, by relative path. Only the chief's are stored.
 
         Returns:
             A handle with the checkpoint's id, by which you can wait for the commit.
 
         Raises:
             TypeError: A value in `state` cannot be saved.
+            ValueError: A path in `files` leaves the checkpoint, or is one that the state needs.
             CollectiveMismatch: The ranks gave different steps.
             Superseded: A newer attempt has taken the run over.
 
@@ -92,7 +99,7 @@ class CheckpointContext:
             ```
         """
         began = time.monotonic()
-        handle = self._ready_saver().save(state, steps_completed, metadata)
+        handle = self._ready_saver().save(state, steps_completed, metadata, files or {})
         self._note_saved(began)
         return handle
 
@@ -127,12 +134,23 @@ class CheckpointContext:
                 ...
             ```
         """
+        return self._resume(state, reshard, warm, continues_warm_start=False)
+
+    def _resume(
+        self,
+        state: Mapping[str, Any],
+        reshard: Iterable[str] | None,
+        warm: Iterable[str] | None,
+        *,
+        continues_warm_start: bool,
+    ) -> int:
         from determined_lite._internal.checkpoint.resume import resume
 
         step = resume(
             state,
             reshard,
             warm,
+            continues_warm_start=continues_warm_start,
             points=self._registry.resume_points,
             saver=self._ready_saver(),
             world=self._groups.world,

@@ -44,13 +44,17 @@ def resume(
     reshard: Iterable[str] | None,
     warm: Iterable[str] | None,
     *,
+    continues_warm_start: bool,
     points: ResumePoints,
     saver: Saver,
     world: Group,
     hparams: Mapping[str, Any],
     changed_hparams: Changes,
 ) -> int | None:
-    """Return the step that the run continues from, or None if it starts from the beginning."""
+    """Return the step that the run continues from, or None if it starts from the beginning.
+
+    With `continues_warm_start`, a warm start is loaded as if it were one of the run's own checkpoints.
+    """
 
     def check_arguments() -> Request:
         saver.wait()
@@ -80,7 +84,10 @@ def resume(
             apply(loading)
             saver.previous, saver.uploads.original = loading.as_previous()
             step = loading.steps_completed
-        elif warm_start is not None:
+        elif warm_start is not None and continues_warm_start:
+            apply(loading := stack.enter_context(prepared(warm_start, own=True)))
+            step = loading.steps_completed
+        elif warm_start is not None and request.warm != []:
             apply(stack.enter_context(prepared(warm_start, own=False)))
             if world.rank == 0:
                 logger.info("Warm start from %s", warm_start)

@@ -8,6 +8,7 @@ import functools
 import logging
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,12 +28,15 @@ from determined_lite._internal.state.staging import Staging
 from determined_lite._internal.state.writer import Previous, Writer
 from determined_lite._internal.stopping.interruptions import Interruptions
 from determined_lite._internal.storage import transfer
-from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from determined_lite._internal.storage.transfer import FileEntry
 from determined_lite._internal.util.collector import collector_paused
+from determined_lite.constants import GUARD_FILE, METADATA_FILE
 
 logger = logging.getLogger(__name__)
+
+_STATE_FILE = re.compile(r"rank-\d+\.json|.*-\d{5}\.safetensors")
 
 # Runs work that stores files on every rank, and returns the files of all.
 Step = Callable[[Callable[[], Sequence[FileEntry]]], list[FileEntry]]
@@ -67,12 +71,17 @@ class Saver:
         interruptions.checks.append(self._raise_failure)
 
     def save(
-        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
+        self,
+        state: Mapping[str, Any],
+        steps_completed: int,
+        metadata: Mapping[str, Any] | None,
+        files: Mapping[str, bytes],
     ) -> SaveHandle:
+        beside = _checked_files(files) if self._groups.world.rank == 0 else {}
         outcome = Outcome(self._unreported.append)
         pending, snapshot = self._snapshot(state, steps_completed, metadata)
         self._running = AsyncSave(
-            lambda: self._store_snapshot(self._with_health(pending, snapshot), snapshot, outcome),
+            lambda: self._store_snapshot(self._with_health(pending, snapshot), snapshot, beside, outcome),
             "save",
             outcome.end,
         )
@@ -144,7 +153,13 @@ class Saver:
         findings = group.gather(CALL, with_weights(pending.finding, problem))
         return self._registry.with_findings(pending, findings)
 
-    def _store_snapshot(self, pending: PendingCheckpoint, snapshot: Snapshot, outcome: Outcome) -> None:
+    def _store_snapshot(
+        self,
+        pending: PendingCheckpoint,
+        snapshot: Snapshot,
+        beside: Mapping[str, list[bytes]],
+        outcome: Outcome,
+    ) -> None:
         """Store the copy in the background. A tensor that several ranks have is stored only once."""
         group, copies = self._groups.background, self._store.server_side_copy
         writer = Writer(snapshot, group.rank, self.previous if copies else None)
@@ -152,6 +167,7 @@ class Saver:
         offers = group.gather(CALL, offer) or []
         plan = group.run_on_chief(CALL, lambda: file_plan.plan(offers, fine=copies and self.previous is None))
         size = run_on_all(group, CALL, lambda: writer.accept(plan))
+        size += sum(len(content) for (content,) in beside.values())
         newest_format = max((offer.format for offer in offers), default=0)
 
         def write(store: ObjectStore, step: Step) -> tuple[list[FileEntry], list[FileEntry]]:
@@ -162,8 +178,12 @@ class Saver:
                 own.extend(entries)
                 return entries
 
-            original = self.uploads.original if store is self._store else None
-            files = step(lambda: keep(writer.write(store, pending.uuid, original)))
+            def write_own() -> list[FileEntry]:
+                original = self.uploads.original if store is self._store else None
+                entries = writer.write(store, pending.uuid, original)
+                return [*entries, *transfer.upload(store, pending.uuid, beside)] if beside else entries
+
+            files = step(lambda: keep(write_own()))
             by_path = {entry.path: entry for entry in files}
             index = file_format.Index(pending.metadata["steps_completed"], group.size, by_path, newest_format)
             files += step(lambda: keep(_write_index(store, pending.uuid, index)) if group.rank == 0 else [])
@@ -222,6 +242,16 @@ class Saver:
 
 def _write_index(store: ObjectStore, uuid: str, index: file_format.Index) -> list[FileEntry]:
     return transfer.upload(store, uuid, {file_format.INDEX_FILE: [file_format.dump_index(index)]})
+
+
+def _checked_files(files: Mapping[str, bytes]) -> dict[str, list[bytes]]:
+    for path, content in files.items():
+        if not isinstance(content, bytes):
+            raise TypeError(f"files[{path!r}] must be bytes, not {type(content).__name__}")
+        top = check_key(path).partition("/")[0]
+        if top in (file_format.INDEX_FILE, METADATA_FILE, GUARD_FILE) or _STATE_FILE.fullmatch(top):
+            raise ValueError(f"A checkpoint needs the name {top!r} for its own files. Choose another.")
+    return {path: [content] for path, content in files.items()}
 
 
 def _with_step(metadata: Mapping[str, Any] | None, steps_completed: Any) -> dict[str, Any]:

@@ -125,6 +125,10 @@ class Loop:
             loaded += [name, *(n for n, each in members if _groups_of(each) is not self._groups_before[n])]
         return self._built.changes(earlier, loaded, warm=warm)
 
+    def apply_settings_to(self, loaded: Sequence[str]) -> list[str]:
+        """As `apply_settings`, after a warm start that has called the entries' `load_state_dict` itself."""
+        return self._built.changes(dict.fromkeys(loaded), loaded, warm=True)
+
     def restore(self, restores: Sequence[Restore]) -> None:
         """Restore what lies outside the entries' values. A warm start takes none of it."""
         optimizers = [restore for restore in restores if kinds.is_optimizer(restore.target)]

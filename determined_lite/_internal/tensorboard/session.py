@@ -71,6 +71,7 @@ class EventSession:
         self._attempt = attempt
         self._rank = rank
         self._automatic = automatic
+        self.shows_reports = True  # Without it, only the script's own files are synced.
         self._pid = os.getpid()
         self._thread = background.Periodic("Syncing TensorBoard files", self._tick, _TICK, rest=0.1)
         self._inbox: collections.deque[MetricRow | _ResumePoint] = collections.deque()
@@ -106,7 +107,7 @@ class EventSession:
         self._inbox.append(_ResumePoint(step, reported))
 
     def report(self, row: MetricRow) -> None:
-        if self._automatic:
+        if self._automatic and self.shows_reports:
             self._inbox.append(row)
             self._backlog.pace(len(self._inbox))
 

@@ -1,0 +1,87 @@
+"""The random generators that a trial and its loaders draw from, with states that can be compared."""
+
+import ctypes
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from determined_lite._internal.state import generators
+from determined_lite._internal.state.loading.randomness import Generators
+
+States = dict[str, Any]
+
+_MT19937_BYTES = 625 * 4  # its words, and its position among them
+
+
+class Sources:
+    """Generators, by names that are the same in every process."""
+
+    def __init__(self, *, with_global: bool = False) -> None:
+        self.found: dict[str, Any] = {}
+        if with_global:
+            self.found = {"python": random, "numpy": numpy.random, "torch": torch.default_generator}
+        self._last_numpy: tuple[bytes, Any] = b"", None
+
+    def add(self, name: str, owner: object) -> None:
+        self.found |= {f"{name}:{path}": each for path, each in Generators(owner).owned.items()}
+
+    def add_samplers(self, name: str, batch_sampler: object) -> None:
+        for depth, sampler in enumerate(nested_samplers(batch_sampler)):
+            self.add(f"{name}.{depth}", vars(sampler))
+
+    def add_loader(self, name: str, loader: object) -> None:
+        for part in ("dataset", "collate_fn", "generator"):
+            self.add(f"{name}.{part}", getattr(loader, part, None))
+        self.add_samplers(f"{name}.sampler", getattr(loader, "batch_sampler", None))
+
+    def read(self) -> States:
+        return {name: state_of(each) for name, each in self.found.items()}
+
+    def read_quickly(self) -> States:
+        """As `read()`, except that it may miss the use of a normal deviate that NumPy had kept."""
+        states = {name: state_of(each) for name, each in self.found.items() if each is not numpy.random}
+        bits = numpy.random.get_bit_generator()  # type: ignore[no-untyped-call]
+        # Looking at the memory takes a fiftieth of the time that asking for the state does.
+        is_usual = isinstance(bits, numpy.random.MT19937)
+        memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else b""
+        if not memory or memory != self._last_numpy[0]:
+            self._last_numpy = memory, state_of(numpy.random)
+        return states | {"numpy": self._last_numpy[1]}
+
+    def write(self, states: Mapping[str, Any]) -> None:
+        for name in states.keys() & self.found.keys():
+            set_state(self.found[name], states[name])
+
+
+def nested_samplers(sampler: object) -> Iterator[Any]:
+    """A sampler, and those that it wraps."""
+    waiting, seen = [sampler], set()
+    while waiting:
+        if id(each := waiting.pop()) not in seen and hasattr(each, "__dict__"):
+            seen.add(id(each))
+            yield each
+            waiting += [it for it in vars(each).values() if isinstance(it, torch.utils.data.Sampler)]
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, numpy.random.Generator):
+        return generators.plain(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return generators.plain(generator.get_state(legacy=False))
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
