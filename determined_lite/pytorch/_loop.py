@@ -99,7 +99,7 @@ class Loop:
         for goal in goals:
             self._set_end(goal.length)
             if not self._train(goal):
-                self._save(is_scheduled=self._context._stop_requested)
+                self._save(is_scheduled=False)
                 return
             if goal.operation and self._is_chief:
                 goal.operation.report_completed(self._score)
