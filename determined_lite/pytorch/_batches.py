@@ -22,7 +22,7 @@ from determined_lite.pytorch._context import PyTorchTrialContext
 from determined_lite.pytorch._data import DataLoader, loading_options
 from determined_lite.pytorch._generators import set_state, state_of
 from determined_lite.pytorch._order import Order
-from determined_lite.pytorch._workers import WorkerBatches, unchanged
+from determined_lite.pytorch._workers import WorkerBatches, load_batch, unchanged
 
 logger = logging.getLogger(__name__)
 
@@ -197,6 +197,9 @@ class IndexedBatches(Batches):
         self._iterator = iter(torch.utils.data.DataLoader(dataset, generator=generator, **options))
         for _ in range(self._turn):
             next(self._iterator)
+        if not self._workers and not loader.pin_memory:
+            # torch's iterator has drawn its seed. From here on it would only add time to each batch.
+            self._iterator = (load_batch(dataset, loader.collate_fn, each) for each in self._indices())
 
     def _indices(self) -> Iterator[list[Any]]:
         while True:

@@ -1,5 +1,6 @@
 """A trial's `DataLoader`, and helpers for batches."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -117,10 +118,10 @@ def to_device(data: Any, device: torch.device | str, warned_types: object = None
 
     Other values stay as they are. `warned_types` is accepted for Determined's scripts, and ignored.
     """
-    return map_leaves(data, lambda value: _moved(value, device))
+    return map_leaves(data, functools.partial(_moved, device))
 
 
-def _moved(value: Any, device: torch.device | str) -> Any:
+def _moved(device: torch.device | str, value: Any) -> Any:
     if callable(move := getattr(value, "to", None)):
         return move(device)
     is_numeric = isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc"

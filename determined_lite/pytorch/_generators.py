@@ -22,8 +22,13 @@ class Sources:
     def __init__(self, *, with_global: bool = False) -> None:
         self.found: dict[str, Any] = {}
         if with_global:
-            self.found = {"python": random, "numpy": numpy.random, "torch": torch.default_generator}
-        self._last_numpy: tuple[bytes, Any] = b"", None
+            self.found = {
+                "python": random.random.__self__,  # type: ignore[attr-defined]
+                "numpy": numpy.random.rand.__self__,  # type: ignore[attr-defined]
+                "torch": torch.default_generator,
+            }
+        self._memories: dict[str, bytes | None] = {}
+        self._states: States = {}
 
     def add(self, name: str, owner: object) -> None:
         self.found |= {f"{name}:{path}": each for path, each in Generators(owner).owned.items()}
@@ -41,15 +46,15 @@ class Sources:
         return {name: state_of(each) for name, each in self.found.items()}
 
     def read_quickly(self) -> States:
-        """As `read()`, except that it may miss the use of a normal deviate that NumPy had kept."""
-        states = {name: state_of(each) for name, each in self.found.items() if each is not numpy.random}
-        bits = numpy.random.get_bit_generator()  # type: ignore[no-untyped-call]
-        # Looking at the memory takes a fiftieth of the time that asking for the state does.
-        is_usual = isinstance(bits, numpy.random.MT19937)
-        memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else b""
-        if not memory or memory != self._last_numpy[0]:
-            self._last_numpy = memory, state_of(numpy.random)
-        return states | {"numpy": self._last_numpy[1]}
+        """As `read()`, and an unchanged generator gives the same object as last time.
+
+        It may miss the use of a normal deviate that the generator had kept from an earlier call.
+        """
+        for name, generator in self.found.items():
+            memory = _memory_of(generator)
+            if memory is None or memory != self._memories.get(name):
+                self._memories[name], self._states[name] = memory, state_of(generator)
+        return dict(self._states)
 
     def write(self, states: Mapping[str, Any]) -> None:
         for name in states.keys() & self.found.keys():
@@ -66,12 +71,21 @@ def nested_samplers(sampler: object) -> Iterator[Any]:
             waiting += [it for it in vars(each).values() if isinstance(it, torch.utils.data.Sampler)]
 
 
+def _memory_of(generator: Any) -> bytes | None:
+    """Copying a Mersenne Twister's memory takes a fiftieth of the time that asking for its state does."""
+    if type(generator) is random.Random:
+        return ctypes.string_at(id(generator) + object.__basicsize__, _MT19937_BYTES)
+    if type(bits := getattr(generator, "_bit_generator", None)) is numpy.random.MT19937:
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return None
+
+
 def state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, numpy.random.Generator):
         return generators.plain(generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
+    if isinstance(generator, random.Random):
         return generator.getstate()
     return generators.plain(generator.get_state(legacy=False))
 
@@ -81,7 +95,7 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
+    elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
         generator.set_state(state)

@@ -6,7 +6,6 @@ import os
 import pathlib
 import pkgutil
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from determined_lite import errors
@@ -15,6 +14,7 @@ from determined_lite._internal.record.runs.hparams import for_record
 from determined_lite._internal.record.source.selection import LeftOut, read_source
 from determined_lite._internal.state import file_format
 from determined_lite._internal.util import source_secrets
+from determined_lite._internal.util.importing import import_from_path
 from determined_lite.constants import METADATA_FILE
 from determined_lite.pytorch import _contents
 from determined_lite.pytorch._contents import LOAD_DATA_FILE
@@ -70,7 +70,8 @@ def load_trial_from_checkpoint_path(
     context = CheckpointLoadContext(about.get("hparams"), config)
     with contextlib.ExitStack() as stack:
         if trial_class is None:
-            stack.enter_context(_importing_from(folder / "code"))
+            if (folder / "code").is_dir():  # An installed package's trial has none.
+                stack.enter_context(import_from_path(folder / "code"))
             trial_class = _import_class(
                 about.get("trial_cls_spec") or (config or {}).get("entrypoint"), folder
             )
@@ -103,26 +104,6 @@ def _import_class(spec: object, folder: pathlib.Path) -> type[PyTorchTrial]:
             "with `det-lite run --as-determined`. Otherwise pass trial_class."
         )
     return found
-
-
-@contextlib.contextmanager
-def _importing_from(folder: pathlib.Path) -> Iterator[None]:
-    """Prefer the folder's modules to those of the same names, and leave no trace of them afterwards."""
-    tops = {module.name for module in pkgutil.iter_modules([str(folder)])}
-
-    def take_modules() -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
-
-    hidden, wrote_bytecode = take_modules(), not sys.dont_write_bytecode
-    sys.path.insert(0, str(folder))
-    sys.dont_write_bytecode = True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = not wrote_bytecode
-        sys.path.remove(str(folder))
-        take_modules()
-        sys.modules.update(hidden)
 
 
 def files_for_loading(trial: PyTorchTrial, context: PyTorchTrialContext) -> dict[str, bytes]:

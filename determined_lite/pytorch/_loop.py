@@ -19,7 +19,7 @@ from determined_lite.pytorch._checkpoints import Checkpoints
 from determined_lite.pytorch._context import PyTorchTrialContext
 from determined_lite.pytorch._generators import Sources
 from determined_lite.pytorch._models import distributed_models
-from determined_lite.pytorch._reducers import Metrics
+from determined_lite.pytorch._reducers import Metrics, with_numbers
 from determined_lite.pytorch._start import Start, find_start
 from determined_lite.pytorch._trial import PyTorchTrial
 from determined_lite.pytorch._units import Epoch, TrainUnit, is_due
@@ -204,7 +204,7 @@ class Loop:
         averages, of_batches = self._workload.close()
         self._with_time(averages)
         if self._reports:
-            self._run.train.report_training_metrics(self._batches, averages, of_batches)
+            self._run.train.report_training_metrics(self._batches, averages, map(with_numbers, of_batches))
             done = min(self._batches / self._end, 1.0)
             if goal.operation:
                 goal.operation.report_progress(done * goal.operation.length)

@@ -101,7 +101,8 @@ class Order:
     def _draw_watched(self) -> Any:
         before = self._generators.read_quickly()
         item = self._draw()
-        used = {name: it for name, it in self._generators.read_quickly().items() if it != before[name]}
+        after = self._generators.read_quickly()
+        used = {name: it for name, it in after.items() if it is not before[name] and it != before[name]}
         if entry := {name: before[name] for name in used if before[name] != self._left.get(name)}:
             self._journal[self._draws] = entry
             if len(self._journal) >= MOST_ENTRIES:

@@ -49,7 +49,9 @@ class FunctionReducer(MetricReducer):
     """Collects values, and passes those of all ranks to a function."""
 
     def __init__(self, function: Callable[[list[Any]], Any]) -> None:
-        self._reduce = functools.partial(function)  # A save passes over this, whatever kind of callable it is.
+        self._reduce = functools.partial(
+            function
+        )  # A save passes over this, whatever kind of callable it is.
         self.values: list[Any] = []
 
     def update(self, value: Any) -> None:
@@ -93,6 +95,11 @@ def reduce_custom(reducers: Sequence[WrappedReducer], allgather: Callable[[Any],
 
 def to_numpy(metrics: Mapping[str, Any]) -> Metrics:
     return {name: _array(it) if isinstance(it, torch.Tensor) else it for name, it in metrics.items()}
+
+
+def with_numbers(metrics: Metrics) -> Metrics:
+    """A report takes Python's numbers several times as fast as NumPy's."""
+    return {name: it.item() if getattr(it, "shape", None) == () else it for name, it in metrics.items()}
 
 
 def _array(tensor: torch.Tensor) -> Any:

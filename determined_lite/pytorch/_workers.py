@@ -38,14 +38,18 @@ class WorkerBatches(torch.utils.data.Dataset[Any]):
         return batch, pickle.dumps(self._generators.read())
 
     def _load(self, indices: list[Any]) -> Any:
-        load_many = getattr(self._dataset, "__getitems__", None)
-        return self._collate_fn(load_many(indices) if load_many else [self._dataset[it] for it in indices])
+        return load_batch(self._dataset, self._collate_fn, indices)
 
     def _find(self) -> Sources:
         found = Sources(with_global=True)
         found.add("dataset", self._dataset)
         found.add("collate_fn", self._collate_fn)
         return found
+
+
+def load_batch(dataset: Any, collate_fn: Any, indices: list[Any]) -> Any:
+    load_many = getattr(dataset, "__getitems__", None)
+    return collate_fn(load_many(indices) if load_many else [dataset[index] for index in indices])
 
 
 def unchanged(batch: Any) -> Any:

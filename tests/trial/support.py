@@ -104,6 +104,7 @@ def note_reports(train_context, method, reports, plain):
     report = getattr(train_context, method)
 
     def noted(steps_completed, metrics, batch_metrics=()):
+        batch_metrics = list(batch_metrics)
         reports.append((method, steps_completed, plain(metrics), [*map(plain, batch_metrics)]))
         report(steps_completed, metrics, *[batch_metrics] if batch_metrics else [])
 
