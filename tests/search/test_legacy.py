@@ -4,6 +4,8 @@ import json
 import logging
 import pathlib
 import sys
+import types
+from importlib.machinery import ModuleSpec
 
 import jsonschema
 import pytest
@@ -13,6 +15,7 @@ import determined_lite._internal.search
 from determined_lite._internal.launch import run_experiment
 from determined_lite._internal.launch.devices import Share
 from determined_lite._internal.launch.trial_job import command_of, trial_job
+from determined_lite._internal.record.source.selection import Project
 from determined_lite._internal.search.errors import BadExperiment, ExperimentChanged
 from determined_lite.launch import torch_distributed
 from tests.search.support import begin, load_text, worker
@@ -80,19 +83,11 @@ def test_a_class_finds_its_keys_in_determineds_shape(tmp_path):
         first_job(tmp_path, {"name": "single", "max_length": 30}, **keys, scheduling_unit=5)
 
 
-def test_a_class_validates_in_time_for_the_first_rung(tmp_path):
-    searcher = {
-        "name": "async_halving",
-        "num_rungs": 3,
-        "max_trials": 4,
-        "time_metric": "epochs",
-        "max_time": 32,
-    }
-    config = first_job(tmp_path, searcher).trial["config"]
-    assert (config["min_validation_period"], config["searcher"]["max_length"]) == (
-        {"epochs": 2},
-        {"epochs": 32},
-    )
+def test_a_class_can_take_its_length_from_the_rungs(tmp_path):
+    searcher = {"name": "async_halving", "num_rungs": 3, "max_trials": 4, "max_time": 32}
+    assert first_job(tmp_path, {**searcher, "time_metric": "epochs"}).trial["max_length"] == ("epochs", 32)
+    with pytest.raises(BadExperiment, match="a Trial class needs it"):
+        first_job(tmp_path, {**searcher, "time_metric": "tokens"})
 
 
 def test_steps_become_batches_and_a_retired_searcher_its_successor(tmp_path, caplog):
@@ -147,3 +142,13 @@ def test_what_cannot_run_is_refused_as_the_file_is_read(tmp_path, override, mess
     )
     with pytest.raises(BadExperiment, match=message):
         load_text(tmp_path, CLASS, override)
+
+
+def test_the_stored_source_of_a_class_is_its_project_and_not_the_harness(tmp_path, monkeypatch):
+    harness = types.SimpleNamespace(__spec__=ModuleSpec(HARNESS[2], None))
+    monkeypatch.setitem(sys.modules, "__main__", harness)
+    monkeypatch.setitem(sys.modules, "model_def", types.SimpleNamespace(__file__=f"{tmp_path}/model_def.py"))
+    monkeypatch.setattr(sys, "argv", HARNESS[2:])
+    monkeypatch.chdir(tmp_path)
+    project = Project.current()
+    assert (project.root, project.name_of(project.script)) == (tmp_path, "model_def.py")
