@@ -56,10 +56,13 @@ def open_batches(built: Any, context: PyTorchTrialContext) -> "Batches":
     is_indexed = is_plain and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
     # A trial that asks where training continues moves its own loader there.
     is_positioned = context._gave_initial_batch and not isinstance(built, DataLoader)
-    if is_indexed and is_positioned and type(loader.batch_sampler) is samplers.SkipBatchSampler:
-        return IndexedBatches(loader, context, loader.batch_sampler.sampler)
+    sampler = loader.batch_sampler if is_indexed else None
+    if type(sampler) is samplers.SkipBatchSampler and (
+        is_positioned or sampler.skip == context._initial_batch
+    ):
+        return IndexedBatches(loader, context, sampler.sampler)  # The saved position is the more exact one.
     if is_indexed and not is_positioned:
-        return IndexedBatches(loader, context, loader.batch_sampler)
+        return IndexedBatches(loader, context, sampler)
     return OpaqueBatches(loader, context, is_positioned)
 
 

@@ -11,7 +11,7 @@ from determined_lite import core
 from determined_lite.pytorch._data import to_device
 from determined_lite.pytorch._lr_scheduler import LRScheduler
 from determined_lite.pytorch._models import DistributedModel, use_autocast
-from determined_lite.pytorch._reducers import FunctionReducer, MetricReducer, WrappedReducer
+from determined_lite.pytorch._reducers import FunctionReducer, MetricReducer, WrappedReducer, reduce_custom
 
 logger = logging.getLogger(__name__)
 
@@ -171,6 +171,11 @@ class PyTorchTrialContext:
         for each in self._reducers:
             each.reducer.reset()
 
+    def reduce_metrics(self, for_training: bool) -> dict[str, Any]:
+        """The results of the reducers for training, or else of those for validation. All ranks call this."""
+        reducers = [it for it in self._reducers if (it.for_training if for_training else it.for_validation)]
+        return reduce_custom(reducers, self.distributed.allgather)
+
     def configure_apex_amp(self, models: Any, optimizers: Any, enabled: bool = True, **_: Any) -> Any:
         """Raises `NotImplementedError` unless `enabled` is false. Use `experimental.use_amp()`."""
         if enabled and self._run is not None:
@@ -315,7 +320,7 @@ class PyTorchTrialContext:
 
     def get_tensorboard_path(self) -> pathlib.Path:
         """A local folder for your own TensorBoard files. They are synced to storage."""
-        return self._core.train.get_tensorboard_path()
+        return (self._run.train if self._run else core.DummyTrainContext()).get_tensorboard_path()
 
     def get_tensorboard_writer(self) -> Any:
         """A `SummaryWriter` for that folder."""

@@ -13,7 +13,7 @@ from determined_lite._internal.state.loading.randomness import Generators
 
 States = dict[str, Any]
 
-_MT19937_BYTES = 625 * 4  # its words, and its position among them
+_MT19937 = ctypes.c_char * (625 * 4)  # its words, and its position among them
 
 
 class Sources:
@@ -27,8 +27,6 @@ class Sources:
                 "numpy": numpy.random.rand.__self__,  # type: ignore[attr-defined]
                 "torch": torch.default_generator,
             }
-        self._memories: dict[str, bytes | None] = {}
-        self._states: States = {}
 
     def add(self, name: str, owner: object) -> None:
         self.found |= {f"{name}:{path}": each for path, each in Generators(owner).owned.items()}
@@ -45,20 +43,33 @@ class Sources:
     def read(self) -> States:
         return {name: state_of(each) for name, each in self.found.items()}
 
-    def read_quickly(self) -> States:
-        """As `read()`, and an unchanged generator gives the same object as last time.
-
-        It may miss the use of a normal deviate that the generator had kept from an earlier call.
-        """
-        for name, generator in self.found.items():
-            memory = _memory_of(generator)
-            if memory is None or memory != self._memories.get(name):
-                self._memories[name], self._states[name] = memory, state_of(generator)
-        return dict(self._states)
-
     def write(self, states: Mapping[str, Any]) -> None:
         for name in states.keys() & self.found.keys():
             set_state(self.found[name], states[name])
+
+
+class Watch:
+    """Reads one generator before and after each batch. If it is unchanged, so is the object returned.
+
+    Copying a Mersenne Twister's memory takes a fiftieth of the time that asking for its state does. That
+    misses only the use of a normal deviate that the generator had kept from an earlier call.
+    """
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._bits = generator, getattr(generator, "_bit_generator", None)
+        self._memory: Any = None
+        if type(generator) is random.Random:
+            self._memory = _MT19937.from_address(id(generator) + object.__basicsize__)
+        elif type(self._bits) is numpy.random.MT19937:
+            self._memory = _MT19937.from_address(self._bits.ctypes.state_address)
+        self._seen, self._state = b"", None
+
+    def read(self) -> Any:
+        if self._memory is None:
+            return state_of(self._generator)
+        if (now := self._memory.raw) != self._seen:
+            self._seen, self._state = now, state_of(self._generator)
+        return self._state
 
 
 def nested_samplers(sampler: object) -> Iterator[Any]:
@@ -69,15 +80,6 @@ def nested_samplers(sampler: object) -> Iterator[Any]:
             seen.add(id(each))
             yield each
             waiting += [it for it in vars(each).values() if isinstance(it, torch.utils.data.Sampler)]
-
-
-def _memory_of(generator: Any) -> bytes | None:
-    """Copying a Mersenne Twister's memory takes a fiftieth of the time that asking for its state does."""
-    if type(generator) is random.Random:
-        return ctypes.string_at(id(generator) + object.__basicsize__, _MT19937_BYTES)
-    if type(bits := getattr(generator, "_bit_generator", None)) is numpy.random.MT19937:
-        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-    return None
 
 
 def state_of(generator: Any) -> Any:

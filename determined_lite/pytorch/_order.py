@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from determined_lite._internal.state.loading.randomness import Generators
-from determined_lite.pytorch._generators import Sources, States, nested_samplers
+from determined_lite.pytorch._generators import Sources, States, Watch, nested_samplers
 
 # Beyond this, the sampler's random numbers follow from the count of its draws, and need no entries.
 MOST_ENTRIES = 1000
@@ -35,6 +35,7 @@ class Order:
         self._is_stock = _is_stock(source)
         self._generators = Sources(with_global=True)
         self._generators.add_samplers("sampler", source)
+        self._watches = {name: Watch(each) for name, each in self._generators.found.items()}
         # A callback may change a sampler's attributes, as `set_epoch()` does.
         self._samplers = [] if self._is_stock else [*nested_samplers(source)]
         self._settings = self._read_settings()
@@ -99,15 +100,17 @@ class Order:
         return item
 
     def _draw_watched(self) -> Any:
-        before = self._generators.read_quickly()
-        item = self._draw()
-        after = self._generators.read_quickly()
-        used = {name: it for name, it in after.items() if it is not before[name] and it != before[name]}
-        if entry := {name: before[name] for name in used if before[name] != self._left.get(name)}:
+        before = [watch.read() for watch in self._watches.values()]
+        item, entry = self._draw(), {}
+        for (name, watch), state in zip(self._watches.items(), before, strict=True):
+            if (after := watch.read()) is not state and after != state:
+                if state != self._left.get(name):
+                    entry[name] = state
+                self._left[name] = after
+        if entry:
             self._journal[self._draws] = entry
             if len(self._journal) >= MOST_ENTRIES:
                 self._seeded_from = self._draws + 1
-        self._left |= used
         return item
 
     def _draw_seeded(self) -> Any:

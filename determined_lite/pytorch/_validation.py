@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from determined_lite._internal.stopping.progress import note_progress
 from determined_lite.pytorch import _reducers
 from determined_lite.pytorch._batches import length_of, torch_loader
 from determined_lite.pytorch._callback import PyTorchCallback, overrides
@@ -44,8 +45,7 @@ class Validation:
         for callback in self._callbacks:
             callback.on_validation_start()
         metrics = self._evaluate_batches(one_batch) if self._by_batch else self._evaluate_on_chief()
-        reducers = [each for each in context._reducers if each.for_validation]
-        metrics |= _reducers.reduce_custom(reducers, context.distributed.allgather)
+        metrics |= context.reduce_metrics(for_training=False)
         for callback in self._callbacks:
             callback.on_validation_end(metrics)
         return metrics
@@ -60,6 +60,7 @@ class Validation:
             moved = context.to_device(batch) if context.experimental._moves_batches else batch
             output = evaluate(batch=moved, **({"batch_idx": index} if takes_index else {}))
             outputs.append(_checked(output, "evaluate_batch"))
+            note_progress()  # A long validation is no hang.
         if not outputs:
             raise self._empty()
         for callback in self._callbacks:

@@ -58,7 +58,7 @@ class Workload:
         reducers = self._training_reducers() if self._batches else {}
         return {
             "ranks": self._context.distributed.size,
-            "batches": [*map(_reducers.to_numpy, self._batches)],
+            "batches": [*map(_savable, self._batches)],
             "reducers": {
                 place: None if place in self._incomplete else _collected(each.reducer)
                 for place, each in reducers.items()
@@ -99,8 +99,18 @@ def _collected(reducer: MetricReducer) -> dict[str, Any] | None:
         for name, value in vars(reducer).items()
         if not (inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, _SURROUNDINGS))
     }
+    return attributes if _can_save(attributes) else None
+
+
+def _savable(metrics: Metrics) -> Metrics:
+    """A metric such as an image must not keep a stop from saving the weights."""
+    arrays = _reducers.to_numpy(metrics)
+    return arrays if _can_save(arrays) else {name: it for name, it in arrays.items() if _can_save(it)}
+
+
+def _can_save(value: Any) -> bool:
     try:
-        capture.check({"reducer": {"attributes": attributes}})
+        capture.check({"value": [value]})
     except TypeError:
-        return None
-    return attributes
+        return False
+    return True

@@ -86,7 +86,6 @@ def test_the_examples_search_stops_its_worse_trial(tmp_path):
         "searcher.num_rungs=2",
         "searcher.max_length.epochs=3",
         "min_validation_period.epochs=0",
-        "reproducibility.experiment_seed=0",
     ]
     options = [word for change in changes for word in ("--config", change)]
     run_script(folder, *DET_LITE, "run", "experiment.yaml", "--storage", "runs", *options)
