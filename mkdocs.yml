@@ -68,6 +68,7 @@ nav:
       - guides/libraries/frameworks.md
       - guides/libraries/accelerate.md
       - guides/libraries/peft.md
+      - guides/libraries/pytorch-trial.md
       - guides/hooks.md
       - guides/secrets.md
       - guides/cleaning-up.md
@@ -82,6 +83,7 @@ nav:
           - Runs: reference/api/runs.md
           - Hooks: reference/api/hooks.md
           - Integrations: reference/api/integrations.md
+          - PyTorch trials: reference/api/pytorch.md
           - Storage: reference/api/storage.md
           - TensorBoard: reference/api/tensorboard.md
           - Testing: reference/api/testing.md
