@@ -186,17 +186,17 @@ class IndexedBatches(Batches):
         self._open(generator)
 
     def _open(self, generator: torch.Generator | None) -> None:
-        loader = self.loader
+        loader, options = self.loader, loading_options(self.loader)
         if self._workers:
             dataset = WorkerBatches(loader, list(self._workers))
             # torch begins with the first worker, so those before `_turn` get nothing to load.
             indices = itertools.chain([None] * self._turn, self._indices())
-            arguments = {"sampler": indices, "batch_size": None, "collate_fn": unchanged}
-            arguments["worker_init_fn"] = dataset.start_worker
+            options.update(
+                sampler=indices, batch_size=None, collate_fn=unchanged, worker_init_fn=dataset.start_worker
+            )
         else:
             dataset = loader.dataset
-            arguments = {"batch_sampler": self._indices(), "collate_fn": loader.collate_fn}
-        options: dict[str, Any] = loading_options(loader) | arguments
+            options.update(batch_sampler=self._indices(), collate_fn=loader.collate_fn)
         self._iterator = iter(torch.utils.data.DataLoader(dataset, generator=generator, **options))
         for _ in range(self._turn):
             next(self._iterator)

@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from determined_lite import errors
-from determined_lite._internal.state import capture, handlers
+from determined_lite._internal.state import capture, handlers, kinds
 from determined_lite._internal.state.loading.randomness import Generators
 from determined_lite._internal.state.training import settings
 from determined_lite.pytorch import _contents
@@ -85,15 +85,19 @@ class Checkpoints:
                 f"Checkpoint {start.checkpoint} does not fit {type(self._trial).__name__}: {error}\n"
                 "A callback can adapt it in on_checkpoint_load_start()."
             ) from error
-        # A saved optimizer brings its own learning rate, which must not replace this trial's.
-        changes = (
-            self._run.checkpoint._ready_saver().loop.apply_settings_to(loaded) if not start.batches else []
-        )
-        if self._context.distributed.rank == 0 and (line := settings.announcement(changes)):
-            logger.warning("%s", line)
+        if not start.batches:
+            self._keep_own_settings(loaded)
         if generators := contents.get("rng_state"):
             self._set_generators(generators)
         self._load_callbacks(contents.get("callbacks", {}))
+
+    def _keep_own_settings(self, loaded: list[str]) -> None:
+        """A saved optimizer brings its own learning rate, which must not replace that of a new trial."""
+        if not all(kinds.is_scheduler(each._scheduler) for each in self._context.lr_schedulers):
+            return  # Only that scheduler knows which rate is right.
+        changes = self._run.checkpoint._ready_saver().loop.apply_settings_to(loaded)
+        if self._context.distributed.rank == 0 and (line := settings.announcement(changes)):
+            logger.warning("%s", line)
 
     def _lists(self) -> dict[str, list[Any]]:
         context = self._context

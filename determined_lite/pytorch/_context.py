@@ -327,7 +327,7 @@ class PyTorchTrialContext:
         if self._writer is None:
             from torch.utils import tensorboard
 
-            self._writer = tensorboard.SummaryWriter(self.get_tensorboard_path())  # type: ignore[no-untyped-call]
+            self._writer = tensorboard.SummaryWriter(self.get_tensorboard_path())
         return self._writer
 
     def get_enable_tensorboard_logging(self) -> bool:

@@ -17,13 +17,14 @@ from determined_lite._internal.state.loading.randomness import Generators
 from determined_lite.pytorch._batches import open_batches
 from determined_lite.pytorch._checkpoints import Checkpoints
 from determined_lite.pytorch._context import PyTorchTrialContext
-from determined_lite.pytorch._generators import Sources
+from determined_lite.pytorch._generators import Sources, States
 from determined_lite.pytorch._models import distributed_models
 from determined_lite.pytorch._reducers import Metrics, with_numbers
 from determined_lite.pytorch._start import Start, find_start
 from determined_lite.pytorch._trial import PyTorchTrial
 from determined_lite.pytorch._units import Epoch, TrainUnit, is_due
 from determined_lite.pytorch._validation import Validation
+from determined_lite.pytorch._workers import load_batch
 from determined_lite.pytorch._workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -283,10 +284,18 @@ class Loop:
                 self._data.resume(saved["data"], self._batches)
                 if self._validated_at is not None:
                     self._validation.start_persistent_workers()
-                self._owned_generators().write(saved["generators"])
+                self._restore_generators(saved["generators"])
         context._initial_batch = self._batches
         context._batch_idx = self._batches - 1 if self._batches else None
         return bool(saved)
+
+    def _restore_generators(self, states: States) -> None:
+        missing = states.keys() - self._owned_generators().found.keys()
+        for name, loader in (("training", self._data.loader), ("validation", self._validation.loader)):
+            if any(each.startswith(name) for each in missing):  # The dataset makes one on first use.
+                with contextlib.suppress(Exception):  # Its indices need not be numbers.
+                    load_batch(loader.dataset, loader.collate_fn, [0])
+        self._owned_generators().write(states)
 
     def _owned_generators(self) -> Sources:
         owned = Sources()

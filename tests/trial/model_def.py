@@ -13,16 +13,17 @@ StepMode = pytorch.LRScheduler.StepMode
 
 
 class Noisy(torch.utils.data.Dataset):
-    """Draws from every global generator, and from one of its own."""
+    """Draws from every global generator, and from one that it makes on first use."""
 
     def __init__(self, length):
         self.inputs = torch.linspace(-1, 1, length * 3).reshape(3, length).T
-        self.own = numpy.random.default_rng(5)
+        self.own = None
 
     def __len__(self):
         return len(self.inputs)
 
     def __getitem__(self, index):
+        self.own = self.own or numpy.random.default_rng(5)
         noise = random.random() + numpy.random.normal() + self.own.random() + torch.rand(())
         return {"x": self.inputs[index] + noise / 20, "y": self.inputs[index].sum().reshape(1)}
 

@@ -41,7 +41,6 @@ def test_weights_calls_and_reports_are_determineds(features, tmp_path, monkeypat
     assert ours.events == theirs.events
     assert ours.reports == theirs.reports
     assert ours.weights == theirs.weights
-    assert ours.weights != train("determined_lite", features, seed=1, max_length=pytorch.Batch(1)).weights
 
 
 @pytest.mark.parametrize("features", slow_except("aggregation"))

@@ -1,17 +1,22 @@
-"""Trials in real processes: a plain script, an experiment with two slots, and a search."""
+"""Trials in real processes: a script, an experiment with two slots, a search, and Determined's harness."""
 
+import copy
 import json
 import os
 import pathlib
 import shutil
 import signal
+import sys
 
 import pytest
 
 import determined_lite
 from determined_lite import pytorch
+from determined_lite.exec import harness
+from determined_lite.testing import FakeMaster
+from tests.master.scenarios import point_determined_at
 from tests.support.processes import run_script, write_script
-from tests.support.ranks import NO_DNS
+from tests.support.ranks import NO_DNS, run_ranks
 from tests.trial import model_def
 from tests.trial.support import source_for, train, weights_of
 
@@ -94,7 +99,68 @@ def test_the_examples_search_stops_its_worse_trial(tmp_path):
         [1, 3],
         [1],
     ]
-    trial = pytorch.load_trial_from_checkpoint_path(folder / "runs" / experiment.best_checkpoint().uuid)
+    trial = pytorch.load_trial_from_checkpoint_path(folder / "runs" / experiment.best_checkpoint.uuid)
     points, labels = trial.build_validation_data_loader().dataset.tensors
     accuracy = (trial.model.eval()(points).argmax(dim=1) == labels).float().mean().item()
     assert accuracy == experiment.best.metrics("validation")[-1]["accuracy"] > 0.6
+
+
+def run_determineds_harness(_rank, folder):
+    import determined.pytorch
+    from determined.exec import harness
+
+    point_determined_at(determined, folder / "info")
+    (folder / "code").mkdir()
+    (folder / "code" / "their_model_def.py").write_text(source_for("determined"))
+    sys.path.insert(0, str(folder / "code"))
+    determined.constants.MANAGED_TRAINING_MODEL_COPY = str(folder / "code")
+    determined.core.TrainContext._get_last_validation = lambda self: None  # The stand-in lacks that call.
+    harness.main("their_model_def:Trial")
+
+
+def test_the_harness_equals_determineds_and_takes_over_its_trial(tmp_path):
+    config = {
+        "entrypoint": "",
+        "searcher": {
+            "name": "single",
+            "metric": "worst",
+            "smaller_is_better": True,
+            "max_length": {"records": 50},
+        },
+        "min_validation_period": {"records": 9},
+        "min_checkpoint_period": {"epochs": 2},
+        "scheduling_unit": 3,
+        "checkpoint_policy": "best",
+        "perform_initial_validation": True,
+        "profiling": {"enabled": False},
+        "optimizations": {
+            "aggregation_frequency": 2,
+            "average_aggregated_gradients": False,
+            "gradient_compression": False,
+        },
+    }
+
+    def master(name):
+        return FakeMaster(tmp_path / name, hparams={"global_batch_size": 4}, config=copy.deepcopy(config))
+
+    def outcome(master):
+        steps = [each["metadata"]["steps_completed"] for each in master.checkpoints.values()]
+        last = pytorch.load_trial_from_checkpoint_path(
+            master.storage / master.latest_checkpoint, model_def.Trial
+        )
+        return master.metrics(), master.metrics("validation"), steps, weights_of(last)
+
+    with master("ours") as ours, master("theirs") as theirs:
+        theirs.folder.mkdir(exist_ok=True)
+        env = {**theirs.allocate(), "DET_LATEST_CHECKPOINT": None}
+        run_ranks(run_determineds_harness, 1, theirs.folder, env=env, timeout=240)
+        with ours.task():
+            harness.main(["tests.trial.model_def:Trial"])
+        assert outcome(ours) == outcome(theirs)
+
+        theirs.config["searcher"]["max_length"] = {"batches": 14}
+        theirs.requests.clear()
+        with theirs.task():
+            harness.main(["tests.trial.model_def:Trial"])
+        assert [row["steps_completed"] for row in theirs.metrics("validation")] == [*range(0, 15, 2)]
+        assert sum(request.path.endswith("/metrics") for request in theirs.requests) == 2
