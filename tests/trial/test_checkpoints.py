@@ -228,6 +228,7 @@ def test_a_file_beside_the_state_cannot_replace_one_of_it(name):
             ctx.checkpoint.save({"counts": [1]}, 1, files={name: b""})
 
 
+@pytest.mark.slow
 def test_files_beside_the_state_reach_a_bucket(moto_storage, tmp_path):
     with core.init(checkpoint_storage=moto_storage) as ctx:
         for step in (1, 2):

@@ -52,6 +52,7 @@ def test_a_stop_after_every_batch_changes_nothing(features, tmp_path):
         assert runs[0].metrics(group) == runs[1].metrics(group) != []
 
 
+@pytest.mark.slow
 def test_a_sampler_that_fills_its_journal_still_resumes_exactly(tmp_path, monkeypatch):
     monkeypatch.setattr(_order, "MOST_ENTRIES", 2)
     features = {"data": "restless"}
@@ -129,6 +130,7 @@ def test_a_sampler_that_gives_other_indices_is_refused(tmp_path):
         train("determined_lite", features, init=init, adapt=reverse)
 
 
+@pytest.mark.slow
 def test_another_number_of_workers_trains_the_same_samples(tmp_path, caplog):
     def attempt(workers, seen, **arguments):
         def adapt(trial):

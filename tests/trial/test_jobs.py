@@ -109,7 +109,7 @@ def run_determineds_harness(_rank, folder):
     import determined.pytorch
     from determined.exec import harness
 
-    point_determined_at(determined, folder / "info")
+    point_determined_at(determined, folder / "their-info")
     (folder / "code").mkdir()
     (folder / "code" / "their_model_def.py").write_text(source_for("determined"))
     sys.path.insert(0, str(folder / "code"))
