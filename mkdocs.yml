@@ -69,6 +69,7 @@ nav:
       - guides/libraries/frameworks.md
       - guides/libraries/accelerate.md
       - guides/libraries/peft.md
+      - guides/libraries/pytorch-trial.md
       - guides/libraries/client.md
       - guides/hooks.md
       - guides/secrets.md
@@ -84,6 +85,7 @@ nav:
           - Runs: reference/api/runs.md
           - Hooks: reference/api/hooks.md
           - Integrations: reference/api/integrations.md
+          - PyTorch trials: reference/api/pytorch.md
           - Client: reference/api/client.md
           - Storage: reference/api/storage.md
           - TensorBoard: reference/api/tensorboard.md
