@@ -7,7 +7,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from determined_lite import errors
 from determined_lite._internal.checkpoint import names
@@ -16,7 +16,6 @@ from determined_lite._internal.query.checkpoints import Checkpoint, script_name
 from determined_lite._internal.query.following import Follower
 from determined_lite._internal.query.lineage import ForkPoint, Rewind, fork_point, is_fork_of
 from determined_lite._internal.query.media import Media, of_run
-from determined_lite._internal.query.metrics import read_metrics
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.hangs import Hang, read_hangs
@@ -28,6 +27,9 @@ from determined_lite._internal.search import management
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
 
@@ -228,8 +230,40 @@ class Run:
         If the steps start again within an attempt, the new rows follow the earlier ones.
         With `all_attempts`, one for each report ever made, with `attempt` and `abandoned` too.
         """
+        from determined_lite._internal.query.metrics.rows import read_metrics
+
         self._attempt_entries()
         return read_metrics(self._log, group, all_attempts=all_attempts)
+
+    def metric_columns(
+        self, group: str = TRAINING, names: Iterable[str] | str | None = None, *, all_attempts: bool = False
+    ) -> dict[str, "NDArray[Any]"]:
+        """The rows of `metrics()` as NumPy arrays, which take far less time and memory.
+
+        The columns are `steps_completed`, `time`, and one of 64-bit floats for each metric. `time` is that of
+        the step's last report, in seconds since 1970. A value that is missing or is no number becomes NaN,
+        and True and False become 1 and 0. A metric with the name of another column becomes `metrics.NAME`.
+
+        Args:
+            group: The group of metrics.
+            names: Only these metrics, and only the rows that have one of them. The default is all.
+            all_attempts: One row for each report ever made, with the columns `attempt` and `abandoned` too.
+
+        Raises:
+            ValueError: The group or a name is misspelt.
+
+        Example:
+            ```python
+            from determined_lite import open_run
+
+            columns = open_run(ctx.info.run_name, "runs").metric_columns("training", ["loss"])
+            print(columns["steps_completed"][-5:], columns["loss"][-5:])
+            ```
+        """
+        from determined_lite._internal.query.metrics.columns import read_columns
+
+        self._attempt_entries()
+        return read_columns(self._log, group, names, all_attempts=all_attempts)
 
     def media(self, name: str | None = None) -> list[Media]:
         """What `report_media()` was given, or only what has this name, in the order of steps and names.

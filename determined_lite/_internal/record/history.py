@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.record import layout
+from determined_lite._internal.record import groups, layout
 from determined_lite._internal.record.log import codec, shapes
 from determined_lite._internal.record.log.run_state import AttemptEntry, Commit, Point, ancestry
 from determined_lite._internal.storage.spool import Spool
@@ -96,9 +96,10 @@ class HistoryWriter:
         self._chunk: list[bytes] = []
         self._chunk_start = self._encoded = self._stored = start
         self._stored_pieces = 0  # of the open chunk
-        self._encoded_ranges: Ranges = {}
-        self._stored_ranges: Ranges = {}
-        self._before = b"{}"  # the ranges of the rows before the open chunk
+        self._encoded_rows: list[MetricRow] = []  # that are not stored yet
+        self._ranges: Ranges = {}  # of the stored rows
+        self._groups: groups.Groups | None = None if start else {}  # of the stored rows, if they are known
+        self._head = self._summary()  # of the rows before the open chunk
 
     def add(self, row: MetricRow) -> int:
         """Queue a row, and return how many are waiting."""
@@ -128,8 +129,7 @@ class HistoryWriter:
                     # rewrite.
                     self._close_chunk()
                     raise
-                self._stored, self._stored_pieces = self._encoded, len(self._chunk)
-                self._stored_ranges = dict(self._encoded_ranges)
+                self._note_stored()
                 if size >= _CHUNK_BYTES:
                     self._close_chunk()
 
@@ -142,20 +142,32 @@ class HistoryWriter:
             return dict([self._open_chunk()]) if self._stored < target else {}
 
     def _open_chunk(self) -> tuple[str, bytes]:
-        body = b'{"before":%s,"rows":[%s]}' % (self._before, b",".join(self._chunk))
+        body = b'{%s,"rows":[%s]}' % (self._head, b",".join(self._chunk))
         return chunk_key(self._run, self._attempt, self._chunk_start), codec.wrap(body)
 
     def _close_chunk(self) -> None:
         del self._chunk[: self._stored_pieces]
         self._chunk_start, self._stored_pieces = self._stored, 0
-        self._before = codec.to_json(self._stored_ranges)
+        self._head = self._summary()
+
+    def _note_stored(self) -> None:
+        rows, self._encoded_rows = self._encoded_rows, []
+        for row in rows:
+            if row.group == VALIDATION:
+                widen(self._ranges, row)
+        if self._groups is not None:
+            self._groups = groups.add_for_storing(self._groups, enumerate(rows, self._stored))
+        self._stored, self._stored_pieces = self._encoded, len(self._chunk)
+
+    def _summary(self) -> bytes:
+        known = {"groups": groups.to_stored(self._groups)} if self._groups else {}
+        return codec.to_json({"before": self._ranges, **known})[1:-1]
 
     def _encode(self, count: int) -> int:
         piece = codec.to_json([self._queue[index] for index in range(count)])[1:-1]
         self._chunk.append(piece)
         self._encoded += count
-        for _ in range(count):
-            widen(self._encoded_ranges, self._queue.popleft())
+        self._encoded_rows += [self._queue.popleft() for _ in range(count)]
         return len(piece)
 
 
@@ -165,7 +177,7 @@ class HistoryRow(NamedTuple):
     row: MetricRow
 
 
-def survives(position: int, row: MetricRow, point: Point) -> bool:
+def survives(position: int, row: groups.Report, point: Point) -> bool:
     """Whether a row of `point.attempt` is still part of the history after resuming from `point`."""
     return position < point.position or (point.step is not None and row.steps_completed <= point.step)
 
@@ -228,7 +240,7 @@ def numbered_rows(
     store: ObjectStore, run: str, attempt: int, promised: int = 0
 ) -> Iterator[tuple[int, MetricRow]]:
     """Yield an attempt's intact rows with their positions. It is known to have at least `promised`."""
-    for chunk in _chunks(store, run, attempt, promised):
+    for chunk in list_chunks(store, run, attempt, promised):
         yield from enumerate(_read_chunk(store, chunk), chunk.start)
 
 
@@ -246,7 +258,10 @@ class Hole(NamedTuple):
 
 
 def holes(store: ObjectStore, run: str, attempt: int, promised: int) -> list[Hole]:
-    found = (_examine(store, chunk)[1] for chunk in _chunks(store, run, attempt, promised))
+    found = (
+        _examine(store, chunk, codec.fetch(store, chunk.key))[1]
+        for chunk in list_chunks(store, run, attempt, promised)
+    )
     return [hole for hole in found if hole]
 
 
@@ -254,7 +269,7 @@ def validation_ranges(store: ObjectStore, run: str, line: dict[int, Point | None
     """The ranges of the surviving rows of a `lineage()`. It reads only the chunks from each point on."""
     ranges: Ranges = {}
     for number, point in line.items():
-        chunks = _chunks(store, run, number)
+        chunks = list_chunks(store, run, number)
         first = max(sum(point is None or chunk.start <= point.position for chunk in chunks) - 1, 0)
         before = _ranges_before(store, chunks[first]) if first else {}
         ranges = merged(ranges, before or {})
@@ -267,7 +282,7 @@ def validation_ranges(store: ObjectStore, run: str, line: dict[int, Point | None
 
 def rows_near(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
     """The surviving rows that were reported around the time when a checkpoint was taken."""
-    chunks = _chunks(store, run, point.attempt)
+    chunks = list_chunks(store, run, point.attempt)
     before = sum(chunk.start < point.position for chunk in chunks)
     return [
         row
@@ -279,7 +294,7 @@ def rows_near(store: ObjectStore, run: str, point: Point) -> list[MetricRow]:
 
 def rows_from(store: ObjectStore, run: str, attempt: int, position: int) -> Iterator[MetricRow]:
     """Yield an attempt's rows from this position on, whether or not they were rolled back."""
-    for chunk in _chunks(store, run, attempt):
+    for chunk in list_chunks(store, run, attempt):
         if chunk.length is None or chunk.start + chunk.length > position:
             yield from _read_chunk(store, chunk)[max(position - chunk.start, 0) :]
 
@@ -300,7 +315,7 @@ def has_row(store: ObjectStore, run: str, attempt: int, position: int) -> bool:
 
 def length(store: ObjectStore, run: str, attempt: int) -> int:
     """The position that follows an attempt's last stored row."""
-    chunks = _chunks(store, run, attempt)
+    chunks = list_chunks(store, run, attempt)
     return chunks[-1].start + max(len(_read_chunk(store, chunks[-1])), 1) if chunks else 0
 
 
@@ -310,18 +325,18 @@ def is_profiler_row(row: MetricRow) -> bool:
 
 def last_rows(store: ObjectStore, run: str, attempt: int) -> list[MetricRow]:
     """The rows of an attempt's last chunk."""
-    chunks = _chunks(store, run, attempt)
+    chunks = list_chunks(store, run, attempt)
     return _read_chunk(store, chunks[-1]) if chunks else []
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     key: str
     start: int
     length: int | None  # unknown for the last
     least: int  # how many rows it must have
 
 
-def _chunks(store: ObjectStore, run: str, attempt: int, promised: int = 0) -> list[_Chunk]:
+def list_chunks(store: ObjectStore, run: str, attempt: int, promised: int = 0) -> list[Chunk]:
     folder = _folder(run, attempt)
     stems = (name.removesuffix(".json") for name in store.list_names(folder))
     starts = sorted(int(stem) for stem in stems if stem.isdecimal())
@@ -330,12 +345,12 @@ def _chunks(store: ObjectStore, run: str, attempt: int, promised: int = 0) -> li
     starts = sorted({0, *starts})
     lengths = [*(later - start for start, later in itertools.pairwise(starts)), None]
     return [
-        _Chunk(f"{folder}/{at:012d}.json", at, length, length or max(promised - at, 1))
+        Chunk(f"{folder}/{at:012d}.json", at, length, length or max(promised - at, 1))
         for at, length in zip(starts, lengths, strict=True)
     ]
 
 
-def _ranges_before(store: ObjectStore, chunk: _Chunk) -> Ranges | None:
+def _ranges_before(store: ObjectStore, chunk: Chunk) -> Ranges | None:
     """None if the chunk was written without them, or is damaged."""
     with contextlib.suppress(errors.RecordCorrupt), codec.interpreting(store, chunk.key):
         before = (codec.read(store, chunk.key) or {})["before"]
@@ -345,20 +360,24 @@ def _ranges_before(store: ObjectStore, chunk: _Chunk) -> Ranges | None:
     return None
 
 
-def _read_chunk(store: ObjectStore, chunk: _Chunk) -> list[MetricRow]:
-    rows, hole = _examine(store, chunk)
+def _read_chunk(store: ObjectStore, chunk: Chunk) -> list[MetricRow]:
+    return rows_in(store, chunk, codec.fetch(store, chunk.key))
+
+
+def rows_in(store: ObjectStore, chunk: Chunk, data: bytes | None) -> list[MetricRow]:
+    """The intact rows in a chunk's bytes. Damage gives a warning."""
+    rows, hole = _examine(store, chunk, data)
     if hole:
         cause = "is damaged" if hole.is_unreadable else "does not have them"
         logger.warning("%s are missing, because %s/%s %s.", hole.rows, store.url, hole.key, cause)
     return rows
 
 
-def _examine(store: ObjectStore, chunk: _Chunk) -> tuple[list[MetricRow], Hole | None]:
+def _examine(store: ObjectStore, chunk: Chunk, data: bytes | None) -> tuple[list[MetricRow], Hole | None]:
     """Read a chunk and drop rows that the next one repeats, as after a write whose reply was lost."""
     try:
-        document = codec.read(store, chunk.key)
         with codec.interpreting(store, chunk.key):
-            rows = [] if document is None else document["rows"][: chunk.length]
+            rows = [] if data is None else codec.decode(data)["rows"][: chunk.length]
             if not (isinstance(rows, list) and all(map(shapes.is_metric_row, rows))):
                 raise ValueError("it holds something that is no row of metrics")
         is_unreadable = False
@@ -370,7 +389,10 @@ def _examine(store: ObjectStore, chunk: _Chunk) -> tuple[list[MetricRow], Hole |
         span = f"Metric rows {chunk.start + len(rows) + 1} {end} of attempt {chunk.key.split('/')[-3]}"
         hole = Hole(chunk.key, span, is_unreadable)
     found = [MetricRow(*fields) for fields in rows]
-    # Earlier releases stored nested metrics as they were reported.
     dicts = itertools.chain((row.metrics for row in found), *(row.batch_metrics or () for row in found))
-    is_nested = dict in map(type, itertools.chain.from_iterable(map(dict.values, dicts)))
-    return [row.flat() for row in found] if is_nested else found, hole
+    return [row.flat() for row in found] if is_nested(dicts) else found, hole
+
+
+def is_nested(dicts: Iterable[dict[str, Any]]) -> bool:
+    """Earlier releases stored nested metrics as they were reported."""
+    return dict in map(type, itertools.chain.from_iterable(map(dict.values, dicts)))

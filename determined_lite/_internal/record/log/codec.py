@@ -21,7 +21,7 @@ from determined_lite._internal.util.values import FLOAT_TAG, is_float_tag, refus
 FIRST_FORMAT = 1
 NEWEST_FORMAT = 2
 
-_ENVELOPE = re.compile(rb'\{"format":(\d{1,9}),"xxh3":"([0-9a-f]{16})","body":(.*)\}\n?', re.DOTALL)
+_ENVELOPE = re.compile(rb'\{"format":(\d{1,9}),"xxh3":"([0-9a-f]{16})","body":')
 _VERSION = re.compile(rb'\{\s*"format"\s*:\s*(\d{1,9})')
 _TAG = FLOAT_TAG.encode()
 _strict_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -43,18 +43,29 @@ def encode(document: Mapping[str, Any], version: int = FIRST_FORMAT) -> bytes:
     return wrap(to_json(document), version)
 
 
+def unwrap(data: bytes) -> memoryview:
+    """The verified body."""
+    if (head := _ENVELOPE.match(data)) and data.endswith((b"}", b"}\n")):
+        body = memoryview(data)[head.end() : data.rindex(b"}")]
+        if xxhash.xxh3_64_hexdigest(body) == head[2].decode():
+            return body
+    raise ValueError("its checksum does not match")
+
+
+def may_have_tags(data: bytes) -> bool:
+    """Whether a plain JSON parser could leave NaN or an infinity as a dict."""
+    return b"$" in data and _TAG in data  # The search for one byte is many times faster.
+
+
 def decode(data: bytes) -> dict[str, Any]:
-    parts = _ENVELOPE.fullmatch(data)
-    if not parts or xxhash.xxh3_64_hexdigest(parts[3]) != parts[2].decode():
-        raise ValueError("its checksum does not match")
-    document = json.loads(parts[3], object_hook=_untag_float if _TAG in data else None)
+    document = json.loads(bytes(unwrap(data)), object_hook=_untag_float if may_have_tags(data) else None)
     if not isinstance(document, dict):
         raise ValueError("it is not a JSON object")
     return document
 
 
-def read(store: ObjectStore, key: str, shape: checks.Shape | None = None) -> dict[str, Any] | None:
-    """The document at `key`, or None if there is none."""
+def fetch(store: ObjectStore, key: str) -> bytes | None:
+    """The bytes of the document at `key`, or None if there is none."""
     try:
         data = store.get(key)
     except errors.ObjectNotFound:
@@ -65,6 +76,13 @@ def read(store: ObjectStore, key: str, shape: checks.Shape | None = None) -> dic
             f"{store.url}/{key} has format {int(version[1])}, and this release reads up to {NEWEST_FORMAT}. "
             "Upgrade determined_lite."
         )
+    return data
+
+
+def read(store: ObjectStore, key: str, shape: checks.Shape | None = None) -> dict[str, Any] | None:
+    """The document at `key`, or None if there is none."""
+    if (data := fetch(store, key)) is None:
+        return None
     with interpreting(store, key):
         document = decode(data)
         checks.check(document, shape or {})

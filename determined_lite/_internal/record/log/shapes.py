@@ -273,7 +273,7 @@ def is_metric_row(row: Any) -> bool:
     return (
         type(group) is str
         and type(step) is int
-        and step >= 0
+        and 0 <= step < 2**63
         and type(time) in (float, int)
         and 0 <= time < YEAR_9999
         and type(metrics) is dict
