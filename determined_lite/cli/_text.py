@@ -10,7 +10,7 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -109,12 +109,36 @@ def table(
     fit: bool = False,
 ) -> list[str]:
     """`right` lists the right-aligned columns. With `fit`, the last column is cut to the terminal's width."""
-    everything = itertools.chain([headings] if headings else [], rows)
-    columns = [[*map(shown, column)] for column in zip(*everything, strict=True)]
+    columns = _columns(itertools.chain([headings] if headings else [], rows))
     widths = [max(map(_width, column)) for column in columns]
     if fit and columns and sys.stdout.isatty():
         room = max(shutil.get_terminal_size().columns - sum(widths[:-1]) - 2 * len(widths[:-1]), 24)
         columns[-1] = [cell if _width(cell) <= room else f"{cell[: room - 3]}..." for cell in columns[-1]]
+    return _lines(columns, widths, right)
+
+
+def long_table(
+    headings: Sequence[str], read: Callable[[], Iterable[Sequence[object]]], right: Container[int]
+) -> Iterator[str]:
+    """Like `table`, without holding the rows. It reads them twice, the first time to measure them."""
+
+    def blocks() -> Iterator[list[list[str]]]:
+        rest = itertools.chain([headings], read())
+        while columns := _columns(itertools.islice(rest, _LINES_AT_ONCE)):
+            yield columns
+
+    widths = [0] * len(headings)
+    for columns in blocks():
+        widths = [max(width, *map(_width, it)) for width, it in zip(widths, columns, strict=True)]
+    for columns in blocks():
+        yield from _lines(columns, widths, right)
+
+
+def _columns(rows: Iterable[Sequence[object]]) -> list[list[str]]:
+    return [[*map(shown, column)] for column in zip(*rows, strict=True)]
+
+
+def _lines(columns: list[list[str]], widths: Sequence[int], right: Container[int]) -> list[str]:
     for index, (column, wanted) in enumerate(zip(columns, widths, strict=True)):
         pad = str.rjust if index in right else str.ljust
         column[:] = [

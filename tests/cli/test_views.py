@@ -221,11 +221,14 @@ def test_the_shell_completes_run_names(folder_storage):
 
 
 def test_a_chart_puts_points_where_they_belong():
-    series = {"run": [(0, 1e308), (5, math.nan), (9, -1e308)]}
+    series, single = {"run": plot.Series()}, plot.Series()
+    for step, value in [(0, 1e308), (5, math.nan), (9, -1e308)]:
+        series["run"].add(step, value)
+    single.add(3, 2.0)
     lines = plot.chart("loss", series, columns=23, rows=10, unicode=False, colour=False)
     assert lines[0] == "loss (1 not finite)"
     assert [line.partition("|")[2].index("*") for line in lines[1:11]] == list(range(10))
-    flat = plot.chart("loss", {"run": [(3, 2.0)]}, columns=23, rows=3, unicode=True, colour=False)
+    flat = plot.chart("loss", {"run": single}, columns=23, rows=3, unicode=True, colour=False)
     assert flat[2].split() == ["2", "|", "\u2802"]  # the seventh of 12 dots from the bottom
 
 

@@ -87,8 +87,13 @@ def _folder_for(name: str) -> str:
 
 
 def of_run(log: RunLog, name: str | None) -> list[Media]:
-    rows = history.read_history(log.store, log.name, log.state.attempts, log.state.checkpoints.values())
-    return _listed(log.store, log.name, (row for _, _, row in rows), name, is_final=log.state.completed)
+    from determined_lite._internal.query.metrics.rows import History
+
+    rows = (
+        MetricRow(it.group, it.steps_completed, it.time, it.metrics, None)
+        for _, _, it in History(log).reports(history.MEDIA)
+    )
+    return _listed(log.store, log.name, rows, name, is_final=log.state.completed)
 
 
 def find(store: ObjectStore, typed: str, name: str | None, *, whole: bool) -> list[Media]:

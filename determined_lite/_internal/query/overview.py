@@ -158,15 +158,14 @@ def _extremes(log: RunLog, scored: list[history.MetricRow]) -> dict[str, Extreme
 
 
 def _ranges_without(log: RunLog, scored: list[history.MetricRow]) -> history.Ranges:
-    """The script's ranges without the values that evaluators have replaced. This reads the whole history."""
+    """The script's ranges without the values that evaluators have replaced. This reads all validations."""
+    from determined_lite._internal.query.metrics.rows import History
+
     replaced = {(row.steps_completed, name) for row in scored for name in row.metrics}
     ranges: history.Ranges = {}
-    for _, _, row in history.read_history(log.store, log.name, log.state.attempts):
-        if row.group == VALIDATION:
-            left = {
-                name: it for name, it in row.metrics.items() if (row.steps_completed, name) not in replaced
-            }
-            history.widen(ranges, row._replace(metrics=left))
+    for _, _, row in History(log).reports(VALIDATION):
+        left = {name: it for name, it in row.metrics.items() if (row.steps_completed, name) not in replaced}
+        history.widen(ranges, history.MetricRow(VALIDATION, row.steps_completed, row.time, left, None))
     return ranges
 
 

@@ -1,42 +1,33 @@
 """`det-lite metrics`."""
 
-import gc
+import collections
 import itertools
 import logging
-import operator
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from determined_lite import errors
-from determined_lite._internal.record import evaluations
-from determined_lite._internal.record.history import MEDIA, read_history
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.storage.locate import open_store
+from determined_lite._internal.util.collector import collector_paused
 from determined_lite._internal.util.spelling import did_you_mean
 from determined_lite._internal.util.values import is_number
 from determined_lite.cli import _naming, _options, _text
-from determined_lite.cli._query.plot import chart
+from determined_lite.cli._query.plot import Series, chart
 from determined_lite.constants import TRAINING, VALIDATION
+
+if TYPE_CHECKING:
+    from determined_lite._internal.query.metrics.rows import Entry, History, Plan
 
 logger = logging.getLogger(__name__)
 
 _PLOT_ROWS = 15
 _NAMES_LISTED = 30
-
-
-class Report(NamedTuple):
-    run: str
-    group: str
-    steps_completed: int
-    attempt: int
-    abandoned: bool
-    time: float
-    metrics: dict[str, Any]
 
 
 def metrics(
@@ -64,70 +55,92 @@ def metrics(
     """Show runs' metrics, each step once: as a table, CSV, JSON or charts."""
     if as_csv + as_json + plot > 1:
         raise ValueError("Give only one of --csv, --json and --plot.")
-    # Rows form no cycles, and collecting among a million of them takes longer than reading them.
-    gc.disable()
     logs = _naming.find_runs(open_store(storage), runs, experiment)
-    selection = _Selection(group or [TRAINING, VALIDATION], metric, all_attempts, last)
-    reports = [*itertools.chain.from_iterable(selection.read(name, log) for name, log in logs.items())]
-    selection.check(named_groups=group or ())
-    if as_json:
-        _text.write(_json_lines(reports))
-    elif as_csv:
-        headings, rows = _grid(reports, all_attempts, with_run=True)
-        _text.write_csv(headings, rows)
-    elif not reports:
-        logger.info("No metrics have been stored.")
-    elif plot:
-        _text.write(_charts(reports, all_attempts))
-    else:
-        headings, rows = _grid(reports, all_attempts, with_run=len(logs) > 1)
-        _text.write(_text.table(headings, rows, right=range(headings.index("group") + 1, len(headings))))
+    with collector_paused():  # Rows form no cycles, and looking for some takes longer than reading them.
+        selection = _Selection(logs, group or (), metric, all_attempts, last)
+        if as_json:
+            _text.write(_json_lines(selection))
+        elif as_csv:
+            _text.write_csv(selection.headings(with_run=True), selection.cells(with_run=True))
+        elif next(iter(selection), None) is None:
+            logger.info("No metrics have been stored.")
+        elif plot:
+            _text.write(_charts(selection, all_attempts))
+        else:
+            headings = selection.headings(with_run=len(logs) > 1)
+            right = range(headings.index("group") + 1, len(headings))
+            _text.write(_text.long_table(headings, lambda: selection.cells(with_run=len(logs) > 1), right))
 
 
 class _Selection:
+    """The wanted rows, each with its run. They are read again for each loop, since there may be millions."""
+
     def __init__(
-        self, groups: Sequence[str], names: Sequence[str] | None, all_attempts: bool, last: int | None
+        self,
+        logs: Mapping[str, RunLog],
+        groups: Sequence[str],
+        names: Sequence[str] | None,
+        all_attempts: bool,
+        last: int | None,
     ) -> None:
-        self._groups = groups
-        self._names = names
+        from determined_lite._internal.query.metrics.rows import History
+
+        self._wanted = names
         self._all_attempts = all_attempts
-        self._last = last
-        self._groups_seen: set[str] = set()
-        self._names_seen: set[str] = set()
+        histories = {run: History(log, all_attempts=all_attempts) for run, log in logs.items()}
+        shown = [*dict.fromkeys(groups or [TRAINING, VALIDATION])]
+        _check_groups(histories.values(), groups)
+        self._plans: list[tuple[str, History, Plan]] = []
+        self._lasts: list[tuple[str, Entry]] = []
+        for (run, history), group in itertools.product(histories.items(), shown):
+            if last:
+                self._lasts += [(run, entry) for entry in history.last(group, last, names)]
+            else:
+                self._plans.append((run, history, history.plan(group)))
+            history.release()
+        found = [*(it[2].metrics for _, it in self._lasts), *(plan.names for _, _, plan in self._plans)]
+        seen = dict.fromkeys(itertools.chain.from_iterable(found))
+        if unseen := [name for name in names or () if name not in seen]:
+            known = {name for it in histories.values() for group in shown for name in it.names(group)}
+            _check("metric", unseen, known)
+        self._names = [name for name in dict.fromkeys(names or seen) if name in seen]
 
-    def read(self, run: str, log: RunLog) -> Iterator[Report]:
-        # Reports are keyed by step, or by order of arrival when all attempts are shown.
-        found: dict[str, dict[int, Report]] = {group: {} for group in self._groups}
-        history = read_history(log.store, log.name, log.state.attempts, abandoned=self._all_attempts)
-        rows = itertools.chain(history, evaluations.reports(log.state, abandoned=self._all_attempts))
-        for number, (attempt, abandoned, (group, step, time, values, _)) in enumerate(rows):
-            if group == MEDIA:
-                continue
-            self._groups_seen.add(group)
-            if (reports := found.get(group)) is None:
-                continue
-            if self._names:
-                self._names_seen.update(values)
-                if not (values := {name: values[name] for name in self._names if name in values}):
-                    continue
-            key = number if self._all_attempts else step
-            if key in reports:
-                values = {**reports[key].metrics, **values}
-            reports[key] = Report(run, sys.intern(group), step, attempt, abandoned, time, values)
-        for reports in found.values():
-            yield from map(reports.__getitem__, sorted(reports)[-(self._last or 0) :])
+    def __iter__(self) -> Iterator[tuple[str, "Entry"]]:
+        yield from self._lasts
+        for run, history, plan in self._plans:
+            for entry in history.stream(plan):
+                if not (self._wanted and entry[2].metrics.keys().isdisjoint(self._wanted)):
+                    yield run, entry
+            history.release()
 
-    def check(self, named_groups: Sequence[str]) -> None:
-        """Raise for an unknown name, so that a typo does not look like an empty history."""
-        for what, wanted, seen in (
-            ("group", named_groups, self._groups_seen),
-            ("metric", self._names or (), self._names_seen),
-        ):
-            if missing := [name for name in wanted if name not in seen]:
-                found = f"Found: {_listed(seen)}. {did_you_mean(missing[0], seen)}".rstrip()
-                raise errors.Error(f"No {what} {missing[0]!r} has been reported. {found}")
-        if not named_groups and (others := self._groups_seen - set(self._groups)):
-            logger.info("--group shows these as well: %s.", _listed(others))
+    def values(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {name: metrics[name] for name in self._wanted if name in metrics} if self._wanted else metrics
+
+    def headings(self, *, with_run: bool) -> list[str]:
+        fixed = (
+            ["run"] * with_run + ["group", "steps_completed"] + ["attempt", "abandoned"] * self._all_attempts
+        )
+        return [*fixed, *(f"metrics.{name}" if name in fixed else name for name in self._names)]
+
+    def cells(self, *, with_run: bool) -> Iterator[Sequence[object]]:
+        fixed = slice(0 if with_run else 1, 5 if self._all_attempts else 3)
+        for run, (attempt, abandoned, row) in self:
+            known = (run, row.group, row.steps_completed, attempt, abandoned)
+            yield (*known[fixed], *map(row.metrics.get, self._names))
+
+
+def _check_groups(histories: Iterable["History"], named: Sequence[str]) -> None:
+    known = {group for history in histories for group in history.groups}
+    _check("group", named, known)
+    if not named and (others := known - {TRAINING, VALIDATION}):
+        logger.info("--group shows these as well: %s.", _listed(others))
+
+
+def _check(what: str, wanted: Sequence[str], known: set[str]) -> None:
+    """Raise for an unknown name, so that a typo does not look like an empty history."""
+    if missing := [name for name in wanted if name not in known]:
+        found = f"Found: {_listed(known)}. {did_you_mean(missing[0], known)}".rstrip()
+        raise errors.Error(f"No {what} {missing[0]!r} has been reported. {found}")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -137,40 +150,31 @@ def _listed(names: Iterable[str]) -> str:
     )
 
 
-def _grid(
-    reports: Sequence[Report], all_attempts: bool, *, with_run: bool
-) -> tuple[list[str], Iterator[Sequence[object]]]:
-    fixed = ["run"] * with_run + ["group", "steps_completed"] + ["attempt", "abandoned"] * all_attempts
-    values = [report.metrics for report in reports]
-    names = list(dict.fromkeys(itertools.chain.from_iterable(values)))
-    headings = [*fixed, *(f"metrics.{name}" if name in fixed else name for name in names)]
-    columns = [map(operator.attrgetter(field), reports) for field in fixed]
-    columns += (map(operator.methodcaller("get", name), values) for name in names)
-    return headings, zip(*columns, strict=True)
-
-
-def _json_lines(reports: Sequence[Report]) -> Iterator[str]:
+def _json_lines(selection: _Selection) -> Iterator[str]:
     """Yield a JSON array one row at a time."""
-    yield "["
-    for number, report in enumerate(reports, 1):
-        row = {**report._asdict(), "time": _text.iso_time(report.time)}
-        yield _text.to_json(row) + "," * (number < len(reports))
-    yield "]"
+    line, comma = "[", ""
+    for run, (attempt, abandoned, row) in selection:
+        yield line + comma
+        fields = {"run": run, "group": row.group, "steps_completed": row.steps_completed, "attempt": attempt}
+        fields |= {"abandoned": abandoned, "time": _text.iso_time(row.time)}
+        line, comma = _text.to_json({**fields, "metrics": selection.values(row.metrics)}), ","
+    yield from (line, "]")
 
 
-def _charts(reports: Sequence[Report], all_attempts: bool) -> Iterator[str]:
-    charts: dict[str, dict[str, list[tuple[int, float]]]] = {}
-    for report in reports:
-        label = f"{report.run}, attempt {report.attempt}" if all_attempts else report.run
-        for name, value in report.metrics.items():
+def _charts(selection: _Selection, all_attempts: bool) -> Iterator[str]:
+    charts: dict[tuple[str, str], dict[str, Series]] = collections.defaultdict(
+        lambda: collections.defaultdict(Series)
+    )
+    for run, (attempt, _, row) in selection:
+        label = f"{run}, attempt {attempt}" if all_attempts else run
+        for name, value in selection.values(row.metrics).items():
             if is_number(value) and not (isinstance(value, int) and abs(value) > sys.float_info.max):
-                series = charts.setdefault(f"{name} ({report.group})", {})
-                series.setdefault(label, []).append((report.steps_completed, value))
+                charts[name, row.group][label].add(row.steps_completed, value)
     if not charts:
         logger.info("None of the metrics is a number.")
-    for title, series in charts.items():
+    for (name, group), series in charts.items():
         yield from chart(
-            title,
+            f"{name} ({group})",
             series,
             columns=shutil.get_terminal_size().columns,
             rows=_PLOT_ROWS,

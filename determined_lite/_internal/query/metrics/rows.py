@@ -118,6 +118,10 @@ class History:
     def read(self, part: Part) -> list[Report]:
         return self._decode(part, self._fetch(part)).rows
 
+    def release(self) -> None:
+        """Drop the chunks that were kept in case they are needed again."""
+        self._recent.clear()
+
     def _joined(self, group: str, pieces: Iterable[tuple[list[Entry], float]]) -> Iterator[Entry]:
         if self.all_attempts:
             return itertools.chain(itertools.chain.from_iterable(it for it, _ in pieces), self.scores(group))
