@@ -2,13 +2,15 @@
 
 python -m benchmarks.search race                   # 8 worker processes, 1,000 trivial trials, a folder
 python -m benchmarks.search race --store minio
-python -m benchmarks.search overhead               # one worker, beside bare starts of the same script
+python -m benchmarks.search overhead               # one worker, beside bare starts and Optuna's journal
+python -m benchmarks.search overhead --ray PYTHON  # and Ray Tune, from an environment that has ray[tune]
 python -m benchmarks.search asha                   # the example, beside random search on the same points
 """
 
 import argparse
 import collections
 import contextlib
+import itertools
 import json
 import os
 import pathlib
@@ -32,15 +34,15 @@ from tests.support.offline import OFFLINE_ENVIRONMENT
 
 EXAMPLE = pathlib.Path(__file__).parents[1] / "examples/asha/experiment.yaml"
 COMMAND = [sys.executable, "-m", "determined_lite", "run", "--json"]
+PEERS = pathlib.Path(__file__).with_name("search_peers.py")
+PEER_TRIALS = 15
 CPU = Share("cpu", {}, [])
 
 TRIAL = """
 import sys
 from determined_lite.core import init
 
-if sys.argv[1:] == ["imports+protos"]:  # which a run imports when it first writes TensorBoard events
-    import google_crc32c, tensorboard.compat.proto.event_pb2
-elif not sys.argv[1:]:
+if not sys.argv[1:]:
     with init() as ctx:
         with open("ran", "a") as file:
             file.write(f"{ctx.info.trial.trial_id}\\n")
@@ -106,6 +108,49 @@ def enter_without_running(experiment, until):
         experiment.end(trial, "completed")
 
 
+def timed(command, folder, environment=None):
+    """The seconds that a command takes, and the last line of its output."""
+    started = time.perf_counter()
+    output = subprocess.check_output([*map(str, command)], cwd=folder, env=environment)
+    return time.perf_counter() - started, (output.splitlines() or [b""])[-1]
+
+
+def show(what, pairs):
+    """Each pair has the seconds of a trial, and of a bare start that imports the same library."""
+    whole = statistics.median(whole for whole, _ in pairs) * 1000
+    extra = statistics.median(whole - bare for whole, bare in pairs) * 1000
+    print(f"{what:60} {whole:7.1f} ms a trial, {extra:7.1f} ms beyond Python and imports", flush=True)
+
+
+def between_ends(output):
+    return [later - earlier for earlier, later in itertools.pairwise(json.loads(output))]
+
+
+def time_optuna(folder, spans):
+    command, done = [sys.executable, PEERS, "optuna"], 0
+    for span in spans:
+        name = f"Optuna, trials from {span[0]}"
+        _, output = timed([*command, span[0] - 1 + PEER_TRIALS - done], folder)
+        show(f"{name}, in one process", [(it, 0) for it in between_ends(output)[-PEER_TRIALS:]])
+        pairs = [[timed([*command, count], folder)[0] for count in (1, 0)] for _ in range(PEER_TRIALS)]
+        show(f"{name}, a process each", pairs)
+        done = span[0] - 1 + 2 * PEER_TRIALS
+
+
+def time_ray(folder, python):
+    """Ray runs in a network namespace that has only loopback."""
+    # Without this file in its home, Ray asks clouds' metadata servers where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    only_loopback = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment = {**os.environ, **only_loopback, "HOME": str(folder), "RAY_TMPDIR": str(folder)}
+    alone = ["unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+    command = [*alone, python, PEERS]
+    bare = statistics.median(timed([*command, "ray", 0], folder, environment)[0] for _ in range(3))
+    for peer, name, start in (("ray", "a process each", bare), ("ray-reusing", "in one process", 0)):
+        _, output = timed([*command, peer, PEER_TRIALS], folder, environment)
+        show(f"Ray Tune, trials from 2, {name}", [(it, start) for it in between_ends(output)])
+
+
 def overhead(folder, arguments):
     """Time each trial and subtract a bare start made right after it, so that machine drift cancels."""
     file = load_experiment(write_experiment(folder, arguments.trials))
@@ -122,20 +167,19 @@ def overhead(folder, arguments):
             return
         whole, number = time.perf_counter() - since, ended.trial.number
         for span in (span for span in spans if number in span):
-            baseline = ("imports", "imports+protos")[number % 2]
-            started = time.perf_counter()
-            subprocess.run([sys.executable, "trial.py", baseline], cwd=folder, check=True)
-            bare = time.perf_counter() - started
-            samples[span, baseline].append((bare * 1000, (whole - bare) * 1000))
+            bare, _ = timed([sys.executable, "trial.py", "only-import"], folder)
+            samples[span].append((whole, bare))
         if arguments.fast_forward and number == spans[0][-1]:
             enter_without_running(experiment, spans[1][0] - 1)
         since = time.perf_counter()
 
     SearchWorker(experiment, [CPU], 300, {}, echo=False).run(watch)
     print(f"Ending the experiment: {(time.perf_counter() - since) * 1000 / arguments.trials:.2f} ms a trial")
-    for (span, baseline), pairs in samples.items():
-        bare, extra = map(statistics.median, zip(*pairs, strict=True))
-        print(f"Trials {span[0]} to {span[-1]}: {extra:.1f} ms beyond {baseline}, which take {bare:.0f} ms")
+    for span, pairs in samples.items():
+        show(f"determined_lite, trials {span[0]} to {span[-1]}, a process each", pairs)
+    time_optuna(folder, spans)
+    if arguments.ray:
+        time_ray(folder, arguments.ray)
 
 
 def asha(folder, arguments):
@@ -162,13 +206,14 @@ def main():
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ray", metavar="PYTHON", type=os.path.abspath, help="a Python that has Ray Tune")
     parser.add_argument("--fast-forward", action="store_true", help="only log the trials that are not timed")
     arguments = parser.parse_args()
     if arguments.what == "overhead" and arguments.trials < 200:
         parser.error("overhead needs 200 trials or more")
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     os.environ.update(OFFLINE_ENVIRONMENT, PATH=path)
-    with tempfile.TemporaryDirectory(prefix="det-lite-search-") as folder:
+    with tempfile.TemporaryDirectory(prefix="search-") as folder:
         {"race": race, "overhead": overhead, "asha": asha}[arguments.what](pathlib.Path(folder), arguments)
 
 

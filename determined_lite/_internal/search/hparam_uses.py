@@ -63,9 +63,12 @@ class _Source:
         self.names: dict[str, list[ast.Name]] = collections.defaultdict(list)
         self.has_globals = False
         self._functions: dict[str, list[ast.FunctionDef]] = collections.defaultdict(list)
-        self._parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        self._parents: dict[ast.AST, ast.AST] = {}
         self._followed: set[tuple[str, Path]] = set()
-        for node in ast.walk(tree):
+        for node in (waiting := [tree]):
+            for child in ast.iter_child_nodes(node):
+                self._parents[child] = node
+                waiting.append(child)
             match node:
                 case ast.Attribute(attr="hparams"):
                     self.roots.append(node)

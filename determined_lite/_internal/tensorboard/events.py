@@ -1,4 +1,8 @@
-"""The event file format: `Event` messages, each framed by its length and two checksums."""
+"""The event file format: `Event` messages, each framed by its length and two checksums.
+
+Headers, markers and scalars are encoded here, because importing the protobuf modules takes longer than all
+else that a short run does. Media and other writers' events go through those modules.
+"""
 
 import functools
 import math
@@ -16,6 +20,11 @@ CHUNK_SIZE = 8 << 20
 _HEAD = struct.Struct("<QI")
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
+_DOUBLE, _FLOAT = struct.Struct("<d"), struct.Struct("<f")
+
+# The keys of fields in protobuf's wire format: those of `Event`, and then those of the messages inside it.
+_WALL_TIME, _STEP, _FILE_VERSION, _SUMMARY, _SESSION_LOG = b"\x09", b"\x10", b"\x1a", b"\x2a", b"\x3a"
+_VALUE, _TAG, _SIMPLE_VALUE, _STATUS_START = b"\x0a", b"\x0a", b"\x15", b"\x08\x01"
 
 
 class Chunk(NamedTuple):
@@ -44,13 +53,35 @@ def _checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _frame(event: Any) -> bytes:
-    return _frame_bytes(event.SerializeToString())
-
-
-def _frame_bytes(data: bytes) -> bytes:
+def _frame(data: bytes) -> bytes:
     length = _LENGTH.pack(len(data))
     return b"".join((length, _CHECKSUM.pack(_checksum(length)), data, _CHECKSUM.pack(_checksum(data))))
+
+
+def _varint(number: int) -> bytes:
+    digits = bytearray()
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return bytes(digits)
+
+
+def _event(wall_time: float, step: int, key: bytes, content: bytes) -> bytes:
+    if not -(2**63) <= step < 2**63:
+        raise ValueError(f"TensorBoard's steps must fit in 64 bits, and {step} does not.")
+    step_field = _STEP + _varint(step % 2**64) if step else b""
+    return _frame(
+        b"".join((_WALL_TIME, _DOUBLE.pack(wall_time), step_field, key, _varint(len(content)), content))
+    )
+
+
+@functools.lru_cache(4096)
+def _scalar_start(tag: str) -> bytes:
+    """An entry of `Summary.value`, up to its number."""
+    name = tag.encode(errors="backslashreplace")  # A name made from a file's may have lone surrogates.
+    fields = _TAG + _varint(len(name)) + name + _SIMPLE_VALUE
+    return _VALUE + _varint(len(fields) + _FLOAT.size) + fields
 
 
 def is_event_file(path: pathlib.PurePath) -> bool:
@@ -64,15 +95,13 @@ def fingerprint(path: pathlib.Path) -> bytes:
 
 
 def header(version: int = 2) -> bytes:
-    return _frame(_protos().Event(wall_time=time.time(), file_version=f"brain.Event:{version}"))
+    return _event(time.time(), 0, _FILE_VERSION, b"brain.Event:%d" % version)
 
 
 def restart_marker(step: int) -> bytes:
     """Makes loaders forget every point from `step` on."""
-    protos = _protos()
-    start = protos.SessionLog(status=protos.SessionLog.START)
     # It is written twice, because the Python server ignores a run's first marker.
-    return 2 * _frame(protos.Event(wall_time=time.time(), step=step, session_log=start))
+    return 2 * _event(time.time(), step, _SESSION_LOG, _STATUS_START)
 
 
 def replacing(record: bytes, step: int) -> bytes:
@@ -81,8 +110,7 @@ def replacing(record: bytes, step: int) -> bytes:
     The default loader does that for any record. The Python ones do it only in a version 1 file,
     on meeting a step below the one before.
     """
-    later = _protos().Event(wall_time=time.time(), step=step + 1, summary={})
-    return header(1) + _frame(later) + record + header()
+    return header(1) + _event(time.time(), step + 1, _SUMMARY, b"") + record + header()
 
 
 def without_secrets(record: bytes) -> bytes:
@@ -90,28 +118,24 @@ def without_secrets(record: bytes) -> bytes:
     data = original = record[_HEAD.size : -_CHECKSUM.size]
     for secret in (text.encode(errors="replace") for text in secrets.known()):
         data = data.replace(secret, b"*" * len(secret))
-    return record if data == original else _frame_bytes(data)
+    return record if data == original else _frame(data)
 
 
 def scalars(wall_time: float, step: int, values: Iterable[tuple[str, float]]) -> bytes:
-    event = _protos().Event(wall_time=wall_time, step=step)
-    add = event.summary.value.add
+    entries = []
     for tag, number in values:
-        value = add()
         try:
-            value.tag = tag
-        except ValueError:  # Lone surrogates, as in a name made from a file's.
-            value.tag = tag.encode(errors="backslashreplace").decode()
-        try:
-            value.simple_value = number
-        except (OverflowError, TypeError):  # An integer beyond any float.
-            value.simple_value = math.inf if number > 0 else -math.inf
-    return _frame(event)
+            packed = _FLOAT.pack(number)
+        except (OverflowError, struct.error):  # It is beyond any 32-bit float.
+            packed = _FLOAT.pack(math.inf if number > 0 else -math.inf)
+        entries.append(_scalar_start(tag) + packed)
+    return _event(wall_time, step, _SUMMARY, b"".join(entries))
 
 
 def summary(wall_time: float, step: int, value: dict[str, Any]) -> bytes:
     """`value` has the fields of a `Summary.Value`."""
-    return _frame(_protos().Event(wall_time=wall_time, step=step, summary={"value": [value]}))
+    event = _protos().Event(wall_time=wall_time, step=step, summary={"value": [value]})
+    return _frame(event.SerializeToString())
 
 
 def parse(record: bytes) -> Any:

@@ -113,10 +113,18 @@ def marked_processes(mark: str) -> list[int]:
     found = []
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
-            environment = psutil.Process(pid).environ()
+            environment = psutil.Process(pid).environ() if _may_have(pid, mark) else {}
             if mark in environment and slurm.raw_job_id(environment) in own_jobs:
                 found.append(pid)
     return found
+
+
+def _may_have(pid: int, mark: str) -> bool:
+    """Each trial's end looks at every process of the machine, and this is ten times faster than psutil."""
+    if sys.platform != "linux":
+        return True
+    with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+        return mark.encode() in file.read()
 
 
 if __name__ == "__main__":
