@@ -1,13 +1,13 @@
-"""How long it takes to read a million rows of metrics, beside TensorBoard's readers on the same values.
+"""How long it takes to read a million rows of metrics, beside TensorBoard's reader on the same values.
 
 python -m benchmarks.reading [--store minio] [--shape narrow wide restarts] [--rounds 3]
 
 A bucket is MinIO behind a round trip of 20 ms. Each figure comes from a new process.
+It needs pandas and GNU time.
 """
 
 import argparse
 import contextlib
-import json
 import os
 import pathlib
 import random
@@ -45,9 +45,9 @@ TIMED = """
 import sys, time, numpy, pandas
 storage, run, events = sys.argv[1:]
 {}
-began = time.perf_counter()
+began, used = time.perf_counter(), time.process_time()
 {}
-print(time.perf_counter() - began, len(frame))
+print(time.perf_counter() - began, time.process_time() - used, len(frame))
 """
 READERS = {
     "metric_columns()": (
@@ -96,40 +96,52 @@ def train(storage, run, rows, shape):
                 raise Crash
 
 
+class Sample(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    mebibytes: float  # at the peak
+
+
 def measure(command):
-    """The seconds, the peak memory in MiB, and the end of the output."""
-    with tempfile.NamedTemporaryFile("r") as peak, tempfile.TemporaryFile() as output:
-        began = time.perf_counter()
+    """A sample of a Python process, and the end of its output."""
+    with tempfile.NamedTemporaryFile("r") as usage, tempfile.TemporaryFile() as output:
         # A child's peak memory starts at its parent's, so a small program has to be the parent.
-        timed = ["/usr/bin/time", "--format=%M", f"--output={peak.name}", sys.executable, *map(str, command)]
-        subprocess.run(timed, stdout=output, stderr=subprocess.DEVNULL, check=True)
-        seconds = time.perf_counter() - began
+        timed = ["/usr/bin/time", "--format=%e %U %S %M", f"--output={usage.name}", sys.executable]
+        subprocess.run([*timed, *command], stdout=output, stderr=subprocess.DEVNULL, check=True)
+        seconds, user, system, peak = map(float, usage.read().split())
         output.seek(max(output.tell() - 100, 0))
-        return seconds, int(peak.read()) / 1024, output.read()
+        return Sample(seconds, user + system, peak / 1024), output.read()
+
+
+def medians(samples):
+    return "{:6.2f} s, {:6.2f} s of CPU, {:4.0f} MiB".format(
+        *map(statistics.median, zip(*samples, strict=True))
+    )
 
 
 def time_readers(storage, run, events, options):
     with_peers = options.store == "folder" and run in options.peers_on
     for name, code in (READERS | PEERS if with_peers else READERS).items():
-        rounds = options.rounds if name == "metric_columns()" else 1
-        samples = [measure(["-c", TIMED.format(*code), storage, run, events]) for _ in range(rounds)]
-        seconds, rows = zip(*(map(json.loads, output.split()) for _, _, output in samples), strict=True)
-        if set(rows) != {options.rows}:
-            sys.exit(f"{name} has read {rows} rows.")
-        print(f"  {name:44} {statistics.median(seconds):6.2f} s {samples[0][1]:5.0f} MiB", flush=True)
+        samples = []
+        for _ in range(options.rounds if name == "metric_columns()" else 1):
+            process, output = measure(["-c", TIMED.format(*code), storage, run, events])
+            seconds, cpu_seconds, rows = map(float, output.split())
+            if rows != options.rows:
+                sys.exit(f"{name} has read {rows:.0f} rows.")
+            samples.append(Sample(seconds, cpu_seconds, process.mebibytes))
+        print(f"  {name:38} {medians(samples)}", flush=True)
 
 
 def time_commands(storage, run, options):
     for first, *rest in COMMANDS:
-        samples = {run: [], f"{run}-short": []}
+        long, short = [], []
         for _ in range(1 if "--csv" in rest else options.rounds):
-            for name, found in samples.items():
-                found.append(measure(["-m", "determined_lite", first, name, *rest, "--storage", storage]))
-        long, short = (
-            f"{statistics.median(it[0] for it in found):6.2f} s {found[0][1]:5.0f} MiB"
-            for found in samples.values()
-        )
-        print(f"  {' '.join(['det-lite', first, *rest]):44} {long}; 1,000 rows: {short}", flush=True)
+            for name, samples in ((run, long), (f"{run}-short", short)):
+                samples.append(
+                    measure(["-m", "determined_lite", first, name, *rest, "--storage", storage])[0]
+                )
+        command = " ".join(["det-lite", first, *rest])
+        print(f"  {command:38} {medians(long)}; with 1,000 rows {medians(short)}", flush=True)
 
 
 @contextlib.contextmanager

@@ -125,7 +125,7 @@ class _Selection:
     def cells(self, *, with_run: bool) -> Iterator[Sequence[object]]:
         fixed = slice(0 if with_run else 1, 5 if self._all_attempts else 3)
         for run, (attempt, abandoned, row) in self:
-            known = (run, row.group, row.steps_completed, attempt, abandoned)
+            known: tuple[object, ...] = (run, row.group, row.steps_completed, attempt, abandoned)
             yield (*known[fixed], *map(row.metrics.get, self._names))
 
 

@@ -272,7 +272,8 @@ def _merged_by_step(pieces: Iterable[tuple[list[Entry], float]], scores: list[En
 
     Each piece of reports comes with a step that no later report goes below.
     """
-    passes: list[dict[int, Entry]] = [by_step := {}]
+    by_step: dict[int, Entry] = {}
+    passes = [by_step]
     previous_attempt = previous_step = 0
     for entries, floor in pieces:
         for entry in entries:
