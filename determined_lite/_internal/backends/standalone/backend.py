@@ -269,6 +269,7 @@ class _ChiefBackend(_StandaloneBackend):
             allow_changed_hparams=options.allow_changed_hparams,
             about=self._about(),
             check=check,
+            is_known_exclusive=bool(self._trial and self._trial.spec.exclusive),
         )
         if options.run and options.run != options.run_argument:  # The name came from outside the script.
             name = launches.run_of_task(self.store, options.run, request.hparams)

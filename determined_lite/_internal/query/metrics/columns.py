@@ -135,17 +135,17 @@ class ColumnReader:
         own = [row for row in rows if row.group == group]
         positions: Sequence[int] = range(start, start + len(rows))
         if len(own) < len(rows):
-            positions = array.array("q", [n for n, row in enumerate(rows, start) if row.group == group])
+            positions = _array("q", [n for n, row in enumerate(rows, start) if row.group == group])
         metrics = [row.metrics for row in own]
         if metrics and isinstance(metrics[0], dict):
             values = [_floats([it.get(name, _MISSING) for it in metrics], flat=True) for name in self._names]
         else:
             getters = (operator.attrgetter(f"field{n}") for n in range(len(self._names)))
             values = [_floats([*map(getter, metrics)], flat=False) for getter in getters]
-        steps = array.array("q", [row.steps_completed for row in own])
+        steps = _array("q", [row.steps_completed for row in own])
         if earlier is not None:
             earlier = {group: (*earlier[group][:2], None)} if group in earlier else {}
-        return _Block(positions, steps, array.array("d", [row.time for row in own]), values, earlier)
+        return _Block(positions, steps, _array("d", [row.time for row in own]), values, earlier)
 
 
 def read_columns(
@@ -185,11 +185,16 @@ def _decoder_for(names: Sequence[str]) -> "msgspec.json.Decoder[Body[Any]] | Non
     return msgspec.json.Decoder(Body[values])  # type: ignore[valid-type]
 
 
+def _array(code: str, values: list[Any]) -> "array.array[Any]":
+    """This is several times faster than `array.array(code, values)`."""
+    return array.array(code, struct.pack(f"{len(values)}{code}", *values))
+
+
 def _floats(values: list[Any], *, flat: bool) -> "array.array[float]":
     try:
-        return array.array("d", values)
-    except (TypeError, OverflowError):
-        return array.array("d", [it if type(it) is float else _float(it, flat) for it in values])
+        return _array("d", values)
+    except struct.error:
+        return _array("d", [it if type(it) is float else _float(it, flat) for it in values])
 
 
 def _float(value: Any, flat: bool) -> float:

@@ -58,6 +58,7 @@ class Request:
     allow_changed_hparams: bool = False
     about: dict[str, Any] = dataclasses.field(default_factory=dict)  # further facts for RunState.about
     check: Callable[[str, RunLog], None] = lambda name, log: None  # raises to refuse the chosen run
+    is_known_exclusive: bool = False  # a search's worker has probed the storage, and found it so
 
 
 class Claim(NamedTuple):
@@ -116,7 +117,7 @@ class _Claimant:
         self._request = request
         self._holder = Holder.current()
         self._lease = configured_lease()
-        self._exclusive = probe_exclusive_writes(store)
+        self._exclusive = request.is_known_exclusive or probe_exclusive_writes(store)
         if not self._exclusive:
             logger.warning(
                 "%s ignores create-only writes, so two processes on one run cannot be kept apart "
