@@ -39,7 +39,7 @@ SHAPES = {
 REDONE_STEPS = 50
 TAG = "Determined/loss"
 
-# Each reader is timed from its first request to its last column. Only the imports come before.
+# A reader's time includes the modules that it imports on first use, such as boto3.
 TIMED = """
 import sys, time, numpy, pandas
 storage, run, events = sys.argv[1:]

@@ -60,7 +60,6 @@ class _Slot(NamedTuple):
     trial: OpenTrial
     share: Share
     supervisor: Supervisor
-    thread: threading.Thread
 
 
 def _prefix_trial_number(record: logging.LogRecord) -> bool:
@@ -97,6 +96,7 @@ class SearchWorker:
         self._heartbeat = WorkerHeartbeat(experiment.store, experiment.name)
         self._requests = StopRequests()
         self._slots: list[_Slot] = []
+        self._threads: list[threading.Thread] = []  # One may still tidy up while the next trial starts.
         self._finished: queue.SimpleQueue[tuple[_Slot, Result | BaseException]] = queue.SimpleQueue()
         self._storage_is_down = False
 
@@ -122,8 +122,8 @@ class SearchWorker:
                 self.request_stop(StopReason.SUPERVISOR)
                 raise
             finally:
-                for slot in self._slots:
-                    slot.thread.join()
+                for thread in self._threads:
+                    thread.join()
         if not self.stop:
             self._experiment.finish()
 
@@ -204,24 +204,25 @@ class SearchWorker:
 
         def supervise() -> None:
             try:
-                self._finished.put((slot, supervisor.run()))
+                supervisor.run(lambda result: self._finished.put((slot, result)))
             except BaseException as error:
                 self._finished.put((slot, error))
 
         thread = threading.Thread(target=supervise, name=f"{_THREAD_NAME}{trial.number}")
-        slot = _Slot(trial, self._free.pop(0), supervisor, thread)
+        slot = _Slot(trial, self._free.pop(0), supervisor)
         self._slots.append(slot)
         if self.stop:
             supervisor.request_stop(self.stop)
         thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def _wait(self) -> Ended | None:
         if (finished := next_or_none(self._finished)) is None:
             return None
         slot, result = finished
-        slot.thread.join()
-        self._slots.remove(slot)
-        self._free.append(slot.share)
+        if slot in self._slots:  # An error in tidying up comes after the result.
+            self._slots.remove(slot)
+            self._free.append(slot.share)
         try:
             if isinstance(result, BaseException):
                 raise result

@@ -82,8 +82,11 @@ class OutputWriter:
             self._is_stored = False
             self._store_rest()
 
-    def close(self, buffer: OutputBuffer) -> None:
+    def flush_last(self, buffer: OutputBuffer) -> None:
         self.flush(buffer, _FINAL_ALLOWANCE)
+
+    def close(self, buffer: OutputBuffer) -> None:
+        self.flush_last(buffer)
         if self._rest:
             self._store_checksum()
         self._store.put(f"{self._prefix}/end", b"")

@@ -5,7 +5,7 @@ import logging
 import os
 import select
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO
 
 from determined_lite import errors
@@ -52,6 +52,7 @@ class Capture:
         self._buffer = _MaskingBuffer(launch_config)
         self._attempt: AttemptRef | None = None
         self._writer: OutputWriter | None = None
+        self._has_failed = False  # to store the end
         self._pumps: list[threading.Thread] = []
         self._storing = Periodic("Storing the output", self._flush, _STORE_INTERVAL)
         self._spools: list[Spool] = []  # one for each attempt
@@ -76,21 +77,31 @@ class Capture:
         for pump in self._pumps:
             pump.join(_DRAIN_SECONDS)
 
-    def close(self, last_line: str) -> None:
+    def finish(self, last_line: str) -> None:
+        """Store the rest of the output. `close()` then marks its end."""
         self._storing.stop()
         masker = StreamMasker(self._secrets)
         self._buffer.add(masker.feed(last_line.encode(errors="replace")) + masker.feed(b""))
         self._buffer.is_complete = True
-        try:
-            self._switch_to_current_attempt()
-            if self._writer:
-                self._writer.close(self._buffer)
-            self._send()
-        except errors.StorageError as error:
-            logger.warning("The end of the output could not be stored: %s", error)
+        self._store_end(OutputWriter.flush_last)
+
+    def close(self) -> None:
+        self._store_end(OutputWriter.close)
         self._sending.stop()
         for spool in self._spools:
             spool.close()
+
+    def _store_end(self, write: Callable[[OutputWriter, OutputBuffer], None]) -> None:
+        try:
+            self._switch_to_current_attempt()
+            if self._writer:
+                write(self._writer, self._buffer)
+            if not self._has_failed:
+                self._send()
+        except errors.StorageError as error:
+            if not self._has_failed:
+                logger.warning("The end of the output could not be stored: %s", error)
+            self._has_failed = True
 
     def _pump(self, pipe: IO[bytes], echo_to: int | None) -> None:
         masker = StreamMasker(self._secrets)

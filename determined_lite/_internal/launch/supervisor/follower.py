@@ -109,4 +109,5 @@ class Follower:
             self._reporter.stop()
         if child:
             child.clean_up()
-            child.output.close("")
+            child.output.finish("")
+            child.output.close()

@@ -9,6 +9,7 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from determined_lite import errors
@@ -69,6 +70,7 @@ class Supervisor:
         self._last_attempt: AttemptRef | None = None
         self._silence = Silence(job.hang_timeout)
         self._missed_alert: HangAlert | None = None
+        self._tidying = contextlib.ExitStack()  # what is left to do after the last start
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
         """Ask the command to save and exit. Any thread or signal handler may call this."""
@@ -85,14 +87,15 @@ class Supervisor:
     def _stop(self) -> StopReason:
         return self._requests.reason
 
-    def run(self) -> Result:
-        with ProcessTree() as tree, Starter(tree) as starter:
+    def run(self, on_result: Callable[[Result], object] = lambda result: None) -> Result:
+        """`on_result` is called once the processes are gone and their output is stored, before tidying up."""
+        with ProcessTree() as tree, Starter(tree) as starter, self._tidying:
             result = Result("failed", 1)
             polling = Periodic("Looking for stop requests", self._poll_stop_request, _STOP_POLL_INTERVAL)
             polling.start()
             try:
                 self._peers.gather(self._events.put, self._add_stop_request, lambda: bool(self._stop))
-                result = self._restart_until_done(starter)
+                on_result(result := self._restart_until_done(starter))
             finally:
                 polling.stop()
                 self._peers.dismiss(result.exit_code)
@@ -112,6 +115,7 @@ class Supervisor:
         job, restarts, stalled, corrected = self._job, 0, 0, False
         result = Result("failed", 1)
         while True:
+            self._tidying.close()
             if self._stop:
                 status = classify_exit(Exit(0), ChildReports([]), self._stop)._replace(
                     reason=self._stop.ending.reason
@@ -200,7 +204,8 @@ class Supervisor:
                 relay.report(result.outcome, result.reason)
             return status, reports, result
         finally:
-            child.output.close(last_line)
+            self._tidying.callback(child.output.close)
+            child.output.finish(last_line)
 
     def _post_exit(self, code: int) -> None:
         self._events.put(NodeExit(0, Exit(code)))
