@@ -201,3 +201,10 @@ def test_a_run_with_too_many_names_for_the_summaries_still_has_them_all(folder_s
                 assert len(stored.groups) == max(step, 40) - 38
                 assert [row.steps_completed for _, _, row in stored.last("training", 2, ["at 3"])] == [3]
     assert max(path.stat().st_size for path in histories.chunk_files(folder_storage, "job")) < 1000
+
+
+def test_a_resume_is_checked_without_reading_far_beyond_the_redone_steps(long_run):
+    store = Counting(long_run)
+    check = open_run("job", store).attempts[1].resume_check
+    assert check.first_difference.metric == "by"
+    assert store.reads < len(histories.chunk_files(long_run, "job")) / 3

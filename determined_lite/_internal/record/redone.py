@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 # Forgotten state shows soon, and these limits keep the check quick however much was redone.
 _MOST_ROWS = 10_000
 _MOST_VALUES = 100_000
+_SPARE_ROWS = 100
 _LONGEST_LIST = 16
 _ROWS_AT_FIRST_CHECK = 100
 _PROVENANCE_SECONDS = 2.0  # how long an attempt that has found a difference waits at its end
@@ -72,7 +73,8 @@ def check_resume(store: ObjectStore, run: str, attempts: Sequence[AttemptEntry],
     repeats = (entry.number for entry in attempts[base.attempt : number - 1] if entry.base == base)
     for reference in (base.attempt, *repeats):
         if earlier := _values(_rows_after(store, run, reference, base)):
-            check = _compare(earlier, _values(_rows_after(store, run, number, base)), base.step or 0)
+            later = _values(_as_far_as(earlier, _rows_after(store, run, number, base)))
+            check = _compare(earlier, later, base.step or 0)
             # After a rewind the run may skip batches that it had trained on.
             was_rewound = any(entry.rewound_to for entry in attempts[reference - 1 : number - 1])
             if check.first_difference and (was_rewound or _settings_differ(store, run, reference, number)):
@@ -86,6 +88,15 @@ def _rows_after(store: ObjectStore, run: str, attempt: int, base: Point) -> Iter
     for row in itertools.islice(history.rows_from(store, run, attempt, start), _MOST_ROWS):
         if (base.step is None or row.steps_completed > base.step) and not history.is_profiler_row(row):
             yield row
+
+
+def _as_far_as(earlier: _Values, rows: Iterable[MetricRow]) -> Iterator[MetricRow]:
+    """Stop beyond the steps that were redone, with room for reports that arrive late."""
+    last_step = max(step for step, _, _ in earlier)
+    for count, row in enumerate(rows):
+        if row.steps_completed > last_step and count > 2 * len(earlier) + _SPARE_ROWS:
+            return
+        yield row
 
 
 def _values(rows: Iterable[MetricRow]) -> _Values:
