@@ -121,7 +121,8 @@ class Follower:
             self._reporter.stop()
         if child:
             child.clean_up()
-            child.output.close("")
+            child.output.finish("")
+            child.output.close()
 
 
 def _read(connection: Connection, notices: queue.SimpleQueue[Notice]) -> None:

@@ -9,6 +9,7 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from determined_lite import errors
@@ -75,6 +76,7 @@ class Supervisor:
         self._last_attempt: AttemptRef | None = None
         self._silence = Silence(job.hang_timeout)
         self._missed_alert: HangAlert | None = None
+        self._tidying = contextlib.ExitStack()  # what is left to do after the last start
 
     def request_stop(self, reason: StopReason = StopReason.SUPERVISOR) -> None:
         """Ask the command to save and exit. Any thread or signal handler may call this."""
@@ -92,26 +94,30 @@ class Supervisor:
     def _stop(self) -> StopReason:
         return max(self._requests.reason, self._shared_requests.reason)
 
-    def run(self) -> Result:
-        with ProcessTree() as tree, Starter(tree) as starter:
+    def run(self, on_result: Callable[[Result], object] = lambda result: None) -> Result:
+        """`on_result` is called once the processes are gone and their output is stored, before tidying up."""
+        with ProcessTree() as tree, Starter(tree) as starter, self._tidying:
             polling = Periodic("Looking for stop requests", self._poll_stop_request, _STOP_POLL_INTERVAL)
             polling.start()
             try:
-                result = self._run_group(starter)
-                while self._has_lost_a_node(result):
-                    if self._requests.reason:
-                        return result._replace(exit_code=EXIT_PREEMPTED)
-                    logger.warning("A node has left, so the others wait for its replacement.")
-                    self._peers, self._events = self._peers.renewed(), queue.SimpleQueue()
-                    self._shared_requests = StopRequests()
-                    try:
-                        result = self._run_group(starter)
-                    except errors.RankFailed as error:  # Waiting in vain is not this command's failure.
-                        return result._replace(
-                            outcome="preempted", exit_code=EXIT_PREEMPTED, reason=str(error)
-                        )
+                on_result(result := self._run_with_replacements(starter))
             finally:
                 polling.stop()
+        return result
+
+    def _run_with_replacements(self, starter: Starter) -> Result:
+        result = self._run_group(starter)
+        while self._has_lost_a_node(result):
+            if self._requests.reason:
+                return result._replace(exit_code=EXIT_PREEMPTED)
+            self._tidying.close()
+            logger.warning("A node has left, so the others wait for its replacement.")
+            self._peers, self._events = self._peers.renewed(), queue.SimpleQueue()
+            self._shared_requests = StopRequests()
+            try:
+                result = self._run_group(starter)
+            except errors.RankFailed as error:  # Waiting in vain is not this command's failure.
+                return result._replace(outcome="preempted", exit_code=EXIT_PREEMPTED, reason=str(error))
         return result
 
     def _run_group(self, starter: Starter) -> Result:
@@ -144,6 +150,7 @@ class Supervisor:
         job, restarts, stalled, corrected = self._job, 0, 0, False
         result = Result("failed", 1)
         while True:
+            self._tidying.close()
             if self._stop:
                 status = classify_exit(Exit(0), ChildReports([]), self._stop)._replace(
                     reason=self._stop.ending.reason
@@ -232,7 +239,8 @@ class Supervisor:
                 relay.report(result.outcome, result.reason)
             return status, reports, result
         finally:
-            child.output.close(last_line)
+            self._tidying.callback(child.output.close)
+            child.output.finish(last_line)
 
     def _post_exit(self, code: int) -> None:
         self._events.put(NodeExit(0, Exit(code)))
