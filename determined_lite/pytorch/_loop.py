@@ -121,17 +121,14 @@ class Loop:
 
     def _train(self, goal: Goal) -> bool:
         """Train up to the goal. Return False if a stop comes first."""
-        should_preempt, epoch_length = self._run.preempt.should_preempt, self._context._epoch_length
+        should_preempt = self._run.preempt.should_preempt
         # The last attempt may have left work at this batch, such as a validation.
         is_between = self._batches >= self._end or (self._batches > 0 and not self._workload)
         goes_on = self._end_workload(goal) if is_between else not should_preempt()
         while goes_on and self._batches < self._end:
             self._train_batch()
-            batches = self._batches
-            if batches == self._end or any(is_due(each, batches, epoch_length) for each in self._periods):
-                goes_on = self._end_workload(goal)
-            else:
-                goes_on = not should_preempt()
+            is_between = self._batches == self._end or any(map(self._is_due, self._periods))
+            goes_on = self._end_workload(goal) if is_between else not should_preempt()
         return goes_on
 
     def _train_batch(self) -> None:

@@ -94,7 +94,7 @@ def reduce_custom(reducers: Sequence[WrappedReducer], allgather: Callable[[Any],
 
 
 def to_numpy(metrics: Mapping[str, Any]) -> Metrics:
-    return {name: _array(it) if isinstance(it, torch.Tensor) else it for name, it in metrics.items()}
+    return {name: as_array(it) if isinstance(it, torch.Tensor) else it for name, it in metrics.items()}
 
 
 def with_numbers(metrics: Metrics) -> Metrics:
@@ -102,7 +102,7 @@ def with_numbers(metrics: Metrics) -> Metrics:
     return {name: it.item() if getattr(it, "shape", None) == () else it for name, it in metrics.items()}
 
 
-def _array(tensor: torch.Tensor) -> Any:
+def as_array(tensor: torch.Tensor) -> Any:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 

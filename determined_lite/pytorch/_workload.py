@@ -89,7 +89,7 @@ def _kept(value: Any) -> Any:
     """Single numbers stay on their GPU until the report, so that the loop does not wait for them."""
     if not isinstance(value, torch.Tensor):
         return value
-    return value.detach().clone() if value.ndim == 0 else value.detach().to("cpu", copy=True)
+    return _reducers.as_array(value).copy() if value.is_cpu or value.ndim else value.detach().clone()
 
 
 def _collected(reducer: MetricReducer) -> dict[str, Any] | None:
