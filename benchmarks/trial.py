@@ -15,8 +15,8 @@ import warnings
 
 import torch
 
-ROUNDS = 5
-SHORT, LONG = 100, 2100
+ROUNDS = 9
+SHORT, LONG = 100, 3100
 BATCH_SIZE = 8
 DATASET = torch.utils.data.TensorDataset(torch.randn(4096, 4))
 
