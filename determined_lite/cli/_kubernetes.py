@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from determined_lite import errors
 from determined_lite._internal.hooks import attached
 from determined_lite._internal.launch.job import DEFAULT_GRACE, as_options
 from determined_lite._internal.launch.kubernetes.settings import DEFAULT_RETRIES, Settings
@@ -72,7 +73,7 @@ def kubernetes(
     # Imported here because pydantic would slow `det-lite --help`, which loads every command.
     from determined_lite._internal.launch.kubernetes import manifests, workload
     from determined_lite._internal.launch.kubernetes.follow import Follower
-    from determined_lite._internal.launch.kubernetes.kubectl import Kubectl
+    from determined_lite._internal.launch.kubernetes.kubectl import Kubectl, KubectlError
     from determined_lite._internal.launch.kubernetes.submit import submit
 
     settings = Settings(
@@ -125,6 +126,9 @@ def kubernetes(
         print(
             json.dumps({"apiVersion": "v1", "kind": "List", "items": list(filter(None, objects))}, indent=2)
         )
+        if secret := manifests.new_secret(objects.job):
+            note = f"A launch also creates the Secret {secret['metadata']['name']}, with a random value."
+            print(f"det-lite: {note}", file=sys.stderr)
         return
 
     job = submit(objects, Kubectl(context, namespace))
@@ -135,6 +139,8 @@ def kubernetes(
     if follow:
         try:
             raise typer.Exit(Follower(job, _show_line).run())
+        except KubectlError as error:
+            raise errors.Error(f"Job {job.name} goes on, but cannot be followed. {error}") from None
         except KeyboardInterrupt:
             print(f"\nJob {job.name} goes on. To end it: {job.command('delete')}", file=sys.stderr)
             raise typer.Exit(EXIT_CANCELLED) from None

@@ -12,6 +12,9 @@ logger = logging.getLogger(__name__)
 _LAUNCHERS = ("torchrun", "deepspeed", "mpirun", "det-lite")
 # Unlike &&, each of these can also be a value, such as a separator.
 _SHELL_OPERATORS = ("||", "|", ">", ">>")
+# One in 64 of AWS's secret keys, which have 40 characters, begins with a slash.
+_PATH_OR_NUMBER = re.compile(r"(^|=)(?![A-Za-z0-9+/]{40}$)(/[^=]*|[\d.]+)$")
+_SHELL_VARIABLE = re.compile(r"""(^|[\s=:/"'])\$+[{(A-Za-z_]""")  # not a $ inside a password
 
 
 def check_command(job: Job) -> None:
@@ -40,4 +43,4 @@ def check_command(job: Job) -> None:
 
 def reveals_secret(value: str, masked: str) -> bool:
     """A path, a number or a shell variable is not a secret, even under a name that suggests one."""
-    return value != masked and not re.search(r"(^|=)(/[^=]*|[\d.]+)$|\$", value)
+    return value != masked and not (_PATH_OR_NUMBER.search(value) or _SHELL_VARIABLE.search(value))

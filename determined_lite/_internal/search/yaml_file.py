@@ -107,7 +107,7 @@ class Document:
                 return None
             root, *others = nodes
             if others:
-                raise self._error(others[0], "a second document begins. Keep one experiment in a file")
+                raise self._error(others[0], "a second document begins. Keep only one in a file")
             self._check(root, path, text)
             if not path and isinstance(root, MappingNode):
                 self.anchored = {key.value for key, value in root.value if value.anchor}
@@ -228,7 +228,7 @@ def read_text(file: str) -> str:
         with open(file, "rb") as source:
             data = source.read(MAX_BYTES + 1)
     except OSError as error:
-        raise BadExperiment(f"Cannot read the experiment file {file}: {error.strerror}.") from None
+        raise BadExperiment(f"Cannot read {file}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise BadExperiment(
             f"{file} is larger than {MAX_BYTES >> 10} KiB. Keep bulky data in a file of its own, "

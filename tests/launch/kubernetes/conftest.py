@@ -25,4 +25,4 @@ def _control_plane(tmp_path_factory):
 def cluster(_control_plane, _no_other_cluster, monkeypatch):
     monkeypatch.setenv("PATH", str(_control_plane.bin), prepend=os.pathsep)
     yield _control_plane
-    _control_plane.kubectl("delete", "jobs", "--all", "--wait=false")
+    _control_plane.kubectl("delete", "jobs,pods", "--all", "--force", "--wait=false")

@@ -109,6 +109,20 @@ class ControlPlane:
         url = f"/api/v1/namespaces/default/pods/{pod}/eviction"
         self.kubectl("create", f"--raw={url}", "--filename=-", given={**eviction, "deleteOptions": options})
 
+    @contextlib.contextmanager
+    def cordoned(self):
+        """Meanwhile no new pod starts."""
+        self.kubectl("cordon", "node")
+        try:
+            yield
+        finally:
+            self.kubectl("uncordon", "node")
+
+    def exit_code(self, pod):
+        """Waits for the pod's end. The API server forgets an evicted pod too soon to be asked."""
+        file = self._folder / "exits" / pod
+        return int(wait_until(lambda: file.exists() and file.read_text(), 150))
+
     def outputs(self, job):
         """What each pod that the Job has ever had has written, oldest first."""
         files = sorted((self._folder / "logs").glob(f"*.{job}-*"))

@@ -28,6 +28,8 @@ import requests
 API, TOKEN = "https://127.0.0.1:6443", "test-token"
 NODE_ADDRESS, PORT = "198.51.100.1", 10250
 LONGEST_STREAM = 10  # seconds, after which a log's reader has to connect again
+# The Job controller delays a replacement from the time of a pod's end, so with this one it does not wait.
+LONG_AGO = "2020-01-01T00:00:00Z"
 
 session = requests.Session()
 numbers = itertools.count(2)
@@ -49,17 +51,22 @@ def expand(text, variables):
     return re.sub(r"\$\$|\$\((.*?)\)", lambda it: "$" if it[1] is None else variables.get(it[1], it[0]), text)
 
 
+class NoSecret(Exception):
+    """A kubelet tries such a pod again later."""
+
+
 class Pod:
     def __init__(self, manifest, folder):
         self.about, self.spec = manifest["metadata"], manifest["spec"]
         self.path = f"/api/v1/namespaces/{self.about['namespace']}/pods/{self.about['name']}"
         (self.container,) = self.spec["containers"]
+        variables = self.variables()
         number = next(numbers)
         self.address = f"{NODE_ADDRESS.rpartition('.')[0]}.{number}"
         self.log = folder / "logs" / f"{number:03}.{self.about['name']}"
+        self.exit_file = folder / "exits" / self.about["name"]
         self.kill_at, self.has_ended = None, False
 
-        variables = self.variables()
         words = [
             expand(word, variables) for word in self.container["command"] + self.container.get("args", [])
         ]
@@ -87,6 +94,8 @@ class Pod:
                     found[entry["name"]] = self.field(reference)
                 case {"secretKeyRef": {"name": name, "key": key}}:
                     secret = api("GET", f"/api/v1/namespaces/{self.about['namespace']}/secrets/{name}")
+                    if "data" not in secret:
+                        raise NoSecret
                     found[entry["name"]] = base64.b64decode(secret["data"][key]).decode()
                 case _:
                     found[entry["name"]] = expand(entry.get("value", ""), found)
@@ -131,7 +140,8 @@ class Pod:
         elif (code := self.process.poll()) is not None:
             self.reader.join()
             self.has_ended = True
-            ending = {"exitCode": 128 - code if code < 0 else code, "finishedAt": now()}
+            ending = {"exitCode": 128 - code if code < 0 else code, "finishedAt": LONG_AGO}
+            self.exit_file.write_text(str(ending["exitCode"]))
             self.report("Failed" if code else "Succeeded", terminated=ending)
         elif "deletionTimestamp" in about and self.kill_at is None:
             self.kill_at = time.monotonic() + about["deletionGracePeriodSeconds"]
@@ -201,16 +211,21 @@ def main(folder):
     warnings.simplefilter("ignore")  # about the API server's own certificate
     pods = {}
     (folder / "logs").mkdir()
+    (folder / "exits").mkdir()
     (folder / "hosts").touch()
     serve_logs(folder, pods)
     register_node()
     print("registered")
     while True:
         publish_names(folder / "hosts")
-        for manifest in api("GET", "/api/v1/pods?fieldSelector=spec.nodeName=node")["items"]:
+        listed = api("GET", "/api/v1/pods?fieldSelector=spec.nodeName=node")["items"]
+        for name in pods.keys() - {manifest["metadata"]["name"] for manifest in listed}:
+            pods[name].process.kill()  # It was deleted by force.
+        for manifest in listed:
             name = manifest["metadata"]["name"]
-            pods[name] = pods.get(name) or Pod(manifest, folder)
-            pods[name].sync(manifest["metadata"])
+            with contextlib.suppress(NoSecret):
+                pods[name] = pods.get(name) or Pod(manifest, folder)
+                pods[name].sync(manifest["metadata"])
         time.sleep(0.5)
 
 

@@ -1,7 +1,9 @@
 """Launches against a real control plane, whose pods are local processes. Needs root."""
 
+import base64
 import contextlib
 import json
+import os
 import re
 import signal
 
@@ -13,7 +15,7 @@ from tests.launch.support import DDP_EXAMPLE, quick_import, states
 from tests.manual.pages import DOCS, blocks
 from tests.support.processes import Job, write_script
 
-pytestmark = [pytest.mark.services, pytest.mark.xdist_group("kubernetes")]
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("kubernetes"), pytest.mark.timeout(600)]
 
 # A pod that waited for this lease would outlast its test.
 LONG_LEASE = "--env=DET_LITE_LEASE_SECONDS=900"
@@ -21,19 +23,22 @@ LONG_LEASE = "--env=DET_LITE_LEASE_SECONDS=900"
 # The example, held back until it is evicted. To save imports, its ranks then make the unbroken run too.
 DDP_TWICE = f"""
     {quick_import("torch._dynamo")}
-    import sys, time
+    import itertools, sys, time
     sys.path.append(sys.argv[1])
     import ddp
     from determined_lite import core
 
-    def ask_slowly(self, ask=core.PreemptContext.should_preempt):
+    asked = itertools.count(1)
+
+    def wait_for_eviction(self, ask=core.PreemptContext.should_preempt):
         answer = ask(self)
-        if ctx.info.attempt == 1 and ctx.info.run_name == "DDP":
+        if next(asked) == 7 and ctx.info.attempt == 1:
             print("training")
-            time.sleep(0.5)
+            while not (answer := answer or ask(self)):
+                time.sleep(0.05)
         return answer
 
-    core.PreemptContext.should_preempt = ask_slowly
+    core.PreemptContext.should_preempt = wait_for_eviction
     ddp.distributed.init_process_group("gloo")
     for run in ("DDP", "unbroken"):
         with core.init(run=run, hparams=dict(steps=100, lr=0.01, seed=0)) as ctx:
@@ -87,12 +92,13 @@ def test_ddp_on_two_pods_goes_through_an_eviction_to_the_weights_of_an_unbroken_
     command = ["python", write_script(tmp_path / "twice.py", DDP_TWICE), DDP_EXAMPLE.parent]
     strict = ["--retries=0", "--max-restarts=0", LONG_LEASE]
     launcher, job = follow("--nodes=2", *strict, "--", *command)
-    cluster.evict(cluster.pod_that_says(job, "training", index=1))
+    pod = cluster.pod_that_says(job, "training", index=1)
+    launcher.wait_for("[1] training")
+    cluster.evict(pod)
 
     assert launcher.wait(250) == 0, launcher.output
     evicted, unbroken = re.findall(r"final weights: (\w+)", launcher.output)
-    assert evicted == unbroken and re.search("resuming at step [1-9]", launcher.output)
-    assert "[1] training" in launcher.output
+    assert evicted == unbroken and "resuming at step 7" in launcher.output
     assert states(determined_lite.open_run("DDP", tmp_path / "runs")) == ["preempted", "completed"]
     assert states(determined_lite.open_run("unbroken", tmp_path / "runs")) == ["completed"]
     indexes = sorted(pod.split("-")[-2] for pod in cluster.outputs(job))
@@ -108,10 +114,11 @@ def test_a_killed_pod_continues_at_once_and_a_stopped_job_only_when_it_is_launch
     again = det_lite(*options, *words)
     assert job_name(again.stdout) == job and "has been submitted before" in again.stderr
 
-    cluster.evict(pod, gracePeriodSeconds=1)
-    launcher.wait_for("exited with code 137")
-    (run,) = json.loads(det_lite("runs", "--json", "--storage=runs").stdout)
-    det_lite("stop", run["name"], "--storage=runs")  # The replacement is not there yet.
+    with cluster.cordoned():
+        cluster.evict(pod, gracePeriodSeconds=1)
+        assert cluster.exit_code(pod) == 137
+        (run,) = json.loads(det_lite("runs", "--json", "--storage=runs").stdout)
+        det_lite("stop", run["name"], "--storage=runs")
     assert launcher.wait() == 130 and f"Job {job} was stopped." in launcher.output
     assert "attempt 2 begins after 10" in launcher.output
     assert len(cluster.outputs(job)) == 2
@@ -147,7 +154,7 @@ def test_arguments_stay_text_a_secret_arrives_and_a_permanent_error_ends_the_job
 def test_a_pod_that_keeps_failing_is_replaced_as_often_as_asked(cluster, options):
     words = ["--retries=1", "--max-restarts=0", "--follow", "--", "sh", "-c", "echo crashing; exit 3"]
     result = det_lite(*options, *words, expect=3)
-    assert result.stdout.count("crashing\n") == 2
+    assert result.stdout.count("crashing\n") == 2 and "exited with code 3" in result.stderr
 
 
 def test_a_search_outlives_the_deletion_of_a_worker(cluster, follow, tmp_path):
@@ -166,8 +173,8 @@ def test_a_search_outlives_the_deletion_of_a_worker(cluster, follow, tmp_path):
         return len(runs) == 2 and all(run["state"] == "running" for run in runs)
 
     cluster.wait_until(lambda: (tmp_path / "sweeps/held-1").exists() and held())
-    cluster.kubectl("delete", "pod", next(iter(cluster.outputs(job))), "--wait=false")
-    launcher.wait_for("exited with code 75")
+    cluster.kubectl("delete", "pod", pod := next(iter(cluster.outputs(job))), "--wait=false")
+    assert cluster.exit_code(pod) == 75
     (tmp_path / "sweeps/go").touch()
 
     assert launcher.wait() == 0, launcher.output
@@ -211,17 +218,22 @@ def test_the_api_server_takes_every_option_and_one_job_for_a_run(cluster, tmp_pa
         *["--storage=/lab/runs", "--run", "7 Größe_$(X)" * 12],
     ]
     name = job_name(det_lite(*words, "--", "python", "train.py").stdout)
-    job, service = cluster.get("jobs,services", "--namespace=lab")
+    job, service, secret = cluster.get("jobs,services,secrets", "--namespace=lab")
     (container,) = job["spec"]["template"]["spec"]["containers"]
     assert job["metadata"]["labels"]["team"] == "7" and job["spec"]["suspend"]
     assert [it["name"] for it in container["env"]][:2] == ["NCCL_IB_DISABLE", "DET_LITE_JOB_UID"]
     assert container["resources"]["limits"] == {"memory": "1536Mi", "nvidia.com/gpu": "8"}
     assert service["metadata"]["name"] == name
 
+    again = det_lite(*words, "--", "python", "train.py")
+    assert cluster.get("secrets", "--namespace=lab") == [secret], "pods may have read it"
+    value = base64.b64decode(secret["data"]["job-secret"]).decode()
+    assert len(value) == 48 and value not in json.dumps([job, service, vars(again)])
+
     refused = det_lite(*words, "--", "python", "train.py", "--lr=1", expect=1).stderr
     assert f"kubectl --context=test --namespace=lab delete job {name}" in refused
     cluster.kubectl("delete", "job", name, "--namespace=lab")
-    cluster.wait_until(lambda: not cluster.get("services", "--namespace=lab"))
+    cluster.wait_until(lambda: not cluster.get("services,secrets", "--namespace=lab"))
 
 
 def test_the_api_server_takes_the_manuals_patch_and_manifest(cluster, options, tmp_path):
@@ -236,7 +248,7 @@ def test_the_api_server_takes_the_manuals_patch_and_manifest(cluster, options, t
 def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, follow):
     launcher, job = follow("--gpus=9", "--", "python", "train.py")
     launcher.wait_for("Insufficient nvidia.com/gpu")
-    launcher.send(signal.SIGINT)
+    os.killpg(launcher.process.pid, signal.SIGINT)  # As a terminal does, which reaches kubectl too.
     assert launcher.wait() == 130 and f"delete job {job}" in launcher.output
     assert [it["metadata"]["name"] for it in cluster.get("jobs")] == [job]
 

@@ -19,6 +19,15 @@ hyperparameters:
   max_tokens: 512
 searcher: {name: random, metric: loss, max_trials: 8}
 """
+KUBECTL = """#!/bin/sh
+echo "$*" >> calls
+case "$*" in *--filename=-*) given=$(cat);; esac
+case "$* $given" in
+REFUSED) echo "Error from server (Forbidden)" >&2; exit 1;;
+*"get pods"*) echo '{"items": []}';;
+*create*) printf %s "$given" | sed 's/"metadata": {/&"uid": "1", "namespace": "lab", /';;
+esac
+"""
 
 
 def dry_run(*words):
@@ -44,7 +53,8 @@ def test_a_dry_run_has_a_rank_for_each_gpu_and_time_and_memory_for_its_pods():
     assert pod["terminationGracePeriodSeconds"] == 630
     assert container["volumeMounts"] == [{"name": "volume-0", "mountPath": "/dev/shm"}]
     assert pod["volumes"] == [{"name": "volume-0", "emptyDir": {"medium": "Memory"}}]
-    assert {"name": "DET_LITE_JOB_SECRET", "value": "job-$(DET_LITE_JOB_UID)"} in container["env"]
+    (secret,) = (variable for variable in container["env"] if variable["name"] == "DET_LITE_JOB_SECRET")
+    assert secret["valueFrom"]["secretKeyRef"]["name"].startswith(name)
     assert pod["subdomain"] == service["metadata"]["name"] == name
 
 
@@ -82,6 +92,8 @@ def test_only_the_option_overrides_the_scripts_storage(monkeypatch):
         (['--storage={"type": "s3", "bucket": "b", "endpoint_url": "http://localhost:9"}'], "cannot reach"),
         (['--storage={"type": "s3", "bucket": "b", "secret_key": "hunter2hunter2"}'], "holds credentials"),
         ([BUCKET, "--env=HF_TOKEN=hunter2hunter2"], "pass --secret HF_TOKEN=SECRET/KEY"),
+        ([BUCKET, "--env=DB_PASSWORD=hunter2$hunter2"], "looks like a secret"),
+        ([BUCKET, f"--env=AWS_SECRET_ACCESS_KEY=/{'hunter2' * 5}Ab+3"], "looks like a secret"),
         ([BUCKET, "--secret=HF_TOKEN=hunter2hunter2"], "--secret takes NAME=SECRET/KEY"),
         ([BUCKET, "--env=A=1", "--secret=A=b/c"], "both a value and a secret"),
         ([BUCKET, "--env=NOT_SET_HERE"], "is not set"),
@@ -90,6 +102,7 @@ def test_only_the_option_overrides_the_scripts_storage(monkeypatch):
         ([BUCKET, "--mount=data:/data"], "pvc://CLAIM"),
         ([BUCKET, "--toleration=spot:Never"], "KEY[=VALUE][:EFFECT]"),
         ([BUCKET, "--patch=absent.yaml"], "does not exist"),
+        ([BUCKET, "--patch=bin"], "Cannot read bin"),
         ([BUCKET, "--", "python", "train.py", "--api-key=hunter2hunter2"], "looks like a secret"),
         ([BUCKET, "--gpus=2", "--", "torchrun", "train.py"], "leave torchrun out"),
         ([BUCKET, "--", "python", "\udcff"], "not UTF-8"),
@@ -102,6 +115,44 @@ def test_a_launch_that_cannot_work_is_refused_before_kubectl_is_called(words, me
 
 def test_kubectls_complaint_is_shown():
     assert "kubectl get failed: no cluster here" in det_lite(*LAUNCH, BUCKET, *TRAIN, expect=1).stderr
+
+
+def test_only_a_dry_run_works_without_kubectl(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "There is no kubectl" in det_lite(*LAUNCH, BUCKET, *TRAIN, expect=1).stderr
+    assert dry_run(BUCKET, "--env=TOKEN_FILE=/run/token", "--", "sh", "-c", "train --token $HF_TOKEN")
+
+
+@pytest.fixture
+def refusing(tmp_path):
+    """Makes a kubectl that refuses the calls whose words and input match. Returns the file of its calls."""
+
+    def refuse(pattern):
+        (tmp_path / "bin/kubectl").write_text(KUBECTL.replace("REFUSED", pattern))
+        return tmp_path / "calls"
+
+    return refuse
+
+
+def test_a_job_whose_secret_is_refused_is_taken_back(refusing):
+    calls = refusing("""*'"kind": "Secret"'*""")
+    error = det_lite(*LAUNCH, BUCKET, "--nodes=2", *TRAIN, expect=1).stderr
+    assert "Forbidden" in error and "--secret DET_LITE_JOB_SECRET=SECRET/KEY" in error
+    assert calls.read_text().splitlines()[-1].startswith("delete job")
+    det_lite(*LAUNCH, BUCKET, "--nodes=2", "--secret=DET_LITE_JOB_SECRET=mine/job-secret", *TRAIN)
+
+
+def test_following_ends_if_kubectl_keeps_refusing(refusing, monkeypatch):
+    monkeypatch.setattr("determined_lite._internal.launch.kubernetes.follow.POLL_SECONDS", 0)
+    refusing("*jobs,pods*")
+    error = det_lite(*LAUNCH, BUCKET, "--follow", *TRAIN, expect=1).stderr
+    assert "goes on, but cannot be followed" in error and error.count("Forbidden") == 2
+
+
+def test_a_patch_is_one_document(tmp_path):
+    (tmp_path / "patch.yaml").write_text("spec: {}\n---\nspec: {}")
+    error = det_lite(*LAUNCH, BUCKET, "--patch=patch.yaml", *TRAIN, expect=2).stderr
+    assert "line 3: a second document begins" in error and "experiment" not in error
 
 
 def test_an_experiment_is_a_job_of_workers_that_carry_its_file(tmp_path):

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import signal
-import threading
+import types
 
 import pytest
 
 import determined_lite
 from determined_lite import core, errors
+from determined_lite._internal.record import lease
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat
@@ -34,6 +35,20 @@ RANKS = """
         print("attempt", ctx.info.attempt, "of", ctx.distributed.size, "ranks")
         while not ctx.preempt.should_preempt():
             time.sleep(0.05)
+"""
+
+DIVERGES_AND_EXPORTS = """
+    import os, time
+    from determined_lite import core
+
+    with core.init(run="lm", guard=core.Guard()) as ctx:
+        for step in range(ctx.checkpoint.resume({}) + 1, 9):
+            loss = float("nan") if step > 3 and ctx.info.attempt == 1 else 1
+            ctx.train.report_training_metrics(step, {"loss": loss})
+            ctx.checkpoint.save({}, step)
+    print("trained in attempt", ctx.info.attempt)
+    while ctx.distributed.rank == 0 and not os.path.exists("exported"):
+        time.sleep(0.05)
 """
 
 
@@ -76,31 +91,60 @@ def test_a_stopped_search_stays_stopped_in_its_job_but_not_in_the_next(enter_pod
     assert not _is_scheduler_restart_of(Holder.current()._replace(pid_space="another"))
 
 
-def test_a_replacement_waits_for_a_pod_that_is_still_saving_but_not_for_a_dead_one(
-    enter_pod, tmp_path, monkeypatch, caplog
+@pytest.mark.parametrize(
+    ("beats", "its_clock", "end", "is_held", "wait"),
+    [
+        (range(-5, 60, 5), 0, 60, False, 60),
+        ([-100], 0, None, False, 10),
+        ([-5], 0, None, False, 25),
+        ([-15, *range(10, 999, 25)], 0, None, True, 300),
+        (range(-1, 999, 5), -3600, None, True, 300),
+    ],
+    ids=["saving", "long dead", "just killed", "another job with slow storage", "another job and clock"],
+)
+def test_a_pod_waits_for_one_of_its_name_and_fences_no_live_one(
+    enter_pod, tmp_path, monkeypatch, beats, its_clock, end, is_held, wait
 ):
     enter_pod("lm-0", INDEXED)
-    replacement, log = Holder.current(), RunLog(open_store(tmp_path), "lm")
+    newcomer, log = Holder.current(), RunLog(open_store(tmp_path), "lm")
+    hold = {"holder": newcomer._replace(pid_space="another")._asdict(), "lease": 30}
+    assert log.begin_attempt(1, hold, lambda _: None, {"hparams": {}, "identity": None, "seed": 0})
+    clock = types.SimpleNamespace(now=0, time=lambda: clock.now, monotonic=lambda: clock.now)
 
-    def begin_in_another_pod(number):
-        hold = {"holder": replacement._replace(pid_space="another")._asdict(), "lease": 600}
-        assert log.begin_attempt(number, hold, lambda _: None, {"hparams": {}, "identity": None, "seed": 0})
+    def sleep(seconds):
+        clock.now += seconds
+        if end and clock.now >= end:
+            RunLog(log.store, "lm").end_attempt(1, {"outcome": "preempted", "reason": None})
 
-    def finish_saving():
-        wait_until(lambda: "Waiting for process" in caplog.text)
-        RunLog(log.store, "lm").end_attempt(1, {"outcome": "preempted", "reason": None})
+    def read_heartbeat(*_):
+        return {"time": max(beat for beat in beats if beat <= clock.now) + its_clock}
 
-    begin_in_another_pod(1)
-    (saving := threading.Thread(target=finish_saving)).start()
-    assert not heartbeat.is_held(log, replacement) and log.state.attempts[0].end
-    saving.join()
+    clock.sleep = sleep
+    monkeypatch.setattr(heartbeat, "time", clock)
+    monkeypatch.setattr(lease, "time", clock)
+    monkeypatch.setattr(heartbeat, "read_heartbeat", read_heartbeat)
+    assert heartbeat.is_held(log, newcomer) == is_held and clock.now == pytest.approx(wait, abs=1)
 
-    begin_in_another_pod(2)
-    caplog.clear()
-    with monkeypatch.context() as patch:
-        patch.setattr("time.time", lambda: log.state.attempts[1].started - 201)
-        heartbeat.write_heartbeat(log.store, "lm", 2, {})
-    assert not heartbeat.is_held(log, replacement) and not caplog.text
+
+@pytest.mark.parametrize(
+    ("outcome", "resume", "is_continued"),
+    [("preempted", "auto", True), ("completed", "auto", False), ("preempted", "never", False)],
+)
+def test_a_new_job_continues_a_run_that_seemed_live_only_if_that_is_left_unfinished(
+    enter_pod, tmp_path, monkeypatch, outcome, resume, is_continued
+):
+    def end_while_watched(log, _):
+        log.end_attempt(1, {"outcome": outcome, "reason": None})
+        return False
+
+    earlier, later = (f"train__0-4f1c2a-2030010100000{second}" for second in (1, 2))
+    log, about = RunLog(open_store(tmp_path), earlier), {"hparams": {}, "identity": None, "seed": 0}
+    hold = {"holder": Holder.current()._replace(pid_space="another")._asdict(), "lease": 600}
+    assert log.begin_attempt(1, hold, lambda _: None, about)
+    monkeypatch.setattr(heartbeat, "is_held", end_while_watched)
+    enter_pod("train-0", {**INDEXED, "DET_LITE_RUN": later})
+    with core.init(checkpoint_storage=tmp_path, resume=resume) as ctx:
+        assert ctx.info.run_name == (earlier if is_continued else later)
 
 
 def test_storage_that_vanishes_with_the_pod_is_refused(enter_pod, tmp_path, monkeypatch):
@@ -163,3 +207,22 @@ def test_the_other_pods_outlive_the_first_and_can_be_evicted_while_they_wait(tmp
         wait_until(lambda: second.output.count("waits for its replacement") == 2)
         second.send(signal.SIGTERM)
         assert second.wait() == 75
+
+
+@pytest.mark.slow
+def test_pods_restart_for_their_guard_and_redo_an_ending_that_an_eviction_cuts_short(tmp_path):
+    script = write_script(tmp_path / "train.py", DIVERGES_AND_EXPORTS)
+    words = ["run", f"--master-port={free_port()}", "--max-restarts=0", "--", PYTHON, script]
+    with contextlib.ExitStack() as stack:
+
+        def start_pod(rank):
+            env = {**KUBEFLOW, "PET_NODE_RANK": rank, "RANK": rank, "WORLD_SIZE": 2}
+            return stack.enter_context(start(tmp_path, *words, env=env))
+
+        first, second = start_pod(0), start_pod(1)
+        first.wait_for("trained in attempt 2")
+        second.wait_for("trained in attempt 2")
+        second.send(signal.SIGTERM)
+        assert second.wait() == 75, first.output
+        (tmp_path / "exported").touch()
+        assert (start_pod(1).wait(), first.wait()) == (0, 0), first.output

@@ -272,8 +272,9 @@ class _ChiefBackend(_StandaloneBackend):
             check=check,
         )
         if options.run and options.run != options.run_argument:  # The name came from outside the script.
-            name = launches.run_of_task(self.store, options.run, request.hparams)
-            request = dataclasses.replace(request, name=name)
+            if request.resume != "never":
+                name = launches.run_of_task(self.store, options.run, request.hparams)
+                request = dataclasses.replace(request, name=name)
             if is_for_another_call(self.store, request):
                 request = dataclasses.replace(request, name=options.run_argument)
         if config is None:

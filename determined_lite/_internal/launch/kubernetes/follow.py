@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 _LONGEST_POLL_SECONDS = 10.0
+_MOST_FAILED_POLLS = 100  # in a row, which takes about a quarter of an hour
 
 
 class _PodLog:
@@ -83,6 +84,7 @@ class Follower:
         self._logs: dict[str, _PodLog] = {}
         self._exit_codes: dict[str, int] = {}  # by pod, in the order in which they were seen to end
         self._news: set[str] = set()
+        self._failed_polls = 0
 
     def run(self) -> int:
         """Returns the exit code of the pod that decided the Job's end."""
@@ -101,8 +103,13 @@ class Follower:
         try:
             found = kubectl.select("jobs,pods", f"--selector={NAME_LABEL}={name}")
         except KubectlError as error:  # The control plane may be away briefly.
-            self._tell(str(error))
+            self._failed_polls += 1
+            if self._failed_polls == _MOST_FAILED_POLLS:
+                raise
+            if self._failed_polls == 1:
+                logger.warning("%s", error)
             return None
+        self._failed_polls = 0
         job = next((it for it in found if it["metadata"]["uid"] == uid), None)
         pods = [it for it in found if it["kind"] == "Pod" and it["metadata"]["labels"][UID_LABEL] == uid]
         self._watch(pods)

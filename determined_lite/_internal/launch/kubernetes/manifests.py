@@ -1,6 +1,7 @@
 """The Job and the Service of a launch. Making them contacts nothing."""
 
 import math
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ LAUNCH_ANNOTATION = "det-lite/launch"  # equal for launches with the same option
 FINAL_EXIT_CODES = (EXIT_PERMANENT, 126, 127, EXIT_CANCELLED)
 
 _EXPERIMENT_ANNOTATION = "det-lite/experiment"
+_SECRET_KEY = "job-secret"
 # After its own grace, the supervisor signals the command and records the outcome.
 _SECONDS_AFTER_GRACE = 30
 # A pod's host name is the Job's name and its index, and has at most 63 characters.
@@ -33,9 +35,10 @@ class Manifests(NamedTuple):
 def render(workload: Workload, settings: Settings, grace: float) -> Manifests:
     """Raises `ValueError` for a launch that cannot work."""
     name = object_name(workload)
-    job = _job(name, workload, settings, grace)
-    # A generated run name holds the time, so it is left out of what later launches compare.
-    comparable = _job(name, workload._replace(new_run=None), settings, grace)
+    # Each Job's Secret has a name of its own, so no pod reads that of an earlier Job.
+    job = _job(name, workload, settings, grace, secret=f"{name}-{os.urandom(4).hex()}")
+    # Later launches compare only what would be the same for them, and a generated run name holds the time.
+    comparable = _job(name, workload._replace(new_run=None), settings, grace, secret=name)
     changes = patch.read(settings.patch) if settings.patch else None
     job["metadata"]["annotations"] = {LAUNCH_ANNOTATION: digest(comparable, changes)}
     if changes:
@@ -51,7 +54,19 @@ def object_name(workload: Workload) -> str:
     return f"{title[:_LONGEST_TITLE].rstrip('-')}-{workload.identity}"
 
 
-def _job(name: str, workload: Workload, settings: Settings, grace: float) -> Manifest:
+def new_secret(job: Manifest) -> Manifest | None:
+    """The Secret that holds a random job secret for the Job's pods, if they expect one from the launcher."""
+    containers, start = job["spec"]["template"]["spec"]["containers"], f"{job['metadata']['name']}-"
+    for variable in (variable for container in containers for variable in container.get("env", ())):
+        match variable:
+            case {"valueFrom": {"secretKeyRef": {"name": str(name), "key": key}}} if key == _SECRET_KEY:
+                if name.startswith(start):
+                    secret = {"metadata": {"name": name}, "stringData": {key: os.urandom(24).hex()}}
+                    return {"apiVersion": "v1", "kind": "Secret", **secret}
+    return None
+
+
+def _job(name: str, workload: Workload, settings: Settings, grace: float, secret: str) -> Manifest:
     is_search = workload.experiment is not None
     volumes, mounts = _volumes(settings, is_search)
     pod = {
@@ -63,7 +78,7 @@ def _job(name: str, workload: Workload, settings: Settings, grace: float) -> Man
         "serviceAccountName": settings.service_account,
         "nodeSelector": settings.node_labels(),
         "tolerations": settings.tolerations(),
-        "containers": [{**_container(name, workload, settings), "volumeMounts": mounts}],
+        "containers": [{**_container(name, workload, settings, secret), "volumeMounts": mounts}],
         "volumes": volumes,
     }
     about_pod = {"labels": {NAME_LABEL: name}, "annotations": {_EXPERIMENT_ANNOTATION: workload.experiment}}
@@ -104,7 +119,7 @@ def _policies(retries: int, is_search: bool) -> Manifest:
     }
 
 
-def _container(name: str, workload: Workload, settings: Settings) -> Manifest:
+def _container(name: str, workload: Workload, settings: Settings, secret: str) -> Manifest:
     variables = {**workload.environment, **({"DET_LITE_RUN": workload.new_run} if workload.new_run else {})}
     env = [{"name": key, "value": _literal(value)} for key, value in variables.items()]
     env += settings.secret_variables()
@@ -113,8 +128,9 @@ def _container(name: str, workload: Workload, settings: Settings) -> Manifest:
         options += [f"--nodes={settings.nodes}", f"--node-rank=$({INDEX_VARIABLE})"]
         options += [f"--master-addr={name}-0.{name}"]
         if not any(variable["name"] == SECRET_VARIABLE for variable in env):
-            # Any pod of the cluster can connect to the ranks, but few can read the Job.
-            env.append({"name": SECRET_VARIABLE, "value": f"job-$({UID_VARIABLE})"})
+            # Any pod of the cluster can connect to the ranks, and with this it could run code in them.
+            source = {"secretKeyRef": {"name": secret, "key": _SECRET_KEY}}
+            env.append({"name": SECRET_VARIABLE, "valueFrom": source})
     return {
         "name": CONTAINER,
         "image": settings.image,

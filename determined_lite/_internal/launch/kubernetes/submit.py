@@ -7,8 +7,14 @@ import time
 from typing import NamedTuple
 
 from determined_lite import errors
+from determined_lite._internal.launch.job import SECRET_VARIABLE
 from determined_lite._internal.launch.kubernetes.kubectl import Kubectl, KubectlError
-from determined_lite._internal.launch.kubernetes.manifests import LAUNCH_ANNOTATION, NAME_LABEL, Manifests
+from determined_lite._internal.launch.kubernetes.manifests import (
+    LAUNCH_ANNOTATION,
+    NAME_LABEL,
+    Manifests,
+    new_secret,
+)
 from determined_lite._internal.launch.kubernetes.settings import Manifest
 
 logger = logging.getLogger(__name__)
@@ -41,19 +47,19 @@ def submit(manifests: Manifests, kubectl: Kubectl) -> Submitted:
                 f"`{submitted.command('delete')}`, and launch again."
             )
         logger.info("Job %s has been submitted before, and has not ended.", name)
-        _apply_service(manifests.service, submitted)  # The first launch may have been interrupted.
+        _equip(job, manifests.service, submitted.kubectl)  # The first launch may have been interrupted.
         return submitted
 
     if job:
         _delete(job, kubectl)
     _wait_until_gone(name, kubectl)
-    if manifests.service:  # The cluster may be about to delete the earlier Job's.
-        kubectl.call("delete", "service", name, "--ignore-not-found")
-    created = kubectl.call("create", "--filename=-", "--output=json", given=manifests.job)
-    submitted = _submitted(json.loads(created), kubectl)
+    created = json.loads(kubectl.call("create", "--filename=-", "--output=json", given=manifests.job))
+    submitted = _submitted(created, kubectl)
     try:
-        _apply_service(manifests.service, submitted)
-    except KubectlError:
+        if manifests.service:  # The cluster may be about to delete the earlier Job's.
+            kubectl.call("delete", "service", name, "--ignore-not-found")
+        _equip(created, manifests.service, submitted.kubectl)
+    except (KubectlError, KeyboardInterrupt):  # Its pods would hold their GPUs, and never meet.
         kubectl.call("delete", "job", name)
         raise
     return submitted
@@ -101,9 +107,22 @@ def _wait_until_gone(name: str, kubectl: Kubectl) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _apply_service(service: Manifest | None, job: Submitted) -> None:
-    """The Job owns it, so the cluster deletes them together."""
+def _equip(job: Manifest, service: Manifest | None, kubectl: Kubectl) -> None:
+    """Give the Job its Secret and its Service. It owns them, so the cluster deletes them together."""
+    about = job["metadata"]
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": about["name"], "uid": about["uid"]}
+
+    def owned(part: Manifest) -> Manifest:
+        return {**part, "metadata": {**part["metadata"], "ownerReferences": [owner]}}
+
+    if secret := new_secret(job):
+        try:
+            kubectl.call("create", "--filename=-", given=owned(secret))
+        except KubectlError as error:
+            if "(AlreadyExists)" not in str(error):  # An existing one stays, since pods may have read it.
+                raise KubectlError(
+                    f"{error}\nThe pods need a job secret. If you may not create Secrets, name one that "
+                    f"exists with --secret {SECRET_VARIABLE}=SECRET/KEY."
+                ) from None
     if service:
-        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "uid": job.uid}
-        owned = {**service, "metadata": {**service["metadata"], "ownerReferences": [owner]}}
-        job.kubectl.call("apply", "--filename=-", given=owned)
+        kubectl.call("apply", "--filename=-", given=owned(service))

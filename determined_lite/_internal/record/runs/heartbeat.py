@@ -74,7 +74,7 @@ def is_held(log: RunLog, newcomer: Holder) -> bool:
     if holder.job is not None and holder.job == newcomer.job and not running:
         if not ((job := current_job()) and job.may_overlap):
             return False
-        is_renewed = _outlasts_its_replacement(log, attempt, is_over)
+        is_renewed = _outlasts_its_replacement(log, attempt, read, is_over)
     else:
         logger.warning("Run %r may be held by %s; watching for up to %g s.", log.name, holder, attempt.lease)
         is_renewed = LeaseWatcher(holder, attempt.lease, read).wait()
@@ -83,22 +83,20 @@ def is_held(log: RunLog, newcomer: Holder) -> bool:
     return is_renewed
 
 
-def _outlasts_its_replacement(log: RunLog, attempt: AttemptEntry, is_over: Callable[[], bool]) -> bool:
+def _outlasts_its_replacement(
+    log: RunLog, attempt: AttemptEntry, read: Callable[[], object], is_over: Callable[[], bool]
+) -> bool:
     """Wait for a pod that has been replaced but still runs, because taking over would void its last save.
 
-    The nodes of one cluster agree on the time, so the heartbeat of a dead pod needs no watching.
+    Its silence so far counts towards its lease. Two renewals are watched for in any case, because a pod of
+    the same name may be another job's, and have another clock.
     """
-    renewal = attempt.lease / RENEWALS_PER_LEASE
-
-    def is_alive() -> bool:
-        last = read_heartbeat(log.store, log.name, attempt.number).get("time", attempt.started)
-        log.refresh()
-        return not is_over() and time.time() - last < 2 * renewal
-
-    if not is_alive():
-        return False
-    logger.warning("Waiting for %s to leave run %r.", Holder.stored(attempt.holder), log.name)
+    holder, renewal = Holder.stored(attempt.holder), attempt.lease / RENEWALS_PER_LEASE
+    last = read_heartbeat(log.store, log.name, attempt.number)
+    silence = min(max(time.time() - last.get("time", attempt.started), 0), attempt.lease - 2 * renewal)
+    watcher = LeaseWatcher(holder, attempt.lease, read, earlier=(last, time.monotonic() - silence))
+    logger.warning("Waiting for %s to leave run %r.", holder, log.name)
     give_up = time.monotonic() + _MOST_LEASES_TO_LEAVE * attempt.lease
-    while (alive := is_alive()) and time.monotonic() < give_up:
+    while (is_alive := watcher.wait()) and not is_over() and time.monotonic() < give_up:
         time.sleep(min(renewal, 1))
-    return alive
+    return is_alive

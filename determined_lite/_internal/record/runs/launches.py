@@ -113,15 +113,17 @@ def run_of_task(store: ObjectStore, name: str, hparams: dict[str, Any] | None) -
     runs, files = CommandRuns(store, prefix), FileDigests()
     own = (run.name for run in runs.summaries if Holder.stored(run.holder or {}).job == job)
 
-    def is_live(log: RunLog) -> bool:
+    def is_free(log: RunLog) -> bool:
+        if not seems_live(store, log.name, log.state):
+            return True
         # A task that was killed a moment ago still seems live, so the script itself finds out for certain.
-        seems = seems_live(store, log.name, log.state)
-        return seems and (hparams is None or heartbeat.is_held(log, Holder.current()))
+        is_held = hparams is None or heartbeat.is_held(log, Holder.current())
+        return not is_held and not log.state.completed  # It may have completed while it was watched.
 
     free = (
         log.name
         for log in runs.unfinished(hparams, files)
-        if not files.changed(recorded_files(log.state)) and not is_live(log)
+        if not files.changed(recorded_files(log.state)) and is_free(log)
     )
     chosen = next(own, None) or next(free, name)
     if hparams is not None:
