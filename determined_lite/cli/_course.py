@@ -90,7 +90,11 @@ def continue_run(
     A trial continues as a fork, so that its search's result stays as it was. So does RUN@STEP. A command
     after -- takes the place of the stored one. The exit codes are those of `det-lite run`.
     """
-    from determined_lite._internal.launch.continuing import plan_continuation, ranks_per_node
+    from determined_lite._internal.launch.continuing import (
+        after_startup_hook,
+        plan_continuation,
+        ranks_per_node,
+    )
 
     job, ranks = plan_continuation(open_store(storage), run, config or (), command or (), name)
     job = dataclasses.replace(
@@ -102,4 +106,4 @@ def continue_run(
         grace=DEFAULT_GRACE if grace is None else grace,
         hang_timeout=hang_timeout,
     )
-    raise typer.Exit(run_job(job, nodes=nodes))
+    raise typer.Exit(run_job(after_startup_hook(job, nodes), nodes=nodes))

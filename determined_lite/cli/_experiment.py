@@ -27,7 +27,7 @@ def run(
     grace: float | None,
     hang_timeout: float | None,
     environment: Mapping[str, str],
-    as_determined: bool,
+    as_determined: bool | None,
     as_json: bool,
 ) -> int:
     """Returns the exit code."""

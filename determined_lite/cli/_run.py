@@ -74,7 +74,7 @@ def run(
             grace=grace,
             hang_timeout=hang_timeout,
             environment=environment,
-            as_determined=as_determined is not False,
+            as_determined=as_determined,
             as_json=as_json,
         )
         raise typer.Exit(code)

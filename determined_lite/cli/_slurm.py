@@ -95,7 +95,7 @@ def slurm(
             grace=grace,
             hang_timeout=hang_timeout,
             environment=environment,
-            as_determined=as_determined is not False,
+            as_determined=as_determined,
             dry_run=dry_run,
         )
         if offline:

@@ -3,7 +3,6 @@
 from determined_lite.experimental import (
     checkpoint as checkpoint,
     client as client,
-    core_v2 as core_v2,
     metrics as metrics,
     model as model,
 )

@@ -84,8 +84,8 @@ class Determined:
         searches = management.experiment_names(self._store)
         if searches_found := _matching(experiment_id, searches):
             return Experiment(self._store, _only(experiment_id, searches_found), None)
-        for name in _matching(experiment_id, lookup.run_names(self._store)):
-            log = Catalog(self._store).log(name)
+        if runs_found := _matching(experiment_id, lookup.run_names(self._store)):
+            log = Catalog(self._store).log(name := _only(experiment_id, runs_found))
             if log.state.attempts and ids.experiment_of(name, log.state.about) == name:
                 return Experiment(self._store, name, [log])
         groups = self._groups(searches)  # Only this opens every run.

@@ -13,6 +13,7 @@ from determined_lite._internal.record.lease import configured_lease
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search import management
 from determined_lite._internal.search.experiment_log import ExperimentLog
+from determined_lite._internal.search.plan import stored_config
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite.constants import VALIDATION
 from determined_lite.experimental import _support, checkpoint
@@ -62,7 +63,9 @@ class Experiment:
 
     def _describe(self) -> None:
         self.state = self._search_state(self._search) if self._search else self._state_of_runs()
-        self.config = self._search.config if self._search else _support.config_of(self._runs[0])
+        self.config = (
+            stored_config(self._search._state().about) if self._search else _support.config_of(self._runs[0])
+        )
         self.name: str = self.config.get("name") or self._key
         self.description: str = self.config.get("description") or ""
         self.labels = set(self.config.get("labels") or ())

@@ -12,6 +12,7 @@ from determined_lite._internal.checkpoint import direction
 from determined_lite._internal.record import ids
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search.experiment_log import ExperimentLog
+from determined_lite._internal.search.plan import stored_config
 from determined_lite._internal.util import secrets
 from determined_lite.experimental._enums import OrderBy
 
@@ -80,7 +81,7 @@ def config_of(log: RunLog) -> dict[str, Any]:
     """The config of the run's search, or one that describes the run as an experiment with a single trial."""
     about = log.state.about
     if about.get("experiment") and (search := ExperimentLog(log.store, about["experiment"]).state.about):
-        return dict(search["config"])
+        return stored_config(search)
     searcher: dict[str, Any] = {"name": "single"}
     if ranking := objective([log]):
         searcher |= {"metric": ranking[0], "smaller_is_better": ranking[1]}

@@ -39,7 +39,7 @@ class Trial:
     """A run. Its attributes are as of the last `reload()`, and its methods read the storage again.
 
     Attributes:
-        id: The `trial_id` that its script sees in `info.trial`.
+        id: The `trial_id` that its script sees in `info.trial`, except that a fork sees its parent's.
         name: The run's name, for `open_run()` and the commands.
         experiment_id: The id of its experiment.
         hparams: Its hparams, with secrets masked.

@@ -2,10 +2,7 @@
 
 import atexit
 import dataclasses
-import dis
-import inspect
 import sys
-from types import FrameType
 from typing import Any
 
 from determined_lite import core
@@ -16,6 +13,7 @@ from determined_lite._internal.query import annotations
 from determined_lite._internal.record import ids
 from determined_lite._internal.schedulers import determined
 from determined_lite._internal.search.names import folder_name
+from determined_lite._internal.stopping import open_ended
 from determined_lite._internal.util import secrets, values
 from determined_lite._internal.util.cluster_info import ClusterInfo
 from determined_lite.core import (
@@ -36,6 +34,9 @@ _PARTS = ("train", "checkpoint", "distributed", "preempt", "searcher", "info")
 globals().update(dict.fromkeys(_PARTS))
 
 _context: core.Context | None = None
+_callers: open_ended.Callers | None = None
+
+open_ended.watch_exits()
 
 
 @dataclasses.dataclass
@@ -161,11 +162,11 @@ def init(
     """Like `init_context()`, but set this module's `train`, `checkpoint`, `distributed`, `preempt`,
     `searcher` and `info`.
 
-    The attempt lasts until `close()`, or until the script ends.
+    The attempt lasts until `close()`, the next `init()`, or the end of the script.
     """
-    global _context
-    if _context is not None:  # Its trial may have ended with an error that the script caught.
-        _end(_context._unclosed())
+    global _context, _callers
+    if _context is not None and _callers is not None:
+        _end(None if _callers.have_succeeded() else _context._unclosed())
     _context = init_context(
         config=config,
         defaults=defaults,
@@ -177,12 +178,10 @@ def init(
         tensorboard_mode=tensorboard_mode,
         **options,
     )
+    _callers = open_ended.Callers(sys._getframe(1))
     _context.start()
     globals().update({name: getattr(_context, name) for name in _PARTS})
-    frame = inspect.currentframe()
-    while frame and frame.f_back:
-        frame = frame.f_back
-    atexit.register(_close_at_exit, frame)
+    atexit.register(_close_at_exit)
 
 
 def close() -> None:
@@ -191,21 +190,17 @@ def close() -> None:
 
 
 def _end(error: BaseException | None) -> None:
-    global _context
-    context, _context = _context, None
+    global _context, _callers
+    context, _context, _callers = _context, None, None
     atexit.unregister(_close_at_exit)
     if context is not None:
         context.close(exc_val=error)
 
 
-def _close_at_exit(script: FrameType | None) -> None:
-    """Complete the run if the script ran to its end. Otherwise the context's own handler records a failure.
-
-    Python tells exit handlers no exit code, but the outermost frame still shows its last instruction.
-    """
-    has_returned = script and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN_")
-    if has_returned and _context is not None:
-        _context._close_at_exit(is_finished=True)
+def _close_at_exit() -> None:
+    if _context is not None and _callers is not None:
+        is_finished, exit = _callers.at_exit()
+        _context._close_at_exit(exit, is_finished=is_finished)
 
 
 def url_reverse_webui_exp_view() -> str:

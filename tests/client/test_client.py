@@ -1,6 +1,7 @@
 import enum
 import importlib
 import inspect
+import itertools
 import json
 import pathlib
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 import determined_lite
 from determined_lite import core, errors, open_run
+from determined_lite._internal.record import ids
 from determined_lite.common.api.errors import NotFoundException
 from determined_lite.experimental import Determined, client
 from tests.cli.support import COMMAND, as_json, det_lite, supervised
@@ -48,6 +50,7 @@ def test_searches_are_read_by_the_ids_that_their_trials_saw(tmp_path):
     for name, values in (("a search", [1, 3, 2]), ("other", [5])):
         config = {
             "name": name,
+            "labels": [f"{len(values)} trials"],
             "entrypoint": [sys.executable, "trial.py"],
             "hyperparameters": {"x": {"type": "categorical", "vals": values}},
             "searcher": {"name": "grid", "metric": "score", "smaller_is_better": False},
@@ -57,6 +60,7 @@ def test_searches_are_read_by_the_ids_that_their_trials_saw(tmp_path):
     reader = Determined(checkpoint_storage=tmp_path / "runs")
     search, other = reader.list_experiments()
     assert (search.name, search.wait(), search.progress) == ("a search", client.ExperimentState.COMPLETED, 1)
+    assert [it.config["name"] for it in reader.list_experiments(labels=["1 trials"])] == ["other"]
     assert as_json("show", "a search", "--storage", tmp_path / "runs")["experiment_id"] == search.id
     assert reader.get_experiment(search.id).config == reader.get_experiment("a search").config
 
@@ -71,6 +75,24 @@ def test_searches_are_read_by_the_ids_that_their_trials_saw(tmp_path):
     # The search's clean-up spares a registered checkpoint.
     assert [steps(it.list_checkpoints()) for it in trials] == [[2], [2], [2, 1]]
     assert search.list_checkpoints()[-1].uuid == reader.get_checkpoint("worst:1").uuid
+
+
+def test_an_id_outlasts_a_display_name_and_a_copy_and_is_refused_if_two_runs_share_it(storage, tmp_path):
+    seen = {}
+    for name in (f"run-{number}" for number in itertools.count()):
+        if (first := seen.setdefault(ids.id_of(name), name)) != name:
+            break
+    with core.init(run=first) as ctx:
+        trial_id = ctx.info.trial.trial_id
+    open_run(first).annotate(display_name="A title")
+    det_lite("copy", first, tmp_path / "copy")
+    assert Determined(checkpoint_storage=tmp_path / "copy").get_trial(trial_id).name == first
+    with core.init(run=name):
+        pass
+    for get in (client.get_trial, client.get_experiment):
+        assert get(name).id == trial_id
+        with pytest.raises(ValueError, match=r"share the id .* Give the name"):
+            get(trial_id)
 
 
 def test_a_single_run_is_an_experiment_with_one_trial(storage):

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from determined_lite import core, errors, list_runs, open_run
@@ -6,14 +8,21 @@ from tests.support.processes import run_script, write_script
 from tests.support.training import restore, save
 
 SCRIPT = """
-    import os, signal, sys
+    import contextlib, os, signal, sys
     from determined_lite.experimental import core_v2
 
-    core_v2.init(config=core_v2.Config(external_experiment_id="e", external_trial_id="t"))
-    core_v2.train.report_training_metrics(1, {"loss": 1})
+    def main(last=lambda: None):
+        core_v2.init(config=core_v2.Config(external_experiment_id="e", external_trial_id="t"))
+        core_v2.train.report_training_metrics(1, {"loss": 1})
+        return last()
+
+    def stop():
+        core_v2.preempt.should_preempt()
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert core_v2.preempt.should_preempt()
+
     {ending}
 """
-STOP = "core_v2.preempt.should_preempt(); os.kill(os.getpid(), signal.SIGTERM)"
 
 
 def train(trial, x, steps, **options):
@@ -55,25 +64,45 @@ def test_external_ids_continue_a_trial_and_gather_an_experiment(storage):
     assert open_run(client.get_trial(first.trial_id).name).checkpoint("best").steps_completed == 3
 
 
-def test_a_trial_that_is_left_open_is_not_completed_by_the_next(storage):
-    core_v2.init(defaults=core_v2.DefaultConfig(name="x"), unmanaged=core_v2.Config(external_trial_id="one"))
-    core_v2.init(config=core_v2.Config(external_trial_id="two"))
+def test_the_next_init_completes_an_open_trial_unless_an_error_may_have_ended_it(storage):
+    def trial(name, divisor):
+        core_v2.init(config=core_v2.Config(external_trial_id=name))
+        return 1 / divisor
+
+    core_v2.init(
+        defaults=core_v2.DefaultConfig(name="x"), unmanaged=core_v2.Config(external_trial_id="inline")
+    )
+    for name, divisor in (("raised", 0), ("returned", 1)):
+        with contextlib.suppress(ZeroDivisionError):
+            trial(name, divisor)
+    try:
+        core_v2.init(config=core_v2.Config(external_trial_id="swallowed"))
+        raise MemoryError
+    except MemoryError:
+        assert open_run("swallowed").state == "running"
+    trial("closed", 1)
     core_v2.close()
     core_v2.close()
-    with core_v2.init_context(config=core_v2.Config(external_trial_id="three")):
+    with core_v2.init_context(config=core_v2.Config(external_trial_id="block")):
         pass
     states = {run.name: run.state for run in list_runs()}
-    assert states == {"one": "failed", "two": "completed", "three": "completed"}
+    assert states == {
+        **dict.fromkeys(["inline", "returned", "closed", "block"], "completed"),
+        **dict.fromkeys(["raised", "swallowed"], "failed"),
+    }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "code", "state"),
     [
-        ("", 0, "completed"),
-        ("1 / 0", 1, "failed"),
-        ("sys.exit(3)", 3, "failed"),
-        (f"{STOP}; assert core_v2.preempt.should_preempt()", 75, "preempted"),
+        ("main()", 0, "completed"),
+        ("sys.exit(main())", 0, "completed"),
+        ("main(sys.exit)", 0, "completed"),
+        ("sys.exit(main(lambda: 3))", 3, "failed"),
+        ("main(lambda: 1 / 0)", 1, "failed"),
+        ("with contextlib.suppress(Exception): main(lambda: 1 / 0)", 0, "failed"),
+        ("main(stop)", 75, "preempted"),
     ],
 )
 def test_a_script_that_never_closes_ends_as_it_really_did(storage, tmp_path, ending, code, state):

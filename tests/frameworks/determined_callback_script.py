@@ -24,8 +24,10 @@ with det.core.init(run="job") as core_context:
     callback = DetCallback(core_context, args, filter_metrics=["loss"], user_data={"task": "test"})
     if os.path.isdir(args.output_dir) and not args.overwrite_output_dir:
         raise ValueError("The output folder is in use.")
-    trainer = transformers.Trainer(model, args, train_dataset=rows, eval_dataset=rows[:8])
-    trainer.add_callback(callback)
+    given = [callback] if args.load_best_model_at_end else []  # The tests cover both ways to add it.
+    trainer = transformers.Trainer(model, args, train_dataset=rows, eval_dataset=rows[:8], callbacks=given)
+    if not given:
+        trainer.add_callback(callback)
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     trainer.evaluate()
 values = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())

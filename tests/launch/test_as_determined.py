@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from determined_lite import open_run
+from determined_lite._internal.launch import run_experiment
+from determined_lite._internal.search.loading import load_experiment
 from determined_lite._internal.util import as_determined
 from tests.search import support as search
 from tests.support.processes import Job, run_script, write_script
@@ -100,6 +102,22 @@ def test_an_experiment_can_keep_the_installed_package(tmp_path):
     assert "/determined/__init__.py" in search.run(tmp_path, "--no-as-determined")
 
 
+@pytest.mark.parametrize("entrypoint", ["python src/train.py --x 1", "python -m src.train"])
+def test_a_project_that_imports_both_packages_keeps_the_installed_one(tmp_path, entrypoint):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/__init__.py").touch()
+    write_script(tmp_path / "unrelated.py", "import determined_lite")
+    write_script(tmp_path / "upload.py", "def upload():\n    from determined.experimental import client")
+    file = load_experiment(search.write_experiment(tmp_path, {"name": "single"}, entrypoint=entrypoint))
+    for imports, is_aliased in (
+        ("upload", True),
+        ("determined_lite", True),
+        ("upload, determined_lite.core", False),
+    ):
+        write_script(tmp_path / "src/train.py", f"import {imports}")
+        assert run_experiment._is_aliased_by_default(file) is is_aliased
+
+
 def test_a_slurm_job_keeps_the_flag(tmp_path):
     command = ["launch", "slurm", "--dry-run", "--as-determined", "--", "python", "train.py"]
     assert "run --as-determined -- python train.py" in run_script(tmp_path, *DET_LITE, *command)
@@ -135,3 +153,4 @@ def test_a_deepspeed_entrypoint_stops_and_continues_on_its_ranks(tmp_path):
     with Job(tmp_path, *DET_LITE, "continue", "exp-trial-1", "--storage=store", env={"ONE_MORE": 1}) as job:
         assert job.wait() == 0, job.output
         assert "rank 1 has [0, 1] in determined_lite from 1, True" in job.output
+    assert (tmp_path / "hook.txt").read_text() == "once\n" * 2

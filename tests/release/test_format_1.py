@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from determined_lite import core, list_runs, open_run
+from determined_lite._internal.record.log import codec
 from determined_lite._internal.record.runs.identity import Identity
+from determined_lite.experimental import Determined
 from tests.support.processes import run_script, write_script
 from tests.support.training import files_under
 
@@ -55,6 +57,34 @@ def test_its_finished_search_gives_its_result_and_runs_nothing(stored):
     assert '"x": 1' in json.dumps(json.JSONDecoder().raw_decode(output[output.index("{") :])[0]["best"])
     assert before == {run.name: len(run.attempts) for run in list_runs(stored, experiment="grid")}
     assert list(before.values()) == [1, 1]
+
+
+@pytest.mark.slow
+def test_an_unfinished_trial_keeps_its_id_and_seed_and_so_does_its_fork(stored):
+    record = stored / ".det-lite"
+    for log, length in (("experiments/grid", 2), ("runs/grid-trial-1", 3)):  # Trial 1 has just saved.
+        entries = sorted((record / log / "log").iterdir())
+        for entry in entries[:length]:  # Nobody should wait for the dead worker's lease.
+            body = codec.to_json(codec.decode(entry.read_bytes()))
+            entry.write_bytes(codec.wrap(body.replace(b'"lease":30.0', b'"lease":0.1')))
+        for entry in entries[length:]:
+            entry.unlink()
+    shutil.rmtree(record / "runs/grid-trial-2")
+    script = """
+        import determined_lite as det
+        early = det.get_cluster_info().trial
+        with det.core.init() as ctx:
+            assert ctx.info.trial.trial_id == early.trial_id
+            ctx.train.report_validation_metrics(2, {"loss": ctx.hparams["x"], "id": early.trial_id})
+            ctx.train.set_metadata({"seed": ctx.info.trial.trial_seed})
+    """
+    write_script(stored.parent / "trial.py", script)
+    det_lite(stored, "run", "experiment.yaml")
+    old, new = (open_run(f"grid-trial-{number}", stored) for number in (1, 2))
+    assert (old.metrics("validation")[-1]["id"], old.metadata["seed"]) == (1, 1355603940)
+    assert new.metrics("validation")[-1]["id"] == Determined(checkpoint_storage=stored).get_trial(new.name).id
+    with core.init(checkpoint_storage=stored, fork="grid-trial-1@1", hparams={"x": 2}) as ctx:
+        assert ctx.info.trial.trial_id == 1
 
 
 def test_an_unnamed_run_is_looked_for_under_the_name_that_the_first_release_gave_it():

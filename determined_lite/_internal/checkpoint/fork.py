@@ -20,7 +20,7 @@ from determined_lite._internal.checkpoint.resume_point import ResumePoints
 from determined_lite._internal.checkpoint.transaction import Transaction
 from determined_lite._internal.media.files import with_items
 from determined_lite._internal.ranks.group import Solo
-from determined_lite._internal.record import evaluations, history
+from determined_lite._internal.record import evaluations, history, ids
 from determined_lite._internal.record.forks import Fork
 from determined_lite._internal.record.log.entries import Health
 from determined_lite._internal.record.log.run_state import Commit, RunState, ancestry
@@ -117,6 +117,7 @@ def copy_parent(
         parent.name, source.store.url, source.name, target.uuid, target.step, parent.hparams(), attempt.number
     )
     taken = {key: source.state.about[key] for key in _INHERITED if key in source.state.about}
+    taken["trial_id"] = ids.trial_id_in_script(source.name, source.state.about)
     if log.state.about.get("objective"):
         taken.pop("objective", None)
     attempt.update_about(lambda _: {**taken, "fork": fork._asdict()})

@@ -1,6 +1,6 @@
 """Plans `det-lite continue`: the command, the hparams and the length with which a stored run goes on."""
 
-import copy
+import dataclasses
 import logging
 import os
 import pathlib
@@ -16,7 +16,7 @@ from determined_lite._internal.backends.supervision import FORK_VARIABLE
 from determined_lite._internal.checkpoint import names, resume_point
 from determined_lite._internal.launch import overrides as config_options
 from determined_lite._internal.launch.job import Job
-from determined_lite._internal.launch.trial_job import with_startup_hook
+from determined_lite._internal.launch.trial_job import TORCH_DISTRIBUTED, has_startup_hook, with_startup_hook
 from determined_lite._internal.record.log.run_state import Commit
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.run_log import RunLog
@@ -24,6 +24,7 @@ from determined_lite._internal.record.runs import heartbeat, launches
 from determined_lite._internal.schedulers import slurm
 from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.legacy import entrypoints
+from determined_lite._internal.search.plan import stored_config
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.util import secrets
 
@@ -74,7 +75,6 @@ def plan_continuation(
     if named or state.about.get("experiment") or name not in (None, log.name):
         name = name or _fork_name(log.name, named, config)
         environment[FORK_VARIABLE] = names.url(log.store, commit.uuid)
-    is_aliased = provenance.get("as_determined", False)
     if continuation.experiment:
         entrypoint = continuation.config.get("entrypoint", "")
         launcher = None if entrypoints.trial_class(entrypoint) else entrypoints.launcher(entrypoint)
@@ -82,10 +82,9 @@ def plan_continuation(
             # The script may need its variables. If there are several ranks, the supervisor starts them.
             module = f"determined_lite.launch.{launcher}"
             command = [sys.executable, "-m", module, "--nproc-per-node=1", "--", *command]
-        command = with_startup_hook(command, pathlib.Path(folder), is_aliased=is_aliased)
     job = Job(
         command=command,
-        as_determined=is_aliased,
+        as_determined=provenance.get("as_determined", False),
         run=name or log.name,
         storage=log.store,
         environment=environment,
@@ -136,7 +135,7 @@ def _settings(log: RunLog, hparams: dict[str, Any]) -> Continuation:
     config: dict[str, Any] = {}
     if experiment := about.get("experiment") or earlier.get("experiment"):
         search = ExperimentLog(log.store, experiment).state
-        config = copy.deepcopy(search.about.get("config", {}))
+        config = stored_config(search.about) if search.about else {}
         if config and not earlier:
             plan = search.plan
             last_rung = max((time for bracket in plan.brackets for time in bracket.rungs), default=None)
@@ -233,3 +232,14 @@ def ranks_per_node(command: Sequence[str], ranks: int, nodes: int | None) -> int
     if ranks % machines:
         raise ValueError(f"The run had {ranks} ranks, which {machines} machines cannot share evenly.")
     return ranks // machines
+
+
+def after_startup_hook(job: Job, nodes: int | None) -> Job:
+    """The job of a search's trial sources the experiment's hook. On one machine it does so only once."""
+    folder, command, ranks = pathlib.Path(job.folder or "."), job.command, job.nproc_per_node
+    if not (job.continuation and job.continuation["experiment"] and has_startup_hook(folder)):
+        return job
+    if ranks and (nodes or slurm.node_count()) == 1:
+        command, ranks = [*TORCH_DISTRIBUTED, f"--nproc-per-node={ranks}", "--", *command], None
+    command = with_startup_hook(list(command), folder, is_aliased=job.as_determined)
+    return dataclasses.replace(job, command=command, nproc_per_node=ranks)

@@ -1,6 +1,7 @@
 """Running an experiment file from this process, with its signals and scheduler; or submitting it to Slurm."""
 
 import dataclasses
+import importlib.util
 import json
 import logging
 import os
@@ -66,6 +67,19 @@ def _note_differences(file: ExperimentFile) -> None:
         )
 
 
+def _is_aliased_by_default(file: ExperimentFile) -> bool:
+    """A script that imports us by name may want the installed `determined` for its master's client."""
+    if not entrypoints.imports_both_packages(file.config.entrypoint, file.folder):
+        return True
+    if importlib.util.find_spec("determined") is None:
+        return True
+    logger.warning(
+        "The entrypoint's code imports both determined_lite and determined, so `determined` stays the "
+        "installed package. To make it determined_lite too, pass --as-determined."
+    )
+    return False
+
+
 def _warn_of_mounts(file: ExperimentFile) -> None:
     mounts = file.as_typed.get("bind_mounts")
     for mount in mounts if isinstance(mounts, list) else ():
@@ -89,7 +103,7 @@ def run_experiment(
     grace: float,
     hang_timeout: float | None,
     environment: Mapping[str, str],
-    as_determined: bool,
+    as_determined: bool | None,
     may_echo: bool,
 ) -> tuple[Experiment, int]:
     """Work on the experiment from the main thread. Also returns the exit code for this process."""
@@ -115,7 +129,7 @@ def run_experiment(
         variables,
         echo=may_echo and plan.trials == 1,
         hang_timeout=hang_timeout,
-        as_determined=as_determined,
+        as_determined=_is_aliased_by_default(file) if as_determined is None else as_determined,
     )
     with forward_stop_requests(worker.request_stop):
         with slurm_allocation.watch_preemption(worker.request_stop), display(experiment) as watch:
@@ -161,7 +175,7 @@ def submit_experiment(
     grace: float | None,
     hang_timeout: float | None,
     environment: Mapping[str, str],
-    as_determined: bool,
+    as_determined: bool | None,
     dry_run: bool,
 ) -> slurm_submit.SlurmJob:
     """Submit an array of `workers` tasks. Each runs as many trials at a time as its GPUs allow."""
@@ -177,7 +191,9 @@ def submit_experiment(
         "hang-timeout": hang_timeout,
         "storage": storage and location_text(storage),
     }
-    arguments = ["run", *as_options(options), *([] if as_determined else ["--no-as-determined"])]
+    arguments = ["run", *as_options(options)]
+    if as_determined is not None:
+        arguments.append("--as-determined" if as_determined else "--no-as-determined")
     variables = {**environment, **ONE_OF_SEVERAL}
     for index, override in enumerate(overrides):
         if _may_be_secret(override):  # Slurm keeps a job's script, and shows it.

@@ -18,31 +18,23 @@ from determined_lite._internal.search.experiment import Experiment
 from determined_lite._internal.search.legacy import entrypoints
 from determined_lite._internal.search.loading import ExperimentFile
 from determined_lite._internal.search.log.state import OpenTrial
+from determined_lite._internal.search.plan import passed_on
 from determined_lite._internal.search.trial import TrialSpec
 from determined_lite._internal.util import as_determined
 
 HARNESS = (sys.executable, "-m", "determined_lite.exec.harness")
+TORCH_DISTRIBUTED = (sys.executable, "-m", "determined_lite.launch.torch_distributed")
 NEEDS_HOROVODRUN = (
     "Determined's horovod launcher starts several ranks only of a Trial class here: give a script to "
     "Horovod's own launcher, as in `horovodrun -np 4 python train.py`."
 )
 
 _STARTUP_HOOK = "startup-hook.sh"
-_TORCH_DISTRIBUTED = (sys.executable, "-m", "determined_lite.launch.torch_distributed")
 # The supervisor can start such ranks itself, which makes restarts quicker.
 _ONLY_RANKS = re.compile(
     rf"{entrypoints.PYTHON_MODULE}determined_lite\.launch\.torch_distributed(?:\s+--)?\s+([^-\s][^;&|<>\n]*)\s*"
 )
 _LAUNCHER_VARIABLES = {"USE_TORCH_DISTRIBUTED": "True", "DET_CHIEF_IP": "127.0.0.1"}
-# These have no effect here, but a Trial's code may read them.
-_PASSED_ON = {
-    "bind_mounts": [],
-    "debug": False,
-    "description": None,
-    "labels": [],
-    "project": "",
-    "workspace": "",
-}
 # Under `srun det-lite run`, the step's other tasks are other workers, not ranks of the trial.
 _ONLY_TASK = {
     **dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"), "1"),
@@ -91,7 +83,7 @@ def _config(experiment: Experiment) -> dict[str, Any]:
     """The config that a trial sees, in Determined's shape."""
     file, state = experiment.file, experiment.state
     config = file.config.model_dump(exclude={"checkpoint_storage", "environment", "hooks"})
-    config |= {key: file.as_typed.get(key) or default for key, default in _PASSED_ON.items()}
+    config |= passed_on(file)
     config["name"] = file.name
     config["searcher"] = file.config.searcher.model_dump(exclude_none=True)
     config["reproducibility"] = {"experiment_seed": state.about["seed"]}
@@ -101,11 +93,11 @@ def _config(experiment: Experiment) -> dict[str, Any]:
 def command_of(file: ExperimentFile, *, is_aliased: bool = False) -> tuple[list[str], int | None]:
     """The command, and how many ranks of it the supervisor has to start."""
     entrypoint, slots = file.config.entrypoint, max(file.config.resources.slots_per_trial, 1)
-    has_hook = (file.folder / _STARTUP_HOOK).is_file()  # It runs once, before the ranks start.
+    has_hook = has_startup_hook(file.folder)  # It runs once, before the ranks start.
     if named := entrypoints.only_trial_class(entrypoint):
         if slots > 1 and not has_hook:
             return [*HARNESS, named], slots
-        command = [*(_TORCH_DISTRIBUTED if slots > 1 else ()), *HARNESS, named]
+        command = [*(TORCH_DISTRIBUTED if slots > 1 else ()), *HARNESS, named]
         return with_startup_hook(command, file.folder, is_aliased=is_aliased), None
     if (
         entrypoints.launcher(entrypoint) == "horovod"
@@ -131,8 +123,12 @@ def _keeping_alias(text: str) -> str:
     return re.sub(r"\bPYTHONPATH=", lambda found: f"{found[0]}{shlex.quote(as_determined.FOLDER)}:", text)
 
 
+def has_startup_hook(folder: pathlib.Path) -> bool:
+    return (folder / _STARTUP_HOOK).is_file()
+
+
 def with_startup_hook(command: list[str], folder: pathlib.Path, *, is_aliased: bool) -> list[str]:
-    if not (folder / _STARTUP_HOOK).is_file():
+    if not has_startup_hook(folder):
         return command
     lines = [f". ./{_STARTUP_HOOK}", 'exec "$@"']
     if is_aliased:  # The hook may have replaced the variable.

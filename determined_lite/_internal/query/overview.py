@@ -47,7 +47,7 @@ class Overview(NamedTuple):
     tags: list[str]
     note: str | None
     trial: int | None
-    trial_id: int  # as in `ctx.info.trial`
+    trial_id: int  # as Determined's client takes it
     experiment_id: int
     stopped_early: bool
     hparams: dict[str, Any]

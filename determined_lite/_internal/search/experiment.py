@@ -22,7 +22,7 @@ from determined_lite._internal.search.experiment_log import ExperimentLog
 from determined_lite._internal.search.loading import ExperimentFile
 from determined_lite._internal.search.log.entries import Checks
 from determined_lite._internal.search.log.state import ExperimentState, OpenTrial, Result
-from determined_lite._internal.search.plan import TRIAL_KEYS, Plan, make_plan, recorded_config
+from determined_lite._internal.search.plan import TRIAL_KEYS, Plan, make_plan, passed_on, recorded_config
 from determined_lite._internal.search.searchers.space import Point
 from determined_lite._internal.storage.store import ObjectStore
 
@@ -118,6 +118,7 @@ class Experiment:
                 "name": self.name,
                 "seed": int.from_bytes(os.urandom(4), "big") >> 1 if seed is None else seed,
                 "warm_start": self._pin_warm_start(),
+                "passed_on": hparams.for_record(passed_on(self.file)),
             }
             plan = make_plan(self.file)
         elif self._has_allowed_change(state):

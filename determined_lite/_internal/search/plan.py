@@ -1,5 +1,6 @@
 """The plan that workers and trials follow, and the config in the form that the log stores."""
 
+import copy
 import hashlib
 import shlex
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +19,15 @@ TRIAL_KEYS = (
     *("min_validation_period", "min_checkpoint_period", "scheduling_unit", "checkpoint_policy"),
     *("perform_initial_validation", "records_per_epoch", "optimizations", "profiling"),
 )
+# These have no effect here, but a Trial's code and Determined's client may read them.
+_PASSED_ON = {
+    "bind_mounts": [],
+    "debug": False,
+    "description": None,
+    "labels": [],
+    "project": "",
+    "workspace": "",
+}
 _REPLACEMENTS_PER_TRIAL = 5
 _FEWEST_REPLACEMENTS = 20
 
@@ -115,6 +125,16 @@ def recorded_config(file: "ExperimentFile") -> dict[str, Any]:
         }
     }
     return recorded
+
+
+def passed_on(file: "ExperimentFile") -> dict[str, Any]:
+    return {key: file.as_typed.get(key) or default for key, default in _PASSED_ON.items()}
+
+
+def stored_config(about: dict[str, Any]) -> dict[str, Any]:
+    """A stored experiment's config in Determined's shape, with secrets masked."""
+    config = {"name": about["name"], **_PASSED_ON, **about.get("passed_on", {}), **about["config"]}
+    return copy.deepcopy({**config, "reproducibility": {"experiment_seed": about["seed"]}})
 
 
 def _masked_ranges(tree: dict[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,8 @@ class TrialInfo:
     """The trial's identity and hyperparameters.
 
     Attributes:
-        trial_id: An integer that stands for the run, and is the same in every attempt.
-        experiment_id: The same for its experiment. Outside a search, a run is its own experiment.
+        trial_id: An integer that stands for the run, and is the same in every attempt and fork.
+        experiment_id: An integer for its experiment. Outside a search, a run is its own experiment.
         trial_seed: A seed for the script's generators, which is the same in every attempt.
         hparams: The hyperparameters, as nested dicts.
     """

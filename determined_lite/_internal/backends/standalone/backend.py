@@ -54,6 +54,7 @@ class _Decision(NamedTuple):
     """The chief sends this to the other ranks at start-up."""
 
     run: str
+    trial_id: int
     experiment: str
     attempt: int
     seed: int
@@ -302,6 +303,7 @@ class _ChiefBackend(_StandaloneBackend):
         _announce(f"Run {claim.name}, attempt {claim.attempt}, in {self.store.url}: {start}")
         return _Decision(
             run=claim.name,
+            trial_id=ids.trial_id_in_script(claim.name, claim.log.state.about),
             experiment=ids.experiment_of(claim.name, claim.log.state.about),
             attempt=claim.attempt,
             seed=claim.log.state.about["seed"],
@@ -351,7 +353,7 @@ def _info(decision: _Decision, options: Options, groups: ProcessGroups, points: 
         container_slot_counts=[places.count(place) for place in hosts.items()],
         container_rank=groups.machine,
         _trial=reads.WatchedTrialInfo(
-            ids.id_of(decision.run),
+            decision.trial_id,
             ids.id_of(decision.experiment),
             decision.seed,
             options.hparams,

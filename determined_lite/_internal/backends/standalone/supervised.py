@@ -20,7 +20,7 @@ from determined_lite._internal.checkpoint.fork import Parent, parent_to_copy
 from determined_lite._internal.checkpoint.read import CheckpointReader
 from determined_lite._internal.checkpoint.resume_point import ResumePoints, candidates
 from determined_lite._internal.record import layout
-from determined_lite._internal.record.ids import experiment_of, id_of
+from determined_lite._internal.record.ids import experiment_of, id_of, trial_id_in_script
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import launches, restarts
 from determined_lite._internal.record.runs.claim import Claim, Request, claim_run
@@ -218,7 +218,9 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
     parent: Parent | None = None
     with contextlib.suppress(errors.Error, ValueError):  # core.init() reports what is wrong.
         parent = parent_to_copy(store, os.environ.get(FORK_VARIABLE) or None, run, log.state)
-    seed = (parent.log if parent else log).state.about.get("seed", launch_config.seed)
+    origin = parent.log if parent else log
+    seed = origin.state.about.get("seed", launch_config.seed)
+    trial_id = trial_id_in_script(origin.name, origin.state.about)
     attempt = held.attempt if held else len(log.state.attempts) + 1
 
     trial = search_trial(launch_config)
@@ -250,7 +252,7 @@ def _predict_info(launch_config: LaunchConfig) -> ClusterInfo:
         container_addrs=[torchrun.master_host(os.environ) or "127.0.0.1", *[""] * (machines - 1)],
         container_slot_counts=[local_size] * machines,
         container_rank=torchrun.cross_rank(os.environ),
-        _trial=WatchedTrialInfo(id_of(run), id_of(experiment_of(run, log.state.about)), seed, {}),
+        _trial=WatchedTrialInfo(trial_id, id_of(experiment_of(run, log.state.about)), seed, {}),
         _find_latest_checkpoint=find_latest_checkpoint,
     )
     if trial:

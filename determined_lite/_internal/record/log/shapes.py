@@ -86,6 +86,7 @@ _about = having(
         sweep=_sweep,
         experiment=or_none(is_text),
         trial=or_none(is_count),
+        trial_id=is_count,
         imported=is_mapping,
         unmanaged=having({"experiment": or_none(is_text), "config": is_mapping}),
         sources=list_of(is_text),

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from determined_lite import errors
-from determined_lite._internal.record import layout
+from determined_lite._internal.record import ids, layout
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.lease import configured_lease
 from determined_lite._internal.record.log.entries import Hold
@@ -317,6 +317,8 @@ class _Claimant:
             about["lost"] = []
         if not earlier:
             about["seed"] = int.from_bytes(os.urandom(4), "big") >> 1
+        if request.about.get("trial"):  # Every attempt repeats it, in case the first entry is lost.
+            about["trial_id"] = ids.trial_id_in_script(name, log.state.about)
 
         hold = Hold(holder=self._holder._asdict(), lease=self._lease)
         if not log.begin_attempt(earlier + 1, hold, request.choose_base, {**about, **request.about}):

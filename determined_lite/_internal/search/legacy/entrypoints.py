@@ -1,6 +1,8 @@
 """Recognizes the entrypoints that name a Trial class, or one of Determined's launchers."""
 
 import ast
+import contextlib
+import modulefinder
 import pathlib
 import re
 import shlex
@@ -58,3 +60,19 @@ def why_unsupported(entrypoint: str | list[str], folder: pathlib.Path) -> str | 
         named_bases = (ast.unparse(base).rpartition(".")[2] for base in bases.get(ancestor, ()))
         ancestors += [base for base in named_bases if base not in ancestors]
     return None
+
+
+def imports_both_packages(entrypoint: str | list[str], folder: pathlib.Path) -> bool:
+    """Whether its code in this folder imports `determined` as well as `determined_lite`. None of it runs."""
+    packages, text = ["determined", "determined_lite"], as_text(entrypoint)
+    finder = modulefinder.ModuleFinder([str(folder)], excludes=packages)
+    unreadable = (ImportError, OSError, SyntaxError, ValueError, AttributeError)
+    for script in re.findall(r"[\w./-]+\.py\b", text):
+        finder.path = [str((folder / script).parent), str(folder)]
+        with contextlib.suppress(*unreadable):
+            finder.run_script(str(folder / script))
+    for module in re.findall(r"-m\s+([\w.]+)", text):
+        for name in (module, f"{module}.__main__") if module.partition(".")[0] not in packages else ():
+            with contextlib.suppress(*unreadable):
+                finder.import_hook(name)
+    return set(packages) <= {name.partition(".")[0] for name in finder.badmodules}
