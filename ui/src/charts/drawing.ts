@@ -1,0 +1,158 @@
+// The options with which uPlot draws lines, axes and marks.
+
+import { ticks } from "d3-array";
+import uPlot from "uplot";
+import { brief, duration } from "../format";
+import type { Palette } from "../theme";
+import type { Mark } from "../types";
+import type { Line } from "./lines";
+
+export type Range = [number, number];
+
+export interface Picture {
+  lines: Line[];
+  marks: Mark[];
+  isTime: boolean;
+  isLog: boolean;
+  range: Range | undefined;
+}
+
+const FONT = "11px Inter, system-ui, sans-serif";
+const TIME_STEPS = [0.01, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800].concat(
+  [1, 2, 3, 6, 12, 24, 48, 120, 240, 720, 2400, 8760].map((hours) => hours * 3600),
+);
+const WHOLE_STEPS = Array.from(
+  { length: 45 },
+  (_, n) => ([1, 2, 5][n % 3] as number) * 10 ** Math.floor(n / 3),
+);
+
+export const placeOf = (mark: Mark, isTime: boolean) => (isTime ? mark.time : mark.step);
+
+export function dataOf({ lines, isLog }: Picture): uPlot.AlignedData {
+  const drawable = (y: Line["y"]) =>
+    isLog ? y.map((value) => (value !== null && value > 0 ? value : null)) : y;
+  return uPlot.join(lines.map((line) => [line.x, drawable(line.y)]));
+}
+
+function seriesOf(line: Line, palette: Palette, isCrowded: boolean): uPlot.Series {
+  const stroke = { main: line.color, raw: `${line.color}38`, "rolled-back": palette.faint }[line.role];
+  return {
+    stroke,
+    width: line.role === "main" && line.x.length < 1000 ? 1.75 : 1.1,
+    dash: line.role === "rolled-back" ? [4, 3] : undefined,
+    points: { show: line.x.length <= (isCrowded ? 12 : 40), size: 5, width: 0, fill: stroke },
+  };
+}
+
+/** Powers of ten, or evenly spaced numbers if the range is too narrow for those. */
+function logTicks(_plot: uPlot, _axis: number, min: number, max: number): number[] {
+  const [low, high] = [Math.floor(Math.log10(min)), Math.ceil(Math.log10(max))];
+  const span = Math.log10(max / min);
+  if (span < 0.8) return ticks(min, max, 5);
+  const every = Math.ceil(span / 6);
+  const powers = Array.from({ length: high - low + 1 }, (_, n) => low + n).filter((n) => n % every === 0);
+  const values = powers.flatMap((n) =>
+    (span < 2.5 ? [1, 2, 5] : [1]).map((digit) => Number(`${digit}e${n}`)),
+  );
+  return values.filter((value) => value >= min && value <= max);
+}
+
+function yRange(min: number | null, max: number | null, isLog: boolean): Range {
+  if (min === null || max === null || !Number.isFinite(max - min)) return isLog ? [0.1, 1] : [0, 1];
+  if (isLog) {
+    const margin = (max / min) ** 0.06;
+    return margin > 1 + 1e-9 ? [min / margin, max * margin] : [min / 2, max * 2];
+  }
+  const isFlat = max - min <= Math.abs(max) * 1e-12;
+  const margin = isFlat ? Math.abs(max) * 0.1 || 1 : (max - min) * 0.06;
+  return [min - margin, max + margin];
+}
+
+export function optionsOf(picture: Picture, palette: Palette): Omit<uPlot.Options, "width" | "height"> {
+  const { lines, isTime, isLog, range } = picture;
+  const axis = { stroke: palette.text, font: FONT, ticks: { show: false }, gap: 6 };
+  const isCrowded = lines.length > 6;
+  const whole = (min: number, max: number): Range => {
+    const margin = (max - min) * 0.012 || 1;
+    return [min - margin, max + margin];
+  };
+  return {
+    legend: { show: false },
+    padding: [10, 18, 0, 4],
+    cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 4 } },
+    focus: { alpha: 0.15 },
+    scales: {
+      x: { time: false, range: (_, min, max) => range ?? whole(min, max) },
+      y: { distr: isLog ? 3 : 1, range: (_, min, max) => yRange(min, max, isLog) },
+    },
+    axes: [
+      {
+        ...axis,
+        size: 30,
+        space: 72,
+        grid: { show: false },
+        border: { show: true, stroke: palette.grid, width: 1 },
+        incrs: isTime ? TIME_STEPS : WHOLE_STEPS,
+        values: (_, values) => values.map(isTime ? duration : brief),
+      },
+      {
+        ...axis,
+        space: 38,
+        size: (_, labels) => 16 + 6.6 * Math.max(4, ...(labels ?? []).map((label) => label.length)),
+        grid: { stroke: palette.grid, width: 1 },
+        splits: isLog ? logTicks : (_plot, _axis, min, max) => ticks(min, max, 5),
+        filter: (_, values) => values,
+        values: (_, values) => values.map(brief),
+      },
+    ],
+    series: [{}, ...lines.map((line) => seriesOf(line, palette, isCrowded))],
+    hooks: { draw: [(plot) => drawMarks(plot, picture, palette)] },
+  };
+}
+
+function drawMarks(plot: uPlot, { marks, lines, isTime }: Picture, palette: Palette): void {
+  const { ctx, bbox } = plot;
+  const unit = uPlot.pxRatio;
+  const bottom = bbox.top + bbox.height;
+  const pixelOf = (place: number) => Math.round(plot.valToPos(place, "x", true));
+  const isInside = (x: number) => x >= bbox.left - 1 && x <= bbox.left + bbox.width + 1;
+  ctx.save();
+  ctx.lineWidth = unit;
+  for (const mark of marks) {
+    const x = pixelOf(placeOf(mark, isTime));
+    if (!isInside(x)) continue;
+    ctx.fillStyle = ctx.strokeStyle = palette.marks[mark.kind];
+    ctx.beginPath();
+    if (mark.kind === "checkpoint") {
+      ctx.moveTo(x, bottom - 6 * unit);
+      ctx.lineTo(x + 3.5 * unit, bottom);
+      ctx.lineTo(x - 3.5 * unit, bottom);
+    } else {
+      ctx.setLineDash([3 * unit, 3 * unit]);
+      ctx.moveTo(x + 0.5, bbox.top);
+      ctx.lineTo(x + 0.5, bottom);
+      ctx.stroke();
+      ctx.beginPath();
+      ctx.arc(x + 0.5, bbox.top, 3 * unit, 0, 2 * Math.PI);
+    }
+    ctx.fill();
+  }
+  // A cross at the top shows a value that is NaN or infinite.
+  ctx.setLineDash([]);
+  ctx.strokeStyle = palette.bad;
+  ctx.lineWidth = 1.5 * unit;
+  ctx.beginPath();
+  for (const line of lines.filter(({ role }) => role === "main")) {
+    for (const x of line.x
+      .filter((_, index) => line.reported[index] === null)
+      .map(pixelOf)
+      .filter(isInside)) {
+      for (const side of [-3 * unit, 3 * unit]) {
+        ctx.moveTo(x - side, bbox.top - 3 * unit);
+        ctx.lineTo(x + side, bbox.top + 3 * unit);
+      }
+    }
+  }
+  ctx.stroke();
+  ctx.restore();
+}
