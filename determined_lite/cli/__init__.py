@@ -9,6 +9,7 @@ COMMANDS = {
     "experiment-schema": "_experiment_options.experiment_schema",
     "launch slurm": "_slurm.slurm",
     "launch beaker": "_beaker.beaker",
+    "ui": "_query.ui.ui",
     "runs": "_query.runs.runs",
     "show": "_query.show.show",
     "diff": "_query.diff.diff",

@@ -12,6 +12,7 @@ import typer
 from determined_lite import errors
 from determined_lite._internal.checkpoint.names import find_run
 from determined_lite._internal.query.runs import Run
+from determined_lite._internal.query.watching.output import DECORATION
 from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.record.output import OutputReader, output_nodes
 from determined_lite._internal.record.run_log import RunLog
@@ -25,8 +26,6 @@ _POLL_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20
 # A match begins only at the first of several carriage returns, which keeps the search linear.
 _LINE_END = re.compile(r"(?<!\r)(?:\r*\n|\r+(?=[^\r\n]))")
-# Colours and cursor movements are removed, because they would clutter the text when escaped.
-_DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def logs(
@@ -97,7 +96,7 @@ class _Printer:
             if self._headed and attempt != self._attempt:
                 _text.write([f"--- attempt {attempt} ---"])
             prefix = f"[node {node}] " if several_nodes else ""
-            _text.write(prefix + _text.plain_lines(_DECORATION.sub("", line)) for line in lines)
+            _text.write(prefix + _text.plain_lines(DECORATION.sub("", line)) for line in lines)
         self._attempt = attempt
 
 

@@ -54,12 +54,10 @@ export interface Table {
 
 export interface Checkpoint {
   uuid: string;
-  url: string;
   step: number | null;
   attempt: number;
   time: number;
   size: number;
-  kind: "state" | "files";
   scores: Record<string, Value>;
   pins: string[];
   is_pinned_by_hand: boolean;
@@ -148,7 +146,7 @@ export interface Curve {
   group: string;
   points: Points;
   last: Value;
-  count: number;
+  total: number;
   rolled_back: Points[];
 }
 
@@ -170,7 +168,7 @@ export interface Output {
 
 export interface Matches {
   lines: [number, string][];
-  count: number;
+  total: number;
 }
 
 export interface MediaItem {

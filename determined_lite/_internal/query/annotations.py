@@ -85,5 +85,9 @@ def pin(log: RunLog, uuid: str, reason: str | None) -> None:
 
 def unpin(log: RunLog, uuid: str, *, every_pin: bool = False) -> None:
     writable(log).change_pins(
-        uuid, lambda pins: [] if every_pin else [pin for pin in pins if pin.partition(":")[0] != _BY_HAND]
+        uuid, lambda pins: [] if every_pin else [pin for pin in pins if not is_by_hand(pin)]
     )
+
+
+def is_by_hand(pin: str) -> bool:
+    return pin.partition(":")[0] == _BY_HAND

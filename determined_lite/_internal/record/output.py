@@ -108,6 +108,11 @@ def output_nodes(store: ObjectStore, run: str, attempt: int) -> list[int]:
     return sorted(int(name) for name in store.list_names(_folder(run, attempt)) if name.isdecimal())
 
 
+def last_chunk_offset(store: ObjectStore, run: str, attempt: int, node: int) -> int:
+    stems = (name.removesuffix(".txt") for name in store.list_names(f"{_folder(run, attempt)}/{node}"))
+    return CHUNK * max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+
+
 def damaged_chunks(store: ObjectStore, run: str, attempt: int, node: int) -> list[str]:
     reader = OutputReader(store, run, attempt, node, warns=False)
     collections.deque(reader.read(), maxlen=0)

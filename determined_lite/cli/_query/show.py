@@ -13,6 +13,7 @@ from determined_lite._internal.checkpoint.names import find_run, locate, split_u
 from determined_lite._internal.query.lineage import Rewind, ancestors
 from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
 from determined_lite._internal.query.runs import Run
+from determined_lite._internal.query.watching.costs import alike_stacks
 from determined_lite._internal.ranks.waits import name_ranks
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.salvage import read_log
@@ -180,10 +181,7 @@ def _describe_hangs(hangs: Sequence[tuple[int, Hang]]) -> list[str]:
         for number, hang in hangs
     ]
     lines, last = _section("Hangs", rows), hangs[-1][1]
-    alike: dict[str, list[int]] = {}
-    for rank in sorted(last.stacks, key=lambda rank: rank not in last.behind):
-        alike.setdefault(last.stacks[rank], []).append(rank)
-    for stacks, ranks in alike.items():
+    for ranks, _, stacks in alike_stacks(last):
         lines += ["", f"Stacks of {name_ranks(ranks)} in the last hang"]
         lines += [f"  {line}".rstrip() for line in _text.plain_lines(stacks).splitlines()]
     return lines

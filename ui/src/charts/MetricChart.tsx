@@ -115,7 +115,7 @@ function Curves({ runs, name, groups, colors, marks, stepMetric, startsOnTime, f
       {!colors && (
         <footer>
           {curves.map(({ curve, look }) => (
-            <span key={look.id} title={`The last of ${counted(curve.count, "value")}`}>
+            <span key={look.id} title={`The last of ${counted(curve.total, "value")}`}>
               <Swatch color={look.color} />
               {look.label} <b>{typeof curve.last === "number" ? number(curve.last) : curve.last}</b>
             </span>

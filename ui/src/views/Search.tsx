@@ -67,7 +67,7 @@ function Results({ search, trials }: { search: Description; trials: Row[] }) {
           kind: "rung",
           step,
           time: 0,
-          label: `Rung at ${number(step)} ${search.time_metric}`,
+          label: `Rung at ${number(step)} ${search.time_metric ?? "steps"}`,
         }),
       ),
     [search.rungs, search.time_metric],

@@ -129,8 +129,8 @@ function Found({ source, text, end }: { source: Query; text: string; end: number
   return (
     <div class="output" role="log">
       <p class="muted">
-        {counted(data.count, "matching line")}
-        {data.count > data.lines.length && `, of which these are the last ${number(data.lines.length)}`}
+        {counted(data.total, "matching line")}
+        {data.total > data.lines.length && `, of which these are the last ${number(data.lines.length)}`}
       </p>
       {data.lines.map(([place, line]) => (
         <pre key={place} class="match">

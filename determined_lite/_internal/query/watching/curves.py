@@ -1,0 +1,186 @@
+"""Curves that are small enough to draw, and still show every spike."""
+
+import collections
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy
+
+from determined_lite._internal.query.metrics.columns import Array, ColumnReader, Columns
+from determined_lite._internal.query.metrics.rows import History
+from determined_lite._internal.query.watching.damage import collected_warnings, repeat_warnings
+from determined_lite._internal.query.watching.watcher import Watched
+from determined_lite._internal.record.history import MetricRow, is_profiler_row
+
+_STEPS, _TIME = "steps_completed", "time"
+# About 24 bytes are kept for each point. A curve counts for some more, since it has a cost of its own.
+_MOST_POINTS_KEPT = 3_200_000
+_POINTS_PER_CURVE = 2000
+_MOST_HISTORIES = 8
+# The charts of one view ask at about the same time, and share one listing of a live run's files.
+_SHARED_SECONDS = 0.5
+
+
+class MetricName(NamedTuple):
+    group: str
+    name: str
+    is_system: bool
+
+
+class Points(NamedTuple):
+    """A value that is not finite is None."""
+
+    x: list[float]
+    y: list[float | None]
+    mean: list[float | None] | None  # if points were left out, the mean of those around each one
+
+
+class Curve(NamedTuple):
+    run: str
+    group: str
+    points: Points
+    total: int  # how many points the whole curve has
+    last: float | None
+    rolled_back: list[Points]  # for each attempt that has lost some
+
+
+class View(NamedTuple):
+    """What a chart shows."""
+
+    x: str = _STEPS  # or "time" for the seconds since the run began, or another metric of the group
+    start: float = -numpy.inf
+    end: float = numpy.inf
+    intervals: int = 500
+    rolled_back: bool = False
+
+
+def downsample(x: Array, y: Array, view: View) -> Points:
+    """Keep the two ends, and in each interval the least value, the greatest, and one that is not finite."""
+    if (x[1:] < x[:-1]).any():  # The steps can begin again, and a clock can go back.
+        order = numpy.argsort(x, kind="stable")
+        x, y = x[order], y[order]
+    # One more point on each side lets the line reach the chart's edges.
+    inside = slice(max(int(x.searchsorted(view.start)) - 1, 0), x.searchsorted(view.end, "right") + 1)
+    x, y = x[inside], y[inside]
+    if len(x) <= 2 * view.intervals:
+        return Points(x.tolist(), _finite(y), None)
+    edges = numpy.linspace(max(x[0], view.start), min(x[-1], view.end), view.intervals + 1)[:-1]
+    starts = sorted({0, 1, *x.searchsorted(edges).tolist(), len(x) - 1})
+    kept, means = [], []
+    for start, end in zip(starts, [*starts[1:], len(x)], strict=True):
+        values = y[start:end]
+        if (is_finite := numpy.isfinite(values)).all():
+            chosen, mean = {values.argmin(), values.argmax()}, (values / len(values)).sum()
+        elif len(places := numpy.flatnonzero(is_finite)):
+            values = values[places]
+            chosen = {places[values.argmin()], places[values.argmax()], is_finite.argmin()}
+            mean = (values / len(values)).sum()
+        else:
+            chosen, mean = {is_finite.argmin()}, numpy.nan
+        kept += [start + index for index in sorted(chosen)]
+        means += [mean] * len(chosen)
+    return Points(x[kept].tolist(), _finite(y[kept]), _finite(numpy.array(means)))
+
+
+def _finite(values: Array) -> list[float | None]:
+    return [value if abs(value) < numpy.inf else None for value in values.tolist()]
+
+
+class _Kept(NamedTuple):
+    """A live run keeps its reader, which decodes only what is new. Another keeps its columns."""
+
+    source: ColumnReader | Columns
+    revision: str
+    points: int
+    warnings: list[str]
+
+
+class CurveReader:
+    """Remembers the curves that were last asked for. Several threads may read different runs at once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: collections.OrderedDict[tuple[object, ...], _Kept] = collections.OrderedDict()
+        self._histories: dict[tuple[str, str, bool], tuple[float, History]] = {}
+
+    def names(self, run: Watched) -> list[MetricName]:
+        """The metrics that can be drawn, as far as each group's last report shows."""
+        found = []
+        with run.log.lock:
+            history = self._history(run, all_attempts=False)
+            for group in history.groups:
+                rows = [row for _, _, row in history.last(group, 1)]
+                latest = rows[0].metrics if rows else {}
+                is_system = is_profiler_row(MetricRow(group, 0, 0, latest, None))
+                found += [
+                    MetricName(group, name, is_system)
+                    for name in history.names(group)
+                    if not isinstance(latest.get(name), str | list | dict)
+                    if name != _STEPS and not (is_system and name == _TIME)
+                ]
+        return found
+
+    def curves(self, run: Watched, groups: Sequence[str], name: str, view: View) -> Iterator[Curve]:
+        """One for each of the groups that has values of this metric."""
+        names = [name] if view.x in (_STEPS, _TIME) else [*dict.fromkeys([name, view.x])]
+        may_have_lost = run.overview.attempts > 1 or run.overview.state == "rewound"
+        for group in groups:
+            x, y = _axes(run, self._columns(run, group, names, rolled_back=False), names, view)
+            lost = []
+            if view.rolled_back and may_have_lost:
+                columns = self._columns(run, group, names, rolled_back=True)
+                for attempt in numpy.unique(columns["attempt"]):
+                    own = {key: column[columns["attempt"] == attempt] for key, column in columns.items()}
+                    lost.append(downsample(*_axes(run, own, names, view), view))
+            if len(x) or lost:
+                last = float(y[-1]) if len(y) else None
+                yield Curve(run.log.name, group, downsample(x, y, view), len(x), last, lost)
+
+    def _columns(self, run: Watched, group: str, names: list[str], *, rolled_back: bool) -> Columns:
+        key = (run.log.name, run.overview.started, group, *names, rolled_back)
+        with self._lock:
+            kept = self._kept.pop(key, None)
+        source = kept.source if kept else None
+        if kept and isinstance(source, dict) and kept.revision == run.revision:
+            columns = source
+        else:
+            reader = source if isinstance(source, ColumnReader) else ColumnReader(run.log, group, names)
+            with run.log.lock, collected_warnings() as warnings:
+                columns = reader.read(self._history(run, all_attempts=rolled_back))
+            is_live, reports = run.overview.state == "running", len(columns[_STEPS])
+            if rolled_back:
+                columns = {name: column[columns["abandoned"]] for name, column in columns.items()}
+            points = _POINTS_PER_CURVE + (reports if is_live else len(columns[_STEPS]))
+            kept = _Kept(reader if is_live else columns, run.revision, points, warnings)
+        repeat_warnings(kept.warnings)
+        with self._lock:
+            self._kept[key] = kept
+            total = sum(it.points for it in self._kept.values())
+            while total > _MOST_POINTS_KEPT and len(self._kept) > 1:
+                total -= self._kept.popitem(last=False)[1].points
+        return columns
+
+    def _history(self, run: Watched, *, all_attempts: bool) -> History:
+        """The caller holds the log's lock, which also guards the result."""
+        key, now = (run.log.name, run.revision, all_attempts), time.monotonic()
+        listed, history = self._histories.get(key, (now, None))
+        if history is None or now - listed > _SHARED_SECONDS:
+            history = History(run.log, all_attempts=all_attempts)
+            with self._lock:
+                self._histories[key] = now, history
+                if len(self._histories) > _MOST_HISTORIES:
+                    del self._histories[next(iter(self._histories))]
+        return history
+
+
+def _axes(run: Watched, columns: Columns, names: Sequence[str], view: View) -> tuple[Array, Array]:
+    values = [*columns.values()][-len(names) :]  # A metric that is called like a fixed column is renamed.
+    if view.x == _TIME:
+        return columns[_TIME] - run.overview.started, values[0]
+    # Like a search, this takes the steps if the script does not report the metric that counts its time.
+    if view.x == _STEPS or not (has_x := numpy.isfinite(values[-1])).any():
+        return columns[_STEPS], values[0]
+    has_both = has_x & ~numpy.isnan(values[0])
+    return values[-1][has_both], values[0][has_both]

@@ -1,0 +1,207 @@
+"""What the page can ask for and do. `ui/src/types.ts` describes the answers."""
+
+import asyncio
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any
+
+import pydantic
+from fastapi import APIRouter, Query, Request, Response
+
+from determined_lite._internal.query import annotations, comparing
+from determined_lite._internal.query.diff import Side, diff
+from determined_lite._internal.query.watching import costs, details, output, searches
+from determined_lite._internal.query.watching.curves import CurveReader, View
+from determined_lite._internal.query.watching.damage import collected_warnings
+from determined_lite._internal.query.watching.watcher import RunWatcher, Watched
+from determined_lite._internal.ui.replies import reply
+from determined_lite.constants import VERSION
+
+Names = Annotated[list[str], Query(max_length=100)]
+Count = Annotated[int, Query(ge=0)]
+Offset = Annotated[int | None, Query(ge=0)]
+
+_ROW_FIELDS = (
+    *("name", "display_name", "steps_completed", "progress", "status", "experiment", "trial"),
+    *("attempts", "checkpoints", "started", "updated", "tags", "note"),
+)
+# A chart of many runs gets fewer points of each.
+_INTERVALS_PER_CHART = 6000
+_INTERVALS_PER_CURVE = (150, 700)
+
+
+def _row(watched: Watched) -> dict[str, Any]:
+    run = watched.overview
+    return {
+        **{field: getattr(run, field) for field in _ROW_FIELDS},
+        "state": "stopped-early" if run.stopped_early else run.state,
+        "values": {key: value for key, value in comparing.summary(run).items() if "." in key},
+        "larger_is_better": [name for name, it in run.extremes.items() if it.smaller_is_better is False],
+        "revision": watched.revision,
+        "warnings": watched.warnings,
+    }
+
+
+def table_routes(watcher: RunWatcher, *, read_only: bool) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/site")
+    def site(request: Request) -> Response:
+        facts = {"storage": watcher.store.url, "read_only": read_only, "poll_seconds": watcher.poll_seconds}
+        return reply(request, {**facts, "version": VERSION})
+
+    @router.get("/runs")
+    def runs(request: Request) -> Response:
+        table = watcher.table()
+        return reply(request, {**table._asdict(), "runs": [*map(_row, table.runs)]})
+
+    @router.post("/refresh", status_code=204)
+    def refresh() -> None:
+        watcher.poll(everything=True)
+
+    @router.get("/matching")
+    def matching(request: Request, hparam: Names = []) -> Response:  # noqa: B006
+        overviews = [run.overview for run in watcher.runs()] if hparam else []
+        return reply(request, [run.name for run in comparing.select(overviews, hparams=hparam)])
+
+    @router.get("/search")
+    def search(request: Request, name: str) -> Response:
+        return reply(request, searches.describe(watcher.experiment(name)))
+
+    @router.get("/diff")
+    def differences(request: Request, first: str, second: str) -> Response:
+        # `Side.find` also takes URLs of other storages, which the watcher refuses.
+        sides = (Side.find(watcher.store, watcher.run(name).log.name) for name in (first, second))
+        return reply(request, diff(*sides))
+
+    return router
+
+
+def run_routes(watcher: RunWatcher) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/run")
+    def row(request: Request, run: str) -> Response:
+        return reply(request, _row(watcher.run(run, max_age=watcher.poll_seconds / 2)))
+
+    @router.get("/details")
+    def about(request: Request, run: str) -> Response:
+        with collected_warnings() as warnings, watcher.reading(run) as log:
+            return reply(request, {**details.details(log, watcher.runs()), "warnings": warnings})
+
+    @router.get("/attempts")
+    def attempts(request: Request, run: str) -> Response:
+        with collected_warnings() as warnings, watcher.reading(run) as log:
+            return reply(request, {"items": costs.attempt_costs(log), "warnings": warnings})
+
+    @router.get("/checkpoints")
+    def checkpoints(request: Request, run: str) -> Response:
+        with watcher.reading(run) as log:
+            return reply(request, details.checkpoints(log))
+
+    @router.get("/output")
+    def piece(
+        request: Request, run: str, attempt: Count, node: Count, start: Offset = None, end: Offset = None
+    ) -> Response:
+        return reply(request, output.read_piece(watcher.run(run).log, attempt, node, start, end))
+
+    @router.get("/matches")
+    def matches(request: Request, run: str, attempt: Count, node: Count, text: str) -> Response:
+        return reply(request, output.find_lines(watcher.run(run).log, attempt, node, text))
+
+    @router.get("/media")
+    def media(request: Request, run: str) -> Response:
+        with collected_warnings() as warnings, watcher.reading(run) as log:
+            return reply(request, {"items": details.media(log), "warnings": warnings})
+
+    @router.get("/media-file")
+    def media_file(request: Request, run: str, file: str) -> Response:
+        content = details.media_file(watcher.run(run).log, file)
+        return (
+            Response(content, media_type="image/png")
+            if isinstance(content, bytes)
+            else reply(request, content)
+        )
+
+    return router
+
+
+def chart_routes(watcher: RunWatcher) -> APIRouter:
+    router, reader = APIRouter(), CurveReader()
+    # A long curve takes memory while it is read, so the charts take turns on one thread.
+    thread = ThreadPoolExecutor(1, "det-lite: curves")
+
+    @router.get("/metrics")
+    def metrics(request: Request, run: Names) -> Response:
+        found, warnings = watcher.of_each(run, reader.names)
+        return reply(request, {"items": [*dict.fromkeys(found)], "warnings": warnings})
+
+    @router.get("/curves")
+    async def curves(
+        request: Request,
+        run: Names,
+        group: Names,
+        name: str,
+        x: str = "steps_completed",
+        start: pydantic.FiniteFloat | None = None,
+        end: pydantic.FiniteFloat | None = None,
+        rolled_back: bool = False,
+    ) -> Response:
+        least, most = _INTERVALS_PER_CURVE
+        intervals = min(max(_INTERVALS_PER_CHART // len(run), least), most)
+        view = View(
+            x, -math.inf if start is None else start, math.inf if end is None else end, intervals, rolled_back
+        )
+
+        def read() -> Response:
+            found, warnings = watcher.of_each(run, lambda it: reader.curves(it, group, name, view))
+            return reply(request, {"items": found, "warnings": warnings})
+
+        return await asyncio.wrap_future(thread.submit(read))
+
+    return router
+
+
+class _Annotation(pydantic.BaseModel):
+    runs: list[str]
+    add_tags: list[str] = []
+    remove_tags: list[str] = []
+    note: str | None = None
+    display_name: str | None = None
+
+
+class _Pin(pydantic.BaseModel):
+    run: str
+    checkpoint: str
+    pinned: bool
+
+
+class _Stop(pydantic.BaseModel):
+    run: str
+
+
+def action_routes(watcher: RunWatcher) -> APIRouter:
+    """Each appends an entry to a run's log. None deletes anything."""
+    router = APIRouter()
+
+    @router.post("/annotate", status_code=204)
+    def annotate(body: _Annotation) -> None:
+        change = annotations.Change.of(body.add_tags, body.remove_tags, body.note, body.display_name)
+        for name in body.runs:
+            with watcher.writing(name) as log:
+                change.apply(log)
+
+    @router.post("/pin", status_code=204)
+    def pin(body: _Pin) -> None:
+        with watcher.writing(body.run) as log:
+            if body.pinned:
+                annotations.pin(log, body.checkpoint, None)
+            else:
+                annotations.unpin(log, body.checkpoint)
+
+    @router.post("/stop", status_code=204)
+    def stop(body: _Stop) -> None:
+        with watcher.writing(body.run) as log:
+            log.request_stop()
+
+    return router
