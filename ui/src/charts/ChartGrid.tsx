@@ -54,7 +54,7 @@ export function ChartGrid({ isSystem = false, ...props }: Props) {
         </Empty>
       )}
       {metrics.length > 0 && !charts.size && <Empty icon={ChartLine} title="No metric has such a name" />}
-      <div class="charts">
+      <div class={charts.size === 4 ? "charts square" : "charts"}>
         {[...charts].map(([key, alike]) => (
           <MetricChart
             {...props}

@@ -126,7 +126,7 @@ function Readings({ plot, picture, cursor }: { plot: uPlot; picture: Picture; cu
   const heading = all.toSorted((a, b) => pixelsFrom(a.x) - pixelsFrom(b.x))[0]?.x;
   const [left, top] = [plot.over.offsetLeft, plot.over.offsetTop];
   const isRight = left + cursor.left > plot.width / 2;
-  const colorOf = ({ line }: (typeof all)[number]) => (line.role === "main" ? line.color : palette.faint);
+  const colorOf = ({ line }: (typeof all)[number]) => (line.role === "main" ? line.color : palette.bad);
   return (
     <>
       {readings.map((it) => (

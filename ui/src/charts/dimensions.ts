@@ -28,9 +28,9 @@ export function dimensionOf(runs: Row[], key: string, label: string, kind: strin
   const numbers = values.filter((value) => typeof value === "number");
   const [least, most] = [Math.min(...numbers), Math.max(...numbers)];
   const isLog = least > 0 && (kind === "log" || (kind === "score" && most / least > 50));
-  const scale = isLog ? scaleLog([least, most], [0, 1]).nice() : scaleLinear([least, most], [0, 1]).nice(4);
+  const scale = (isLog ? scaleLog() : scaleLinear()).domain([least, most]).range([0.04, 0.96]);
   const isShown = (tick: number) =>
-    isLog ? scale.tickFormat(3)(tick) !== "" : kind !== "int" || tick % 1 === 0;
+    isLog ? scale.tickFormat(5)(tick) !== "" : kind !== "int" || tick % 1 === 0;
   return {
     key,
     label,

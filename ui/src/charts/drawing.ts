@@ -35,11 +35,11 @@ export function dataOf({ lines, isLog }: Picture): uPlot.AlignedData {
 }
 
 function seriesOf(line: Line, palette: Palette, isCrowded: boolean): uPlot.Series {
-  const stroke = { main: line.color, raw: `${line.color}38`, "rolled-back": palette.faint }[line.role];
+  const stroke = { main: line.color, raw: `${line.color}38`, "rolled-back": `${palette.bad}90` }[line.role];
   return {
     stroke,
-    width: line.role === "main" && line.x.length < 1000 ? 1.75 : 1.1,
-    dash: line.role === "rolled-back" ? [4, 3] : undefined,
+    width: line.role === "main" && (line.x.length < 600 || line.y !== line.reported) ? 1.75 : 1,
+    pxAlign: false,
     points: { show: line.x.length <= (isCrowded ? 12 : 40), size: 5, width: 0, fill: stroke },
   };
 }
@@ -118,6 +118,7 @@ function drawMarks(plot: uPlot, { marks, lines, isTime }: Picture, palette: Pale
   const isInside = (x: number) => x >= bbox.left - 1 && x <= bbox.left + bbox.width + 1;
   ctx.save();
   ctx.lineWidth = unit;
+  const kindsAt = new Map<number, Set<string>>();
   for (const mark of marks) {
     const x = pixelOf(placeOf(mark, isTime));
     if (!isInside(x)) continue;
@@ -133,7 +134,10 @@ function drawMarks(plot: uPlot, { marks, lines, isTime }: Picture, palette: Pale
       ctx.lineTo(x + 0.5, bottom);
       ctx.stroke();
       ctx.beginPath();
-      ctx.arc(x + 0.5, bbox.top, 3 * unit, 0, 2 * Math.PI);
+      // Marks of several kinds at one place get a dot each.
+      const kinds = (kindsAt.get(x) ?? new Set()).add(mark.kind);
+      kindsAt.set(x, kinds);
+      ctx.arc(x + 0.5, bbox.top + 8 * unit * (kinds.size - 1), 3 * unit, 0, 2 * Math.PI);
     }
     ctx.fill();
   }

@@ -35,8 +35,9 @@ function increasing(x: number[]): number[] {
   });
 }
 
-// Smoothing a handful of points, such as validations, would only make them lag.
-const FEWEST_SMOOTHED = 30;
+// The smoothing holds for a curve of this many points. One with fewer, such as validations, would lag.
+const USUAL_POINTS = 500;
+const LEAST_WEIGHT = 0.1;
 
 export function linesOf(curve: Curve, look: Pick<Line, "id" | "label" | "color">, smoothing: number): Line[] {
   const line = (role: Line["role"], points: Points, y = points.y): Line => ({
@@ -47,13 +48,10 @@ export function linesOf(curve: Curve, look: Pick<Line, "id" | "label" | "color">
     reported: points.y,
   });
   const { points } = curve;
+  const weight = smoothing ** Math.max(USUAL_POINTS / Math.max(points.x.length, 1), 1);
   const abandoned = curve.rolled_back.map((each) => line("rolled-back", each));
-  if (!smoothing || points.x.length < FEWEST_SMOOTHED) return [...abandoned, line("main", points)];
-  return [
-    ...abandoned,
-    line("raw", points),
-    line("main", points, smoothed(points.mean ?? points.y, smoothing)),
-  ];
+  if (weight < LEAST_WEIGHT) return [line("main", points), ...abandoned];
+  return [line("raw", points), ...abandoned, line("main", points, smoothed(points.mean ?? points.y, weight))];
 }
 
 /** The index of the value in a sorted list that is nearest to `x`. */

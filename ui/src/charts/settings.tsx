@@ -2,6 +2,7 @@ import { ZoomOut } from "lucide-preact";
 import type { ComponentChildren } from "preact";
 import { numberIn, useSettings } from "../address";
 import { Choice, Toggle } from "../parts/controls";
+import { Swatch } from "../parts/layout";
 import { usePalette } from "../theme";
 import type { Mark } from "../types";
 import type { Range } from "./drawing";
@@ -68,6 +69,12 @@ export function ChartToolbar(props: { marks: Mark[]; startsOnTime?: boolean; chi
         </button>
       )}
       <span class="legend">
+        {settings.showsRolledBack && (
+          <span>
+            <Swatch color={`${palette.bad}90`} />
+            rolled back
+          </span>
+        )}
         {settings.showsMarks &&
           kinds.map((kind) => (
             <span key={kind}>

@@ -132,11 +132,9 @@ function Stats({ run, attempts }: { run: Row; attempts: Attempt[] | undefined })
   const keys = keysOf([run]);
   const first = (group: string) => keys.find((key) => splitKey(key)[0] === group);
   const sums = attempts && totals(attempts);
-  const captions: Record<string, string> = {
-    best: "Best validation",
-    training: "Last in training",
-    validation: "Last validation",
-  };
+  const captions: Record<string, string> = { best: "Best", training: "Latest", validation: "Latest" };
+  const label = ([group, name]: [string, string]) =>
+    `${group === "training" ? "Training" : "Validation"} ${name}`;
   return (
     <div class="stats">
       <Stat label="Step" detail={<Progress run={run} />}>
@@ -145,7 +143,7 @@ function Stats({ run, attempts }: { run: Row; attempts: Attempt[] | undefined })
       {[first("training"), first("best") ?? first("validation")].map(
         (key) =>
           key && (
-            <Stat key={key} label={splitKey(key)[1]} detail={captions[splitKey(key)[0]]}>
+            <Stat key={key} label={label(splitKey(key))} detail={captions[splitKey(key)[0]]}>
               {shown(run.values[key])}
             </Stat>
           ),
