@@ -91,6 +91,7 @@ export interface Provenance {
 export interface Details {
   url: string;
   stop_requested: boolean;
+  is_loading: boolean;
   marks: Mark[];
   parent: { run: string; step: number | null; is_here: boolean } | null;
   forks: { run: string; step: number | null }[];

@@ -197,7 +197,8 @@ def overviews(store: ObjectStore, experiment: str | None = None) -> list[Overvie
     return sorted(filter(None, found), key=lambda run: run.started)
 
 
-def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
+def timeline(name: str, log: RunLog, skip: int = 0) -> list[AttemptSummary]:
+    """The attempts after the first `skip`."""
     state = log.state
     states = [heartbeat.attempt_state(log, entry) for entry in list(state.attempts)]
     starts = [(entry.base and entry.base.step) or 0 for entry in state.attempts]
@@ -226,7 +227,7 @@ def timeline(name: str, log: RunLog) -> list[AttemptSummary]:
             save_seconds=summary.get("save_seconds"),
         )
 
-    return lookup.for_each(log.store, summarize, range(len(states)))
+    return lookup.for_each(log.store, summarize, range(skip, len(states)))
 
 
 def _summary(log: RunLog, name: str, entry: AttemptEntry) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
@@ -78,7 +79,7 @@ def table_routes(watcher: RunWatcher, *, read_only: bool) -> APIRouter:
 
 
 def run_routes(watcher: RunWatcher) -> APIRouter:
-    router = APIRouter()
+    router, cost_reader = APIRouter(), costs.CostReader()
 
     @router.get("/run")
     def row(request: Request, run: str) -> Response:
@@ -86,18 +87,19 @@ def run_routes(watcher: RunWatcher) -> APIRouter:
 
     @router.get("/details")
     def about(request: Request, run: str) -> Response:
-        with collected_warnings() as warnings, watcher.reading(run) as log:
-            return reply(request, {**details.details(log, watcher.runs()), "warnings": warnings})
+        is_loading = watcher.is_loading  # Until then, its forks may be missing.
+        with collected_warnings() as warnings:
+            found = details.details(watcher.run(run).log, watcher.runs())
+        return reply(request, {**found, "is_loading": is_loading, "warnings": warnings})
 
     @router.get("/attempts")
     def attempts(request: Request, run: str) -> Response:
-        with collected_warnings() as warnings, watcher.reading(run) as log:
-            return reply(request, {"items": costs.attempt_costs(log), "warnings": warnings})
+        with collected_warnings() as warnings:
+            return reply(request, {"items": cost_reader.attempts(watcher.run(run).log), "warnings": warnings})
 
     @router.get("/checkpoints")
     def checkpoints(request: Request, run: str) -> Response:
-        with watcher.reading(run) as log:
-            return reply(request, details.checkpoints(log))
+        return reply(request, details.checkpoints(watcher.run(run).log))
 
     @router.get("/output")
     def piece(
@@ -111,8 +113,8 @@ def run_routes(watcher: RunWatcher) -> APIRouter:
 
     @router.get("/media")
     def media(request: Request, run: str) -> Response:
-        with collected_warnings() as warnings, watcher.reading(run) as log:
-            return reply(request, {"items": details.media(log), "warnings": warnings})
+        with collected_warnings() as warnings:
+            return reply(request, {"items": details.media(watcher.run(run).log), "warnings": warnings})
 
     @router.get("/media-file")
     def media_file(request: Request, run: str, file: str) -> Response:
@@ -129,12 +131,21 @@ def run_routes(watcher: RunWatcher) -> APIRouter:
 def chart_routes(watcher: RunWatcher) -> APIRouter:
     router, reader = APIRouter(), CurveReader()
     # A long curve takes memory while it is read, so the charts take turns on one thread.
-    thread = ThreadPoolExecutor(1, "det-lite: curves")
+    thread, turn = ThreadPoolExecutor(1, "det-lite: curves"), asyncio.Lock()
+
+    async def answer(request: Request, runs: list[str], read: Callable[[Watched], Iterable[Any]]) -> Response:
+        def work() -> Response:
+            found, warnings = watcher.of_each(runs, read)
+            return reply(request, {"items": found, "warnings": warnings})
+
+        async with turn:
+            if await request.is_disconnected():  # The user has moved on.
+                return Response()
+            return await asyncio.wrap_future(thread.submit(work))
 
     @router.get("/metrics")
-    def metrics(request: Request, run: Names) -> Response:
-        found, warnings = watcher.of_each(run, reader.names)
-        return reply(request, {"items": [*dict.fromkeys(found)], "warnings": warnings})
+    async def metrics(request: Request, run: Names) -> Response:
+        return await answer(request, run, reader.names)
 
     @router.get("/curves")
     async def curves(
@@ -146,18 +157,13 @@ def chart_routes(watcher: RunWatcher) -> APIRouter:
         start: pydantic.FiniteFloat | None = None,
         end: pydantic.FiniteFloat | None = None,
         rolled_back: bool = False,
+        is_system: bool = False,
     ) -> Response:
         least, most = _INTERVALS_PER_CURVE
         intervals = min(max(_INTERVALS_PER_CHART // len(run), least), most)
-        view = View(
-            x, -math.inf if start is None else start, math.inf if end is None else end, intervals, rolled_back
-        )
-
-        def read() -> Response:
-            found, warnings = watcher.of_each(run, lambda it: reader.curves(it, group, name, view))
-            return reply(request, {"items": found, "warnings": warnings})
-
-        return await asyncio.wrap_future(thread.submit(read))
+        span = -math.inf if start is None else start, math.inf if end is None else end
+        view = View(x, *span, intervals, rolled_back, is_system)
+        return await answer(request, run, lambda it: reader.curves(it, group, name, view))
 
     return router
 

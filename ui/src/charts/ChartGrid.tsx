@@ -36,7 +36,7 @@ export function ChartGrid({ isSystem = false, ...props }: Props) {
     <>
       <Problems error={error} warnings={data.warnings} />
       {metrics.length ? (
-        <ChartToolbar marks={props.marks} startsOnTime={isSystem}>
+        <ChartToolbar marks={props.marks} isSystem={isSystem}>
           <SearchBox label="Find a metric" value={wanted} onChange={(metric) => change({ metric })} />
         </ChartToolbar>
       ) : isSystem ? (
@@ -60,8 +60,8 @@ export function ChartGrid({ isSystem = false, ...props }: Props) {
             {...props}
             key={key}
             name={alike[0]?.name ?? ""}
-            groups={alike.map(({ group }) => group)}
-            startsOnTime={isSystem}
+            groups={[...new Set(alike.map(({ group }) => group))]}
+            isSystem={isSystem}
             isWide={charts.size === 1}
           />
         ))}

@@ -1,7 +1,7 @@
 import { Maximize2, Minimize2 } from "lucide-preact";
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import { useApi } from "../api";
-import { counted, number, titleOf } from "../format";
+import { brief, counted, shown, titleOf } from "../format";
 import { Swatch } from "../parts/layout";
 import { Problems, Waiting } from "../parts/messages";
 import { seriesColor, usePalette } from "../theme";
@@ -19,9 +19,28 @@ interface Props {
   marks: Mark[];
   /** The metric that stands in for steps. */
   stepMetric?: string | null;
-  startsOnTime?: boolean;
+  isSystem?: boolean;
   focus?: string;
   isWide?: boolean;
+}
+
+const SYSTEM_TITLES: Record<string, string> = {
+  cpu_util_simple: "CPU use, %",
+  memory_free: "Free memory, bytes",
+  gpu_util: "GPU use, %",
+  gpu_free_memory: "Free GPU memory, bytes",
+  disk_util: "Disk space used, %",
+  disk_iops: "Disk operations per second",
+  disk_throughput_read: "Disk reads, bytes per second",
+  disk_throughput_write: "Disk writes, bytes per second",
+  net_throughput_sent: "Network, bytes sent per second",
+  net_throughput_recv: "Network, bytes received per second",
+};
+
+/** The profiler puts the device, if there is one, before the figure's name. */
+function systemTitle(name: string): [string, string] {
+  const dot = name.lastIndexOf(".");
+  return [SYSTEM_TITLES[name.slice(dot + 1)] ?? name, name.slice(0, Math.max(dot, 0))];
 }
 
 /** A chart asks for its points only once it is nearly in sight. */
@@ -29,7 +48,7 @@ export function MetricChart(props: Props) {
   const { name, groups } = props;
   const card = useRef<HTMLElement>(null);
   const [isSeen, setSeen] = useState(false);
-  const settings = useChartSettings(props.startsOnTime);
+  const settings = useChartSettings(props.isSystem);
   useEffect(() => {
     const observer = new IntersectionObserver(
       (seen) => seen.some((it) => it.isIntersecting) && setSeen(true),
@@ -41,12 +60,13 @@ export function MetricChart(props: Props) {
     return () => observer.disconnect();
   }, []);
   const id = `${groups.join()}.${name}`;
+  const [title, subtitle] = props.isSystem ? systemTitle(name) : [name, props.colors && groups[0]];
   const isEnlarged = settings.enlarged === id;
   return (
     <section ref={card} class={`card chart ${isEnlarged || props.isWide ? "wide" : ""}`} aria-label={name}>
       <header>
         <h3 title={name}>
-          {name} {props.colors && <small>{groups[0]}</small>}
+          {title} <small>{subtitle}</small>
         </h3>
         {!props.isWide && (
           <button
@@ -64,9 +84,9 @@ export function MetricChart(props: Props) {
   );
 }
 
-function Curves({ runs, name, groups, colors, marks, stepMetric, startsOnTime, focus }: Props) {
+function Curves({ runs, name, groups, colors, marks, stepMetric, isSystem, focus }: Props) {
   const palette = usePalette();
-  const settings = useChartSettings(startsOnTime);
+  const settings = useChartSettings(isSystem);
   const { isTime, isLog, smoothing, range, showsMarks } = settings;
   const parameters = {
     run: runs.map((run) => run.name),
@@ -76,6 +96,7 @@ function Curves({ runs, name, groups, colors, marks, stepMetric, startsOnTime, f
     start: range?.[0],
     end: range?.[1],
     rolled_back: settings.showsRolledBack,
+    is_system: isSystem,
   };
   const { data, error } = useApi<Listing<Curve>>("curves", parameters, runs, true);
   const curves = (data?.items ?? []).flatMap((curve) => {
@@ -85,7 +106,7 @@ function Curves({ runs, name, groups, colors, marks, stepMetric, startsOnTime, f
     const order = ["training", "validation", ...groups].indexOf(curve.group);
     const look = colors
       ? { id: run.name, label: titleOf(run), color: colors[index] as string }
-      : { id: curve.group, label: curve.group, color: seriesColor(palette, order) };
+      : { id: curve.group, label: curve.group, color: seriesColor(palette, isSystem ? 0 : order) };
     return [{ curve, look }];
   });
   const looks = JSON.stringify(curves.map(({ look }) => look));
@@ -97,6 +118,7 @@ function Curves({ runs, name, groups, colors, marks, stepMetric, startsOnTime, f
         linesOf(curve, look, smoothing),
       ),
       marks: showsMarks ? marks.filter((mark) => !(isTime && mark.kind === "rung")) : [],
+      breaks: isTime ? marks.filter((mark) => mark.kind === "restart").map((mark) => mark.time) : [],
       isTime,
       isLog,
       range,
@@ -117,7 +139,12 @@ function Curves({ runs, name, groups, colors, marks, stepMetric, startsOnTime, f
           {curves.map(({ curve, look }) => (
             <span key={look.id} title={`The last of ${counted(curve.total, "value")}`}>
               <Swatch color={look.color} />
-              {look.label} <b>{typeof curve.last === "number" ? number(curve.last) : curve.last}</b>
+              {look.label}{" "}
+              <b>
+                {typeof curve.last === "number" && isSystem
+                  ? brief(Number(curve.last.toPrecision(4)))
+                  : shown(curve.last ?? "")}
+              </b>
             </span>
           ))}
         </footer>

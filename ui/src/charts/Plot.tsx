@@ -123,7 +123,7 @@ function Readings({ plot, picture, cursor }: { plot: uPlot; picture: Picture; cu
     .filter((mark) => pixelsFrom(placeOf(mark, picture.isTime)) < NEAR_PIXELS)
     .slice(-3);
   if (!readings.length && !marks.length) return null;
-  const heading = all.toSorted((a, b) => pixelsFrom(a.x) - pixelsFrom(b.x))[0]?.x;
+  const heading = all[0]?.x;
   const [left, top] = [plot.over.offsetLeft, plot.over.offsetTop];
   const isRight = left + cursor.left > plot.width / 2;
   const colorOf = ({ line }: (typeof all)[number]) => (line.role === "main" ? line.color : palette.bad);
@@ -149,8 +149,8 @@ function Readings({ plot, picture, cursor }: { plot: uPlot; picture: Picture; cu
             <Swatch color={colorOf(it)} />
             <span>{it.line.role === "main" ? it.line.label : `${it.line.label}, rolled back`}</span>
             {place(it.x) !== place(heading as number) && <small>at {place(it.x)}</small>}
+            {it.y !== null && it.y !== it.reported && <small>smoothed {number(it.y)}</small>}
             <b>{it.reported === null ? "not finite" : number(it.reported, 5)}</b>
-            {it.y !== null && it.y !== it.reported && <small>≈ {number(it.y)}</small>}
           </div>
         ))}
         {marks.map((mark) => (

@@ -12,6 +12,8 @@ export type Range = [number, number];
 export interface Picture {
   lines: Line[];
   marks: Mark[];
+  /** No line crosses these places, because the run was down. */
+  breaks: number[];
   isTime: boolean;
   isLog: boolean;
   range: Range | undefined;
@@ -28,14 +30,30 @@ const WHOLE_STEPS = Array.from(
 
 export const placeOf = (mark: Mark, isTime: boolean) => (isTime ? mark.time : mark.step);
 
-export function dataOf({ lines, isLog }: Picture): uPlot.AlignedData {
-  const drawable = (y: Line["y"]) =>
-    isLog ? y.map((value) => (value !== null && value > 0 ? value : null)) : y;
-  return uPlot.join(lines.map((line) => [line.x, drawable(line.y)]));
+export function dataOf({ lines, breaks, isLog }: Picture): uPlot.AlignedData {
+  const tableOf = (line: Line): uPlot.AlignedData => {
+    const [x, y] = [
+      [...line.x],
+      line.y.map((value) => (isLog && value !== null && value <= 0 ? null : value)),
+    ];
+    for (const place of breaks) {
+      const index = x.findIndex((it) => it > place);
+      if (index > 0 && x[index - 1] !== place) {
+        x.splice(index, 0, place);
+        y.splice(index, 0, null);
+      }
+    }
+    return [x, y];
+  };
+  return uPlot.join(lines.map(tableOf));
 }
 
 function seriesOf(line: Line, palette: Palette, isCrowded: boolean): uPlot.Series {
-  const stroke = { main: line.color, raw: `${line.color}38`, "rolled-back": `${palette.bad}90` }[line.role];
+  const stroke = {
+    main: line.color,
+    raw: line.color + (isCrowded ? "1c" : "38"),
+    "rolled-back": palette.bad + (line.x.length > 200 ? "58" : "b0"),
+  }[line.role];
   return {
     stroke,
     width: line.role === "main" && (line.x.length < 600 || line.y !== line.reported) ? 1.75 : 1,

@@ -8,12 +8,12 @@ import type { Mark } from "../types";
 import type { Range } from "./drawing";
 
 /** All charts of a view share these. */
-export function useChartSettings(startsOnTime = false) {
+export function useChartSettings(isSystem = false) {
   const [settings, change] = useSettings();
   const [start, end] = [numberIn(settings, "from"), numberIn(settings, "to")];
   const rounded = (value: number) => Number(value.toFixed(3));
   return {
-    isTime: settings.has("x") ? settings.get("x") === "time" : startsOnTime,
+    isTime: settings.has("x") ? settings.get("x") === "time" : isSystem,
     isLog: settings.has("log"),
     smoothing: Math.min(Math.max(numberIn(settings, "smoothing") ?? 0, 0), 0.99),
     showsRolledBack: settings.has("rolled-back"),
@@ -25,8 +25,8 @@ export function useChartSettings(startsOnTime = false) {
   };
 }
 
-export function ChartToolbar(props: { marks: Mark[]; startsOnTime?: boolean; children?: ComponentChildren }) {
-  const { change, ...settings } = useChartSettings(props.startsOnTime);
+export function ChartToolbar(props: { marks: Mark[]; isSystem?: boolean; children?: ComponentChildren }) {
+  const { change, ...settings } = useChartSettings(props.isSystem);
   const palette = usePalette();
   const kinds = [...new Set(props.marks.map((mark) => mark.kind))];
   const flag = (name: string) => (on: boolean) => change({ [name]: on ? 1 : null });
@@ -54,9 +54,11 @@ export function ChartToolbar(props: { marks: Mark[]; startsOnTime?: boolean; chi
       <Toggle on={settings.isLog} onChange={flag("log")}>
         Log scale
       </Toggle>
-      <Toggle on={settings.showsRolledBack} onChange={flag("rolled-back")}>
-        Rolled back
-      </Toggle>
+      {!props.isSystem && (
+        <Toggle on={settings.showsRolledBack} onChange={flag("rolled-back")}>
+          Rolled back
+        </Toggle>
+      )}
       {kinds.length > 0 && (
         <Toggle on={settings.showsMarks} onChange={(on) => flag("no-marks")(!on)}>
           Marks

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from determined_lite._internal.query.overview import AttemptSummary, timeline
+from determined_lite._internal.query.watching.damage import collected_warnings, repeat_warnings
+from determined_lite._internal.query.watching.watcher import copied
 from determined_lite._internal.record import history
 from determined_lite._internal.record.hangs import Hang, read_hangs
 from determined_lite._internal.record.log.run_state import Point
@@ -17,9 +19,28 @@ class Stacks(NamedTuple):
     text: str
 
 
-def attempt_costs(log: RunLog) -> list[dict[str, Any]]:
-    """The fields of each `AttemptSummary`, with the time that was lost, the resume check and the hangs."""
-    attempts, entries = timeline(log.name, log), list(log.state.attempts)
+class CostReader:
+    """Remembers a run's earlier attempts, so that following a live one reads only its last."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[str, tuple[object, list[dict[str, Any]]]] = {}
+
+    def attempts(self, log: RunLog) -> list[dict[str, Any]]:
+        """The fields of each `AttemptSummary`, with the time lost, the resume check and the hangs."""
+        entries = log.state.attempts
+        basis = entries[:-1], entries[-1].started, entries[-1].base, history.lineage(entries)
+        known_for, known = self._earlier.get(log.name, (None, []))
+        known = known if known_for == basis else []
+        with collected_warnings() as warnings:
+            found = known + _costs(copied(log), len(known))
+        if not warnings:
+            self._earlier[log.name] = basis, found[:-1]
+        repeat_warnings(warnings)
+        return found
+
+
+def _costs(log: RunLog, skip: int) -> list[dict[str, Any]]:
+    attempts, entries = timeline(log.name, log, skip), list(log.state.attempts)
     line = history.lineage(entries)
 
     def describe(attempt: AttemptSummary) -> dict[str, Any]:

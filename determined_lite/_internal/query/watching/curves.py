@@ -4,7 +4,7 @@ import collections
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy
 
@@ -13,6 +13,8 @@ from determined_lite._internal.query.metrics.rows import History
 from determined_lite._internal.query.watching.damage import collected_warnings, repeat_warnings
 from determined_lite._internal.query.watching.watcher import Watched
 from determined_lite._internal.record.history import MetricRow, is_profiler_row
+
+_Rows = Literal["current", "rolled back", "all"]
 
 _STEPS, _TIME = "steps_completed", "time"
 # About 24 bytes are kept for each point. A curve counts for some more, since it has a cost of its own.
@@ -54,6 +56,7 @@ class View(NamedTuple):
     end: float = numpy.inf
     intervals: int = 500
     rolled_back: bool = False
+    is_system: bool = False
 
 
 def downsample(x: Array, y: Array, view: View) -> Points:
@@ -67,21 +70,21 @@ def downsample(x: Array, y: Array, view: View) -> Points:
     if len(x) <= 2 * view.intervals:
         return Points(x.tolist(), _finite(y), None)
     edges = numpy.linspace(max(x[0], view.start), min(x[-1], view.end), view.intervals + 1)[:-1]
-    starts = sorted({0, 1, *x.searchsorted(edges).tolist(), len(x) - 1})
-    kept, means = [], []
-    for start, end in zip(starts, [*starts[1:], len(x)], strict=True):
-        values = y[start:end]
-        if (is_finite := numpy.isfinite(values)).all():
-            chosen, mean = {values.argmin(), values.argmax()}, (values / len(values)).sum()
-        elif len(places := numpy.flatnonzero(is_finite)):
-            values = values[places]
-            chosen = {places[values.argmin()], places[values.argmax()], is_finite.argmin()}
-            mean = (values / len(values)).sum()
-        else:
-            chosen, mean = {is_finite.argmin()}, numpy.nan
-        kept += [start + index for index in sorted(chosen)]
-        means += [mean] * len(chosen)
-    return Points(x[kept].tolist(), _finite(y[kept]), _finite(numpy.array(means)))
+    starts = numpy.unique([0, 1, *x.searchsorted(edges), len(x) - 1])
+    sizes, is_finite = numpy.diff(starts, append=len(x)), numpy.isfinite(y)
+    values = y if is_finite.all() else numpy.where(is_finite, y, numpy.nan)
+
+    def first_in_each_interval(is_wanted: Array) -> Array:
+        places = numpy.flatnonzero(is_wanted)
+        firsts = places.searchsorted(starts)
+        return places[firsts[firsts < len(places)]]
+
+    extremes = (values == pick.reduceat(values, starts).repeat(sizes) for pick in (numpy.fmin, numpy.fmax))
+    kept = numpy.unique(numpy.concatenate([*map(first_in_each_interval, (*extremes, ~is_finite))]))
+    with numpy.errstate(all="ignore"):
+        sums = numpy.add.reduceat(numpy.where(is_finite, y, 0), starts)
+        means = sums / numpy.add.reduceat(is_finite, starts, dtype=numpy.int32)
+    return Points(x[kept].tolist(), _finite(y[kept]), _finite(means[starts.searchsorted(kept, "right") - 1]))
 
 
 def _finite(values: Array) -> list[float | None]:
@@ -98,28 +101,30 @@ class _Kept(NamedTuple):
 
 
 class CurveReader:
-    """Remembers the curves that were last asked for. Several threads may read different runs at once."""
+    """Remembers the curves that were last asked for. Only one thread at a time may read a given run."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._names: dict[str, tuple[str, list[MetricName]]] = {}
         self._kept: collections.OrderedDict[tuple[object, ...], _Kept] = collections.OrderedDict()
         self._histories: dict[tuple[str, str, bool], tuple[float, History]] = {}
 
     def names(self, run: Watched) -> list[MetricName]:
         """The metrics that can be drawn, as far as each group's last report shows."""
-        found = []
-        with run.log.lock:
-            history = self._history(run, all_attempts=False)
-            for group in history.groups:
-                rows = [row for _, _, row in history.last(group, 1)]
-                latest = rows[0].metrics if rows else {}
-                is_system = is_profiler_row(MetricRow(group, 0, 0, latest, None))
-                found += [
-                    MetricName(group, name, is_system)
-                    for name in history.names(group)
-                    if not isinstance(latest.get(name), str | list | dict)
-                    if name != _STEPS and not (is_system and name == _TIME)
-                ]
+        revision, found = self._names.get(run.log.name, ("", []))
+        if revision == run.revision:
+            return found
+        history, found = self._history(run, all_attempts=False), []
+        for group in history.groups:
+            latest = next((row.metrics for _, _, row in history.last(group, 1)), {})
+            is_system = is_profiler_row(MetricRow(group, 0, 0, latest, None))
+            found += [
+                MetricName(group, name, is_system)
+                for name in (latest if is_system else history.names(group))
+                if not isinstance(latest.get(name), str | list | dict)
+                if name != _STEPS and not (is_system and name == _TIME)
+            ]
+        self._names[run.log.name] = run.revision, found
         return found
 
     def curves(self, run: Watched, groups: Sequence[str], name: str, view: View) -> Iterator[Curve]:
@@ -127,10 +132,12 @@ class CurveReader:
         names = [name] if view.x in (_STEPS, _TIME) else [*dict.fromkeys([name, view.x])]
         may_have_lost = run.overview.attempts > 1 or run.overview.state == "rewound"
         for group in groups:
-            x, y = _axes(run, self._columns(run, group, names, rolled_back=False), names, view)
+            # A machine's load is not undone by a resume, and goes on while the step stays the same.
+            rows: _Rows = "all" if view.is_system else "current"
+            x, y = _axes(run, self._columns(run, group, names, rows), names, view)
             lost = []
-            if view.rolled_back and may_have_lost:
-                columns = self._columns(run, group, names, rolled_back=True)
+            if view.rolled_back and may_have_lost and not view.is_system:
+                columns = self._columns(run, group, names, "rolled back")
                 for attempt in numpy.unique(columns["attempt"]):
                     own = {key: column[columns["attempt"] == attempt] for key, column in columns.items()}
                     lost.append(downsample(*_axes(run, own, names, view), view))
@@ -138,8 +145,8 @@ class CurveReader:
                 last = float(y[-1]) if len(y) else None
                 yield Curve(run.log.name, group, downsample(x, y, view), len(x), last, lost)
 
-    def _columns(self, run: Watched, group: str, names: list[str], *, rolled_back: bool) -> Columns:
-        key = (run.log.name, run.overview.started, group, *names, rolled_back)
+    def _columns(self, run: Watched, group: str, names: list[str], rows: _Rows) -> Columns:
+        key = (run.log.name, run.overview.started, group, *names, rows)
         with self._lock:
             kept = self._kept.pop(key, None)
         source = kept.source if kept else None
@@ -147,10 +154,10 @@ class CurveReader:
             columns = source
         else:
             reader = source if isinstance(source, ColumnReader) else ColumnReader(run.log, group, names)
-            with run.log.lock, collected_warnings() as warnings:
-                columns = reader.read(self._history(run, all_attempts=rolled_back))
+            with collected_warnings() as warnings:
+                columns = reader.read(self._history(run, all_attempts=rows != "current"))
             is_live, reports = run.overview.state == "running", len(columns[_STEPS])
-            if rolled_back:
+            if rows == "rolled back":
                 columns = {name: column[columns["abandoned"]] for name, column in columns.items()}
             points = _POINTS_PER_CURVE + (reports if is_live else len(columns[_STEPS]))
             kept = _Kept(reader if is_live else columns, run.revision, points, warnings)
@@ -163,7 +170,6 @@ class CurveReader:
         return columns
 
     def _history(self, run: Watched, *, all_attempts: bool) -> History:
-        """The caller holds the log's lock, which also guards the result."""
         key, now = (run.log.name, run.revision, all_attempts), time.monotonic()
         listed, history = self._histories.get(key, (now, None))
         if history is None or now - listed > _SHARED_SECONDS:

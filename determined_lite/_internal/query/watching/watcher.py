@@ -5,6 +5,7 @@ every run. In a bucket it checks the live ones, and a few of the others.
 """
 
 import contextlib
+import copy
 import math
 import threading
 import time
@@ -16,7 +17,7 @@ import xxhash
 from determined_lite import errors
 from determined_lite._internal.query.experiments import Experiment
 from determined_lite._internal.query.overview import Overview, overview, state_of
-from determined_lite._internal.query.watching.damage import collected_warnings
+from determined_lite._internal.query.watching.damage import collected_warnings, repeat_warnings
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
@@ -35,7 +36,7 @@ _DAMAGED_SECONDS = 30.0
 
 
 class Watched(NamedTuple):
-    """A run as it was last read. Hold `log.lock` to use `log.state`, because other threads refresh it."""
+    """A run as it was last read. Threads share its log, so only a `copied()` one may be refreshed."""
 
     log: RunLog
     overview: Overview
@@ -73,7 +74,7 @@ class RunWatcher:
         self._lock = threading.Lock()
         self._polling: threading.Thread | None = None
         self._polled = self._outdated = -math.inf
-        self._is_loading = True
+        self.is_loading = True
         self._error: str | None = None
 
     def poll(self, *, everything: bool = False) -> threading.Thread:
@@ -91,7 +92,7 @@ class RunWatcher:
 
     def table(self) -> Table:
         self.poll().join(_PATIENCE_SECONDS)
-        error, outages, is_loading = self._error, self.store.outages, self._is_loading
+        error, outages, is_loading = self._error, self.store.outages, self.is_loading
         if outages and outages.seconds_away > _UNANSWERED_SECONDS:
             error = error or f"{self.store.url} does not answer: {outages.cause}"
         unreadable = {name: it.error for name, it in self._known.copy().items() if it.error}
@@ -135,13 +136,6 @@ class RunWatcher:
         return known.run
 
     @contextlib.contextmanager
-    def reading(self, name: str) -> Iterator[RunLog]:
-        """A run's log, which does not change during the block."""
-        log = self.run(name).log
-        with log.lock:
-            yield log
-
-    @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[RunLog]:
         """A run's current log. What the block appends shows at once."""
         yield lookup.open_for_writing(self.store, self.run(name, max_age=0).log.name)
@@ -152,9 +146,9 @@ class RunWatcher:
             names = lookup.run_names(self.store)
             for name in self._known.copy().keys() - {*names}:
                 self._known.pop(name, None)
-            self._is_loading |= sum(name not in self._known for name in names) > _IDLE_RUNS_PER_POLL
+            self.is_loading |= sum(name not in self._known for name in names) > _IDLE_RUNS_PER_POLL
             lookup.for_each(self.store, self._check, self._due(names))
-            self._error, self._is_loading = None, False
+            self._error, self.is_loading = None, False
         except errors.Error as error:
             self._error = str(error)
 
@@ -195,18 +189,24 @@ class RunWatcher:
 
     def _read(self, name: str, before: Watched | None) -> Watched:
         with collected_warnings() as warnings:
-            if before:
-                with (log := before.log).lock:
-                    if _last_entry(log) == before.last_entry:
-                        length, state = log.length, before.overview.state
-                        log.refresh()
-                        is_idle = log.length == length and state != "running"
-                        if is_idle and (state != "lost" or state_of(log) == state):
-                            return before
-                        found = overview(name, log)
-                        return Watched(log, found, _last_entry(log), [*{*before.warnings, *warnings}])
+            if before and _last_entry(before.log) == before.last_entry:
+                log, state = copied(before.log), before.overview.state
+                log.refresh()
+                is_idle = log.length == before.log.length and state != "running"
+                if is_idle and (state != "lost" or state_of(log) == state):
+                    return before
+                repeat_warnings(before.warnings)
+                return Watched(log, overview(name, log), _last_entry(log), warnings)
             log = read_log(self.store, name)
             return Watched(log, overview(name, log), _last_entry(log), warnings)
+
+
+def copied(log: RunLog) -> RunLog:
+    """A log that can be refreshed without changing this one. A replay changes only the state's containers."""
+    own = copy.copy(log)
+    own.lock, own.state = threading.RLock(), copy.copy(log.state)
+    vars(own.state).update({name: copy.copy(value) for name, value in vars(log.state).items()})
+    return own
 
 
 def _last_entry(log: RunLog) -> int:

@@ -1,11 +1,11 @@
 import { keepPreviousData, useQuery } from "@tanstack/preact-query";
 import { ArrowDownToLine, ScrollText } from "lucide-preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { numberIn, useSettings } from "../../address";
-import { client, get, type Query, usePollInterval } from "../../api";
+import { numberIn, runPath, useSettings } from "../../address";
+import { client, encode, get, type Query, usePollInterval } from "../../api";
 import { counted, moment, number } from "../../format";
 import { SearchBox, Select, Toggle } from "../../parts/controls";
-import { Empty, Problems, Waiting } from "../../parts/messages";
+import { Empty, Notice, Problems, Waiting } from "../../parts/messages";
 import type { Attempt, Matches, Output, Row } from "../../types";
 
 // While following, older lines are dropped once this many bytes are shown.
@@ -56,10 +56,19 @@ export function Logs({ run, attempts }: { run: Row; attempts: Attempt[] }) {
   useLayoutEffect(() => {
     if (isFollowing && data && !text) box.current?.scrollTo(0, box.current.scrollHeight);
   }, [isFollowing, data, text]);
+  const earlier =
+    attempt.state !== "failed" &&
+    attempts.findLast((it) => it.number < attempt.number && it.state === "failed");
   const isAtEnd = (it: HTMLElement) => it.scrollHeight - it.scrollTop - it.clientHeight < 24;
   return (
     <>
       <Trouble attempt={attempt} lines={data?.lines ?? []} />
+      {earlier && (
+        <Notice mild>
+          Attempt {earlier.number} failed: {earlier.reason} ·{" "}
+          <a href={runPath(run.name, "logs") + encode({ attempt: earlier.number })}>See its logs</a>
+        </Notice>
+      )}
       <div class="toolbar">
         <SearchBox label="Search the output" value={text} onChange={(q) => change({ q })} />
         <Select
@@ -159,34 +168,30 @@ function tracebackIn(lines: string[], reason: string | null): string | undefined
 
 function Trouble({ attempt, lines }: { attempt: Attempt; lines: string[] }) {
   const hang = attempt.hangs.at(-1);
-  const traceback = attempt.state === "failed" && tracebackIn(lines, attempt.reason);
+  const hasFailed = attempt.state === "failed";
+  if (!hang && !hasFailed) return null;
+  const traceback = hasFailed && tracebackIn(lines, attempt.reason);
+  const isOver = hang?.recovered && !hasFailed;
   return (
-    <>
+    <section class={isOver ? "trouble mild" : "trouble"} aria-label="Trouble">
+      <h3>
+        Attempt {attempt.number} {hasFailed ? `failed: ${attempt.reason}` : `hung: ${hang?.summary}`}
+      </h3>
+      {traceback && <pre>{traceback}</pre>}
       {hang && (
-        <section class={hang.recovered ? "trouble mild" : "trouble"} aria-label="Hang">
-          <h3>{hang.summary}</h3>
-          <p class="muted">
-            Noticed {moment(hang.time)}. {hang.recovered && "The job went on by itself."}
-          </p>
-          {hang.stacks.map(({ ranks, is_behind, text }, index) => (
-            <details key={ranks.join()} open={index === 0 && !hang.recovered}>
-              <summary>
-                {ranks.length > 1 ? "Ranks" : "Rank"} {ranks.join(", ")}{" "}
-                {is_behind && <span class="tag bad">behind</span>}
-              </summary>
-              <pre>{text}</pre>
-            </details>
-          ))}
-        </section>
+        <p class="muted">
+          The stacks are from {moment(hang.time)}. {hang.recovered && "The job then went on by itself."}
+        </p>
       )}
-      {attempt.state === "failed" && (
-        <section class="trouble" aria-label="Error">
-          <h3>
-            Attempt {attempt.number} failed: {attempt.reason}
-          </h3>
-          {traceback && <pre>{traceback}</pre>}
-        </section>
-      )}
-    </>
+      {hang?.stacks.map(({ ranks, is_behind, text }, index) => (
+        <details key={ranks.join()} open={index === 0 && !hang.recovered}>
+          <summary>
+            {ranks.length > 1 ? "Ranks" : "Rank"} {ranks.join(", ")}{" "}
+            {is_behind && <span class="tag bad">behind</span>}
+          </summary>
+          <pre>{text}</pre>
+        </details>
+      ))}
+    </section>
   );
 }

@@ -37,12 +37,15 @@ export function Run({ name = "", tab = "" }: { name?: string; tab?: string }) {
 }
 
 function Page({ run, tab, error }: { run: Row; tab: string; error: Error | null }) {
-  const details = useApi<Details>("details", { run: run.name }, [run]);
+  const details = useApi<Details>("details", { run: run.name }, [run], (it) => it.is_loading);
   const attempts = useApi<Listing<Attempt>>("attempts", { run: run.name }, [run]);
   const marks = details.data?.marks ?? NO_MARKS;
   const last = attempts.data?.items.at(-1);
   const hang = last?.hangs.findLast((it) => !it.recovered);
-  const trouble = hang?.summary ?? (run.state === "failed" ? last?.reason : null);
+  const trouble =
+    run.state === "failed"
+      ? `The run failed: ${last?.reason ?? "…"}`
+      : hang && run.state === "running" && `It hangs: ${hang.summary}`;
   const counts: Record<string, number> = { attempts: run.attempts, checkpoints: run.checkpoints };
   const withAttempts = (View: typeof Logs) =>
     attempts.data ? <View run={run} attempts={attempts.data.items} /> : <Waiting error={attempts.error} />;
@@ -52,7 +55,7 @@ function Page({ run, tab, error }: { run: Row; tab: string; error: Error | null 
       <Problems error={error} warnings={[...run.warnings, ...(details.data?.warnings ?? [])]} />
       {trouble && tab !== "logs" && (
         <Notice>
-          {trouble} <a href={runPath(run.name, "logs")}>See the {hang ? "stacks" : "logs"}</a>
+          {trouble} · <a href={runPath(run.name, "logs")}>See the {hang ? "stacks" : "logs"}</a>
         </Notice>
       )}
       <Stats run={run} attempts={attempts.data?.items} />
