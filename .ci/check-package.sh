@@ -1,6 +1,6 @@
 #!/bin/bash
 # Install the package outside the checkout, as users do, and use it.
-#   - A built wheel and a git URL each run the demo's script.
+#   - A built wheel and a git URL each run the demo's script, and show its run in a browser.
 #   - On Python 3.10 and 3.13, the base install works without torch: on 3.10 with the oldest dependencies
 #     that we allow, on 3.13 with the newest.
 # Run it after `make test`, whose environment lends torch to the first two.
@@ -25,7 +25,8 @@ runs_the_demo() {
     cp "$project/examples/char_transformer.py" .
     "$1/bin/det-lite" run --run "$1" -- "$1/bin/python" char_transformer.py --steps 20
     "$1/bin/det-lite" checkpoints "$1"
-    echo "package: the install $1 runs the demo's script"
+    (cd "$project" && "$tested" -m tests.release.installed_page "$work/$1/bin/det-lite" "$1")
+    echo "package: the install $1 runs the demo's script, and its web page shows the run"
 }
 
 works_without_torch() {

@@ -133,7 +133,7 @@ def seconds_to_show(server, page, path, selector):
     page.goto(server.url + path + server.query, wait_until="commit")
     page.evaluate(
         """selector => new Promise(done => {
-            const check = () => requestAnimationFrame(document.querySelector(selector) ? () => done() : check);
+            const check = () => requestAnimationFrame(document.querySelector(selector) ? done : check);
             check();
         })""",
         selector,

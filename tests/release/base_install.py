@@ -13,7 +13,7 @@ import tempfile
 import determined_lite
 from determined_lite import core, data, errors, open_run
 
-NEED_AN_EXTRA = ("integrations", "pytest_plugin", "_fetch", "__main__")
+NEED_AN_EXTRA = ("integrations", "pytest_plugin", "_fetch", "__main__", "_internal.ui.")
 
 TRIAL = """
 from determined_lite import core

@@ -87,7 +87,8 @@ def run_routes(watcher: RunWatcher) -> APIRouter:
 
     @router.get("/details")
     def about(request: Request, run: str) -> Response:
-        is_loading = watcher.is_loading  # Until then, its forks may be missing.
+        if is_loading := watcher.is_loading:  # Its forks may be missing, so the page asks again.
+            watcher.poll()
         with collected_warnings() as warnings:
             found = details.details(watcher.run(run).log, watcher.runs())
         return reply(request, {**found, "is_loading": is_loading, "warnings": warnings})
