@@ -63,6 +63,7 @@ nav:
       - guides/clusters/beaker.md
       - guides/clusters/determined-cluster.md
       - guides/searches.md
+      - guides/web-page.md
       - guides/comparing.md
       - guides/results.md
       - guides/libraries/frameworks.md
