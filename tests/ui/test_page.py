@@ -180,7 +180,7 @@ def test_the_table_filters_sorts_tags_and_leads_to_a_comparison(page, storage):
         button(page, "hparam lr").press("Enter")
         expect(names(page)).to_have_text(["fork", "lm", ODD_NAME])
         expect(button(page, "hparam layers")).to_have_count(0)
-        button(page, "State").click()
+        button(page, "State").first.click()
         page.get_by_role("checkbox", name="completed").check()
         page.reload()
         expect(names(page)).to_have_text(["fork", "lm"])
@@ -224,6 +224,7 @@ def test_a_run_shows_its_curves_costs_checkpoints_media_and_origin(page, storage
             page.mouse.up()
         button(page, "Log scale").click()
         page.get_by_label("Smoothing").fill("0.99")
+        expect(page).to_have_url(re.compile("smoothing"))
         page.reload()
         expect(reading_at(page, chart, 0.5)).to_contain_text(
             re.compile("Step 25.*smoothed.*rolled back0.004")

@@ -16,7 +16,8 @@ export function useSettings(): [URLSearchParams, (changes: Query) => void] {
     const kept = Object.fromEntries([...now.keys()].map((name) => [name, now.getAll(name)]));
     route(location.pathname + encode({ ...kept, ...changes }), true);
   };
-  return [new URL(url, location.origin).searchParams, change];
+  const given = [...new URL(url, location.origin).searchParams].filter(([, value]) => value);
+  return [new URLSearchParams(given), change];
 }
 
 export function numberIn(settings: URLSearchParams, name: string): number | undefined {

@@ -83,7 +83,7 @@ export function useApi<T>(
     queryKey: [path, parameters, revisions.join()],
     queryFn: ({ signal }) => get<T>(path, parameters, signal),
     placeholderData: keepPreviousData,
-    staleTime: Infinity,
+    staleTime: runs.some(isPolled) ? 1000 : Infinity,
     refetchInterval: ({ state }) => (state.error || goesOn(state.data) ? interval : false),
   });
 }

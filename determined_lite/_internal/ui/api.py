@@ -15,7 +15,7 @@ from determined_lite._internal.query.watching import costs, details, output, sea
 from determined_lite._internal.query.watching.curves import CurveReader, View
 from determined_lite._internal.query.watching.damage import collected_warnings
 from determined_lite._internal.query.watching.watcher import RunWatcher, Watched
-from determined_lite._internal.ui.replies import reply
+from determined_lite._internal.ui.replies import Prepared, reply
 from determined_lite.constants import VERSION
 
 Names = Annotated[list[str], Query(max_length=100)]
@@ -45,6 +45,13 @@ def _row(watched: Watched) -> dict[str, Any]:
 
 def table_routes(watcher: RunWatcher, *, read_only: bool) -> APIRouter:
     router = APIRouter()
+    rows: dict[str, tuple[Watched, Prepared]] = {}
+
+    def prepared_row(run: Watched) -> Prepared:
+        known = rows.get(run.log.name)
+        if known is None or known[0] is not run:
+            known = rows[run.log.name] = run, Prepared(_row(run))
+        return known[1]
 
     @router.get("/site")
     def site(request: Request) -> Response:
@@ -54,7 +61,7 @@ def table_routes(watcher: RunWatcher, *, read_only: bool) -> APIRouter:
     @router.get("/runs")
     def runs(request: Request) -> Response:
         table = watcher.table()
-        return reply(request, {**table._asdict(), "runs": [*map(_row, table.runs)]})
+        return reply(request, {**table._asdict(), "runs": [*map(prepared_row, table.runs)]})
 
     @router.post("/refresh", status_code=204)
     def refresh() -> None:

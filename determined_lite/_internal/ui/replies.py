@@ -11,6 +11,13 @@ from starlette.responses import Response
 _LARGEST_EXACT = 2**53
 
 
+class Prepared:
+    """A part of a reply that is converted once, and sent many times."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = _plain(content)
+
+
 def reply(request: Request, content: Any) -> Response:
     body = json.dumps(_plain(content), separators=(",", ":")).encode()
     headers = {"etag": f'"{xxhash.xxh3_128_hexdigest(body)}"'}
@@ -27,6 +34,8 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, int):
         return value if abs(value) <= _LARGEST_EXACT else str(value)
+    if isinstance(value, Prepared):
+        return value.content
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):

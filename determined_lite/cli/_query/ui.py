@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from typing import Annotated
 
 import typer
@@ -43,6 +44,8 @@ def ui(
         raise missing_extra("det-lite ui", "ui") from error
     for handler in logging.getLogger("determined_lite").handlers:
         handler.addFilter(_Once())
+    # The page names an outage and asks again by itself, so a request need not outlast one.
+    os.environ.setdefault("DET_LITE_STORAGE_RETRY_SECONDS", "3")
     watcher = RunWatcher(storage)
     watcher.poll()
 

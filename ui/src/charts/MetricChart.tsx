@@ -1,5 +1,5 @@
 import { Maximize2, Minimize2 } from "lucide-preact";
-import { useEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { useApi } from "../api";
 import { brief, counted, shown, titleOf } from "../format";
 import { Swatch } from "../parts/layout";
@@ -9,6 +9,7 @@ import type { Curve, Listing, Mark, Row } from "../types";
 import { linesOf } from "./lines";
 import { Plot } from "./Plot";
 import { useChartSettings } from "./settings";
+import { verticalOf } from "./vertical";
 
 interface Props {
   runs: Row[];
@@ -43,19 +44,15 @@ function systemTitle(name: string): [string, string] {
   return [SYSTEM_TITLES[name.slice(dot + 1)] ?? name, name.slice(0, Math.max(dot, 0))];
 }
 
-/** A chart asks for its points only once it is nearly in sight. */
+/** A chart is drawn, and asks for its points, only while it is nearly in sight. */
 export function MetricChart(props: Props) {
   const { name, groups } = props;
   const card = useRef<HTMLElement>(null);
   const [isSeen, setSeen] = useState(false);
   const settings = useChartSettings(props.isSystem);
-  useEffect(() => {
-    const observer = new IntersectionObserver(
-      (seen) => seen.some((it) => it.isIntersecting) && setSeen(true),
-      {
-        rootMargin: "400px",
-      },
-    );
+  useLayoutEffect(() => {
+    const note = (changes: IntersectionObserverEntry[]) => setSeen(changes.at(-1)?.isIntersecting ?? false);
+    const observer = new IntersectionObserver(note, { rootMargin: "400px" });
     observer.observe(card.current as HTMLElement);
     return () => observer.disconnect();
   }, []);
@@ -63,7 +60,11 @@ export function MetricChart(props: Props) {
   const [title, subtitle] = props.isSystem ? systemTitle(name) : [name, props.colors && groups[0]];
   const isEnlarged = settings.enlarged === id;
   return (
-    <section ref={card} class={`card chart ${isEnlarged || props.isWide ? "wide" : ""}`} aria-label={name}>
+    <section
+      ref={card}
+      class={`card chart ${isEnlarged || props.isWide ? "wide" : ""} ${props.colors ? "" : "captioned"}`}
+      aria-label={name}
+    >
       <header>
         <h3 title={name}>
           {title} <small>{subtitle}</small>
@@ -111,20 +112,19 @@ function Curves({ runs, name, groups, colors, marks, stepMetric, isSystem, focus
   });
   const looks = JSON.stringify(curves.map(({ look }) => look));
   // Looks and ranges are compared as text, so that equal ones do not redraw the plot.
-  const picture = useMemo(
-    () => ({
-      // The first run is drawn last, on top of the others.
-      lines: (colors ? curves.toReversed() : curves).flatMap(({ curve, look }) =>
-        linesOf(curve, look, smoothing),
-      ),
+  const picture = useMemo(() => {
+    // The first run is drawn last, on top of the others.
+    const ordered = colors ? curves.toReversed() : curves;
+    const lines = ordered.flatMap(({ curve, look }) => linesOf(curve, look, smoothing));
+    return {
+      lines,
       marks: showsMarks ? marks.filter((mark) => !(isTime && mark.kind === "rung")) : [],
       breaks: isTime ? marks.filter((mark) => mark.kind === "restart").map((mark) => mark.time) : [],
+      vertical: verticalOf(lines, isLog),
       isTime,
-      isLog,
       range,
-    }),
-    [data, looks, marks, showsMarks, isTime, isLog, smoothing, `${range}`],
-  );
+    };
+  }, [data, looks, marks, showsMarks, isTime, isLog, smoothing, `${range}`]);
   if (!data) return <Waiting error={error} />;
   return (
     <>

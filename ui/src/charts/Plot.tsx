@@ -113,7 +113,7 @@ function Readings({ plot, picture, cursor }: { plot: uPlot; picture: Picture; cu
       const index = nearest(line.x, at);
       const [x, y] = [line.x[index] as number, line.y[index] ?? null];
       const isWithin = at >= (line.x[0] as number) && at <= (line.x.at(-1) as number);
-      const top = y === null || (picture.isLog && y <= 0) ? 0 : plot.valToPos(y, "y");
+      const top = plot.valToPos(picture.vertical.heightOf(y) ?? Number(y === null), "y");
       return { line, x, y, top, reported: line.reported[index] ?? null, isWithin };
     })
     .filter((it) => it.isWithin || pixelsFrom(it.x) < 3 * NEAR_PIXELS)

@@ -1,11 +1,11 @@
 // The options with which uPlot draws lines, axes and marks.
 
-import { ticks } from "d3-array";
 import uPlot from "uplot";
 import { brief, duration } from "../format";
 import type { Palette } from "../theme";
 import type { Mark } from "../types";
 import type { Line } from "./lines";
+import type { Vertical } from "./vertical";
 
 export type Range = [number, number];
 
@@ -15,7 +15,7 @@ export interface Picture {
   /** No line crosses these places, because the run was down. */
   breaks: number[];
   isTime: boolean;
-  isLog: boolean;
+  vertical: Vertical;
   range: Range | undefined;
 }
 
@@ -30,12 +30,9 @@ const WHOLE_STEPS = Array.from(
 
 export const placeOf = (mark: Mark, isTime: boolean) => (isTime ? mark.time : mark.step);
 
-export function dataOf({ lines, breaks, isLog }: Picture): uPlot.AlignedData {
+export function dataOf({ lines, breaks, vertical }: Picture): uPlot.AlignedData {
   const tableOf = (line: Line): uPlot.AlignedData => {
-    const [x, y] = [
-      [...line.x],
-      line.y.map((value) => (isLog && value !== null && value <= 0 ? null : value)),
-    ];
+    const [x, y] = [[...line.x], line.y.map(vertical.heightOf)];
     for (const place of breaks) {
       const index = x.findIndex((it) => it > place);
       if (index > 0 && x[index - 1] !== place) {
@@ -62,32 +59,8 @@ function seriesOf(line: Line, palette: Palette, isCrowded: boolean): uPlot.Serie
   };
 }
 
-/** Powers of ten, or evenly spaced numbers if the range is too narrow for those. */
-function logTicks(_plot: uPlot, _axis: number, min: number, max: number): number[] {
-  const [low, high] = [Math.floor(Math.log10(min)), Math.ceil(Math.log10(max))];
-  const span = Math.log10(max / min);
-  if (span < 0.8) return ticks(min, max, 5);
-  const every = Math.ceil(span / 6);
-  const powers = Array.from({ length: high - low + 1 }, (_, n) => low + n).filter((n) => n % every === 0);
-  const values = powers.flatMap((n) =>
-    (span < 2.5 ? [1, 2, 5] : [1]).map((digit) => Number(`${digit}e${n}`)),
-  );
-  return values.filter((value) => value >= min && value <= max);
-}
-
-function yRange(min: number | null, max: number | null, isLog: boolean): Range {
-  if (min === null || max === null || !Number.isFinite(max - min)) return isLog ? [0.1, 1] : [0, 1];
-  if (isLog) {
-    const margin = (max / min) ** 0.06;
-    return margin > 1 + 1e-9 ? [min / margin, max * margin] : [min / 2, max * 2];
-  }
-  const isFlat = max - min <= Math.abs(max) * 1e-12;
-  const margin = isFlat ? Math.abs(max) * 0.1 || 1 : (max - min) * 0.06;
-  return [min - margin, max + margin];
-}
-
 export function optionsOf(picture: Picture, palette: Palette): Omit<uPlot.Options, "width" | "height"> {
-  const { lines, isTime, isLog, range } = picture;
+  const { lines, isTime, vertical, range } = picture;
   const axis = { stroke: palette.text, font: FONT, ticks: { show: false }, gap: 6 };
   const isCrowded = lines.length > 6;
   const whole = (min: number, max: number): Range => {
@@ -96,12 +69,12 @@ export function optionsOf(picture: Picture, palette: Palette): Omit<uPlot.Option
   };
   return {
     legend: { show: false },
-    padding: [10, 18, 0, 4],
+    padding: [10, 22, 0, 4],
     cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 4 } },
     focus: { alpha: 0.15 },
     scales: {
       x: { time: false, range: (_, min, max) => range ?? whole(min, max) },
-      y: { distr: isLog ? 3 : 1, range: (_, min, max) => yRange(min, max, isLog) },
+      y: { range: () => [0, 1] },
     },
     axes: [
       {
@@ -115,12 +88,10 @@ export function optionsOf(picture: Picture, palette: Palette): Omit<uPlot.Option
       },
       {
         ...axis,
-        space: 38,
-        size: (_, labels) => 16 + 6.6 * Math.max(4, ...(labels ?? []).map((label) => label.length)),
+        size: 16 + 6.6 * Math.max(4, ...vertical.labels.map((label) => label.length)),
         grid: { stroke: palette.grid, width: 1 },
-        splits: isLog ? logTicks : (_plot, _axis, min, max) => ticks(min, max, 5),
-        filter: (_, values) => values,
-        values: (_, values) => values.map(brief),
+        splits: vertical.ticks,
+        values: () => vertical.labels,
       },
     ],
     series: [{}, ...lines.map((line) => seriesOf(line, palette, isCrowded))],
@@ -164,15 +135,19 @@ function drawMarks(plot: uPlot, { marks, lines, isTime }: Picture, palette: Pale
   ctx.strokeStyle = palette.bad;
   ctx.lineWidth = 1.5 * unit;
   ctx.beginPath();
-  for (const line of lines.filter(({ role }) => role === "main")) {
-    for (const x of line.x
-      .filter((_, index) => line.reported[index] === null)
-      .map(pixelOf)
-      .filter(isInside)) {
-      for (const side of [-3 * unit, 3 * unit]) {
-        ctx.moveTo(x - side, bbox.top - 3 * unit);
-        ctx.lineTo(x + side, bbox.top + 3 * unit);
-      }
+  const places = lines.flatMap(({ x, reported, role }) =>
+    role === "main" ? x.filter((_, index) => reported[index] === null) : [],
+  );
+  let free = -Infinity;
+  for (const x of places
+    .map(pixelOf)
+    .filter(isInside)
+    .sort((a, b) => a - b)) {
+    if (x < free) continue;
+    free = x + 10 * unit;
+    for (const side of [-3 * unit, 3 * unit]) {
+      ctx.moveTo(x - side, bbox.top - 3 * unit);
+      ctx.lineTo(x + side, bbox.top + 3 * unit);
     }
   }
   ctx.stroke();

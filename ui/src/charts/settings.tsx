@@ -1,7 +1,7 @@
 import { ZoomOut } from "lucide-preact";
 import type { ComponentChildren } from "preact";
 import { numberIn, useSettings } from "../address";
-import { Choice, Toggle } from "../parts/controls";
+import { Choice, Slider, Toggle } from "../parts/controls";
 import { Swatch } from "../parts/layout";
 import { usePalette } from "../theme";
 import type { Mark } from "../types";
@@ -39,18 +39,18 @@ export function ChartToolbar(props: { marks: Mark[]; isSystem?: boolean; childre
         options={{ steps: "Steps", time: "Time" }}
         onChange={(x) => change({ x, from: null, to: null })}
       />
-      <label class="slider">
+      <div class="slider">
         Smoothing
-        <input
-          type="range"
-          min={0}
+        <Slider
+          label="Smoothing"
+          value={settings.smoothing}
           max={0.99}
           step={0.01}
-          value={settings.smoothing}
-          onInput={(event) => change({ smoothing: event.currentTarget.valueAsNumber || null })}
+          text={`${settings.smoothing}`}
+          onChange={(value) => change({ smoothing: value || null })}
         />
         <span aria-hidden>{settings.smoothing.toFixed(2)}</span>
-      </label>
+      </div>
       <Toggle on={settings.isLog} onChange={flag("log")}>
         Log scale
       </Toggle>

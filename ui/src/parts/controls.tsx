@@ -84,6 +84,43 @@ export function Select(props: {
   );
 }
 
+// Browsers limit how often a page may change its address.
+const SLIDER_MILLISECONDS = 120;
+
+/** It follows the hand at once, and tells `onChange` a few times a second. */
+export function Slider(props: {
+  label: string;
+  value: number;
+  max: number;
+  step: number;
+  text: string;
+  onChange: (value: number) => void;
+}) {
+  const [held, hold] = useState<number>();
+  const input = useRef<HTMLInputElement>(null);
+  const isHeld = held !== undefined;
+  useEffect(() => {
+    if (!isHeld) return;
+    const timer = setTimeout(() => {
+      props.onChange(input.current?.valueAsNumber ?? 0);
+      hold(undefined);
+    }, SLIDER_MILLISECONDS);
+    return () => clearTimeout(timer);
+  }, [isHeld]);
+  return (
+    <input
+      ref={input}
+      type="range"
+      aria-label={props.label}
+      max={props.max}
+      step={props.step}
+      value={held ?? props.value}
+      aria-valuetext={props.text}
+      onInput={(event) => hold(event.currentTarget.valueAsNumber)}
+    />
+  );
+}
+
 /** The slash key moves the focus here. */
 export function SearchBox(props: { label: string; value: string; onChange: (value: string) => void }) {
   const input = useRef<HTMLInputElement>(null);

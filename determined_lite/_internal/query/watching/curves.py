@@ -17,9 +17,8 @@ from determined_lite._internal.record.history import MetricRow, is_profiler_row
 _Rows = Literal["current", "rolled back", "all"]
 
 _STEPS, _TIME = "steps_completed", "time"
-# About 24 bytes are kept for each point. A curve counts for some more, since it has a cost of its own.
-_MOST_POINTS_KEPT = 3_200_000
-_POINTS_PER_CURVE = 2000
+_MOST_BYTES_KEPT = 100 << 20
+_LEAST_BYTES_PER_CURVE = 50 << 10
 _MOST_HISTORIES = 8
 # The charts of one view ask at about the same time, and share one listing of a live run's files.
 _SHARED_SECONDS = 0.5
@@ -96,7 +95,7 @@ class _Kept(NamedTuple):
 
     source: ColumnReader | Columns
     revision: str
-    points: int
+    sizes: dict[int, int]  # in bytes, by the id of each object, since curves share some
     warnings: list[str]
 
 
@@ -156,18 +155,35 @@ class CurveReader:
             reader = source if isinstance(source, ColumnReader) else ColumnReader(run.log, group, names)
             with collected_warnings() as warnings:
                 columns = reader.read(self._history(run, all_attempts=rows != "current"))
-            is_live, reports = run.overview.state == "running", len(columns[_STEPS])
+            reader_size = sum(column.nbytes for column in columns.values())
             if rows == "rolled back":
                 columns = {name: column[columns["abandoned"]] for name, column in columns.items()}
-            points = _POINTS_PER_CURVE + (reports if is_live else len(columns[_STEPS]))
-            kept = _Kept(reader if is_live else columns, run.revision, points, warnings)
+            if run.overview.state == "running":
+                kept = _Kept(reader, run.revision, {id(reader): reader_size}, warnings)
+            else:
+                self._share_axes(run, columns)
+                kept = _Kept(columns, run.revision, {id(it): it.nbytes for it in columns.values()}, warnings)
         repeat_warnings(kept.warnings)
         with self._lock:
             self._kept[key] = kept
-            total = sum(it.points for it in self._kept.values())
-            while total > _MOST_POINTS_KEPT and len(self._kept) > 1:
-                total -= self._kept.popitem(last=False)[1].points
+            has_grown = kept.source is not source or run.overview.state == "running"
+            while has_grown and len(self._kept) > 1 and self._bytes_kept() > _MOST_BYTES_KEPT:
+                self._kept.popitem(last=False)
         return columns
+
+    def _share_axes(self, run: Watched, columns: Columns) -> None:
+        """Most metrics of a run have the same steps and times, which are then kept once."""
+        with self._lock:
+            others = [it.source for it in self._kept.values() if it.revision == run.revision]
+        for name in (_STEPS, _TIME):
+            candidates = (other[name] for other in others if isinstance(other, dict))
+            columns[name] = next(
+                (it for it in candidates if numpy.array_equal(it, columns[name])), columns[name]
+            )
+
+    def _bytes_kept(self) -> int:
+        sizes = {key: size for kept in self._kept.values() for key, size in kept.sizes.items()}
+        return sum(sizes.values()) + _LEAST_BYTES_PER_CURVE * len(self._kept)
 
     def _history(self, run: Watched, *, all_attempts: bool) -> History:
         key, now = (run.log.name, run.revision, all_attempts), time.monotonic()

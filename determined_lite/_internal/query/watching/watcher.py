@@ -180,10 +180,10 @@ class RunWatcher:
             known = _Known(before.checked if is_damaged and not reopens else now, run)
         except errors.RunNotFound:
             known = _Known(now)
-        except errors.Error as error:
+        except Exception as error:  # Whatever is wrong with one run, the others are shown.
             if isinstance(error, errors.StorageError) and not self._is_folder:
                 raise  # The other runs would only wait for the same outage.
-            known = _Known(now, error=str(error))
+            known = _Known(now, error=str(error) or repr(error))
         self._known[name] = known
         return known
 

@@ -4,6 +4,7 @@ import { useEffect, useMemo } from "preact/hooks";
 import { numberIn, useSettings } from "../../address";
 import { request, useApi } from "../../api";
 import { brief, counted, exact, number, shown } from "../../format";
+import { Slider } from "../../parts/controls";
 import { Card } from "../../parts/layout";
 import { Empty, Problems, Waiting } from "../../parts/messages";
 import type { Listing, MediaItem, Row } from "../../types";
@@ -42,17 +43,11 @@ export function Media({ run }: { run: Row }) {
   return (
     <>
       <Problems error={error} warnings={data.warnings} />
-      <label class="slider steps">
+      <div class="slider steps">
         Step
-        <input
-          type="range"
-          max={steps.length - 1}
-          value={index}
-          aria-valuetext={`${step}`}
-          onInput={(event) => move(event.currentTarget.valueAsNumber)}
-        />
+        <Slider label="Step" value={index} max={steps.length - 1} step={1} text={`${step}`} onChange={move} />
         <b aria-hidden>{number(step)}</b>
-      </label>
+      </div>
       <div class="tiles media">
         {[...Map.groupBy(data.items, (item) => item.name)].map(([name, items]) => {
           const item = items.findLast((it) => it.step <= step);
