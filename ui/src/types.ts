@@ -189,7 +189,7 @@ export interface Diff {
 }
 
 export interface Search {
-  state: "completed" | "failed" | "unfinished";
+  state: "running" | "completed" | "failed" | "unfinished";
   searcher: string;
   metric: string;
   smaller_is_better: boolean;

@@ -2,7 +2,7 @@
 
 import errno
 import pathlib
-import secrets as random_secrets
+import secrets
 import socket
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from determined_lite import errors
 from determined_lite._internal.query.watching.watcher import RunWatcher
 from determined_lite._internal.ui import api
 from determined_lite._internal.ui.access import Access
-from determined_lite._internal.util import secrets
+from determined_lite._internal.util.secrets import mask_text
 
 _STATIC = pathlib.Path(__file__).with_name("static")
 _LOOPBACK = "127.0.0.1"
@@ -49,7 +49,7 @@ def make_app(watcher: RunWatcher, token: str, *, read_only: bool) -> Access:
 
 def _explain(_: Request, error: Exception) -> Response:
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    return PlainTextResponse(secrets.mask_text(str(error)).encode(errors="backslashreplace"), status)
+    return PlainTextResponse(mask_text(str(error)).encode(errors="backslashreplace"), status)
 
 
 def _listen(port: int | None) -> socket.socket:
@@ -64,7 +64,7 @@ def _listen(port: int | None) -> socket.socket:
 
 def serve(watcher: RunWatcher, port: int | None, *, read_only: bool, announce: Callable[[str], None]) -> None:
     """Give `announce` the link, and serve until a signal ends it."""
-    token = random_secrets.token_urlsafe(24)
+    token = secrets.token_urlsafe(24)
     config = uvicorn.Config(
         make_app(watcher, token, read_only=read_only),
         lifespan="off",

@@ -29,8 +29,9 @@ export function dimensionOf(runs: Row[], key: string, label: string, kind: strin
   const [least, most] = [Math.min(...numbers), Math.max(...numbers)];
   const isLog = least > 0 && (kind === "log" || (kind === "score" && most / least > 50));
   const scale = (isLog ? scaleLog() : scaleLinear()).domain([least, most]).range([0.04, 0.96]);
-  const isShown = (tick: number) =>
-    isLog ? scale.tickFormat(5)(tick) !== "" : kind !== "int" || tick % 1 === 0;
+  // A logarithmic scale offers every digit, which is too many unless its range is narrow.
+  const digits = !isLog || most / least < 5 ? /./ : most / least < 300 ? /^[13]e/ : /^1e/;
+  const isShown = (tick: number) => digits.test(tick.toExponential()) && (kind !== "int" || tick % 1 === 0);
   return {
     key,
     label,

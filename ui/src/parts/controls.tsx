@@ -150,6 +150,8 @@ export function SearchBox(props: { label: string; value: string; onChange: (valu
   );
 }
 
+const MOST_UNFILTERED = 12;
+
 /** A button that opens a list of checkboxes. */
 export function Picker(props: {
   label: string;
@@ -158,6 +160,7 @@ export function Picker(props: {
   onToggle: (value: string) => void;
 }) {
   const [isOpen, setOpen] = useState(false);
+  const [wanted, want] = useState("");
   const box = useRef<HTMLDivElement>(null);
   useEffect(() => {
     if (!isOpen) return;
@@ -173,6 +176,8 @@ export function Picker(props: {
     addEventListener("keydown", dismiss, listening);
     return () => listening.abort();
   }, [isOpen]);
+  const isWanted = ({ value, label }: (typeof props.options)[number]) =>
+    `${value} ${typeof label === "string" ? label : ""}`.toLowerCase().includes(wanted.toLowerCase());
   return (
     <div class="picker" ref={box}>
       <button type="button" aria-expanded={isOpen} onClick={() => setOpen(!isOpen)}>
@@ -182,7 +187,16 @@ export function Picker(props: {
       </button>
       {isOpen && (
         <fieldset aria-label={props.label}>
-          {props.options.map(({ value, label, count }) => (
+          {props.options.length > MOST_UNFILTERED && (
+            <input
+              type="search"
+              placeholder="Find"
+              aria-label="Find"
+              value={wanted}
+              onInput={(event) => want(event.currentTarget.value)}
+            />
+          )}
+          {props.options.filter(isWanted).map(({ value, label, count }) => (
             <label key={value}>
               <input
                 type="checkbox"

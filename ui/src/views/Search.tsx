@@ -22,9 +22,14 @@ export function Search() {
   useTitle(name);
   const table = useTable();
   const runs = table.data?.runs.filter((run) => run.experiment === name) ?? [];
-  const { data, error } = useApi<Description>("search", { name }, runs, (it) => it.state === "unfinished");
+  const { data, error } = useApi<Description>(
+    "search",
+    { name },
+    runs,
+    (it) => it.state === "running" || it.state === "unfinished",
+  );
   if (!data || !table.data) return <Waiting error={error ?? table.error} />;
-  const isLive = runs.some((run) => run.state === "running");
+
   return (
     <>
       <nav class="crumbs" aria-label="Breadcrumb">
@@ -32,7 +37,7 @@ export function Search() {
       </nav>
       <div class="heading">
         <h1>{name}</h1>
-        <Badge state={isLive && data.state === "unfinished" ? "running" : data.state} />
+        <Badge state={data.state} />
       </div>
       <StorageProblems table={table.data} error={table.error ?? error} />
       <Problems warnings={data.faults} />
@@ -122,15 +127,16 @@ function Results({ search, trials }: { search: Description; trials: Row[] }) {
             <p class="muted">The curves are those of the best {drawn.length} trials.</p>
           )}
           <div class="tiles">
-            {hparams.map((hparam) => (
-              <Card
-                key={hparam.key}
-                title={hparam.label}
-                aside={<small class="muted">against {score.label}</small>}
-              >
-                <Scatter {...figure} hparam={hparam} score={score} />
-              </Card>
-            ))}
+            {best &&
+              hparams.map((hparam) => (
+                <Card
+                  key={hparam.key}
+                  title={hparam.label}
+                  aside={<small class="muted">against {score.label}</small>}
+                >
+                  <Scatter {...figure} hparam={hparam} score={score} />
+                </Card>
+              ))}
           </div>
           <Selection names={selected} onClear={() => select([])} />
           <Card title="Leaderboard">

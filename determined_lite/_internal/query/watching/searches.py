@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from determined_lite._internal.query.experiments import Experiment
-from determined_lite._internal.search import names
+from determined_lite._internal.search import management, names
 from determined_lite._internal.search.searchers.asha import STEP_NAMES
 
 
@@ -12,8 +12,9 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     state = experiment._state()
     plan, config = state.plan, state.about["config"]
     has_winner = state.leaders and not state.faults
+    has_workers = management.live_workers(experiment._store, experiment.name, state)
     return {
-        "state": experiment.state,
+        "state": "running" if has_workers else experiment.state,
         "searcher": config["searcher"]["name"],
         "metric": plan.metric,
         "smaller_is_better": plan.smaller_is_better,

@@ -23,6 +23,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import check_name
+from determined_lite._internal.util import secrets
 
 Item = TypeVar("Item")
 
@@ -96,7 +97,7 @@ class RunWatcher:
         if outages and outages.seconds_away > _UNANSWERED_SECONDS:
             error = error or f"{self.store.url} does not answer: {outages.cause}"
         unreadable = {name: it.error for name, it in self._known.copy().items() if it.error}
-        return Table(self.runs(), unreadable, is_loading, error)
+        return Table(self.runs(), unreadable, is_loading, error and secrets.mask_text(error))
 
     def runs(self) -> list[Watched]:
         """Those that have been read so far. This makes no request."""
