@@ -10,6 +10,7 @@ COMMANDS = {
     "launch slurm": "_slurm.slurm",
     "launch beaker": "_beaker.beaker",
     "launch kubernetes": "_kubernetes.kubernetes",
+    "ui": "_query.ui.ui",
     "runs": "_query.runs.runs",
     "show": "_query.show.show",
     "diff": "_query.diff.diff",

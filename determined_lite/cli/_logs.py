@@ -1,7 +1,6 @@
 """`det-lite logs`."""
 
 import logging
-import re
 import sys
 from typing import Annotated
 
@@ -9,13 +8,11 @@ import typer
 
 from determined_lite._internal.checkpoint.names import find_run
 from determined_lite._internal.query.output import read_output
+from determined_lite._internal.query.watching.output import DECORATION
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _naming, _options, _text
 
 logger = logging.getLogger(__name__)
-
-# Colours and cursor movements are removed, because they would clutter the text when escaped.
-_DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def logs(
@@ -71,5 +68,5 @@ class _Printer:
             if self._headed and attempt != self._attempt:
                 _text.write([f"--- attempt {attempt} ---"])
             prefix = f"[node {node}] " if several_nodes else ""
-            _text.write(prefix + _text.plain_lines(_DECORATION.sub("", line)) for line in lines)
+            _text.write(prefix + _text.plain_lines(DECORATION.sub("", line)) for line in lines)
         self._attempt = attempt

@@ -92,10 +92,14 @@ def unpin(log: RunLog, uuid: str, *, every_pin: bool = False) -> None:
     """A model's pin goes only with `every_pin`, and only if it belongs to no version."""
 
     def stays(pin: str) -> bool:
-        return pin.startswith(MODEL_PIN) if every_pin else pin.partition(":")[0] != _BY_HAND
+        return pin.startswith(MODEL_PIN) if every_pin else not is_by_hand(pin)
 
     writable(log).change_pins(uuid, lambda pins: list(filter(stays, pins)))
     if every_pin:
         for model, number in filter(None, map(split_version, log.state.checkpoints[uuid].model_versions)):
             ModelLog(log.store, model).release_stray_pin(number or 0, log.name, uuid)
         log.refresh()
+
+
+def is_by_hand(pin: str) -> bool:
+    return pin.partition(":")[0] == _BY_HAND
