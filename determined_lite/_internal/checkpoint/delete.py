@@ -15,6 +15,7 @@ from determined_lite._internal.record.manifest import is_uuid, read_manifest, wr
 from determined_lite._internal.record.run_log import AttemptLog, RunLog
 from determined_lite._internal.storage import paths
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.transfer import links
 from determined_lite.constants import METADATA_FILE, RECORD_ROOT
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,29 @@ def purge(log: RunLog, uuids: Sequence[str], holds: Container[str] = ()) -> None
         log.store.delete_tree(uuid)
         write_tombstone(log.store, uuid, log.name)
 
-    _remove_then_log(log, [uuid for uuid in uuids if uuid not in holds], remove, log.note_purged)
+    def finish(removed: set[str]) -> None:
+        if removed:
+            _keep_two_copies(log)
+        log.note_purged(removed)
+
+    _remove_then_log(log, [uuid for uuid in uuids if uuid not in holds], remove, finish)
+
+
+def kept_apart(state: RunState, without: Container[str] = ()) -> tuple[str, str] | None:
+    """Return the two saves that must share no file, if they are large enough to share any."""
+    saves = [commit.uuid for commit in state.newest_saves(2, without) if commit.size >= links.WORTHWHILE]
+    return (saves[0], saves[1]) if len(saves) == 2 else None
+
+
+def _keep_two_copies(log: RunLog) -> None:
+    """A deletion can leave only saves that share their files, and one damaged file would take them all."""
+    with log.lock:
+        pair = kept_apart(log.state)
+    try:
+        if pair and links.bytes_in_common(log.store, *pair) and is_own(log, pair[0]):
+            links.separate(log.store, *pair)
+    except errors.StorageError as error:
+        logger.warning("%s Until the next save, the run's two newest checkpoints share files.", error)
 
 
 def sweep(log: RunLog, uuids: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ import os
 import pathlib
 import resource
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -20,15 +21,13 @@ from determined_lite._internal.checkpoint.holds import Holds
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.record.manifest import is_uuid
 from determined_lite._internal.storage import staging, transfer
-from determined_lite._internal.storage.parallel import Task, run_all
+from determined_lite._internal.storage.parallel import DISK_WORKERS, Task, run_all
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore, explained
-from determined_lite._internal.storage.transfer import FileEntry, Selector
+from determined_lite._internal.storage.transfer import FileEntry, Selector, links
 from determined_lite._internal.storage.visibility import wait_until_visible
 
 T = TypeVar("T")
-
-_THREADS = min(os.cpu_count() or 1, 16)
 
 
 class CheckpointReader:
@@ -172,9 +171,12 @@ class CheckpointReader:
 
     @contextlib.contextmanager
     def _opened(self, checkpoint: Located, entries: Sequence[FileEntry]) -> Iterator[pathlib.Path]:
-        """Yield a local folder that has these entries. On a filesystem it is the stored folder itself."""
+        """Yield a local folder that has these entries. On a filesystem it is usually the stored folder."""
         store, manifest = checkpoint
-        if (folder := store.local_path(manifest.uuid)) is not None:
+        folder = store.local_path(manifest.uuid)
+        # An edit to a shared file would damage other checkpoints, so the script gets a copy.
+        is_shared = manifest.kind == "state" and links.has_links(folder)
+        if folder is not None and not (is_shared and _fits_in_staging(checkpoint)):
             if self._verified != manifest.uuid or self._stats != _stats(folder, manifest.files):
                 transfer.verify(store, manifest.uuid, entries)
             yield folder
@@ -237,7 +239,7 @@ class StateFiles:
             if self._download is None:  # A download was verified as it arrived.
                 transfer.verify_content(self.name, entry, contents[number])
 
-        run_all([Task(functools.partial(open_file, number)) for number in range(len(entries))], _THREADS)
+        run_all([Task(functools.partial(open_file, number)) for number in range(len(entries))], DISK_WORKERS)
         return [contents[number] for number in range(len(entries))]
 
     def close(self) -> None:
@@ -287,9 +289,17 @@ def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
         if mapped:
             # Mapping fails for empty files and on some FUSE filesystems.
             with contextlib.suppress(OSError, ValueError):
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+                return _with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         content = memoryview(bytearray(os.fstat(file.fileno()).st_size))
         return content[: file.readinto(content)]
+
+
+def _with_huge_pages(mapping: mmap.mmap) -> memoryview:
+    """Linux then reads the disk in large requests, and maps 2 MiB with each fault."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
 
 
 def _fits_in_staging(checkpoint: Located) -> bool:

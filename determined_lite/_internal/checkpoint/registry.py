@@ -84,6 +84,10 @@ class CheckpointRegistry:
         """Note which saves wait for the bucket, and return those that retention would not keep."""
         return []
 
+    def two_newest_saves(self) -> list[str]:
+        """Only a run with a log names them, since its deletions keep them from sharing files."""
+        return []
+
     def note_intent(self, pending: PendingCheckpoint) -> None:
         """Record that files are about to be written, so that they can be found and removed after a crash."""
 
@@ -204,6 +208,10 @@ class RunRegistry(CheckpointRegistry):
                 for it, step in zip(waiting, steps, strict=True)
             ]
         )
+
+    def two_newest_saves(self) -> list[str]:
+        with self._attempt.log.lock:
+            return [commit.uuid for commit in self._attempt.log.state.newest_saves(2)]
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
         if not (self._has_saved or pending.made_by or self._is_export(pending)):

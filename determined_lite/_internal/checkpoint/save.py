@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 # Runs work that stores files on every rank, and returns the files of all.
 Step = Callable[[Callable[[], Sequence[FileEntry]]], list[FileEntry]]
-Write = Callable[[ObjectStore, Step], tuple[list[FileEntry], list[FileEntry]]]
+Write = Callable[[ObjectStore, Step, transfer.Original | None], tuple[list[FileEntry], list[FileEntry]]]
 
 
 class Saver:
@@ -122,7 +122,7 @@ class Saver:
                     "values and is not saved. Correct the cause and start again."
                 )
             pending = self._registry.new("state", _with_step(metadata, steps_completed))
-            find_frozen = self.previous is None and self._store.server_side_copy
+            find_frozen = self.previous is None
             with collector_paused():
                 snapshot = capture.capture(state, self._staging, self.loop, find_frozen=find_frozen)
             self.weights.follow(state)
@@ -146,15 +146,20 @@ class Saver:
 
     def _store_snapshot(self, pending: PendingCheckpoint, snapshot: Snapshot, outcome: Outcome) -> None:
         """Store the copy in the background. A tensor that several ranks have is stored only once."""
-        group, copies = self._groups.background, self._store.server_side_copy
-        writer = Writer(snapshot, group.rank, self.previous if copies else None)
-        offer = run_on_all(group, CALL, lambda: writer.offer(compare=copies or group.size > 1))
+        group = self._groups.background
+        writer = Writer(snapshot, group.rank, self.previous)
+        offer = run_on_all(group, CALL, writer.offer)
         offers = group.gather(CALL, offer) or []
-        plan = group.run_on_chief(CALL, lambda: file_plan.plan(offers, fine=copies and self.previous is None))
+        is_first, in_folder = self.previous is None, self._store.local_root is not None
+        plan = group.run_on_chief(
+            CALL, lambda: file_plan.plan(offers, is_first=is_first, in_folder=in_folder)
+        )
         size = run_on_all(group, CALL, lambda: writer.accept(plan))
         newest_format = max((offer.format for offer in offers), default=0)
 
-        def write(store: ObjectStore, step: Step) -> tuple[list[FileEntry], list[FileEntry]]:
+        def write(
+            store: ObjectStore, step: Step, original: transfer.Original | None
+        ) -> tuple[list[FileEntry], list[FileEntry]]:
             """Return all ranks' files, and this rank's."""
             own: list[FileEntry] = []
 
@@ -162,12 +167,11 @@ class Saver:
                 own.extend(entries)
                 return entries
 
-            original = self.uploads.original if store is self._store else None
             files = step(lambda: keep(writer.write(store, pending.uuid, original)))
             by_path = {entry.path: entry for entry in files}
             index = file_format.Index(pending.metadata["steps_completed"], group.size, by_path, newest_format)
             files += step(lambda: keep(_write_index(store, pending.uuid, index)) if group.rank == 0 else [])
-            self.previous = Previous(writer.records, by_path) if copies else None
+            self.previous = Previous(writer.records, by_path)
             return files, own
 
         if self._store.outages and self._queue_locally(pending, size, write, outcome):
@@ -175,7 +179,7 @@ class Saver:
             return
         self.uploads.wait()  # Checkpoints are committed in the order in which they were asked for.
         with Transaction(self._registry, group, CALL, pending) as transaction:
-            _, own = write(self._store, transaction.write)
+            _, own = write(self._store, transaction.write, transaction.choose_original(self.uploads.original))
             original = transaction.as_original(own)
             transaction.commit()
         self.uploads.note_committed(original, outcome)
@@ -192,7 +196,7 @@ class Saver:
             return False
         try:
             run_on_all(group, CALL, folder.make)
-            self.uploads.add(pending, *write(FilesystemStore(folder.path), step), outcome)
+            self.uploads.add(pending, *write(FilesystemStore(folder.path), step, None), outcome)
         except errors.StorageError as error:
             folder.remove(pending.uuid)
             if group.rank == 0 and not self._has_warned_of_disk:

@@ -65,6 +65,13 @@ class Transaction:
         self.files += written
         return written
 
+    def choose_original(self, last: transfer.Original | None) -> transfer.Original | None:
+        """Return the source of unchanged files. A folder skips the `last` save, so it holds two copies."""
+        if self._store.server_side_copy:
+            return last
+        saves = self._group.run_on_chief(self._call, self._registry.two_newest_saves)
+        return transfer.Original(saves[1], {}, {}, apart_from=saves[0]) if len(saves) == 2 else None
+
     def as_original(self, own: Sequence[FileEntry]) -> transfer.Original | None:
         """Describe the written files so that the next save can copy them. `own` are this rank's."""
         if not self._store.server_side_copy:

@@ -18,6 +18,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
 from determined_lite._internal.record.runs.heartbeat import read_heartbeat, seems_lost
 from determined_lite._internal.storage.store import ObjectStore, UnfinishedWrite
+from determined_lite._internal.storage.transfer import links
 from determined_lite.constants import RECORD_ROOT
 
 CHECKPOINT = "checkpoint"
@@ -180,7 +181,20 @@ def _checkpoint_items(plan: Plan, name: str, log: RunLog, garbage: Garbage) -> l
             f"The log of run {name!r} names folders that are not its own. They stay, and only the log "
             f"forgets them: {', '.join(foreign)}."
         )
-    return items
+    return _less_shared(store, state, items)
+
+
+def _less_shared(store: ObjectStore, state: RunState, items: list[Item]) -> list[Item]:
+    """A shared file counts for the item that takes its last link, less the copies that the deletion makes."""
+    left = links.bytes_left(store, [item.id for item in items if item.size >= links.WORTHWHILE])
+    pair = delete.kept_apart(state, without={item.id for item in items})
+    copied = links.bytes_in_common(store, *pair) if pair and items else 0
+    freed = []
+    for item in reversed(items):
+        size = max(item.size - left.get(item.id, 0), 0)
+        freed.append(item._replace(size=max(size - copied, 0)))
+        copied = max(copied - size, 0)
+    return freed[::-1]
 
 
 def _removal_size(plan: Plan, name: str, state: RunState, garbage: Garbage) -> int | None:

@@ -35,7 +35,7 @@ class TensorRecord(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    digest: str | None  # taken only where tensors are compared between ranks or saves
+    digest: str | None  # the first release took it only with a bucket or several ranks
 
 
 class RankState(NamedTuple):

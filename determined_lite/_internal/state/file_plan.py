@@ -12,6 +12,7 @@ from determined_lite._internal.storage.transfer import FileEntry
 _SMALLEST_TARGET = 64 << 10
 _USUAL_TARGET = 64 << 20
 _MOST_FILES = 256  # roughly, for one rank's state
+_FIRST_FILES_IN_FOLDER = 32  # Each costs a flush there, and a mapping at a resume.
 
 
 class Candidate(NamedTuple):
@@ -43,12 +44,12 @@ class Plan(NamedTuple):
     copiers: dict[str, int]  # for each unchanged file, the rank that has it copied
 
 
-def plan(offers: Sequence[Offer], *, fine: bool) -> Plan:
+def plan(offers: Sequence[Offer], *, is_first: bool, in_folder: bool) -> Plan:
     """Store equal tensors once, and spread the work.
 
     A file holds tensors of one entry and one set of ranks, so nobody reads bytes that it does not
-    need. Steady tensors are kept apart, so that later saves can copy their files. `fine` makes the
-    other files small, for when it is not known yet which tensors change.
+    need. Steady tensors are kept apart, so that later saves can copy their files. A first save makes
+    the other files small, since it is not known yet which tensors change.
     """
     sharers: dict[object, tuple[Candidate, list[int]]] = {}
     keepers: dict[str, list[int]] = collections.defaultdict(list)
@@ -64,10 +65,11 @@ def plan(offers: Sequence[Offer], *, fine: bool) -> Plan:
         groups[candidate.slot.entry, tuple(ranks), candidate.steady].append(candidate.slot)
 
     largest = max(sum(candidate.slot.size for candidate in offer.candidates) for offer in offers)
+    fewest = 1 if not is_first else _FIRST_FILES_IN_FOLDER if in_folder else _MOST_FILES
     files = [
         (sum(slot.size for slot in slots), entry, holders, slots)
         for (entry, holders, steady), members in groups.items()
-        for slots in _packed(members, _target_size(largest, len(holders), small=fine and not steady))
+        for slots in _packed(members, _target_size(largest, max(4 * len(holders), 1 if steady else fewest)))
     ]
 
     paths = _paths([entry for _, entry, _, _ in files], taken=set(keepers))
@@ -82,9 +84,8 @@ def plan(offers: Sequence[Offer], *, fine: bool) -> Plan:
     return Plan(new, {path: ranks[turn % len(ranks)] for turn, (path, ranks) in enumerate(keepers.items())})
 
 
-def _target_size(total: int, holders: int, *, small: bool) -> int:
-    wanted = 0 if small else total // (4 * holders)
-    return max(min(wanted, _USUAL_TARGET), total // _MOST_FILES, _SMALLEST_TARGET)
+def _target_size(total: int, files: int) -> int:
+    return max(min(total // files, _USUAL_TARGET), total // _MOST_FILES, _SMALLEST_TARGET)
 
 
 def _packed(slots: list[Slot], target: int) -> Iterator[list[Slot]]:

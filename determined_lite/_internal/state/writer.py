@@ -36,11 +36,10 @@ class Writer:
         self._rank_file = b""
         self._unchanged: list[FileEntry] = []  # those of them that are as in the last save
 
-    def offer(self, *, compare: bool) -> Offer:
-        """List this rank's tensors. With `compare`, hash them so that equal tensors can be recognised."""
+    def offer(self) -> Offer:
+        """List this rank's tensors, with digests by which equal ones can be recognised."""
         slots, memory = self._snapshot.slots, self._snapshot.memory
-        if compare:
-            self._digests = [xxhash.xxh3_128_hexdigest(memory[s.offset : s.offset + s.size]) for s in slots]
+        self._digests = [xxhash.xxh3_128_hexdigest(memory[s.offset : s.offset + s.size]) for s in slots]
         unchanged, steady = self._compare_with(self._previous) if self._previous else ([], set())
         kept = {index for members in self._members.values() for index in members}
         steady |= self._snapshot.frozen

@@ -28,6 +28,7 @@ from determined_lite._internal.search import management
 from determined_lite._internal.search.names import folder_name
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.transfer import links
 from determined_lite._internal.util import secrets
 from determined_lite.cli import _naming, _options, _text
 from determined_lite.cli._query import runs
@@ -213,6 +214,8 @@ def _headline(
     store: ObjectStore, run: Overview, state: RunState, attempts: Sequence[AttemptSummary]
 ) -> Pairs:
     stored = sum(commit.size for commit in state.checkpoints.values())
+    large = (commit.uuid for commit in state.checkpoints.values() if commit.size >= links.WORTHWHILE)
+    stored -= links.bytes_repeated(store, large)
     total = sum(attempt.seconds for attempt in attempts)
     saving = sum(attempt.save_seconds or 0 for attempt in attempts)
     share = f" ({min(saving / total, 1):.1%} of the time)" if total else ""

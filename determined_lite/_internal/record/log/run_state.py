@@ -1,6 +1,7 @@
 """The state of a run, built by replaying the entries of its log."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, cast
 
 from determined_lite._internal.record.log import checks, shapes
@@ -132,6 +133,11 @@ class RunState:
     def current_checkpoints(self) -> list[Commit]:
         """Those that no rewind has set aside, in commit order."""
         return [commit for commit in self.checkpoints.values() if not commit.set_aside]
+
+    def newest_saves(self, count: int, without: Container[str] = ()) -> list[Commit]:
+        """The newest checkpoints that `resume()` could load, newest first."""
+        saves = (it for it in reversed(self.checkpoints.values()) if it.kind == "state" and it.usable)
+        return [*itertools.islice((it for it in saves if not it.set_aside and it.uuid not in without), count)]
 
     @property
     def can_resume(self) -> bool:

@@ -132,7 +132,7 @@ def remove_tree(path: pathlib.Path) -> None:
 
 class FilesystemStore(ObjectStore):
     local_root: pathlib.Path
-    # A copy costs as much as a write, and a link would share the original's damage.
+    # A copy costs as much as a write. `transfer/links.py` shares files where that is safe.
     server_side_copy = False
     supports_append = True
     visibility_lag = 60.0

@@ -79,11 +79,11 @@ def replace_links(folder: pathlib.Path) -> None:
                 if stat.S_ISLNK(status.st_mode):
                     _replace_folder_link(path)
             elif stat.S_ISLNK(status.st_mode) or status.st_nlink > 1:
-                _copy(path, path)
+                copy_file(path, path)
 
 
-def _copy(path: pathlib.Path, target: pathlib.Path) -> None:
-    with path.open("rb") as source, swapping(target, sync=False, copy_of=path) as copy:
+def copy_file(path: pathlib.Path, target: pathlib.Path, *, sync: bool = False) -> None:
+    with path.open("rb") as source, swapping(target, sync=sync, copy_of=path) as copy:
         shutil.copyfileobj(source, copy, 1 << 20)
 
 
@@ -96,7 +96,7 @@ def _replace_folder_link(link: pathlib.Path) -> None:
             if relative.endswith("/"):
                 (copy / relative).mkdir(allowed_access(path, copy / relative))
             else:
-                _copy(path, copy / relative)
+                copy_file(path, copy / relative)
         link.unlink()
         copy.rename(link)
     finally:

@@ -1,0 +1,106 @@
+"""Sharing the unchanged files of a folder's checkpoints, by hard links.
+
+A link shares damage too. So a run's two newest saves never share a file, a file is read again before each new
+link, and its links are few.
+"""
+
+import collections
+import contextlib
+import errno
+import mmap
+import os
+import pathlib
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+
+from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.stores import filesystem
+from determined_lite._internal.storage.transfer.content import FileEntry, entry_for
+from determined_lite._internal.storage.transfer.local_files import copy_file
+
+WORTHWHILE = 1 << 20  # A smaller checkpoint shares nothing.
+MOST_LINKS = 10
+
+_READ_SIZE = 4 << 20
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+
+
+def link(source: pathlib.Path, target: pathlib.Path, entry: FileEntry, apart_from: pathlib.Path) -> bool:
+    """Link `target` to `source`, if that has the entry's content and is not the same file as `apart_from`.
+
+    After False or an `OSError`, the caller must replace `target`.
+    """
+    status = source.lstat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size != entry.size or status.st_nlink >= MOST_LINKS:
+        return False
+    if apart_from.exists() and os.path.samestat(status, apart_from.stat()):
+        return False
+    filesystem.make_folder(target.parent)
+    os.link(source, target)
+    if entry_for(entry.path, _from_disk(target, entry.size)) != entry:
+        return False
+    target.chmod(stat.S_IMODE(status.st_mode) & ~_WRITABLE)  # An edit in place would reach every link.
+    return True
+
+
+def has_links(folder: pathlib.Path | None) -> bool:
+    return any(_linked(folder))
+
+
+def separate(store: ObjectStore, uuid: str, other: str) -> None:
+    """Give a checkpoint its own copies of the files that it shares with `other`."""
+    for path in _in_common(store, uuid, other):
+        with filesystem.explained("copy", path):
+            copy_file(path, path, sync=True)
+
+
+def bytes_in_common(store: ObjectStore, uuid: str, other: str) -> int:
+    return sum(status.st_size for status in _in_common(store, uuid, other).values())
+
+
+def bytes_repeated(store: ObjectStore, uuids: Iterable[str]) -> int:
+    """By how much the sizes of these checkpoints add up to more than the space that they take."""
+    files = [status for uuid in uuids for _, status in _linked(store.local_path(uuid))]
+    return sum(status.st_size for status in files) - sum({it.st_ino: it.st_size for it in files}.values())
+
+
+def bytes_left(store: ObjectStore, uuids: Sequence[str]) -> dict[str, int]:
+    """For checkpoints that are deleted in this order, the bytes of each that another link still holds."""
+    removed: collections.Counter[int] = collections.Counter()
+    left = dict.fromkeys(uuids, 0)
+    for uuid in uuids:
+        for _, status in _linked(store.local_path(uuid)):
+            removed[status.st_ino] += 1
+            if removed[status.st_ino] < status.st_nlink:
+                left[uuid] += status.st_size
+    return left
+
+
+def _in_common(store: ObjectStore, uuid: str, other: str) -> dict[pathlib.Path, os.stat_result]:
+    others = {status.st_ino for _, status in _linked(store.local_path(other))}
+    return {path: status for path, status in _linked(store.local_path(uuid)) if status.st_ino in others}
+
+
+def _linked(folder: pathlib.Path | None) -> Iterator[tuple[pathlib.Path, os.stat_result]]:
+    """The files of a save that have several links. The save may be deleted meanwhile."""
+    if folder is None:
+        return
+    with filesystem.explained("list", folder), contextlib.suppress(*filesystem.MISSING):
+        for path in [*folder.iterdir()]:
+            if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_nlink > 1:
+                yield path, status
+
+
+def _from_disk(path: pathlib.Path, size: int) -> Iterator[memoryview]:
+    """Read past the page cache, which could hide damage, and whose filling would slow the training loop."""
+    buffer = memoryview(mmap.mmap(-1, _READ_SIZE))  # Direct reads need aligned memory.
+    try:
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        descriptor = os.open(path, os.O_RDONLY)
+    with open(descriptor, "rb", buffering=0) as file:
+        while size > 0 and (count := file.readinto(buffer)):
+            size -= count
+            yield buffer[:count]
