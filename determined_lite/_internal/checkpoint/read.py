@@ -10,7 +10,6 @@ import os
 import pathlib
 import resource
 import shutil
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +19,7 @@ from determined_lite._internal.checkpoint.catalog import Catalog, Deleted, Locat
 from determined_lite._internal.checkpoint.holds import Holds
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.record.manifest import is_uuid
-from determined_lite._internal.storage import staging, transfer
+from determined_lite._internal.storage import memory, staging, transfer
 from determined_lite._internal.storage.parallel import DISK_WORKERS, Task, run_all
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore, explained
@@ -203,6 +202,7 @@ class StateFiles:
     def __init__(self, store: ObjectStore, prefix: str, *, alone: bool = False) -> None:
         """A reader that is `alone` has no chief that saw the files first, so it waits for none."""
         self.name = prefix
+        self.may_use_memory = False  # for a bucket's files, in place of a staging folder
         self._alone = alone
         self.versions: dict[str, str] = {}  # the version of each verified object in a bucket
         self._store = store
@@ -225,7 +225,12 @@ class StateFiles:
     def map(self, entries: Sequence[FileEntry]) -> list[memoryview]:
         if not entries:
             return []
-        folder = self._folder or self._fetch(entries)
+        folder = self._folder
+        if folder is None:
+            self._note_versions(entries)
+            if self.may_use_memory:
+                return transfer.read_all_verified(self._store, self.name, entries)
+            folder = self._download = _stage(self._store, self.name, entries)
         contents: dict[int, memoryview] = {}
         # Each mapping holds a file descriptor.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -246,11 +251,9 @@ class StateFiles:
         if self._download is not None:
             staging.discard(self._download)
 
-    def _fetch(self, entries: Sequence[FileEntry]) -> pathlib.Path:
+    def _note_versions(self, entries: Sequence[FileEntry]) -> None:
         before = transfer.versions_if_known(self._store, self.name)
-        self._download = _stage(self._store, self.name, entries)
         self.versions = {key: before[key] for e in entries if (key := f"{self.name}/{e.path}") in before}
-        return self._download
 
     def _is_visible(self, path: str) -> bool:
         if self._folder is None:
@@ -289,17 +292,9 @@ def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
         if mapped:
             # Mapping fails for empty files and on some FUSE filesystems.
             with contextlib.suppress(OSError, ValueError):
-                return _with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+                return memory.with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         content = memoryview(bytearray(os.fstat(file.fileno()).st_size))
         return content[: file.readinto(content)]
-
-
-def _with_huge_pages(mapping: mmap.mmap) -> memoryview:
-    """Linux then reads the disk in large requests, and maps 2 MiB with each fault."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(mapping)
 
 
 def _fits_in_staging(checkpoint: Located) -> bool:

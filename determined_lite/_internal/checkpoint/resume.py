@@ -37,6 +37,7 @@ class Request(NamedTuple):
     targets: dict[str, Any]
     reshard: list[str] | None
     warm: list[str] | None
+    is_first: bool  # nothing has been saved or resumed, so the memory for a save's copy is still free
 
 
 def resume(
@@ -59,7 +60,8 @@ def resume(
         capture.check(targets)
         saver.loop.begin(targets, hparams)
         saver.weights.begin(targets)
-        return Request(targets, _names("reshard", reshard, targets), _names("warm", warm, targets))
+        names = _names("reshard", reshard, targets), _names("warm", warm, targets)
+        return Request(targets, *names, is_first=saver.previous is None)
 
     def apply(loading: Loading) -> None:
         saver.is_partly_loaded = True
@@ -128,6 +130,7 @@ class Loading:
         self._same_world = index.world_size == group.size
         # If the number of ranks has changed, every rank loads rank 0's values, as DDP does at its start.
         self._rank = group.rank if self._same_world else 0
+        files.may_use_memory = own and self._same_world and request.is_first
         self._restores: list[Restore] = []
         self._generators: dict[str, Any] | None = None
 
@@ -181,7 +184,7 @@ class Loading:
         self._reader.close()
 
     def _names(self) -> list[str]:
-        targets, reshard, warm = self._request
+        targets, reshard, warm, _ = self._request
         checkpoint, saved = self._reader.name, self._reader.rank(self._rank).entries
         chosen = warm if not self._own else None if self._same_world else reshard
         if self._own and not self._same_world and reshard is None:

@@ -155,6 +155,10 @@ class ObjectStore(abc.ABC):
         """For each key under `prefix`, a text that changes when the object does. A folder has none."""
         return {}
 
+    def get_into(self, key: str, start: int, buffer: memoryview) -> bytes | memoryview:
+        """Like `get`, for as many bytes as `buffer` takes. A memoryview as the result is part of `buffer`."""
+        return self.get(key, start, start + len(buffer))
+
     def rewrite(self, key: str, data: bytes) -> None:
         """Like `put`, for an object that is replaced every few seconds and whose old versions are useless."""
         self.put(key, data)

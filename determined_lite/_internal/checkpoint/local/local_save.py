@@ -16,6 +16,7 @@ from determined_lite._internal.storage import transfer
 from determined_lite._internal.storage.backlog_folder import BacklogFolder
 from determined_lite._internal.storage.store import ObjectStore, check_key, check_name
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
+from determined_lite._internal.storage.stores.parts import UncachedContent
 from determined_lite._internal.storage.transfer import FileEntry
 
 _DESCRIPTION = "save.json"
@@ -55,7 +56,9 @@ def upload(
     """Store local files under `uuid`, and check that they are still what was saved."""
     copied = transfer.copy_unchanged(store, original, uuid, files)
     rest = {entry: files[entry] for entry in files.keys() - set(copied)}
-    sent = set(transfer.upload(store, uuid, {entry.path: path for entry, path in rest.items()}))
+    sent = set(
+        transfer.upload(store, uuid, {entry.path: UncachedContent(path) for entry, path in rest.items()})
+    )
     if changed := [path for entry, path in rest.items() if entry not in sent]:
         raise errors.CheckpointCorrupt(
             f"{changed[0]} has changed since it was saved, so that save is not committed. Check the disk."

@@ -4,6 +4,8 @@ import bisect
 import contextlib
 import functools
 import itertools
+import mmap
+import os
 import pathlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +14,7 @@ from typing import BinaryIO
 import xxhash
 
 from determined_lite import errors
+from determined_lite._internal.storage import memory
 from determined_lite._internal.storage.parallel import NETWORK_WORKERS, Task, run_all
 from determined_lite._internal.storage.store import ObjectStore, PartedUpload, Pieces
 from determined_lite._internal.storage.stores.filesystem import explained
@@ -34,19 +37,45 @@ class FileContent:
         with explained("read", path):
             self.size = path.stat().st_size
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[bytes | memoryview]:
         with explained("read", self._path), self._path.open("rb") as file:
             yield from read_chunks(file, self._path)
 
     def read(self, start: int, end: int) -> Pieces:
-        with explained("read", self._path), self._path.open("rb") as file:
-            file.seek(start)
-            data = file.read(end - start)
+        with explained("read", self._path):
+            data = self._read(start, end)
         if len(data) != end - start:
             raise errors.StorageError(
                 f"{self._path} shrank while it was being stored. Finish writing it first."
             )
         return [data]
+
+    def _read(self, start: int, end: int) -> bytes | memoryview:
+        with self._path.open("rb") as file:
+            file.seek(start)
+            return file.read(end - start)
+
+
+class UncachedContent(FileContent):
+    """A file that is read past the page cache, whose filling takes processor time from the training loop."""
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        for start, end in split(self.size, 8 * CHUNK_SIZE):
+            yield from self.read(start, end)
+
+    def _read(self, start: int, end: int) -> bytes | memoryview:
+        # A direct read's position and length are whole pages. If it is refused or short, a plain one follows.
+        head = start % mmap.PAGESIZE
+        buffer = memory.allocate(end + -end % mmap.PAGESIZE - (start - head))
+        with contextlib.suppress(OSError), open(self._path, "rb", 0, opener=_open_direct) as file:
+            file.seek(start - head)
+            if file.readinto(buffer) >= head + end - start:
+                return buffer[head : head + end - start]
+        return super()._read(start, end)
+
+
+def _open_direct(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_DIRECT", 0))
 
 
 class MemoryContent:

@@ -160,14 +160,11 @@ class S3Store(BucketStore[S3Connection]):
         return True
 
     def _get(self, connection: S3Connection, name: str, start: int, end: int | None) -> bytes:
-        if start == 0 and end is None:
-            return connection.get_object(name)
-        try:
-            return connection.get_object(name, Range=f"bytes={start}-{'' if end is None else end - 1}")
-        except boto_errors.ClientError as error:
-            if status_of(error) == 416:
-                return b""
-            raise
+        return bytes(connection.get_range(name, start, end))
+
+    def get_into(self, key: str, start: int, buffer: memoryview) -> bytes | memoryview:
+        name, end = self.name_of(key), start + len(buffer)
+        return self.call("read", name, lambda connection: connection.get_range(name, start, end, buffer))
 
     def _list(self, connection: S3Connection, prefix: str, shallow: bool, token: str | None) -> Page:
         options = {"Delimiter": "/" if shallow else None, "ContinuationToken": token}

@@ -99,8 +99,20 @@ class S3Connection:
         self._probing = threading.Lock()
         self._unanswered = 0
 
-    def get_object(self, name: str, **arguments: Any) -> bytes:
-        reply = self._ask_directly("GET", name, arguments, ())
+    def get_range(
+        self, name: str, start: int, end: int | None, into: memoryview | None = None
+    ) -> bytes | memoryview:
+        if start == 0 and end is None:
+            return self._get(name, into)
+        try:
+            return self._get(name, into, Range=f"bytes={start}-{'' if end is None else end - 1}")
+        except botocore.exceptions.ClientError as error:
+            if status_of(error) == 416:
+                return b""
+            raise
+
+    def _get(self, name: str, into: memoryview | None, **arguments: Any) -> bytes | memoryview:
+        reply = self._ask_directly("GET", name, arguments, (), into)
         if reply is not None and reply.status in (200, 206):
             return reply.body
         try:
@@ -130,7 +142,12 @@ class S3Connection:
         return name in found or (not found and bool(listing.get("IsTruncated")))
 
     def _ask_directly(
-        self, method: str, name: str, arguments: Mapping[str, Any], body: Pieces
+        self,
+        method: str,
+        name: str,
+        arguments: Mapping[str, Any],
+        body: Pieces,
+        into: memoryview | None = None,
     ) -> Reply | None:
         if not self._probed:
             with self._probing:
@@ -141,7 +158,7 @@ class S3Connection:
             return None
         query = {_QUERY[key]: str(value) for key, value in arguments.items() if key in _QUERY}
         headers = {_HEADERS[key]: value for key, value in arguments.items() if key not in _QUERY}
-        reply = direct.request(method, name, query, headers, body)
+        reply = direct.request(method, name, query, headers, body, into)
         if reply is not None:
             self._unanswered = 0
             _raise_if_definite(method, reply)
@@ -197,7 +214,7 @@ class S3Connection:
 
 def _raise_if_definite(method: str, reply: Reply) -> None:
     """Raise boto3's error for a reply that would be the same if boto3 sent the request."""
-    if reply.status == 404 and b"<Code>NoSuchKey</Code>" in reply.body:
+    if reply.status == 404 and b"<Code>NoSuchKey</Code>" in bytes(reply.body):
         code = "NoSuchKey"
     elif reply.status in (412, 416) or failure_for_status(reply.status) is Failure.TRANSIENT:
         code = str(reply.status)

@@ -31,7 +31,7 @@ class Reply(NamedTuple):
     status: int
     etag: str | None
     version: str | None
-    body: bytes
+    body: bytes | memoryview
 
 
 class DirectClient:
@@ -57,9 +57,18 @@ class DirectClient:
         return cls(url, scope[2], credentials)
 
     def request(
-        self, method: str, name: str, query: Mapping[str, str], headers: Mapping[str, str], body: Pieces
+        self,
+        method: str,
+        name: str,
+        query: Mapping[str, str],
+        headers: Mapping[str, str],
+        body: Pieces,
+        into: memoryview | None = None,
     ) -> Reply | None:
-        """The server's answer, or None if there was none. Header names are in lower case."""
+        """The server's answer, or None if there was none. Header names are in lower case.
+
+        Object data that fits is received straight `into` that buffer.
+        """
         path = f"{self._path}/{urllib.parse.quote(name)}"
         arguments = "&".join(f"{key}={urllib.parse.quote(query[key], safe='')}" for key in sorted(query))
         signed = self._sign(method, path, arguments, headers)
@@ -73,7 +82,7 @@ class DirectClient:
             connection.request(method, f"{path}?{arguments}" if arguments else path, body or None, signed)
             response = connection.getresponse()
             version = response.getheader("x-amz-version-id")
-            reply = Reply(response.status, response.getheader("etag"), version, response.read())
+            reply = Reply(response.status, response.getheader("etag"), version, _receive(response, into))
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError | http.client.HTTPException):
@@ -120,6 +129,15 @@ class DirectClient:
             f"SignedHeaders={';'.join(names)}, Signature={signature.hex()}"
         )
         return headers
+
+
+def _receive(response: http.client.HTTPResponse, into: memoryview | None) -> bytes | memoryview:
+    size = response.length
+    if into is None or response.status >= 300 or not size or size > len(into):
+        return response.read()
+    if response.readinto(into[:size]) < size:
+        raise http.client.IncompleteRead(b"", size)
+    return into[:size]
 
 
 def _close_all(idle: collections.deque[tuple[float, http.client.HTTPConnection]]) -> None:

@@ -5,6 +5,7 @@ from determined_lite._internal.storage.transfer.copies import Original, copy_unc
 from determined_lite._internal.storage.transfer.downloads import (
     download,
     list_files,
+    read_all_verified,
     read_verified,
     verify,
     verify_content,
@@ -31,6 +32,7 @@ __all__ = [
     "describe",
     "download",
     "list_files",
+    "read_all_verified",
     "read_verified",
     "replace_links",
     "scan",

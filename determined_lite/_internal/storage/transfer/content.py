@@ -10,7 +10,7 @@ from determined_lite._internal.storage.store import Pieces
 from determined_lite._internal.storage.stores.parts import Content, FileContent, MemoryContent, StoredContent
 
 # A local file or folder, an object in another store, or the pieces of a file that exists only in memory.
-Source = pathlib.Path | StoredContent | Pieces
+Source = pathlib.Path | FileContent | StoredContent | Pieces
 
 
 class FileEntry(NamedTuple):
@@ -30,6 +30,6 @@ def entry_for(path: str, chunks: Iterable[bytes | memoryview]) -> FileEntry:
 
 
 def content_of(source: Source) -> Content:
-    if isinstance(source, StoredContent):
+    if isinstance(source, FileContent | StoredContent):
         return source
     return FileContent(source) if isinstance(source, pathlib.Path) else MemoryContent(source)

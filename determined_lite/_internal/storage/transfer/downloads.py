@@ -11,6 +11,7 @@ from typing import BinaryIO
 import xxhash
 
 from determined_lite import errors
+from determined_lite._internal.storage import memory
 from determined_lite._internal.storage.access import allowed_access
 from determined_lite._internal.storage.parallel import DISK_WORKERS, NETWORK_WORKERS, Task
 from determined_lite._internal.storage.paths import parents_of
@@ -71,6 +72,18 @@ def read_verified(store: ObjectStore, prefix: str, entry: FileEntry) -> bytes:
         raise _corrupt(prefix, entry, "is missing") from None
     verify_content(prefix, entry, data)
     return data
+
+
+def read_all_verified(store: ObjectStore, prefix: str, entries: Sequence[FileEntry]) -> list[memoryview]:
+    """A bucket's files, in memory, checked as by `verify`."""
+    progress = Progress(f"Downloading {prefix}", sum(entry.size for entry in entries))
+    contents = [memory.allocate(entry.size + 1) for entry in entries]
+    downloads = [
+        _FileDownload(store, prefix, entry, None, progress, content)
+        for entry, content in sorted(zip(entries, contents, strict=True), key=lambda pair: -pair[0].size)
+    ]
+    progress.run([task for each in downloads for task in each.tasks()], NETWORK_WORKERS)
+    return [content[:-1] for content in contents]
 
 
 def verify_content(prefix: str, entry: FileEntry, data: bytes | memoryview) -> None:
@@ -191,7 +204,10 @@ class _FileDownload:
         entry: FileEntry,
         folder: pathlib.Path | None,
         progress: Progress,
+        content: memoryview | None = None,
     ) -> None:
+        """The file goes into `folder` or into `content`, which has a byte to spare, or is only checked."""
+        self._content = content
         self._store = store
         self._prefix = prefix
         self._entry = entry
@@ -224,11 +240,15 @@ class _FileDownload:
                 with explained("write", self._target):
                     self._temporary.replace(self._target)
 
-    def _fetch(self, start: int, end: int) -> bytes:
+    def _fetch(self, start: int, end: int) -> bytes | memoryview:
         # Asking for one byte past the end shows an object that is too long, at no further request.
         beyond = end + 1 if end == self._entry.size else end
+        key = f"{self._prefix}/{self._entry.path}"
         try:
-            data = self._store.get(f"{self._prefix}/{self._entry.path}", start, beyond)
+            if self._content is None:
+                data: bytes | memoryview = self._store.get(key, start, beyond)
+            else:
+                data = self._store.get_into(key, start, self._content[start:beyond])
         except errors.ObjectNotFound:
             raise _corrupt(self._prefix, self._entry, "is missing") from None
         if len(data) != end - start:
@@ -236,8 +256,10 @@ class _FileDownload:
             raise _corrupt(self._prefix, self._entry, problem)
         return data
 
-    def _write(self, start: int, data: bytes) -> None:
-        if self._target and self._temporary:
+    def _write(self, start: int, data: bytes | memoryview) -> None:
+        if self._content is not None and isinstance(data, bytes):
+            self._content[start : start + len(data)] = data
+        elif self._target and self._temporary:
             with explained("write", self._target):
                 descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT, 0o666)
                 try:

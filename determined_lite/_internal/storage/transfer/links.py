@@ -6,8 +6,6 @@ link, and its links are few.
 
 import collections
 import contextlib
-import errno
-import mmap
 import os
 import pathlib
 import stat
@@ -15,13 +13,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.storage.stores import filesystem
+from determined_lite._internal.storage.stores.parts import UncachedContent
 from determined_lite._internal.storage.transfer.content import FileEntry, entry_for
 from determined_lite._internal.storage.transfer.local_files import copy_file
 
 WORTHWHILE = 1 << 20  # A smaller checkpoint shares nothing.
 MOST_LINKS = 10
 
-_READ_SIZE = 4 << 20
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -37,7 +35,8 @@ def link(source: pathlib.Path, target: pathlib.Path, entry: FileEntry, apart_fro
         return False
     filesystem.make_folder(target.parent)
     os.link(source, target)
-    if entry_for(entry.path, _from_disk(target, entry.size)) != entry:
+    # The page cache could hide damage on the disk.
+    if entry_for(entry.path, UncachedContent(target).chunks()) != entry:
         return False
     target.chmod(stat.S_IMODE(status.st_mode) & ~_WRITABLE)  # An edit in place would reach every link.
     return True
@@ -89,18 +88,3 @@ def _linked(folder: pathlib.Path | None) -> Iterator[tuple[pathlib.Path, os.stat
         for path in [*folder.iterdir()]:
             if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_nlink > 1:
                 yield path, status
-
-
-def _from_disk(path: pathlib.Path, size: int) -> Iterator[memoryview]:
-    """Read past the page cache, which could hide damage, and whose filling would slow the training loop."""
-    buffer = memoryview(mmap.mmap(-1, _READ_SIZE))  # Direct reads need aligned memory.
-    try:
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        descriptor = os.open(path, os.O_RDONLY)
-    with open(descriptor, "rb", buffering=0) as file:
-        while size > 0 and (count := file.readinto(buffer)):
-            size -= count
-            yield buffer[:count]
