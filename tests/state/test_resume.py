@@ -85,6 +85,10 @@ def test_a_bucket_is_verified_too_and_leaves_nothing_staged(moto_storage, tmp_pa
     store, key = open_store(moto_storage), f"{save_steps(moto_storage, 1, 2)[1]}/weights-00000.safetensors"
     store.put(key, store.get(key)[:-1] + b"\1")
     assert resumed_weights(moto_storage) == (1, 1)
+    with start(moto_storage) as ctx:
+        for _ in ("into memory", "through a staging folder"):
+            state = {"weights": torch.full((3,), -1)}
+            assert ctx.checkpoint.resume(state) == 1 and state["weights"].eq(1).all()
     assert not list(tmp_path.rglob("*.safetensors"))
 
 

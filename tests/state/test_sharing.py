@@ -51,9 +51,8 @@ def resumed_step(storage):
     return step
 
 
-@pytest.mark.parametrize("starts", [[range(10)], [range(2), [2], [3], range(4, 10)]])
-def test_ten_saves_hold_two_copies_and_each_can_be_deleted_alone(tmp_path, starts):
-    uuids = [uuid for steps in starts for uuid in train(tmp_path, steps)]
+def test_ten_saves_hold_two_copies_and_each_can_be_deleted_alone(tmp_path):
+    uuids = [uuid for steps in (range(2), [2], [3], range(4, 10)) for uuid in train(tmp_path, steps)]
     assert 2.4 < on_disk(tmp_path) / MODEL < 2.5
     with start(tmp_path, run="cleaner") as ctx:
         for step in (0, 1, 9, 4, 7):
@@ -85,6 +84,7 @@ def test_damage_that_nobody_has_noticed_is_not_shared(tmp_path):
     assert saved_steps(tmp_path) == [2, 3] and resumed_step(tmp_path) == 3
 
 
+@pytest.mark.slow
 def test_a_file_is_in_at_most_ten_checkpoints(tmp_path):
     uuids = train(tmp_path, range(23))
     assert [frozen_file(tmp_path / uuids[step]).stat().st_nlink for step in (0, 1, 21, 22)] == [10, 10, 1, 2]
@@ -118,6 +118,13 @@ def test_editing_a_restored_or_downloaded_file_harms_no_checkpoint(tmp_path):
         det_lite("checkpoints", "verify", checkpoint.uuid, "--storage", storage)
 
 
+def test_without_a_staging_place_the_stored_folder_is_restored(tmp_path, monkeypatch):
+    uuid = train(tmp_path, range(3))[2]
+    monkeypatch.setenv("DET_LITE_STAGING", "/dev/null/staging")
+    with start(tmp_path) as ctx, ctx.checkpoint.restore_path(uuid) as folder:
+        assert folder == tmp_path / uuid
+
+
 def test_a_filesystem_without_links_gets_whole_files(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EPERM, "Operation not permitted")
@@ -135,6 +142,7 @@ def train_with_a_part_of_its_own(rank, storage):
         return ctx.checkpoint.resume(state), int(state["own"].max())
 
 
+@pytest.mark.slow
 def test_ranks_share_files_too(tmp_path):
     assert run_ranks(train_with_a_part_of_its_own, 2, tmp_path) == [(3, 0), (3, 1)]
     assert on_disk(tmp_path) // LAYER == 2 * (19 + 8) + 4

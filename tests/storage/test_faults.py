@@ -63,6 +63,13 @@ def test_passing_faults_are_retried(front, fault, tmp_path):
     assert random.getstate() == state
 
 
+def test_a_reply_that_is_cut_short_on_its_way_into_memory_is_asked_for_again(front):
+    store = open_store(front.location)
+    entries = transfer.upload(store, "c", {"file": [b"0123456789"]})
+    front.rule = failing_once(cut_short)
+    assert transfer.read_all_verified(store, "c", entries) == [b"0123456789"]
+
+
 @pytest.mark.parametrize("front", ["gcs", MINIO, AZURITE], indirect=True)
 def test_bytes_damaged_on_the_way_up_are_refused_and_sent_again(front):
     def damage(request):

@@ -16,7 +16,7 @@ from hypothesis import given, settings, strategies as st
 from determined_lite import errors
 from determined_lite._internal.storage import parallel, transfer
 from determined_lite._internal.storage.locate import open_store
-from determined_lite._internal.storage.stores.parts import MemoryContent, split
+from determined_lite._internal.storage.stores.parts import MemoryContent, UncachedContent, split
 from determined_lite._internal.storage.transfer import FileEntry
 from tests.storage.trees import TREE, read_tree, write_tree
 from tests.support.processes import run_script, write_script
@@ -37,6 +37,8 @@ def test_a_folder_comes_back_the_same(store, tmp_path, small_parts):
     assert entries == [transfer.describe(path, source) for path, source in sources.items()]
     assert FileEntry("large", len(LARGE), xxhash.xxh3_128_hexdigest(LARGE)) in entries
     transfer.verify(store, "c", entries)
+    files = [entry for entry in entries if entry.digest]
+    assert [*map(bytes, transfer.read_all_verified(store, "c", files))] == [tree[it.path] for it in files]
     transfer.download(store, "c", entries, tmp_path / "checked")
     transfer.download(store, "c", transfer.list_files(store, "c"), tmp_path / "listed")
     assert read_tree(tmp_path / "checked") == read_tree(tmp_path / "listed") == tree
@@ -62,6 +64,16 @@ def test_parts_of_buffers_are_views_that_cover_them(pieces, part_size):
         assert all(any(view.obj is piece for piece in pieces) for view in views)
 
 
+def test_a_file_is_read_past_the_page_cache_at_any_offset(tmp_path):
+    content = UncachedContent(write_tree(tmp_path, {"file": LARGE}) / "file")
+    assert b"".join(content.chunks()) == LARGE
+    for start, end in [(0, 0), (1, 2), (4095, 8193), (4096, 8192), (len(LARGE) - 9, len(LARGE))]:
+        assert b"".join(content.read(start, end)) == LARGE[start:end]
+    os.truncate(tmp_path / "file", 5000)
+    with pytest.raises(errors.StorageError, match="shrank"):
+        content.read(4096, 8192)
+
+
 def test_damage_is_named_and_never_takes_the_final_name(store, tmp_path, monkeypatch):
     monkeypatch.setattr("determined_lite._internal.storage.transfer.downloads.RANGE_SIZE", 4)
     entries = transfer.upload(store, "c", {"bad": [b"0123456789"]})
@@ -75,6 +87,8 @@ def test_damage_is_named_and_never_takes_the_final_name(store, tmp_path, monkeyp
             transfer.verify(store, "c", entries)
         with pytest.raises(errors.CheckpointCorrupt, match=complaint):
             transfer.download(store, "c", entries, target)
+        with pytest.raises(errors.CheckpointCorrupt, match=complaint):
+            transfer.read_all_verified(store, "c", entries)
         assert read_tree(target) == {"bad": b"mine"}
 
 

@@ -173,9 +173,7 @@ class CheckpointReader:
         """Yield a local folder that has these entries. On a filesystem it is usually the stored folder."""
         store, manifest = checkpoint
         folder = store.local_path(manifest.uuid)
-        # An edit to a shared file would damage other checkpoints, so the script gets a copy.
-        is_shared = manifest.kind == "state" and links.has_links(folder)
-        if folder is not None and not (is_shared and _fits_in_staging(checkpoint)):
+        if folder is not None and not _is_restored_as_copy(checkpoint, folder):
             if self._verified != manifest.uuid or self._stats != _stats(folder, manifest.files):
                 transfer.verify(store, manifest.uuid, entries)
             yield folder
@@ -295,6 +293,15 @@ def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
                 return memory.with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         content = memoryview(bytearray(os.fstat(file.fileno()).st_size))
         return content[: file.readinto(content)]
+
+
+def _is_restored_as_copy(checkpoint: Located, folder: pathlib.Path) -> bool:
+    """An edit to a shared file would damage other saves. With no place for a copy, only its mode guards it."""
+    with contextlib.suppress(errors.StorageError):
+        return (
+            checkpoint.manifest.kind == "state" and links.has_links(folder) and _fits_in_staging(checkpoint)
+        )
+    return False
 
 
 def _fits_in_staging(checkpoint: Located) -> bool:

@@ -85,7 +85,7 @@ class CheckpointRegistry:
         return []
 
     def two_newest_saves(self) -> list[str]:
-        """Only a run with a log names them, since its deletions keep them from sharing files."""
+        """Name them, newest first, if the next save may link to the older. Only a log keeps that safe."""
         return []
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
@@ -210,6 +210,8 @@ class RunRegistry(CheckpointRegistry):
         )
 
     def two_newest_saves(self) -> list[str]:
+        if not self.retention.keeps_two_newest:  # The next deletion would only copy the files apart again.
+            return []
         with self._attempt.log.lock:
             return [commit.uuid for commit in self._attempt.log.state.newest_saves(2)]
 

@@ -194,6 +194,10 @@ class Retention:
         self._thread.start()
         self._thread.wake()
 
+    @property
+    def keeps_two_newest(self) -> bool:
+        return self._keep is None or self._keep.latest is None or self._keep.latest >= 2
+
     def note_validation(self, row: MetricRow) -> None:
         self.scores.add(row)
         self._thread.wake()

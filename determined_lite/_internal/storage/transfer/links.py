@@ -42,7 +42,7 @@ def link(source: pathlib.Path, target: pathlib.Path, entry: FileEntry, apart_fro
     return True
 
 
-def has_links(folder: pathlib.Path | None) -> bool:
+def has_links(folder: pathlib.Path) -> bool:
     return any(_linked(folder))
 
 
