@@ -296,7 +296,7 @@ def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
 
 
 def _is_restored_as_copy(checkpoint: Located, folder: pathlib.Path) -> bool:
-    """An edit to a shared file would damage other saves. With no place for a copy, only its mode guards it."""
+    """An edit to a shared file would damage other saves. With no room for a copy, its mode guards it."""
     with contextlib.suppress(errors.StorageError):
         return (
             checkpoint.manifest.kind == "state" and links.has_links(folder) and _fits_in_staging(checkpoint)
