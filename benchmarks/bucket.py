@@ -4,8 +4,8 @@
     pip install --no-deps --target /tmp/peers s3torchconnector s3torchconnectorclient tenacity
     PYTHONPATH=/tmp/peers python -m benchmarks.bucket [--mib 1024] [--delay 20] [--frozen 0.95]
 
-Every trained tensor changes before each save, which is the first of its attempt.
-A new attempt then resumes it. DCP uses `async_save`, and verifies nothing when it loads.
+Every trained tensor changes before each save, and each resume is a new attempt's. The first round is not
+counted. DCP uses `async_save`, and verifies nothing when it loads. The processor times leave out MinIO's.
 """
 
 import argparse
@@ -82,27 +82,29 @@ class Ours:
             self.checkpoint.delete(self.handles.pop(0).uuid)
 
 
-def measure(contender, model, step):
+def measure_save(contender, model, step):
     with torch.no_grad():
         for weight in model.parameters():
             if weight.requires_grad:
                 weight += 1
-        expected = [weight[-1].item() for weight in model.parameters()]
-        began, processor = time.perf_counter(), time.process_time()
-        wait = contender.save(step)
-        found = {"loop blocked": time.perf_counter() - began}
-        wait()
-        found |= {"until stored": time.perf_counter() - began, "its CPU": time.process_time() - processor}
+    began, processor = time.perf_counter(), time.process_time()
+    wait = contender.save(step)
+    blocked = time.perf_counter() - began
+    wait()
+    stored, used = time.perf_counter() - began, time.process_time() - processor
+    contender.last_elements = [weight[-1].item() for weight in model.parameters()]
+    return {"loop blocked": blocked, "until stored": stored, "CPU for a save": used}
+
+
+def measure_resume(contender, model):
+    contender.restart()
+    with torch.no_grad():
         for weight in model.parameters():
             weight[-1] = -1
-    contender.restart()
-    os.sync()
     began, processor = time.perf_counter(), time.process_time()
     contender.load()
-    found |= {"resume": time.perf_counter() - began, "the resume's CPU": time.process_time() - processor}
-    assert [weight[-1].item() for weight in model.parameters()] == expected
-    contender.tidy()
-    os.sync()
+    found = {"resume": time.perf_counter() - began, "CPU for a resume": time.process_time() - processor}
+    assert [weight[-1].item() for weight in model.parameters()] == contender.last_elements
     return found
 
 
@@ -133,7 +135,13 @@ def main():
         results = {contender.name: [] for contender in contenders}
         for step in range(arguments.rounds + 1):
             for contender in contenders:
-                results[contender.name].append(measure(contender, model, step))
+                contender.tidy()
+                os.sync()
+                results[contender.name].append(measure_save(contender, model, step))
+        os.sync()
+        for step in range(arguments.rounds + 1):
+            for contender in contenders:
+                results[contender.name][step] |= measure_resume(contender, model)
 
     print(f"{arguments.mib} MiB, round trip {arguments.delay} ms, in seconds: median (min to max)")
     for name, (_warming_up, *rounds) in results.items():
