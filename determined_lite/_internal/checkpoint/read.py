@@ -19,16 +19,14 @@ from determined_lite._internal.checkpoint.catalog import Catalog, Deleted, Locat
 from determined_lite._internal.checkpoint.holds import Holds
 from determined_lite._internal.ranks.group import Group, Solo
 from determined_lite._internal.record.manifest import is_uuid
-from determined_lite._internal.storage import staging, transfer
-from determined_lite._internal.storage.parallel import Task, run_all
+from determined_lite._internal.storage import memory, staging, transfer
+from determined_lite._internal.storage.parallel import DISK_WORKERS, Task, run_all
 from determined_lite._internal.storage.store import ObjectStore
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore, explained
-from determined_lite._internal.storage.transfer import FileEntry, Selector
+from determined_lite._internal.storage.transfer import FileEntry, Selector, links
 from determined_lite._internal.storage.visibility import wait_until_visible
 
 T = TypeVar("T")
-
-_THREADS = min(os.cpu_count() or 1, 16)
 
 
 class CheckpointReader:
@@ -172,9 +170,10 @@ class CheckpointReader:
 
     @contextlib.contextmanager
     def _opened(self, checkpoint: Located, entries: Sequence[FileEntry]) -> Iterator[pathlib.Path]:
-        """Yield a local folder that has these entries. On a filesystem it is the stored folder itself."""
+        """Yield a local folder that has these entries. On a filesystem it is usually the stored folder."""
         store, manifest = checkpoint
-        if (folder := store.local_path(manifest.uuid)) is not None:
+        folder = store.local_path(manifest.uuid)
+        if folder is not None and not _is_restored_as_copy(checkpoint, folder):
             if self._verified != manifest.uuid or self._stats != _stats(folder, manifest.files):
                 transfer.verify(store, manifest.uuid, entries)
             yield folder
@@ -201,6 +200,7 @@ class StateFiles:
     def __init__(self, store: ObjectStore, prefix: str, *, alone: bool = False) -> None:
         """A reader that is `alone` has no chief that saw the files first, so it waits for none."""
         self.name = prefix
+        self.may_use_memory = False  # for a bucket's files, in place of a staging folder
         self._alone = alone
         self.versions: dict[str, str] = {}  # the version of each verified object in a bucket
         self._store = store
@@ -223,7 +223,12 @@ class StateFiles:
     def map(self, entries: Sequence[FileEntry]) -> list[memoryview]:
         if not entries:
             return []
-        folder = self._folder or self._fetch(entries)
+        folder = self._folder
+        if folder is None:
+            self._note_versions(entries)
+            if self.may_use_memory:
+                return transfer.read_all_verified(self._store, self.name, entries)
+            folder = self._download = _stage(self._store, self.name, entries)
         contents: dict[int, memoryview] = {}
         # Each mapping holds a file descriptor.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -237,18 +242,16 @@ class StateFiles:
             if self._download is None:  # A download was verified as it arrived.
                 transfer.verify_content(self.name, entry, contents[number])
 
-        run_all([Task(functools.partial(open_file, number)) for number in range(len(entries))], _THREADS)
+        run_all([Task(functools.partial(open_file, number)) for number in range(len(entries))], DISK_WORKERS)
         return [contents[number] for number in range(len(entries))]
 
     def close(self) -> None:
         if self._download is not None:
             staging.discard(self._download)
 
-    def _fetch(self, entries: Sequence[FileEntry]) -> pathlib.Path:
+    def _note_versions(self, entries: Sequence[FileEntry]) -> None:
         before = transfer.versions_if_known(self._store, self.name)
-        self._download = _stage(self._store, self.name, entries)
         self.versions = {key: before[key] for e in entries if (key := f"{self.name}/{e.path}") in before}
-        return self._download
 
     def _is_visible(self, path: str) -> bool:
         if self._folder is None:
@@ -287,9 +290,18 @@ def _content(path: pathlib.Path, *, mapped: bool) -> memoryview:
         if mapped:
             # Mapping fails for empty files and on some FUSE filesystems.
             with contextlib.suppress(OSError, ValueError):
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+                return memory.with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         content = memoryview(bytearray(os.fstat(file.fileno()).st_size))
         return content[: file.readinto(content)]
+
+
+def _is_restored_as_copy(checkpoint: Located, folder: pathlib.Path) -> bool:
+    """An edit to a shared file would damage other saves. With no room for a copy, its mode guards it."""
+    with contextlib.suppress(errors.StorageError):
+        return (
+            checkpoint.manifest.kind == "state" and links.has_links(folder) and _fits_in_staging(checkpoint)
+        )
+    return False
 
 
 def _fits_in_staging(checkpoint: Located) -> bool:

@@ -84,6 +84,10 @@ class CheckpointRegistry:
         """Note which saves wait for the bucket, and return those that retention would not keep."""
         return []
 
+    def two_newest_saves(self) -> list[str]:
+        """Name them, newest first, if the next save may link to the older. Only a log keeps that safe."""
+        return []
+
     def note_intent(self, pending: PendingCheckpoint) -> None:
         """Record that files are about to be written, so that they can be found and removed after a crash."""
 
@@ -207,6 +211,12 @@ class RunRegistry(CheckpointRegistry):
                 for it, step in zip(waiting, steps, strict=True)
             ]
         )
+
+    def two_newest_saves(self) -> list[str]:
+        if not self.retention.keeps_two_newest:  # The next deletion would only copy the files apart again.
+            return []
+        with self._attempt.log.lock:
+            return [commit.uuid for commit in self._attempt.log.state.newest_saves(2)]
 
     def note_intent(self, pending: PendingCheckpoint) -> None:
         if not (self._has_saved or pending.made_by or self._is_export(pending)):

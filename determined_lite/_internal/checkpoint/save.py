@@ -40,7 +40,7 @@ _STATE_FILE = re.compile(r"rank-\d+\.json|.*-\d{5}\.safetensors")
 
 # Runs work that stores files on every rank, and returns the files of all.
 Step = Callable[[Callable[[], Sequence[FileEntry]]], list[FileEntry]]
-Write = Callable[[ObjectStore, Step], tuple[list[FileEntry], list[FileEntry]]]
+Write = Callable[[ObjectStore, Step, transfer.Original | None], tuple[list[FileEntry], list[FileEntry]]]
 
 
 class Saver:
@@ -131,7 +131,7 @@ class Saver:
                     "values and is not saved. Correct the cause and start again."
                 )
             pending = self._registry.new("state", _with_step(metadata, steps_completed))
-            find_frozen = self.previous is None and self._store.server_side_copy
+            find_frozen = self.previous is None
             with collector_paused():
                 snapshot = capture.capture(state, self._staging, self.loop, find_frozen=find_frozen)
             self.weights.follow(state)
@@ -161,16 +161,21 @@ class Saver:
         outcome: Outcome,
     ) -> None:
         """Store the copy in the background. A tensor that several ranks have is stored only once."""
-        group, copies = self._groups.background, self._store.server_side_copy
-        writer = Writer(snapshot, group.rank, self.previous if copies else None)
-        offer = run_on_all(group, CALL, lambda: writer.offer(compare=copies or group.size > 1))
+        group = self._groups.background
+        writer = Writer(snapshot, group.rank, self.previous)
+        offer = run_on_all(group, CALL, writer.offer)
         offers = group.gather(CALL, offer) or []
-        plan = group.run_on_chief(CALL, lambda: file_plan.plan(offers, fine=copies and self.previous is None))
+        is_first, in_folder = self.previous is None, self._store.local_root is not None
+        plan = group.run_on_chief(
+            CALL, lambda: file_plan.plan(offers, is_first=is_first, in_folder=in_folder)
+        )
         size = run_on_all(group, CALL, lambda: writer.accept(plan))
         size += sum(len(content) for (content,) in beside.values())
         newest_format = max((offer.format for offer in offers), default=0)
 
-        def write(store: ObjectStore, step: Step) -> tuple[list[FileEntry], list[FileEntry]]:
+        def write(
+            store: ObjectStore, step: Step, original: transfer.Original | None
+        ) -> tuple[list[FileEntry], list[FileEntry]]:
             """Return all ranks' files, and this rank's."""
             own: list[FileEntry] = []
 
@@ -179,7 +184,6 @@ class Saver:
                 return entries
 
             def write_own() -> list[FileEntry]:
-                original = self.uploads.original if store is self._store else None
                 entries = writer.write(store, pending.uuid, original)
                 return [*entries, *transfer.upload(store, pending.uuid, beside)] if beside else entries
 
@@ -187,7 +191,7 @@ class Saver:
             by_path = {entry.path: entry for entry in files}
             index = file_format.Index(pending.metadata["steps_completed"], group.size, by_path, newest_format)
             files += step(lambda: keep(_write_index(store, pending.uuid, index)) if group.rank == 0 else [])
-            self.previous = Previous(writer.records, by_path) if copies else None
+            self.previous = Previous(writer.records, by_path)
             return files, own
 
         if self._store.outages and self._queue_locally(pending, size, write, outcome):
@@ -195,7 +199,7 @@ class Saver:
             return
         self.uploads.wait()  # Checkpoints are committed in the order in which they were asked for.
         with Transaction(self._registry, group, CALL, pending) as transaction:
-            _, own = write(self._store, transaction.write)
+            _, own = write(self._store, transaction.write, transaction.choose_original(self.uploads.original))
             original = transaction.as_original(own)
             transaction.commit()
         self.uploads.note_committed(original, outcome)
@@ -212,7 +216,7 @@ class Saver:
             return False
         try:
             run_on_all(group, CALL, folder.make)
-            self.uploads.add(pending, *write(FilesystemStore(folder.path), step), outcome)
+            self.uploads.add(pending, *write(FilesystemStore(folder.path), step, None), outcome)
         except errors.StorageError as error:
             folder.remove(pending.uuid)
             if group.rank == 0 and not self._has_warned_of_disk:
