@@ -64,7 +64,12 @@ class CheckpointContext:
         self._on_resumed: Callable[[Mapping[str, Any]], None] = lambda state: None
 
     def save(
-        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None = None
+        self,
+        state: Mapping[str, Any],
+        steps_completed: int,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        overlap: bool = False,
     ) -> SaveHandle:
         """Copy `state` and the random generators, and commit the copy behind the loop. All ranks call this.
 
@@ -76,6 +81,9 @@ class CheckpointContext:
                 dataclasses.
             steps_completed: What `resume()` will return.
             metadata: Plain data for `get_metadata()`.
+            overlap: Copy large weights and optimizer state on the CPU during the next forward and backward
+                pass, and let the optimizer's step wait for what is left. Do not use it if your code keeps
+                their addresses or resizes them.
 
         Returns:
             A handle with the checkpoint's id, by which you can wait for the commit.
@@ -92,7 +100,7 @@ class CheckpointContext:
             ```
         """
         began = time.monotonic()
-        handle = self._ready_saver().save(state, steps_completed, metadata)
+        handle = self._ready_saver().save(state, steps_completed, metadata, overlap)
         self._note_saved(began)
         return handle
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import pathlib
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from determined_lite._internal.backends.base import Options
@@ -79,11 +79,9 @@ class _InterruptedCheckpoints(CheckpointContext):
         self._questions += 1
         return self._questions == self._injection.targets.is_due
 
-    def save(
-        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None = None
-    ) -> SaveHandle:
+    def save(self, *arguments: Any, **named: Any) -> SaveHandle:
         self._count_checkpoint()
-        return super().save(state, steps_completed, metadata)
+        return super().save(*arguments, **named)
 
     @contextlib.contextmanager
     def _writing(self, method: str, shard: bool) -> Iterator[FileWriter]:

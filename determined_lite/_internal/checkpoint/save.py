@@ -1,5 +1,7 @@
 """`checkpoint.save()`: copy the state while the loop waits, then store the copy on a thread.
 
+With `overlap`, that thread also makes most of the copy. See `state/overlap.py`.
+
 With a bucket, the copy goes to the local disk, and `local/upload_queue.py` takes it from there. With a
 folder, or if the local disk has no room, the thread commits it directly.
 """
@@ -67,10 +69,16 @@ class Saver:
         interruptions.checks.append(self._raise_failure)
 
     def save(
-        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
+        self,
+        state: Mapping[str, Any],
+        steps_completed: int,
+        metadata: Mapping[str, Any] | None,
+        overlap: bool,
     ) -> SaveHandle:
         outcome = Outcome(self._unreported.append)
-        pending, snapshot = self._snapshot(state, steps_completed, metadata)
+        # A stop's last save has no step to overlap with, and nothing may put it at risk.
+        overlap = overlap and not self._interruptions.reason
+        pending, snapshot = self._snapshot(state, steps_completed, metadata, overlap)
         self._running = AsyncSave(
             lambda: self._store_snapshot(self._with_health(pending, snapshot), snapshot, outcome),
             "save",
@@ -104,12 +112,19 @@ class Saver:
         self._raise_failure()
 
     def _finish(self) -> None:
-        if self._running is not None and os.getpid() == self._pid:
+        if os.getpid() != self._pid:
+            return
+        if self._running is not None:
             self._running.finish()
             self.uploads.wait()
+        self.loop.overlap.close()
 
     def _snapshot(
-        self, state: Mapping[str, Any], steps_completed: int, metadata: Mapping[str, Any] | None
+        self,
+        state: Mapping[str, Any],
+        steps_completed: int,
+        metadata: Mapping[str, Any] | None,
+        overlap: bool,
     ) -> tuple[PendingCheckpoint, Snapshot]:
         """Copy the state while the training loop waits. All ranks use the chief's checkpoint id."""
         taken: list[tuple[PendingCheckpoint, Snapshot]] = []
@@ -124,7 +139,9 @@ class Saver:
             pending = self._registry.new("state", _with_step(metadata, steps_completed))
             find_frozen = self.previous is None and self._store.server_side_copy
             with collector_paused():
-                snapshot = capture.capture(state, self._staging, self.loop, find_frozen=find_frozen)
+                snapshot = capture.capture(
+                    state, self._staging, self.loop, find_frozen=find_frozen, overlap=overlap
+                )
             self.weights.follow(state)
             taken.append((pending, snapshot))
             return pending.uuid, pending.metadata["steps_completed"]
@@ -139,8 +156,12 @@ class Saver:
         return pending._replace(uuid=uuids[0]), snapshot
 
     def _with_health(self, pending: PendingCheckpoint, snapshot: Snapshot) -> PendingCheckpoint:
+        def finish_and_check() -> str | None:
+            self.loop.overlap.finish()
+            return self.weights.problem(snapshot)
+
         group = self._groups.background
-        problem = run_on_all(group, CALL, lambda: self.weights.problem(snapshot))
+        problem = run_on_all(group, CALL, finish_and_check)
         findings = group.gather(CALL, with_weights(pending.finding, problem))
         return self._registry.with_findings(pending, findings)
 

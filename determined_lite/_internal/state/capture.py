@@ -21,7 +21,7 @@ from determined_lite._internal.state.tree import Unsupported
 
 
 class Snapshot(NamedTuple):
-    """One rank's state. It shares nothing with the user's objects."""
+    """One rank's state. It shares nothing with the user's objects, and is whole after `Overlap.finish`."""
 
     entries: dict[str, dict[str, Any]]
     generators: Any
@@ -32,8 +32,9 @@ class Snapshot(NamedTuple):
 
 
 @wrappers.walking_once()
-def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool) -> Snapshot:
+def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool, overlap: bool) -> Snapshot:
     targets = {name: target for name, target in handlers.targets(state).items() if target is not None}
+    loop.plan_overlap(targets if overlap else {})
     # Call state_dict() before arrays.types(), because it may import torch.
     values = {name: handlers.for_target(target).value(target) for name, target in targets.items()}
     tensors = _Collector()
@@ -48,8 +49,9 @@ def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool) -
             if gradients := loop.unoptimized_gradients(name, targets):
                 entries[name] |= {"gradients": encoder.encode(gradients), "format": 2}
     random_state = encoder.encode(generators.capture())
-    staging.fill(tensors.descriptions, tensors.values)
     frozen = _frozen(list(targets.values()), tensors.values) if find_frozen else set()
+    # This comes last, because asking for a deferred tensor's address would make torch copy it.
+    staging.fill(tensors.descriptions, tensors.values, loop.overlap)
     newest = max(file_format.format_of(entries.values()), encoder.format, tensors.format())
     return Snapshot(entries, random_state, staging.slots, staging.memory, frozen, newest)
 

@@ -7,6 +7,7 @@ from typing import Any
 from determined_lite._internal.state import generators, kinds, tree
 from determined_lite._internal.state.handlers.restore import Restore
 from determined_lite._internal.state.handlers.stateful import current_value
+from determined_lite._internal.state.overlap import Overlap
 from determined_lite._internal.state.saved import SavedEntry
 from determined_lite._internal.state.training import (
     buffers,
@@ -29,6 +30,7 @@ class Loop:
     """Its hooks on the script's objects last until `close()`."""
 
     def __init__(self) -> None:
+        self.overlap = Overlap()  # of the latest save
         self._built = settings.Built({})
         self._members: dict[str, dict[str, Any]] = {}  # optimizers and schedulers inside other entries
         self._groups_before: dict[str, Any] = {}
@@ -62,6 +64,11 @@ class Loop:
         self._groups_before = {name: _groups_of(each) for name, each in members.items()}
         self._built = settings.Built({**targets, **members}, run_hparams)
         self._watch(everything, _parameters(everything), is_untrained=True)
+
+    def plan_overlap(self, targets: Mapping[str, Any]) -> None:
+        """Let the save that begins now copy the weights and optimizer state of `targets` later."""
+        self.overlap.close()
+        self.overlap = Overlap(_with_parts(targets).values())
 
     def describe(self, targets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """JSON to store beside the value of each entry."""
@@ -198,8 +205,10 @@ class Loop:
         if optimizer in self._markers or "_optimizer_step_post_hooks" not in vars(optimizer):
             return
         self._markers[optimizer] = marker = gradients.Marker()
-        hook = kinds.import_torch().compiler.disable(functools.partial(self._after_step, marker))
-        self._undo += [optimizer.register_step_post_hook(hook).remove, marker.close]
+        uncompiled = kinds.import_torch().compiler.disable
+        before = optimizer.register_step_pre_hook(uncompiled(lambda *_: self.overlap.before_step()))
+        after = optimizer.register_step_post_hook(uncompiled(functools.partial(self._after_step, marker)))
+        self._undo += [before.remove, after.remove, marker.close]
 
     def _after_step(self, marker: gradients.Marker, optimizer: Any, *_: Any) -> None:
         marker.after_step(optimizer)

@@ -5,10 +5,11 @@ import logging
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite._internal.state import arrays, kinds
+from determined_lite._internal.state.overlap import SMALLEST, Overlap
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +41,18 @@ class Staging:
         self._views: list[Any] = []
         self._arrays: list[int] = []
         self._on_host: list[int] = []
+        self._large: list[int] = []  # on the host too, and worth copying later
         self._on_device: list[int] = []
         self._pinned: int | None = None
 
-    def fill(self, descriptions: list[Description], values: Sequence[Any]) -> None:
-        """Copy `values`. When this returns, changing them cannot affect the copy."""
+    def fill(self, descriptions: list[Description], values: Sequence[Any], overlap: Overlap) -> None:
+        """Copy `values`, except for those that `overlap` takes over."""
         if descriptions != self._descriptions:
             self._lay_out(descriptions)
         views = self._views
         for index in self._arrays:
             views[index][...] = values[index]
-        if not self._on_host and not self._on_device:
+        if len(self._arrays) == len(views):
             return
         torch = kinds.import_torch()
         gpus = {device for index in self._on_device if (device := values[index].device).type == "cuda"}
@@ -59,7 +61,7 @@ class Staging:
                 torch.cuda.synchronize(gpu)  # Another stream may still be writing to the state.
             for index in self._on_device:
                 views[index].copy_(values[index], non_blocking=values[index].is_cuda)
-            if on_host := self._on_host:
+            if on_host := [*self._on_host, *self._not_deferred(values, overlap)]:
                 torch._foreach_copy_(
                     [views[index] for index in on_host], [values[index] for index in on_host]
                 )
@@ -71,15 +73,23 @@ class Staging:
         self.slots, self._views, self._descriptions = [], [], None
         self.memory = memoryview(b"")
 
+    def _not_deferred(self, values: Sequence[Any], overlap: Overlap) -> Iterator[int]:
+        for index in self._large:
+            entry, name, *_ = self.slots[index]
+            if not overlap.defer(f"{name} of {entry}", values[index], self._views[index]):
+                yield index
+
     def _lay_out(self, descriptions: list[Description]) -> None:
         self._views, self._descriptions = [], None
         self.slots = _place(descriptions)
-        self._arrays, self._on_host, self._on_device = [], [], []
+        self._arrays, self._on_host, self._large, self._on_device = [], [], [], []
         for index, (*_, device) in enumerate(descriptions):
             if device is None:
                 self._arrays.append(index)
+            elif device.type != "cpu":
+                self._on_device.append(index)
             else:
-                (self._on_host if device.type == "cpu" else self._on_device).append(index)
+                (self._on_host if self.slots[index].size < SMALLEST else self._large).append(index)
         size = max(sum(slot.size for slot in self.slots), 1)
         if not size <= len(self.memory) <= 2 * size:
             self._unpin()
