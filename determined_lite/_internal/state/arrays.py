@@ -6,9 +6,11 @@ NumPy's own "<f4" for an array. A library is imported only when its arrays are l
 
 import abc
 import functools
+import itertools
 import math
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from determined_lite._internal.state import jax_arrays, kinds, shards, sparse
@@ -17,10 +19,12 @@ from determined_lite._internal.state.tree import Unsupported
 _dtype_name = functools.cache(str)
 
 
-# A Source describes one array to save: its data, a key that is equal for tied arrays, its element type, shape
+# A Source describes one array to save: its data, an address that tied arrays share, its element type, shape
 # and device (None unless torch makes the copy), and details to store with it. It is a plain tuple because a
 # named tuple would slow each save.
-Source = tuple[Any, object, str, Sequence[int], Any, dict[str, Any]]
+Source = tuple[Any, int, str, Sequence[int], Any, dict[str, Any]]
+# The addresses, element types, shapes and devices of many tensors.
+Sources = tuple[list[int], Iterable[str], Iterable[Sequence[int]], Iterable[Any]]
 
 
 class Uninitialised(Unsupported):
@@ -73,19 +77,37 @@ class TorchTensors(ArrayHandler):
 
     def source(self, value: Any) -> Source:
         torch = sys.modules["torch"]
-        if (kind := type(value)) is not torch.Tensor and kind is not torch.nn.Parameter:
+        if type(value) not in kinds.plain_tensor_types():
             return self._source_of_subclass(value, torch)
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             raise Unsupported("a nested, quantized or MKL-DNN tensor", "Store its parts as dense tensors.")
         if value.is_meta:
             raise Unsupported("a meta tensor, which has no data", "Move it to a real device.")
-        dtype, shape, device = _dtype_name(value.dtype), value.shape, value.device
         address = value.data_ptr() or id(value)  # Empty tensors all have address 0.
-        memory = (address, device, dtype, shape, value.stride(), value.is_conj(), value.is_neg())
-        details = {} if value.is_cpu else describe_device(device)
+        details = {} if value.is_cpu else describe_device(value.device)
         if value.requires_grad:
             details |= describe_training(value)
-        return value, memory, dtype, shape, device, details
+        return value, address, _dtype_name(value.dtype), value.shape, value.device, details
+
+    def sources(self, values: Sequence[Any]) -> Sources | None:
+        """Describe many ordinary tensors on the CPU, as if detached. Return None if any is of another kind.
+
+        Reading one attribute of all of them is several times faster than calling `source` for each.
+        """
+        torch = sys.modules["torch"]
+
+        def read(attribute: str) -> Iterator[Any]:
+            return map(operator.attrgetter(attribute), values)
+
+        if not kinds.plain_tensor_types().issuperset(map(type, values)) or not all(read("is_cpu")):
+            return None
+        if any(read("is_quantized")):
+            return None
+        try:
+            addresses, shapes = [*map(torch.Tensor.data_ptr, values)], [*read("shape")]
+        except RuntimeError:  # Sparse and MKL-DNN tensors have no address, and nested ones no shape.
+            return None
+        return addresses, map(_dtype_name, read("dtype")), shapes, itertools.repeat(torch.device("cpu"))
 
     def _source_of_subclass(self, value: Any, torch: Any) -> Source:
         if kinds.is_dtensor(value):
@@ -207,6 +229,13 @@ class JaxArrays(NumpyArrays):
 
 TORCH, NUMPY, JAX = TorchTensors(), NumpyArrays(), JaxArrays()
 HANDLERS = (TORCH, NUMPY, JAX)
+
+
+def interpretation(data: Any) -> object:
+    """How a source's data reads the memory at its address. Arrays are tied if they agree in both."""
+    if not kinds.is_tensor(data):
+        return None
+    return data.device, data.dtype, data.shape, data.stride(), data.is_conj(), data.is_neg()
 
 
 def is_format_2(dtype: str) -> bool:

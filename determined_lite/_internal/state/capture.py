@@ -1,7 +1,8 @@
 """The part of a save that the training loop waits for."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from determined_lite._internal.state import (
@@ -14,6 +15,7 @@ from determined_lite._internal.state import (
     sparse,
     tree,
 )
+from determined_lite._internal.state.handlers import modules
 from determined_lite._internal.state.loop import Loop
 from determined_lite._internal.state.staging import Description, Slot, Staging
 from determined_lite._internal.state.training import wrappers
@@ -36,14 +38,21 @@ def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool, o
     targets = {name: target for name, target in handlers.targets(state).items() if target is not None}
     loop.plan_overlap(targets if overlap else {})
     # Call state_dict() before arrays.types(), because it may import torch.
-    values = {name: handlers.for_target(target).value(target) for name, target in targets.items()}
+    values = {
+        name: handlers.for_target(target).value(target)
+        for name, target in targets.items()
+        if not modules.is_plain(target)
+    }
     tensors = _Collector()
     encoder = tree.Encoder(arrays.types(), tensors.add)
     entries = loop.describe(targets)
     for name, target in targets.items():
         tensors.entry = name
         with _saving(name):
-            entries[name] |= {"value": encoder.encode(values[name]), **handlers.describe(target)}
+            value = (
+                encoder.encode(values[name]) if name in values else _encode_plain(target, tensors, encoder)
+            )
+            entries[name] |= {"value": value, **handlers.describe(target)}
             if extra := handlers.for_target(target).extra(target):
                 entries[name] |= {"extra": encoder.encode(extra), "format": 2}
             if gradients := loop.unoptimized_gradients(name, targets):
@@ -121,6 +130,21 @@ class _Collector:
             return self._add_sparse(value, name)
         return self._add(source, name)
 
+    def add_all(self, state: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+        """Quickly add a module's tensors, as if detached. Return None if any is tied or unusual."""
+        values, first = [*state.values()], len(self.values)
+        indices = range(first, first + len(values))
+        if sources := arrays.TORCH.sources(values):
+            addresses, *columns = sources
+            by_address = dict(zip(addresses, indices, strict=True))
+            is_untied = len(by_address) == len(values) and self._indices.keys().isdisjoint(by_address.keys())
+            if is_untied and 0 not in by_address:
+                self._indices |= by_address
+                self.values += values
+                self.descriptions += zip(itertools.repeat(self.entry), state, *columns)
+                return [{"tensor": index} for index in indices]
+        return None
+
     def _add_sparse(self, value: Any, name: str) -> dict[str, Any]:
         self._has_sparse = True
         values, indices, description = sparse.split(value)
@@ -131,12 +155,22 @@ class _Collector:
         return node | arrays.describe_training(value) | {"sparse": description | {"indices": rows}}
 
     def _add(self, source: arrays.Source, name: str) -> dict[str, Any]:
-        data, memory, dtype, shape, device, details = source
-        index = self._indices.setdefault(memory, len(self.values))
-        if index == len(self.values):
+        data, address, dtype, shape, device, details = source
+        new = len(self.values)
+        index = self._indices.setdefault(address, new)
+        if index != new and (how := arrays.interpretation(data)) != arrays.interpretation(self.values[index]):
+            index = self._indices.setdefault((address, how), new)
+        if index == new:
             self.values.append(data)
             self.descriptions.append((self.entry, name, dtype, shape, device))
         return {"tensor": index, **details}
+
+
+def _encode_plain(module: Any, tensors: _Collector, encoder: tree.Encoder) -> Any:
+    """Avoid `detach()`, which costs as much as copying a small tensor."""
+    state = module.state_dict(keep_vars=True)
+    nodes = tensors.add_all(state)
+    return encoder.encode(module.state_dict()) if nodes is None else encoder.mapping(state, nodes)
 
 
 def _frozen(targets: list[Any], values: list[Any]) -> set[int]:

@@ -76,6 +76,12 @@ def import_torch() -> Any:
 
 
 @functools.cache
+def plain_tensor_types() -> frozenset[type]:
+    torch = import_torch()
+    return frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+@functools.cache
 def torch_dtype(name: str) -> Any:
     torch = import_torch()
     dtype = vars(torch).get(name.removeprefix("torch."))

@@ -134,7 +134,7 @@ def _weights_and_optimizer_state(objects: Iterable[Any]) -> Iterator[tuple[Any, 
 def _unshared_storage(tensor: Any) -> Any:
     """The storage of a large tensor on the CPU, if torch allocated it and nothing else refers to it."""
     torch = kinds.import_torch()
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+    if type(tensor) not in kinds.plain_tensor_types() or tensor.layout is not torch.strided:
         return None
     if not tensor.is_cpu or tensor.nbytes < SMALLEST:
         return None

@@ -97,7 +97,7 @@ class Encoder:
             return self._items(value, name)
         tag = kind.__name__
         if _MAPPINGS.get(tag) is kind:
-            return self._mapping(tag, value, name)
+            return self.mapping(value, self._children(value.items(), name), name)
         if _COLLECTIONS.get(tag) is kind:
             return {tag: self._items(value, name) if kind is tuple else self._keys(value)}
         if kind is collections.deque:
@@ -145,8 +145,10 @@ class Encoder:
         self.format = max(self.format, encoder.format)
         return nodes
 
-    def _mapping(self, tag: str, mapping: Any, name: str) -> dict[str, Any]:
-        node = {tag: self._children(mapping.items(), name), "keys": self._keys(mapping)}
+    def mapping(self, mapping: Any, nodes: list[Any], name: str = "") -> dict[str, Any]:
+        """The node of a mapping, given those of its values."""
+        tag = type(mapping).__name__
+        node = {tag: nodes, "keys": self._keys(mapping)}
         extra: dict[str, Any] = {}
         if tag == "OrderedDict" and hasattr(mapping, "_metadata"):
             # Modules keep the version of each layer's state here.

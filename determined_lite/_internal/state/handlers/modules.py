@@ -18,6 +18,24 @@ def value(module: Any) -> Any:
     return _renamed(state, prefixes) if prefixes and isinstance(state, dict) else state
 
 
+def is_plain(target: Any) -> bool:
+    """Whether `target` is a module whose `value` is made by torch's own code alone."""
+    if not kinds.is_module(target):
+        return False
+    members = [target]
+    for member in members:
+        if member._state_dict_hooks or member._state_dict_pre_hooks or "state_dict" in vars(member):
+            return False
+        if children := member._modules:
+            members += [child for child in children.values() if child is not None]
+    usual = sys.modules["torch"].nn.Module
+    return not _wrapped_prefixes(target) and all(
+        getattr(kind, method) is getattr(usual, method)
+        for kind in set(map(type, members))
+        for method in ("state_dict", "_save_to_state_dict", "get_extra_state")
+    )
+
+
 def describe(module: Any) -> dict[str, Any]:
     return {"format": 2} if _wrapped_prefixes(module) else {}
 

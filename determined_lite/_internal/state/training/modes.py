@@ -40,10 +40,7 @@ class Modes:
                 attribute: {name: False for name, value in values.items() if not value}
                 for attribute, values in flags.items()
             }
-        changes = {
-            attribute: {n: value for n, value in values.items() if value != self._built[attribute].get(n)}
-            for attribute, values in flags.items()
-        }
+        changes = {attribute: _changes(self._built[attribute], values) for attribute, values in flags.items()}
         found = changes if any(changes.values()) else {}
         changed = numbers.changes(self._modules, self._numbers)
         return {**found, "numbers": changed} if changed else found
@@ -65,12 +62,17 @@ def _modules(target: Any) -> dict[str, Any]:
 
 
 def _read(modules: Mapping[str, Any], parameters: Mapping[str, Any]) -> Flags:
+    kind = kinds.import_torch().nn.Parameter if parameters else ()
     return {
         "training": {name: bool(module.training) for name, module in modules.items()},
         "requires_grad": {
-            name: each.requires_grad for name, each in parameters.items() if _is_parameter(each)
+            name: each.requires_grad for name, each in parameters.items() if isinstance(each, kind)
         },
     }
+
+
+def _changes(built: Mapping[str, bool], now: Mapping[str, bool]) -> dict[str, bool]:
+    return {} if now == built else {name: value for name, value in now.items() if value != built.get(name)}
 
 
 def _is_parameter(tensor: Any) -> bool:

@@ -15,7 +15,7 @@ def parameters_in(objects: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for entry, value in objects.items():
         if kinds.is_module(value):
-            found |= {f"{entry}.{name}": each for name, each in wrappers.named_parameters(value).items()}
+            found |= wrappers.named_parameters(value, f"{entry}.")
         elif kinds.is_tensor(value):
             found[entry] = value
         elif isinstance(value, dict):

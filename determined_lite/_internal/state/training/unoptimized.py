@@ -24,9 +24,16 @@ class Unoptimized:
         self._is_used = False
 
     def watch(self, parameters: Mapping[str, Any], optimized: Container[int]) -> None:
+        hooks = self._hooks
         self._parameters = {
-            name: each for name, each in parameters.items() if id(each) not in optimized and _is_trained(each)
+            name: each
+            for name, each in parameters.items()
+            if (key := id(each)) not in optimized
+            and each.requires_grad
+            and (key in hooks or _takes_hook(each))
         }
+        if hooks.keys() == set(map(id, self._parameters.values())):
+            return
         by_id = {id(each): each for each in self._parameters.values()}
         self._keep_hooks(by_id)
         for key in by_id.keys() - self._hooks.keys():
@@ -63,8 +70,6 @@ class Unoptimized:
         self._witness, self._version, self._is_used = parameter, parameter._version, False
 
 
-def _is_trained(tensor: Any) -> bool:
+def _takes_hook(tensor: Any) -> bool:
     """Subclasses are left out, because a lazy parameter takes no hook and a sharded one never runs it."""
-    torch = kinds.import_torch()
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()
+    return type(tensor) in kinds.plain_tensor_types() and tensor.is_leaf and not tensor.is_inference()

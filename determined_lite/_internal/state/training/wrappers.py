@@ -65,10 +65,10 @@ def _walk(root: Any) -> list[Submodule]:
     return found
 
 
-def named_parameters(module: Any) -> dict[str, Any]:
+def named_parameters(module: Any, start: str = "") -> dict[str, Any]:
     """A tied parameter comes once for each of its names."""
     return {
-        prefix + name: parameter
+        f"{start}{prefix}{name}": parameter
         for inner, prefix, _ in submodules(module)
         for name, parameter in inner._parameters.items()
         if parameter is not None
