@@ -1,8 +1,9 @@
 """checkpoint.save and resume, beside Determined with torch.save and torch's DCP async_save.
 
-    python benchmarks/save.py [--state large|small|huge] [--measure times|training|memory] [--folder DIR]
+    python benchmarks/save.py [--state NAME] [--measure times|blocked|training|memory] [--folder DIR]
 
 times     the loop's wait, the time until the checkpoint is durable, and loading it into the model
+blocked   only the loop's wait, without the peers
 training  how much longer a fixed number of training steps takes with one save at their start
 memory    two saves and one load each, with the peak of the memory that they add (Linux)
 
@@ -33,16 +34,22 @@ import torch.distributed.checkpoint as dcp
 
 from determined_lite import core
 
-# The number of float32 tensors, and the elements in each.
-STATES = {"large": (256, 1 << 20), "small": (10_000, 1 << 10), "huge": (1280, 1 << 20)}
+# The number of float32 tensors, the elements in each, and the share of them that is frozen.
+STATES = {
+    "large": (256, 1 << 20, 0),
+    "frozen": (256, 1 << 20, 0.95),
+    "small": (10_000, 1 << 10, 0),
+    "huge": (1280, 1 << 20, 0),
+}
 
 
 class Weights(torch.nn.Module):
-    def __init__(self, count, elements):
+    def __init__(self, count, elements, frozen):
         super().__init__()
         source = torch.rand(elements)
         for number in range(count):
-            self.register_parameter(f"weight{number}", torch.nn.Parameter(source + number))
+            weight = torch.nn.Parameter(source + number, requires_grad=number >= frozen * count)
+            self.register_parameter(f"weight{number}", weight)
 
 
 class Contender(contextlib.ExitStack):
@@ -51,6 +58,7 @@ class Contender(contextlib.ExitStack):
     def __init__(self, model, folder):
         super().__init__()
         self.model, self.folder = model, folder
+        self.optimizer = None  # of the training that a save interrupts
         folder.mkdir()
 
     def discard(self):
@@ -114,20 +122,28 @@ class AsyncSave(Contender):
 
 class Ours(Contender):
     name = "determined_lite"
+    overlap = False
 
     def __init__(self, model, folder):
         super().__init__(model, folder)
         self.context = self.enter_context(core.init(run="benchmark", checkpoint_storage=folder))
 
     def save(self):
-        self.handle = self.context.checkpoint.save({"model": self.model}, 1)
+        # With the optimizer in the state, its step waits for an overlapped copy.
+        state = {"model": self.model, "optimizer": self.optimizer}
+        self.handle = self.context.checkpoint.save(state, 1, overlap=self.overlap)
         return self.handle.wait
 
     def load(self):
-        assert self.context.checkpoint.resume({"model": self.model}) == 1
+        assert self.context.checkpoint.resume({"model": self.model, "optimizer": self.optimizer}) == 1
 
     def discard(self):
         self.context.checkpoint.delete(self.handle.uuid)
+
+
+class Overlapped(Ours):
+    name = "determined_lite, overlap=True"
+    overlap = True
 
 
 def sync(path):
@@ -149,6 +165,12 @@ def fill_page_cache(folder):
                     pass
 
 
+def measure_blocked(contender):
+    blocked, wait = timed(contender.save)
+    wait()
+    return {"loop blocked (s)": blocked}
+
+
 def measure_times(contender):
     blocked, wait = timed(contender.save)
     behind, _ = timed(wait)
@@ -163,30 +185,43 @@ def measure_times(contender):
 class Training:
     """An MLP trained with Adam on all of torch's threads, for long enough to outlast any save."""
 
-    def __init__(self, seconds):
+    def __init__(self, seconds, batches):
+        self.batches = batches  # of one step
         layers = [layer for _ in range(4) for layer in (torch.nn.Linear(512, 512), torch.nn.ReLU())]
         self.model = torch.nn.Sequential(*layers)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0)
         self.inputs = torch.randn(256, 512)
-        self.run(20)
-        self.steps = round(seconds / timed(lambda: self.run(20))[0] * 20)
+        some = max(20 // batches, 2)
+        self.run(some)
+        self.steps = max(round(seconds / timed(lambda: self.run(some))[0] * some), 2)
 
     def run(self, steps):
+        """Return the seconds of each `optimizer.step()`."""
+        seconds = []
         for _ in range(steps):
-            self.model(self.inputs).square().mean().backward()
-            self.optimizer.step()
+            for _ in range(self.batches):
+                self.model(self.inputs).square().mean().backward()
+            seconds.append(timed(self.optimizer.step)[0])
             self.optimizer.zero_grad()
+        return seconds
 
     def measure(self, contender):
         def with_a_save():
+            blocked, wait = timed(contender.save)
             # Wait for durability on a thread, as the kernel's own writeback would run during training.
-            waiting = threading.Thread(target=contender.save())
+            waiting = threading.Thread(target=wait)
             waiting.start()
-            self.run(self.steps)
+            first_step, *_ = self.run(self.steps)
             waiting.join()
+            return blocked, first_step
 
-        undisturbed = timed(lambda: self.run(self.steps // 2))[0] * self.steps / (self.steps // 2)
-        return {"training time lost (s)": timed(with_a_save)[0] - undisturbed}
+        undisturbed, usual_steps = timed(lambda: self.run(self.steps // 2))
+        seconds, (blocked, first_step) = timed(with_a_save)
+        return {
+            "loop blocked (s)": blocked,
+            "next step waited (s)": first_step - statistics.median(usual_steps),
+            "training time lost (s)": seconds - undisturbed * self.steps / (self.steps // 2),
+        }
 
 
 def measure_memory(contender):
@@ -235,17 +270,23 @@ def once(contender, measure):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--state", choices=STATES, default="large")
-    parser.add_argument("--measure", choices=["times", "training", "memory"], default="times")
+    parser.add_argument("--measure", choices=["times", "blocked", "training", "memory"], default="times")
     parser.add_argument("--without", choices=["Determined", "AsyncSave"], help="leave out one peer")
+    parser.add_argument("--batches", type=int, default=32, help="forward and backward passes in a step")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to write (default: the temporary folder)")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
 
-    count, elements = STATES[arguments.state]
-    model = Weights(count, elements)
-    kinds = [*([Limits] if arguments.measure == "times" else []), Determined, AsyncSave, Ours]
+    count, elements, frozen = STATES[arguments.state]
+    model = Weights(count, elements, frozen)
+    kinds = {
+        "times": [Limits, Determined, AsyncSave, Ours, Overlapped],
+        "blocked": [Limits, Ours, Overlapped],
+        "training": [Determined, AsyncSave, Ours, Overlapped],
+        "memory": [Determined, AsyncSave, Ours],
+    }[arguments.measure]
     kinds = [kind for kind in kinds if kind.__name__ != arguments.without]
     results = {kind.name: [] for kind in kinds}
     with tempfile.TemporaryDirectory(dir=arguments.folder) as root, contextlib.ExitStack() as stack:
@@ -254,10 +295,15 @@ def main():
                 with kind(model, pathlib.Path(root, kind.__name__)) as contender:
                     results[kind.name].append(once(contender, measure_memory))
         else:
-            measure = measure_times if arguments.measure == "times" else Training(2.0).measure
             contenders = [
                 stack.enter_context(kind(model, pathlib.Path(root, kind.__name__))) for kind in kinds
             ]
+            measure = measure_blocked if arguments.measure == "blocked" else measure_times
+            if arguments.measure == "training":
+                training = Training(2.0, arguments.batches)
+                measure = training.measure
+                for contender in contenders:
+                    contender.optimizer = training.optimizer
             for contender in contenders:
                 once(contender, lambda contender: contender.save()())  # warms up
             for _ in range(arguments.rounds):
