@@ -39,7 +39,7 @@ class CheckpointCorrupt(Error):
 
 
 class StateMismatch(Error, ValueError):
-    """A checkpoint does not fit the objects that it should be loaded into."""
+    """A checkpoint does not fit the objects that it should be loaded into, or would mix two states."""
 
 
 class RecordCorrupt(Error):

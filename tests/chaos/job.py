@@ -54,10 +54,17 @@ class Training:
             torch.utils.data.TensorDataset(rows, rows.sum(1, keepdim=True).sin()), batch_size=8, seed=0
         )
         self.momentum = [torch.zeros_like(weight) for weight in self.model[3].parameters()]
-        self.state = {"model": self.model, "momentum": self.momentum, "data": self.batches}
+        self.average = nn.Linear(256, 256, bias=False)  # It is large enough for an overlapped copy.
+        self.state = {
+            "model": self.model,
+            "momentum": self.momentum,
+            "average": self.average,
+            "data": self.batches,
+        }
         torch.manual_seed(1 + rank)
 
     def step(self):
+        self.average.weight.data.lerp_(self.model[3].weight.data[:, :256], 0.1)  # This races with that copy.
         inputs, targets = next(self.batches)
         loss = nn.functional.mse_loss(self.model(inputs), targets)
         weights = list(self.model[3].parameters())
@@ -73,6 +80,7 @@ class Training:
 
     def fingerprint(self):
         tensors = [*self.model.state_dict().values(), *self.momentum, torch.get_rng_state()]
+        tensors.append(self.average.weight.detach().clone())  # After a NumPy view, it is copied at once.
         return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
@@ -112,7 +120,7 @@ def _loop(ctx, rank, folder):
                 _export(path / f"export-{rank}", training)
         stop = ctx.preempt.should_preempt()
         if stop or step % SAVE_EVERY == 0 or step == last_step:
-            ctx.checkpoint.save(training.state, step)
+            ctx.checkpoint.save(training.state, step, overlap=step % 2 == 1)
         if stop:
             return
         _hang_if_asked(folder / f"hang-{rank}")  # Before the first step, it would count as a slow start.

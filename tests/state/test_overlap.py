@@ -16,6 +16,7 @@ from determined_lite._internal.state import shards
 from determined_lite._internal.state.overlap import Overlap
 from tests.state.support import bits, resume, save, saved_steps, start, trained
 from tests.state.test_ranks import join_group
+from tests.support.processes import wait_until
 from tests.support.ranks import rank_outcomes, run_ranks
 
 WIDTH = 256  # A square weight of this width is just large enough to be copied later.
@@ -175,6 +176,16 @@ def test_a_tensor_that_others_can_write_to_is_copied_at_once(tmp_path, view):
         assert waiting(state) == ["0.weight", "1.weight", "4.weight"]
         array.flat[5] += 1
     assert stored(tmp_path) == saved != expected(state)
+
+
+def test_without_an_optimizer_the_next_call_makes_the_tensors_ordinary(tmp_path):
+    state = {"model": training()["model"]}
+    with start(tmp_path) as ctx:
+        ctx.checkpoint.save(state, 1, overlap=True)
+        wait_until(lambda: not ctx.preempt.should_preempt() and waiting(state) == [])
+        state["model"][3].weight.resize_(2 * WIDTH, WIDTH).fill_(
+            1
+        )  # torch fails at this under copy-on-write.
 
 
 def test_accumulated_gradients_are_those_of_the_save(tmp_path):

@@ -66,7 +66,7 @@ class Saver:
         self.uploads = UploadQueue(registry, groups, on_committed)
         self._unreported: list[BaseException] = []
         self._has_warned_of_disk = False
-        interruptions.checks.append(self._raise_failure)
+        interruptions.checks += [self._raise_failure, lambda: self.loop.overlap.release()]
 
     def save(
         self,

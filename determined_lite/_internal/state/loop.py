@@ -173,7 +173,7 @@ class Loop:
     def close(self) -> None:
         while self._undo:
             self._undo.pop()()
-        self._built = settings.Built({})
+        self._built, self.overlap = settings.Built({}), Overlap()
         for held in (self._members, self._groups_before, self._modes, self._markers, self._unoptimized):
             held.clear()
 

@@ -31,32 +31,29 @@ class _Copy(NamedTuple):
     target: Any
     watched: memoryview  # bytes from all over the clone's memory
     sample: bytes  # their values when save() was called
-    storage: weakref.ref[Any]  # of the script's tensor
+    storage: Any  # of the script's tensor
 
 
 class _Queue:
     """Copies that are made by whichever thread needs them first."""
 
-    def __init__(self) -> None:
+    def __init__(self, made: collections.deque[_Copy], changed: list[str]) -> None:
         self.waiting: collections.deque[_Copy] = collections.deque()
-        self.done: collections.deque[weakref.ref[Any]] = collections.deque()
-        self.changed: list[str] = []
+        self._made, self._changed = made, changed
         self._lock = threading.Lock()
 
     def copy_all(self) -> None:
         with self._lock:
             while self.waiting:
-                # A copy leaves the queue only when it is made, because a signal may interrupt this thread.
-                storage = self._make(self.waiting[0])
-                self.waiting.popleft()
-                self.done.append(storage)
+                # A copy leaves the queue only once it is made, because a signal may interrupt this thread.
+                self._make(self.waiting[0])
+                self._made.append(self.waiting.popleft())
 
-    def _make(self, copy: _Copy) -> weakref.ref[Any]:
+    def _make(self, copy: _Copy) -> None:
         with kinds.import_torch().inference_mode():
             copy.target.copy_(copy.clone)
         if copy.watched.tobytes() != copy.sample:
-            self.changed.append(copy.name)
-        return copy.storage
+            self._changed.append(copy.name)
 
 
 class Overlap:
@@ -64,11 +61,13 @@ class Overlap:
 
     def __init__(self, objects: Iterable[Any] = ()) -> None:
         """Choose among the tensors of `objects`. Do so before `state_dict()`, which makes views of them."""
-        self._pid = os.getpid()
-        self._trained, self._frozen = _Queue(), _Queue()
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._made: collections.deque[_Copy] = collections.deque()
+        self._changed: list[str] = []
+        self._trained, self._frozen = (_Queue(self._made, self._changed) for _ in range(2))
         self._chosen: weakref.WeakKeyDictionary[Any, _Queue] = weakref.WeakKeyDictionary()  # by storage
         for tensor, is_trained in _weights_and_optimizer_state(objects):
-            if (storage := _unshared_storage(shards.local(tensor))) is not None:
+            if (storage := _unshared_storage(tensor)) is not None:
                 self._chosen[storage] = self._trained if is_trained else self._frozen
 
     def defer(self, name: str, value: Any, target: Any) -> bool:
@@ -81,42 +80,39 @@ class Overlap:
             clone = kinds.import_torch()._lazy_clone(value)
         except RuntimeError:  # Its memory is pinned, or shared with other processes.
             return False
-        queue.waiting.append(_Copy(name, clone, target, watched, watched.tobytes(), weakref.ref(storage)))
+        queue.waiting.append(_Copy(name, clone, target, watched, watched.tobytes(), storage))
         return True
 
     def before_step(self) -> None:
         """Wait for the tensors that an optimizer changes."""
         if os.getpid() == self._pid:  # In a forked child, nothing would release the lock.
             self._trained.copy_all()
-            self._end_copy_on_write()
+            self.release()
 
     def finish(self) -> None:
         """Make the copies that are left. Raise if one of them may mix two steps."""
         self._copy_all()
-        if changed := [*self._trained.changed, *self._frozen.changed]:
+        if self._changed:
             raise errors.StateMismatch(
-                f"{changed[0]} was changed by code outside torch while save(overlap=True) was copying it, so "
-                "that checkpoint was not committed. Earlier ones are unaffected. Save without overlap."
+                f"{self._changed[0]} was changed by code outside torch while save(overlap=True) was copying "
+                "it, so that checkpoint was not committed. Earlier ones are unaffected. Save without overlap."
             )
+
+    def release(self) -> None:
+        """Drop the copied clones. On another thread, that could free memory that an operation is reading."""
+        while self._made and threading.get_ident() == self._thread:
+            storage = self._made.popleft().storage
+            # Make the tensor ordinary again, since torch cannot resize a copy-on-write one.
+            with contextlib.suppress(RuntimeError):  # The script has resized it already.
+                storage.data_ptr()
 
     def close(self) -> None:
         self._copy_all()
-        self._end_copy_on_write()
+        self.release()
 
     def _copy_all(self) -> None:
         self._trained.copy_all()
         self._frozen.copy_all()
-
-    def _end_copy_on_write(self) -> None:
-        """Make the copied tensors ordinary again, since torch cannot resize a copy-on-write one.
-
-        This is not safe while an operation uses the tensor, so the save thread cannot do it.
-        """
-        for queue in (self._trained, self._frozen):
-            while queue.done:
-                if (storage := queue.done.popleft()()) is not None:
-                    with contextlib.suppress(RuntimeError):  # The script has resized it already.
-                        storage.data_ptr()
 
 
 def _weights_and_optimizer_state(objects: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
@@ -133,10 +129,12 @@ def _weights_and_optimizer_state(objects: Iterable[Any]) -> Iterator[tuple[Any, 
 
 def _unshared_storage(tensor: Any) -> Any:
     """The storage of a large tensor on the CPU, if torch allocated it and nothing else refers to it."""
-    torch = kinds.import_torch()
-    if type(tensor) not in kinds.plain_tensor_types() or tensor.layout is not torch.strided:
+    if type(tensor) not in kinds.plain_tensor_types():
+        return _unshared_storage(shards.local(tensor)) if kinds.is_dtensor(tensor) else None
+    if tensor.numel() * tensor.itemsize < SMALLEST:
         return None
-    if not tensor.is_cpu or tensor.nbytes < SMALLEST:
+    torch = kinds.import_torch()
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
         return None
     storage = tensor.untyped_storage()
     has_views = torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` count.
