@@ -60,6 +60,18 @@ def test_every_save_of_a_changing_state_is_its_own(tmp_path):
         assert tensor.eq(step).all()
 
 
+def test_a_module_is_stored_alike_with_and_without_a_hook(tmp_path):
+    def hook(module, state, *_):
+        assert not any(tensor.requires_grad for tensor in state.values())
+
+    body = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
+    state = {"model": body, "head": body[2], "turned": body[0].weight.mT}
+    plain = save(tmp_path, state, run="plain")
+    body[2].register_state_dict_post_hook(hook)
+    hooked = save(tmp_path, state, run="hooked")
+    assert (tmp_path / plain / "rank-0.json").read_text() == (tmp_path / hooked / "rank-0.json").read_text()
+
+
 @pytest.mark.parametrize("block", [4096, 2])
 def test_large_files_of_odd_sizes_are_written_whole(tmp_path, monkeypatch, block):
     # With blocks of 2 bytes a disk refuses the direct writes, as some filesystems refuse all.

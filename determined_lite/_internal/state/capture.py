@@ -49,10 +49,8 @@ def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool, o
     for name, target in targets.items():
         tensors.entry = name
         with _saving(name):
-            value = (
-                encoder.encode(values[name]) if name in values else _encode_plain(target, tensors, encoder)
-            )
-            entries[name] |= {"value": value, **handlers.describe(target)}
+            node = encoder.encode(values[name]) if name in values else _encode_plain(target, tensors, encoder)
+            entries[name] |= {"value": node, **handlers.describe(target)}
             if extra := handlers.for_target(target).extra(target):
                 entries[name] |= {"extra": encoder.encode(extra), "format": 2}
             if gradients := loop.unoptimized_gradients(name, targets):
@@ -60,7 +58,7 @@ def capture(state: object, staging: Staging, loop: Loop, *, find_frozen: bool, o
     random_state = encoder.encode(generators.capture())
     frozen = _frozen(list(targets.values()), tensors.values) if find_frozen else set()
     # This comes last, because asking for a deferred tensor's address would make torch copy it.
-    staging.fill(tensors.descriptions, tensors.values, loop.overlap)
+    staging.fill(tensors.descriptions, tensors.values, loop.overlap.defer)
     newest = max(file_format.format_of(entries.values()), encoder.format, tensors.format())
     return Snapshot(entries, random_state, staging.slots, staging.memory, frozen, newest)
 
@@ -111,7 +109,7 @@ class _Collector:
         self.entry = ""
         self.descriptions: list[Description] = []
         self.values: list[Any] = []
-        self._indices: dict[object, int] = {}
+        self._indices: dict[Any, int] = {}  # by address, with the interpretation for all but the first
         self._handlers: dict[type, Any] = {}
         self._has_sparse = False
 
@@ -139,7 +137,7 @@ class _Collector:
             by_address = dict(zip(addresses, indices, strict=True))
             is_untied = len(by_address) == len(values) and self._indices.keys().isdisjoint(by_address.keys())
             if is_untied and 0 not in by_address:
-                self._indices |= by_address
+                self._indices.update(by_address)
                 self.values += values
                 self.descriptions += zip(itertools.repeat(self.entry), state, *columns)
                 return [{"tensor": index} for index in indices]

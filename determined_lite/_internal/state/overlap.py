@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.state import kinds, shards
+from determined_lite._internal.state.staging import WORTH_DEFERRING
 from determined_lite._internal.state.training import gradients, wrappers
 
-SMALLEST = 1 << 18  # A tensor with fewer bytes is copied as fast as it is cloned and sampled.
 _SAMPLES = 32
 
 
@@ -72,8 +72,7 @@ class Overlap:
 
     def defer(self, name: str, value: Any, target: Any) -> bool:
         """Take over the copy of `value` into `target`, if it is one of the chosen tensors."""
-        storage = value.untyped_storage()
-        if (queue := self._chosen.pop(storage, None)) is None:
+        if not self._chosen or (queue := self._chosen.pop(storage := value.untyped_storage(), None)) is None:
             return False
         watched = _spread_bytes(storage)  # After the clone, asking for the address would count as a write.
         try:
@@ -131,7 +130,7 @@ def _unshared_storage(tensor: Any) -> Any:
     """The storage of a large tensor on the CPU, if torch allocated it and nothing else refers to it."""
     if type(tensor) not in kinds.plain_tensor_types():
         return _unshared_storage(shards.local(tensor)) if kinds.is_dtensor(tensor) else None
-    if tensor.numel() * tensor.itemsize < SMALLEST:
+    if tensor.numel() * tensor.itemsize < WORTH_DEFERRING:
         return None
     torch = kinds.import_torch()
     if not tensor.is_cpu or tensor.layout is not torch.strided:

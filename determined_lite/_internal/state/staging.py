@@ -5,14 +5,14 @@ import logging
 import math
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite._internal.state import arrays, kinds
-from determined_lite._internal.state.overlap import SMALLEST, Overlap
 
 logger = logging.getLogger(__name__)
 
+WORTH_DEFERRING = 1 << 18  # Fewer bytes are copied as fast as a later copy is arranged.
 _MADV_WIPEONFORK = 18  # This is Linux's value. The mmap module has no name for it.
 
 
@@ -29,6 +29,8 @@ class Slot(NamedTuple):
 
 # A tensor's entry, name, dtype, shape and device. An array's device is None.
 Description = tuple[str, str, str, Sequence[int], Any]
+# Is offered a tensor's name, the tensor and its place, and says whether it takes over that copy.
+Defer = Callable[[str, Any, Any], bool]
 
 
 class Staging:
@@ -45,8 +47,8 @@ class Staging:
         self._on_device: list[int] = []
         self._pinned: int | None = None
 
-    def fill(self, descriptions: list[Description], values: Sequence[Any], overlap: Overlap) -> None:
-        """Copy `values`, except for those that `overlap` takes over."""
+    def fill(self, descriptions: list[Description], values: Sequence[Any], defer: Defer) -> None:
+        """Copy `values`, except for those that `defer` takes over."""
         if descriptions != self._descriptions:
             self._lay_out(descriptions)
         views = self._views
@@ -61,7 +63,7 @@ class Staging:
                 torch.cuda.synchronize(gpu)  # Another stream may still be writing to the state.
             for index in self._on_device:
                 views[index].copy_(values[index], non_blocking=values[index].is_cuda)
-            if on_host := [*self._on_host, *self._not_deferred(values, overlap)]:
+            if on_host := [*self._on_host, *self._not_deferred(values, defer)]:
                 torch._foreach_copy_(
                     [views[index] for index in on_host], [values[index] for index in on_host]
                 )
@@ -73,10 +75,10 @@ class Staging:
         self.slots, self._views, self._descriptions = [], [], None
         self.memory = memoryview(b"")
 
-    def _not_deferred(self, values: Sequence[Any], overlap: Overlap) -> Iterator[int]:
+    def _not_deferred(self, values: Sequence[Any], defer: Defer) -> Iterator[int]:
         for index in self._large:
             entry, name, *_ = self.slots[index]
-            if not overlap.defer(f"{name} of {entry}", values[index], self._views[index]):
+            if not defer(f"{name} of {entry}", values[index], self._views[index]):
                 yield index
 
     def _lay_out(self, descriptions: list[Description]) -> None:
@@ -89,7 +91,7 @@ class Staging:
             elif device.type != "cpu":
                 self._on_device.append(index)
             else:
-                (self._on_host if self.slots[index].size < SMALLEST else self._large).append(index)
+                (self._on_host if self.slots[index].size < WORTH_DEFERRING else self._large).append(index)
         size = max(sum(slot.size for slot in self.slots), 1)
         if not size <= len(self.memory) <= 2 * size:
             self._unpin()
