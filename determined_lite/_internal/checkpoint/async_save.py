@@ -80,6 +80,7 @@ class AsyncSave:
         except IndexError:
             return
         try:
+            time.sleep(0)  # Hand the GIL back, or start() would wait for Python's switch interval.
             work()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)

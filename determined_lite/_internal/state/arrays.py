@@ -101,13 +101,14 @@ class TorchTensors(ArrayHandler):
 
         if not kinds.plain_tensor_types().issuperset(map(type, values)) or not all(read("is_cpu")):
             return None
-        if any(read("is_quantized")):
+        dtypes = [*map(_dtype_name, read("dtype"))]
+        if any(name.startswith("torch.q") for name in set(dtypes)):  # quantized
             return None
         try:
             addresses, shapes = [*map(torch.Tensor.data_ptr, values)], [*read("shape")]
         except RuntimeError:  # Sparse and MKL-DNN tensors have no address, and nested ones no shape.
             return None
-        return addresses, map(_dtype_name, read("dtype")), shapes, itertools.repeat(torch.device("cpu"))
+        return addresses, dtypes, shapes, itertools.repeat(torch.device("cpu"))
 
     def _source_of_subclass(self, value: Any, torch: Any) -> Source:
         if kinds.is_dtensor(value):
