@@ -70,6 +70,7 @@ class CheckpointContext:
         metadata: Mapping[str, Any] | None = None,
         *,
         files: Mapping[str, bytes] | None = None,
+        overlap: bool = False,
     ) -> SaveHandle:
         """Copy `state` and the random generators, and commit the copy behind the loop. All ranks call this.
 
@@ -82,6 +83,9 @@ class CheckpointContext:
             steps_completed: What `resume()` will return.
             metadata: Plain data for `get_metadata()`.
             files: Contents to store beside the state, by relative path. Only the chief's are stored.
+            overlap: Copy large weights and optimizer state on the CPU during the next forward and backward
+                pass, and let the optimizer's step wait for what is left. Do not use it if your code keeps
+                their addresses or resizes them.
 
         Returns:
             A handle with the checkpoint's id, by which you can wait for the commit.
@@ -99,7 +103,7 @@ class CheckpointContext:
             ```
         """
         began = time.monotonic()
-        handle = self._ready_saver().save(state, steps_completed, metadata, files or {})
+        handle = self._ready_saver().save(state, steps_completed, metadata, files or {}, overlap)
         self._note_saved(began)
         return handle
 
