@@ -356,14 +356,13 @@ class Context:
             return StopReason.INTERRUPT.ending
         return Ending.failed(error)
 
-    def _close_at_exit(self, exit: SystemExit | None = None, *, is_finished: bool = False) -> None:
-        """Close a context that the script left open.
+    def _close_at_exit(self) -> None:
+        """Close a context that the script left open. The exit code is unknown, so the run is unfinished."""
+        self._close_in_exit_handler(getattr(sys, "last_value", None) or self._unclosed())
 
-        The exit code is unknown, so the run stays unfinished unless the caller knows better.
-        """
+    def _close_in_exit_handler(self, error: BaseException | None) -> None:
         try:
-            error = getattr(sys, "last_value", None) or (exit if is_finished else None)
-            self.close(exc_val=error if error or is_finished else self._unclosed())
+            self.close(exc_val=error)
         except Exception:
             exit_code.note_outcome(self._run_key, "failed", None)
             raise

@@ -13,7 +13,7 @@ from determined_lite._internal.query import annotations
 from determined_lite._internal.record import ids
 from determined_lite._internal.schedulers import determined
 from determined_lite._internal.search.names import folder_name
-from determined_lite._internal.stopping import open_ended
+from determined_lite._internal.stopping import script_end
 from determined_lite._internal.util import secrets, values
 from determined_lite._internal.util.cluster_info import ClusterInfo
 from determined_lite.core import (
@@ -34,9 +34,9 @@ _PARTS = ("train", "checkpoint", "distributed", "preempt", "searcher", "info")
 globals().update(dict.fromkeys(_PARTS))
 
 _context: core.Context | None = None
-_callers: open_ended.Callers | None = None
+_script_end = script_end.ScriptEnd()
 
-open_ended.watch_exits()
+script_end.watch_exits()  # Now, because `sys.exit(main())` looks up the function before `main` runs.
 
 
 @dataclasses.dataclass
@@ -164,9 +164,8 @@ def init(
 
     The attempt lasts until `close()`, the next `init()`, or the end of the script.
     """
-    global _context, _callers
-    if _context is not None and _callers is not None:
-        _end(None if _callers.have_succeeded() else _context._unclosed())
+    global _context, _script_end
+    _end(sys.exc_info()[1] or _script_end.exception())  # A notebook goes on after an uncaught error.
     _context = init_context(
         config=config,
         defaults=defaults,
@@ -178,7 +177,7 @@ def init(
         tensorboard_mode=tensorboard_mode,
         **options,
     )
-    _callers = open_ended.Callers(sys._getframe(1))
+    _script_end = script_end.ScriptEnd()
     _context.start()
     globals().update({name: getattr(_context, name) for name in _PARTS})
     atexit.register(_close_at_exit)
@@ -190,17 +189,16 @@ def close() -> None:
 
 
 def _end(error: BaseException | None) -> None:
-    global _context, _callers
-    context, _context, _callers = _context, None, None
+    global _context
+    context, _context = _context, None
     atexit.unregister(_close_at_exit)
     if context is not None:
         context.close(exc_val=error)
 
 
 def _close_at_exit() -> None:
-    if _context is not None and _callers is not None:
-        is_finished, exit = _callers.at_exit()
-        _context._close_at_exit(exit, is_finished=is_finished)
+    if _context is not None:
+        _context._close_in_exit_handler(_script_end.exception())
 
 
 def url_reverse_webui_exp_view() -> str:

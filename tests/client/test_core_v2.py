@@ -1,4 +1,4 @@
-import contextlib
+import sys
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.support.processes import run_script, write_script
 from tests.support.training import restore, save
 
 SCRIPT = """
-    import contextlib, os, signal, sys
+    import os, signal, sys
     from determined_lite.experimental import core_v2
 
     def main(last=lambda: None):
@@ -64,31 +64,26 @@ def test_external_ids_continue_a_trial_and_gather_an_experiment(storage):
     assert open_run(client.get_trial(first.trial_id).name).checkpoint("best").steps_completed == 3
 
 
-def test_the_next_init_completes_an_open_trial_unless_an_error_may_have_ended_it(storage):
-    def trial(name, divisor):
+def test_the_next_init_completes_an_open_trial_unless_an_error_has_ended_it(storage, monkeypatch):
+    def begin(name):
         core_v2.init(config=core_v2.Config(external_trial_id=name))
-        return 1 / divisor
 
-    core_v2.init(
-        defaults=core_v2.DefaultConfig(name="x"), unmanaged=core_v2.Config(external_trial_id="inline")
-    )
-    for name, divisor in (("raised", 0), ("returned", 1)):
-        with contextlib.suppress(ZeroDivisionError):
-            trial(name, divisor)
+    core_v2.init(defaults=core_v2.DefaultConfig(name="x"), unmanaged=core_v2.Config(external_trial_id="open"))
+    begin("retried")
     try:
-        core_v2.init(config=core_v2.Config(external_trial_id="swallowed"))
         raise MemoryError
     except MemoryError:
-        assert open_run("swallowed").state == "running"
-    trial("closed", 1)
+        begin("notebook")
+    monkeypatch.setattr(sys, "last_value", MemoryError(), raising=False)  # as a failed cell leaves it
+    begin("after")
+    begin("closed")
     core_v2.close()
     core_v2.close()
     with core_v2.init_context(config=core_v2.Config(external_trial_id="block")):
         pass
-    states = {run.name: run.state for run in list_runs()}
-    assert states == {
-        **dict.fromkeys(["inline", "returned", "closed", "block"], "completed"),
-        **dict.fromkeys(["raised", "swallowed"], "failed"),
+    assert {run.name: run.state for run in list_runs()} == {
+        **dict.fromkeys(["open", "after", "closed", "block"], "completed"),
+        **dict.fromkeys(["retried", "notebook"], "failed"),
     }
 
 
@@ -98,11 +93,11 @@ def test_the_next_init_completes_an_open_trial_unless_an_error_may_have_ended_it
     [
         ("main()", 0, "completed"),
         ("sys.exit(main())", 0, "completed"),
-        ("main(sys.exit)", 0, "completed"),
         ("sys.exit(main(lambda: 3))", 3, "failed"),
         ("main(lambda: 1 / 0)", 1, "failed"),
-        ("with contextlib.suppress(Exception): main(lambda: 1 / 0)", 0, "failed"),
+        ("main(lambda: exit('no data'))", 1, "failed"),
         ("main(stop)", 75, "preempted"),
+        ("main(lambda: signal.raise_signal(signal.SIGTERM))", 75, "preempted"),
     ],
 )
 def test_a_script_that_never_closes_ends_as_it_really_did(storage, tmp_path, ending, code, state):
