@@ -7,6 +7,7 @@ import pytest
 
 import determined_lite
 from determined_lite import core, errors, open_run
+from determined_lite._internal.record.log.copying import LogCopy
 from determined_lite._internal.record.models.model_log import ModelLog
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.common.api.errors import APIException, NotFoundException
@@ -225,3 +226,22 @@ def test_a_model_is_copied_with_its_checkpoints(storage, tmp_path):
     det_lite("copy", "job", alone := tmp_path / "alone")  # Its pin has no version there.
     det_lite("checkpoints", "unpin", "job@1", "--all", "--storage", alone)
     assert pins(alone) == [[]] and not ModelLog(open_store(alone), "lm").length
+
+
+@pytest.mark.parametrize("log", ["runs/job", "models/lm"])
+def test_an_interrupted_copy_of_a_model_can_be_cancelled(storage, tmp_path, monkeypatch, log):
+    def publish(copy, entries, real=LogCopy.publish):
+        if copy.files.prefix.endswith(log):
+            raise errors.StorageError("The disk is full.")
+        real(copy, entries)
+
+    [uuid] = make_run(storage, [1])
+    open_run("job").checkpoint().register("lm")
+    with monkeypatch.context() as patch:
+        patch.setattr(LogCopy, "publish", publish)
+        det_lite("copy", "--model", "lm", tmp_path, expect=1)
+    det_lite("copy", "--model", "lm", tmp_path, "--cancel")
+    det_lite("copy", "--model", "lm", tmp_path, "--cancel", expect=1)
+    assert (tmp_path / uuid).exists() == (log == "models/lm")
+    det_lite("copy", "--model", "lm", tmp_path)
+    assert as_json("checkpoints", "verify", "lm:1", "--storage", tmp_path)["uuid"] == uuid

@@ -3,7 +3,7 @@
 import functools
 
 from determined_lite import errors
-from determined_lite._internal.maintenance.copying import Copier
+from determined_lite._internal.maintenance.copying import Copier, cancel_run
 from determined_lite._internal.maintenance.repair import Plan, Step
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.remains import Remains
@@ -109,11 +109,14 @@ def copy_model(copier: Copier, name: str) -> list[str]:
     return runs
 
 
-def cancel_model(target: ObjectStore, name: str) -> bool:
-    """Remove an unfinished copy of the model's log, and return whether there was one."""
-    if is_unfinished := bool((copy := _destination(target, name)).reservation):
+def cancel_model(source: ObjectStore, target: ObjectStore, name: str) -> bool:
+    """Remove an unfinished copy, and return whether there was one. Runs that were copied whole stay."""
+    copy = _destination(target, name)
+    runs = {version["run"] for version in ModelLog(source, name).state.versions.values()}
+    cancelled = [cancel_run(target, run) for run in runs]
+    if copy.reservation:
         copy.cancel()
-    return is_unfinished
+    return bool(copy.reservation) or any(cancelled)
 
 
 def _destination(target: ObjectStore, name: str) -> LogCopy:

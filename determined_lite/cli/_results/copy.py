@@ -43,7 +43,7 @@ def copy(
     if experiment and model:
         raise ValueError("Give only one of --experiment and --model.")
     if cancel:
-        _cancel(target, name, experiment, model)
+        _cancel(source, target, name, experiment, model)
         return
     if experiment:
         management.check_known(source, name)
@@ -79,9 +79,9 @@ def _is_only_experiment(store: ObjectStore, name: str) -> bool:
         return True
 
 
-def _cancel(target: ObjectStore, name: str, is_experiment: bool, is_model: bool) -> None:
+def _cancel(source: ObjectStore, target: ObjectStore, name: str, is_experiment: bool, is_model: bool) -> None:
     if is_model:
-        is_cancelled = cancel_model(target, name)
+        is_cancelled = cancel_model(source, target, name)
     else:
         is_run = not is_experiment and lookup.is_name(name) and cancel_run(target, name)
         is_cancelled = is_run or copying.cancel_experiment(target, name)

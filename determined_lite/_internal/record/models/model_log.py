@@ -60,7 +60,7 @@ class ModelLog(Log[ModelState]):
             raise errors.CheckpointNotFound(f"Model {self.name!r} has no version. Register a checkpoint.")
         newest = ", ".join(map(str, sorted(versions)[-5:]))
         raise errors.CheckpointNotFound(
-            f"Model {self.name!r} has no version {number}. Its newest are {newest}."
+            f"Model {self.name!r} has no version {number}. The newest: {newest}."
         )
 
     def create(self, about: dict[str, Any]) -> bool:
