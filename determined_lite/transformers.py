@@ -35,6 +35,7 @@ class DetCallback(_exact.DetCallback):
     """
 
     _nests = True
+    _trainer: Any = None
 
     def __init__(
         self,
@@ -67,8 +68,9 @@ class DetCallback(_exact.DetCallback):
         }
 
     def attach(self, trainer: Any) -> None:
+        if not self._is_attached:
+            self._trainer = trainer  # This comes first, because attaching may call `add_callback()`.
         super().attach(trainer)
-        self._trainer = trainer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         super().on_train_begin(args, state, control)
@@ -118,7 +120,7 @@ def _attach_when_added(trainer_class: Any) -> None:
     @functools.wraps(add_callback)
     def add_and_attach(trainer: Any, callback: Any) -> None:
         add_callback(trainer, callback)
-        if isinstance(callback, DetCallback) and not callback._is_attached:
+        if isinstance(callback, DetCallback) and callback._trainer is not trainer:
             callback.attach(trainer)
 
     trainer_class.add_callback = add_and_attach

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+import pytest
 import torch
 import transformers
 
@@ -30,6 +31,11 @@ with det.core.init(run="job") as core_context:
         trainer.add_callback(callback)
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     trainer.evaluate()
+    other = transformers.Trainer(model, args, eval_dataset=rows)
+    other.add_callback(callback=transformers.EarlyStoppingCallback)
+    assert "train" not in vars(other) and other.pop_callback(transformers.EarlyStoppingCallback)
+    with pytest.raises(ValueError, match="already belongs to a trainer"):
+        other.add_callback(callback)
 values = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
 if trainer.is_world_process_zero():
     print(f"final weights: {hashlib.sha256(values).hexdigest()} at step {trainer.state.global_step}")

@@ -59,9 +59,7 @@ class ModelLog(Log[ModelState]):
         if not versions:
             raise errors.CheckpointNotFound(f"Model {self.name!r} has no version. Register a checkpoint.")
         newest = ", ".join(map(str, sorted(versions)[-5:]))
-        raise errors.CheckpointNotFound(
-            f"Model {self.name!r} has no version {number}. The newest: {newest}."
-        )
+        raise errors.CheckpointNotFound(f"Model {self.name!r} has no version {number}. The newest: {newest}.")
 
     def create(self, about: dict[str, Any]) -> bool:
         """False if the model exists."""
