@@ -57,7 +57,7 @@ def test_a_version_works_wherever_a_checkpoint_is_named(storage, tmp_path):
     assert train(storage, "fork", 6, fork="lm:latest") == 6  # It is not forked again.
     det_lite("rewind", "lm:2", "--yes")
     assert saved_steps(storage) == [2, 4]
-    assert "newest are 1, 2, 3" in det_lite("show", "lm:7", expect=1).stderr
+    assert "The newest: 1, 2, 3" in det_lite("show", "lm:7", expect=1).stderr
     assert "'lm'?" in det_lite("checkpoints", "verify", "lmm:1", expect=1).stderr
 
 
