@@ -120,9 +120,7 @@ def main():
     warnings.simplefilter("ignore")
     os.environ.update(OFFLINE_ENVIRONMENT)
 
-    model = Weights(arguments.mib // 4, 1 << 20)
-    for weight in [*model.parameters()][: round(arguments.frozen * (arguments.mib // 4))]:
-        weight.requires_grad_(False)
+    model = Weights(arguments.mib // 4, 1 << 20, arguments.frozen)
     with contextlib.ExitStack() as stack:
         url = stack.enter_context(servers.minio())
         stores.s3_client(url).create_bucket(Bucket=stores.BUCKET)

@@ -47,7 +47,7 @@ def main():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
 
-    model = Weights(100, (arguments.mib << 20) // 400)
+    model = Weights(100, (arguments.mib << 20) // 400, frozen=0)
     for number, weight in enumerate(model.parameters()):
         weight.requires_grad_(number % 20 == 0)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as root:

@@ -85,7 +85,7 @@ class CheckpointContext:
             files: Contents to store beside the state, by relative path. Only the chief's are stored.
             overlap: Copy large weights and optimizer state on the CPU during the next forward and backward
                 pass, and let the optimizer's step wait for what is left. Do not use it if your code keeps
-                their addresses or resizes them.
+                their addresses, resizes them, or uses them on another thread.
 
         Returns:
             A handle with the checkpoint's id, by which you can wait for the commit.

@@ -158,8 +158,8 @@ def numpy_owned(weight):
 
 VIEWS = {
     "NumPy": lambda weight: weight.numpy(),
-    "DLPack": numpy.from_dlpack,
-    "DLPack of a view": lambda weight: numpy.from_dlpack(weight[3:]),
+    "DLPack": torch.from_dlpack,
+    "DLPack of a view": lambda weight: torch.from_dlpack(weight[3:]),
     "NumPy's own memory": numpy_owned,
     "shared memory": lambda weight: numpy.ctypeslib.as_array(
         (ctypes.c_float * WIDTH).from_address(weight.share_memory_().data_ptr())
@@ -174,18 +174,22 @@ def test_a_tensor_that_others_can_write_to_is_copied_at_once(tmp_path, view):
     with start(tmp_path) as ctx, copy_held_back():
         ctx.checkpoint.save(state, 1, overlap=True)
         assert waiting(state) == ["0.weight", "1.weight", "4.weight"]
-        array.flat[5] += 1
+        array.reshape(-1)[5] += 1
     assert stored(tmp_path) == saved != expected(state)
 
 
-def test_without_an_optimizer_the_next_call_makes_the_tensors_ordinary(tmp_path):
+@pytest.mark.parametrize("call", ["should_preempt", "wait", "the handle's wait"])
+def test_without_an_optimizer_a_later_call_makes_the_tensors_ordinary(tmp_path, call):
     state = {"model": training()["model"]}
     with start(tmp_path) as ctx:
-        ctx.checkpoint.save(state, 1, overlap=True)
-        wait_until(lambda: not ctx.preempt.should_preempt() and waiting(state) == [])
-        state["model"][3].weight.resize_(2 * WIDTH, WIDTH).fill_(
-            1
-        )  # torch fails at this under copy-on-write.
+        handle = ctx.checkpoint.save(state, 1, overlap=True)
+        if call == "should_preempt":
+            wait_until(lambda: not ctx.preempt.should_preempt() and waiting(state) == [])
+        else:
+            (ctx.checkpoint if call == "wait" else handle).wait()
+        assert waiting(state) == []
+        # torch fails at this under copy-on-write.
+        state["model"][3].weight.resize_(2 * WIDTH, WIDTH).fill_(1)
 
 
 def test_accumulated_gradients_are_those_of_the_save(tmp_path):
@@ -214,6 +218,7 @@ def write_to_a_kept_address(rank, storage):
         ctx.checkpoint.save(state, 3, overlap=True)
 
 
+@pytest.mark.slow
 def test_a_write_past_torch_on_one_rank_fails_that_save_on_all(tmp_path):
     run_ranks(write_to_a_kept_address, 2, tmp_path)
     assert saved_steps(tmp_path) == [1, 3] and len(list(tmp_path.glob("*/state.json"))) == 2

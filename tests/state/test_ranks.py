@@ -127,6 +127,7 @@ def fail_on_one_rank(rank, storage):
     with start(store) as ctx:
         attempt(lambda: ctx.checkpoint.save({"values": [object() if rank else 0]}, 1))
         attempt(lambda: ctx.checkpoint.save(state, 1 + rank))
+        attempt(lambda: ctx.checkpoint.save(state, 2, files={"../notes": b""}))
         store.before_write = refuse if rank else None
         attempt(lambda: ctx.checkpoint.save(state, 3).wait())
         store.before_write = None
@@ -139,7 +140,13 @@ def fail_on_one_rank(rank, storage):
 
 def test_a_failure_on_one_rank_is_raised_on_all(tmp_path):
     for raised in run_ranks(fail_on_one_rank, 2, tmp_path):
-        causes = ["Cannot save state['values'][0]", "[1, 2]", "the disk is full", "has shape (3,)"]
+        causes = [
+            "Cannot save state['values'][0]",
+            "[1, 2]",
+            "../notes",
+            "the disk is full",
+            "has shape (3,)",
+        ]
         assert all(cause in message for cause, message in zip(causes, raised, strict=True)), raised
     assert saved_steps(tmp_path) == [4]
     assert len(list(tmp_path.glob("*/rank-0.json"))) == 1

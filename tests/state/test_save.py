@@ -236,6 +236,15 @@ def test_bad_arguments_are_refused_at_the_call(tmp_path):
         ]:
             with pytest.raises((TypeError, ValueError), match=message):
                 ctx.checkpoint.save({}, *arguments)
+        for files, message in [
+            (["notes"], "must map paths"),
+            ({tmp_path: b""}, "as strings"),
+            ({"notes": "text"}, "must be bytes"),
+            ({"notes/": b"lost"}, "names a folder"),
+            ({"notes": b"", "notes/more": b""}, "names a folder"),
+        ]:
+            with pytest.raises((TypeError, ValueError), match=message):
+                ctx.checkpoint.save({}, 1, files=files)
     with pytest.raises(RuntimeError, match="block"):
         ctx.checkpoint.save({}, 1)
     assert saved_steps(tmp_path) == []

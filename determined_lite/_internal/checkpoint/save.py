@@ -29,7 +29,7 @@ from determined_lite._internal.state.loop import Loop
 from determined_lite._internal.state.staging import Staging
 from determined_lite._internal.state.writer import Previous, Writer
 from determined_lite._internal.stopping.interruptions import Interruptions
-from determined_lite._internal.storage import transfer
+from determined_lite._internal.storage import paths, transfer
 from determined_lite._internal.storage.store import ObjectStore, check_key
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
 from determined_lite._internal.storage.transfer import FileEntry
@@ -43,6 +43,7 @@ _STATE_FILE = re.compile(r"rank-\d+\.json|.*-\d{5}\.safetensors")
 # Runs work that stores files on every rank, and returns the files of all.
 Step = Callable[[Callable[[], Sequence[FileEntry]]], list[FileEntry]]
 Write = Callable[[ObjectStore, Step, transfer.Original | None], tuple[list[FileEntry], list[FileEntry]]]
+Beside = Mapping[str, list[bytes]]  # the script's own files
 
 
 class Saver:
@@ -80,11 +81,10 @@ class Saver:
         files: Mapping[str, bytes],
         overlap: bool,
     ) -> SaveHandle:
-        beside = _checked_files(files) if self._groups.world.rank == 0 else {}
         outcome = Outcome(self._unreported.append)
         # A stop's last save has no step to overlap with, and nothing may put it at risk.
         overlap = overlap and not self._interruptions.reason
-        pending, snapshot = self._snapshot(state, steps_completed, metadata, overlap)
+        pending, snapshot, beside = self._snapshot(state, steps_completed, metadata, files, overlap)
         self._running = AsyncSave(
             lambda: self._store_snapshot(self._with_health(pending, snapshot), snapshot, beside, outcome),
             "save",
@@ -130,10 +130,11 @@ class Saver:
         state: Mapping[str, Any],
         steps_completed: int,
         metadata: Mapping[str, Any] | None,
+        files: Mapping[str, bytes],
         overlap: bool,
-    ) -> tuple[PendingCheckpoint, Snapshot]:
+    ) -> tuple[PendingCheckpoint, Snapshot, Beside]:
         """Copy the state while the training loop waits. All ranks use the chief's checkpoint id."""
-        taken: list[tuple[PendingCheckpoint, Snapshot]] = []
+        taken: list[tuple[PendingCheckpoint, Snapshot, Beside]] = []
 
         def take() -> tuple[str, int]:
             self.check_ready()
@@ -142,6 +143,7 @@ class Saver:
                     "resume() failed after it had begun to change the state, so the state mixes old and new "
                     "values and is not saved. Correct the cause and start again."
                 )
+            beside = _checked_files(_checked_paths(files)) if self._groups.world.rank == 0 else {}
             pending = self._registry.new("state", _with_step(metadata, steps_completed))
             find_frozen = self.previous is None
             with collector_paused():
@@ -149,7 +151,7 @@ class Saver:
                     state, self._staging, self.loop, find_frozen=find_frozen, overlap=overlap
                 )
             self.weights.follow(state)
-            taken.append((pending, snapshot))
+            taken.append((pending, snapshot, beside))
             return pending.uuid, pending.metadata["steps_completed"]
 
         uuids, steps = zip(*run_and_allgather(self._groups.world, CALL, take), strict=True)
@@ -158,8 +160,8 @@ class Saver:
                 f"The ranks called checkpoint.save() with different steps_completed: {list(steps)}. "
                 "Save at the same step on every rank; checkpoint.is_due() gives all the same answer."
             )
-        pending, snapshot = taken[0]
-        return pending._replace(uuid=uuids[0]), snapshot
+        pending, snapshot, beside = taken[0]
+        return pending._replace(uuid=uuids[0]), snapshot, beside
 
     def _with_health(self, pending: PendingCheckpoint, snapshot: Snapshot) -> PendingCheckpoint:
         def finish_and_check() -> str | None:
@@ -175,7 +177,7 @@ class Saver:
         self,
         pending: PendingCheckpoint,
         snapshot: Snapshot,
-        beside: Mapping[str, list[bytes]],
+        beside: Beside,
         outcome: Outcome,
     ) -> None:
         """Store the copy in the background. A tensor that several ranks have is stored only once."""
@@ -255,6 +257,7 @@ class Saver:
                 "A forked process cannot wait for a save. Do that where core.init() was called."
             )
         save.finish()
+        self.loop.overlap.release()
         outcome.ended.wait()
         if outcome.error is not None:
             while outcome.error in self._unreported:
@@ -274,6 +277,17 @@ def _checked_files(files: Mapping[str, bytes]) -> dict[str, list[bytes]]:
         if top in (file_format.INDEX_FILE, METADATA_FILE, GUARD_FILE) or _STATE_FILE.fullmatch(top):
             raise ValueError(f"A checkpoint needs the name {top!r} for its own files. Choose another.")
     return {path: [content] for path, content in files.items()}
+
+
+def _checked_paths(files: Mapping[str, bytes]) -> Mapping[str, bytes]:
+    """A bucket would take a file and a folder of one name, and nobody could then download the checkpoint."""
+    if not isinstance(files, Mapping) or not all(isinstance(path, str) for path in files):
+        raise TypeError("files must map paths, as strings, to bytes")
+    folders = paths.parents_of(files)
+    for path in files:
+        if path.endswith("/") or f"{path}/" in folders:
+            raise ValueError(f"files[{path!r}] names a folder. Give the file another name.")
+    return files
 
 
 def _with_step(metadata: Mapping[str, Any] | None, steps_completed: Any) -> dict[str, Any]:

@@ -6,6 +6,8 @@ moves the tensor to new memory. The optimizer's step waits for the copy only to 
 
 Code outside torch can still write to the clone's memory. A tensor that has any view, such as NumPy's, is
 therefore copied at once. That leaves code that has kept a bare address, which a sample of the bytes detects.
+
+torch moves a tensor without a lock, so only one of the script's threads may use it meanwhile.
 """
 
 import collections
@@ -101,7 +103,7 @@ class Overlap:
         """Drop the copied clones. On another thread, that could free memory that an operation is reading."""
         while self._made and threading.get_ident() == self._thread:
             storage = self._made.popleft().storage
-            # Make the tensor ordinary again, since torch cannot resize a copy-on-write one.
+            # Make the tensor ordinary again, since resizing a copy-on-write one breaks it in torch 2.13.
             with contextlib.suppress(RuntimeError):  # The script has resized it already.
                 storage.data_ptr()
 
