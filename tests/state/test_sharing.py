@@ -104,6 +104,13 @@ def test_gc_leaves_two_copies_and_the_commands_count_shared_files_once(tmp_path)
     assert sum(item["size"] for item in plan if item["kind"] == "checkpoint") == before
 
 
+def test_gc_does_not_take_the_only_intact_copy_of_a_file(tmp_path):
+    uuids = train(tmp_path, range(5))
+    damage(frozen_file(tmp_path / uuids[4]))
+    det_lite("gc", "run", "--keep-latest", 1, "--keep-every", 2, "--yes", "--storage", tmp_path)
+    assert saved_steps(tmp_path) == [0, 2, 4] and resumed_step(tmp_path) == 4
+
+
 def test_editing_a_restored_or_downloaded_file_harms_no_checkpoint(tmp_path):
     storage = tmp_path / "storage"
     uuids = train(storage, range(3))

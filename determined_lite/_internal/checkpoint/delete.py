@@ -65,7 +65,9 @@ def purge(log: RunLog, uuids: Sequence[str], holds: Container[str] = ()) -> None
             _keep_two_copies(log)
         log.note_purged(removed)
 
-    _remove_then_log(log, [uuid for uuid in uuids if uuid not in holds], remove, finish)
+    if leaving := [uuid for uuid in uuids if uuid not in holds]:
+        _keep_intact_copy(log)
+    _remove_then_log(log, leaving, remove, finish)
 
 
 def kept_apart(state: RunState, without: Container[str] = ()) -> tuple[str, str] | None:
@@ -74,12 +76,25 @@ def kept_apart(state: RunState, without: Container[str] = ()) -> tuple[str, str]
     return (saves[0], saves[1]) if len(saves) == 2 else None
 
 
-def _keep_two_copies(log: RunLog) -> None:
+def _sharing_pair(log: RunLog) -> tuple[str, str] | None:
     """A deletion can leave only saves that share their files, and one damaged file would take them all."""
     with log.lock:
         pair = kept_apart(log.state)
+    return pair if pair and links.bytes_in_common(log.store, *pair) and is_own(log, pair[0]) else None
+
+
+def _keep_intact_copy(log: RunLog) -> None:
+    """If a shared file is damaged already, its only intact copy may be about to go."""
     try:
-        if pair and links.bytes_in_common(log.store, *pair) and is_own(log, pair[0]):
+        if (pair := _sharing_pair(log)) and (manifest := read_manifest(log.store, pair[0])):
+            links.mend(log.store, *pair, manifest.files, [*filter(is_uuid, log.state.deleting)])
+    except (errors.StorageError, errors.RecordCorrupt, errors.NewerFormat) as error:
+        logger.warning("%s The run's newest checkpoint may be damaged, so verify it.", error)
+
+
+def _keep_two_copies(log: RunLog) -> None:
+    try:
+        if pair := _sharing_pair(log):
             links.separate(log.store, *pair)
     except errors.StorageError as error:
         logger.warning("%s Until the next save, the run's two newest checkpoints share files.", error)

@@ -35,8 +35,7 @@ def link(source: pathlib.Path, target: pathlib.Path, entry: FileEntry, apart_fro
         return False
     filesystem.make_folder(target.parent)
     os.link(source, target)
-    # The page cache could hide damage on the disk.
-    if entry_for(entry.path, UncachedContent(target).chunks()) != entry:
+    if not _is_intact(target, entry):
         return False
     target.chmod(stat.S_IMODE(status.st_mode) & ~_WRITABLE)  # An edit in place would reach every link.
     return True
@@ -51,6 +50,20 @@ def separate(store: ObjectStore, uuid: str, other: str) -> None:
     for path in _in_common(store, uuid, other):
         with filesystem.explained("copy", path):
             copy_file(path, path, sync=True)
+
+
+def mend(
+    store: ObjectStore, uuid: str, other: str, files: Iterable[FileEntry], spares: Sequence[str]
+) -> None:
+    """Replace the damaged `files` that a checkpoint shares with `other` by intact ones of the `spares`."""
+    shared = {path.name: path for path in _in_common(store, uuid, other)}
+    for entry in files:
+        if (path := shared.get(entry.path)) and not _is_intact(path, entry):
+            candidates = (path.parent.with_name(spare) / entry.path for spare in spares)
+            if source := next((it for it in candidates if _is_intact(it, entry)), None):
+                with filesystem.explained("copy", source):
+                    copy_file(source, path, sync=True)
+                    filesystem.sync_folder(path.parent)
 
 
 def bytes_in_common(store: ObjectStore, uuid: str, other: str) -> int:
@@ -73,6 +86,14 @@ def bytes_left(store: ObjectStore, uuids: Sequence[str]) -> dict[str, int]:
             if removed[status.st_ino] < status.st_nlink:
                 left[uuid] += status.st_size
     return left
+
+
+def _is_intact(path: pathlib.Path, entry: FileEntry) -> bool:
+    try:
+        # The page cache could hide damage on the disk.
+        return entry_for(entry.path, UncachedContent(path).chunks()) == entry
+    except OSError:
+        return False
 
 
 def _in_common(store: ObjectStore, uuid: str, other: str) -> dict[pathlib.Path, os.stat_result]:
