@@ -74,7 +74,7 @@ def kubernetes(
     from determined_lite._internal.launch.kubernetes import manifests, workload
     from determined_lite._internal.launch.kubernetes.follow import Follower
     from determined_lite._internal.launch.kubernetes.kubectl import Kubectl, KubectlError
-    from determined_lite._internal.launch.kubernetes.submit import submit
+    from determined_lite._internal.launch.kubernetes.submit import secret_command, submit
 
     settings = Settings(
         image=image,
@@ -122,16 +122,21 @@ def kubernetes(
             environment=environment,
         )
     objects = manifests.render(work, settings, DEFAULT_GRACE if grace is None else grace)
+    kubectl = Kubectl(context, namespace)
     if dry_run:
         print(
             json.dumps({"apiVersion": "v1", "kind": "List", "items": list(filter(None, objects))}, indent=2)
         )
-        if secret := manifests.new_secret(objects.job):
-            note = f"A launch also creates the Secret {secret['metadata']['name']}, with a random value."
-            print(f"det-lite: {note}", file=sys.stderr)
+        if awaited := manifests.awaited_secret(objects.job):
+            print(
+                "det-lite: The pods need a Secret, which a launch creates and a dry run does not print. "
+                "If you apply these manifests yourself, the pods will not start until you run:\n"
+                f"    {secret_command(awaited, kubectl)}",
+                file=sys.stderr,
+            )
         return
 
-    job = submit(objects, Kubectl(context, namespace))
+    job = submit(objects, kubectl)
     print(f"Job: {job.name}\nNamespace: {job.kubectl.namespace}")
     if work.new_run is None:
         print(f"{'Run' if work.experiment is None else 'Experiment'}: {_text.plain(work.title)}")

@@ -15,8 +15,9 @@ def _no_other_cluster(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _control_plane(tmp_path_factory):
+    """It ends with the module, because it uses CPU time even when idle."""
     with control_plane.running(tmp_path_factory.mktemp("kubernetes")) as running:
         yield running
 

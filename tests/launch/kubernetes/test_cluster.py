@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 
 import pytest
 
@@ -41,7 +42,7 @@ DDP_TWICE = f"""
     core.PreemptContext.should_preempt = wait_for_eviction
     ddp.distributed.init_process_group("gloo")
     for run in ("DDP", "unbroken"):
-        with core.init(run=run, hparams=dict(steps=100, lr=0.01, seed=0)) as ctx:
+        with core.init(run=run, hparams=dict(steps=40, lr=0.01, seed=0)) as ctx:
             ddp.train(ctx, ddp.torch.device("cpu"))
             if ctx.preempt.should_preempt():
                 break
@@ -97,8 +98,11 @@ def test_ddp_on_two_pods_goes_through_an_eviction_to_the_weights_of_an_unbroken_
     cluster.evict(pod)
 
     assert launcher.wait(250) == 0, launcher.output
-    evicted, unbroken = re.findall(r"final weights: (\w+)", launcher.output)
-    assert evicted == unbroken and "resuming at step 7" in launcher.output
+    assert launcher.output.count("Run DDP, attempt 1,") == 1, "no line is repeated after a cut stream"
+    # The Job's end can delete the first pod, and with it the lines that a cut stream has missed.
+    output = "".join(cluster.outputs(job).values())
+    evicted, unbroken = re.findall(r"final weights: (\w+)", output)
+    assert evicted == unbroken and "resuming at step 7" in output
     assert states(determined_lite.open_run("DDP", tmp_path / "runs")) == ["preempted", "completed"]
     assert states(determined_lite.open_run("unbroken", tmp_path / "runs")) == ["completed"]
     indexes = sorted(pod.split("-")[-2] for pod in cluster.outputs(job))
@@ -243,6 +247,20 @@ def test_the_api_server_takes_the_manuals_patch_and_manifest(cluster, options, t
     ours = json.loads(det_lite(*options, "--patch=patch.yaml", "--dry-run", "--", "true").stdout)
     created = cluster.kubectl("create", "--dry-run=server", "-f", "-", "-f", "own.yaml", given=ours)
     assert created.count("created") == 3
+
+
+def test_the_pods_of_a_dry_run_find_their_secret_after_the_command_that_it_shows(cluster, options):
+    cluster.kubectl("create", "namespace", "by-hand")
+    printed = det_lite(*options, "--namespace=by-hand", "--nodes=2", "--dry-run", "--", "true")
+    note, command = printed.stderr.splitlines()
+    assert "the pods will not start until you run" in note
+    subprocess.run(command, shell=True, check=True)
+
+    job, _ = json.loads(printed.stdout)["items"]
+    wanted = job["spec"]["template"]["spec"]["containers"][0]["env"][-1]["valueFrom"]["secretKeyRef"]
+    (secret,) = cluster.get("secrets", "--namespace=by-hand")
+    assert secret["metadata"]["name"] == wanted["name"]
+    assert len(bytes.fromhex(base64.b64decode(secret["data"][wanted["key"]]).decode())) == 24
 
 
 def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, follow):

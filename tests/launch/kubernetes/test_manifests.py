@@ -139,7 +139,8 @@ def test_a_job_whose_secret_is_refused_is_taken_back(refusing):
     error = det_lite(*LAUNCH, BUCKET, "--nodes=2", *TRAIN, expect=1).stderr
     assert "Forbidden" in error and "--secret DET_LITE_JOB_SECRET=SECRET/KEY" in error
     assert calls.read_text().splitlines()[-1].startswith("delete job")
-    det_lite(*LAUNCH, BUCKET, "--nodes=2", "--secret=DET_LITE_JOB_SECRET=mine/job-secret", *TRAIN)
+    own = f"--secret=DET_LITE_JOB_SECRET={name_of(BUCKET, *TRAIN)}-mine/job-secret"
+    det_lite(*LAUNCH, BUCKET, "--nodes=2", own, *TRAIN)
 
 
 def test_following_ends_if_kubectl_keeps_refusing(refusing, monkeypatch):

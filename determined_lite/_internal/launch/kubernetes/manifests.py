@@ -13,6 +13,7 @@ from determined_lite._internal.schedulers.kubernetes import INDEX_VARIABLE, UID_
 from determined_lite._internal.stopping.exit_code import EXIT_CANCELLED, EXIT_PERMANENT, EXIT_PREEMPTED
 
 CONTAINER = "main"
+SECRET_KEY = "job-secret"
 NAME_LABEL = "det-lite/job"  # on the Job, its pods and its Service
 UID_LABEL = "batch.kubernetes.io/controller-uid"
 LAUNCH_ANNOTATION = "det-lite/launch"  # equal for launches with the same options
@@ -20,7 +21,6 @@ LAUNCH_ANNOTATION = "det-lite/launch"  # equal for launches with the same option
 FINAL_EXIT_CODES = (EXIT_PERMANENT, 126, 127, EXIT_CANCELLED)
 
 _EXPERIMENT_ANNOTATION = "det-lite/experiment"
-_SECRET_KEY = "job-secret"
 # After its own grace, the supervisor signals the command and records the outcome.
 _SECONDS_AFTER_GRACE = 30
 # A pod's host name is the Job's name and its index, and has at most 63 characters.
@@ -54,15 +54,14 @@ def object_name(workload: Workload) -> str:
     return f"{title[:_LONGEST_TITLE].rstrip('-')}-{workload.identity}"
 
 
-def new_secret(job: Manifest) -> Manifest | None:
-    """The Secret that holds a random job secret for the Job's pods, if they expect one from the launcher."""
-    containers, start = job["spec"]["template"]["spec"]["containers"], f"{job['metadata']['name']}-"
+def awaited_secret(job: Manifest) -> str | None:
+    """The name of the Secret that the Job's pods expect from the launcher, if they expect one."""
+    containers, start = job["spec"]["template"]["spec"]["containers"], job["metadata"]["name"]
     for variable in (variable for container in containers for variable in container.get("env", ())):
         match variable:
-            case {"valueFrom": {"secretKeyRef": {"name": str(name), "key": key}}} if key == _SECRET_KEY:
-                if name.startswith(start):
-                    secret = {"metadata": {"name": name}, "stringData": {key: os.urandom(24).hex()}}
-                    return {"apiVersion": "v1", "kind": "Secret", **secret}
+            case {"valueFrom": {"secretKeyRef": {"name": str(name), "key": key}}} if key == SECRET_KEY:
+                if re.fullmatch(f"{start}-[0-9a-f]{{8}}", name):
+                    return name
     return None
 
 
@@ -129,7 +128,7 @@ def _container(name: str, workload: Workload, settings: Settings, secret: str) -
         options += [f"--master-addr={name}-0.{name}"]
         if not any(variable["name"] == SECRET_VARIABLE for variable in env):
             # Any pod of the cluster can connect to the ranks, and with this it could run code in them.
-            source = {"secretKeyRef": {"name": secret, "key": _SECRET_KEY}}
+            source = {"secretKeyRef": {"name": secret, "key": SECRET_KEY}}
             env.append({"name": SECRET_VARIABLE, "valueFrom": source})
     return {
         "name": CONTAINER,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import time
 from typing import NamedTuple
@@ -12,8 +13,9 @@ from determined_lite._internal.launch.kubernetes.kubectl import Kubectl, Kubectl
 from determined_lite._internal.launch.kubernetes.manifests import (
     LAUNCH_ANNOTATION,
     NAME_LABEL,
+    SECRET_KEY,
     Manifests,
-    new_secret,
+    awaited_secret,
 )
 from determined_lite._internal.launch.kubernetes.settings import Manifest
 
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
 
+_SECRET_BYTES = 24
 # A Job has one of the last two while its remaining pods are being ended.
 _ENDING = {"Complete", "Failed", "SuccessCriteriaMet", "FailureTarget"}
 
@@ -63,6 +66,12 @@ def submit(manifests: Manifests, kubectl: Kubectl) -> Submitted:
         kubectl.call("delete", "job", name)
         raise
     return submitted
+
+
+def secret_command(name: str, kubectl: Kubectl) -> str:
+    """What the user can type to create a Job's Secret. The pipe keeps its value out of `ps`."""
+    create = kubectl.command("create", "secret", "generic", name, f"--from-file={SECRET_KEY}=/dev/stdin")
+    return f"openssl rand -hex {_SECRET_BYTES} | {shlex.join(create)}"
 
 
 def true_conditions(subject: Manifest) -> dict[str, Manifest]:
@@ -115,7 +124,9 @@ def _equip(job: Manifest, service: Manifest | None, kubectl: Kubectl) -> None:
     def owned(part: Manifest) -> Manifest:
         return {**part, "metadata": {**part["metadata"], "ownerReferences": [owner]}}
 
-    if secret := new_secret(job):
+    if name := awaited_secret(job):
+        data = {SECRET_KEY: os.urandom(_SECRET_BYTES).hex()}
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data}
         try:
             kubectl.call("create", "--filename=-", given=owned(secret))
         except KubectlError as error:
