@@ -1,14 +1,21 @@
 """How the library and the supervisor behave in pods, given the variables that a cluster would set."""
 
+import concurrent.futures
 import contextlib
 import os
 import signal
+import threading
 import types
 
 import pytest
 
 import determined_lite
 from determined_lite import core, errors
+from determined_lite._internal.launch.job import Job
+from determined_lite._internal.launch.supervisor.capture import Capture
+from determined_lite._internal.launch.supervisor.follower import Follower
+from determined_lite._internal.launch.supervisor.nodes import Cluster, Peers
+from determined_lite._internal.launch.supervisor.supervisor import Supervisor
 from determined_lite._internal.record import lease
 from determined_lite._internal.record.holder import Holder
 from determined_lite._internal.record.run_log import RunLog
@@ -126,23 +133,30 @@ def test_a_pod_waits_for_one_of_its_name_and_fences_no_live_one(
     assert heartbeat.is_held(log, newcomer) == is_held and clock.now == pytest.approx(wait, abs=1)
 
 
+@pytest.mark.parametrize("job", [INDEXED, {"BEAKER_TASK_ID": "task"}], ids=["Kubernetes", "Beaker"])
 @pytest.mark.parametrize(
     ("outcome", "resume", "is_continued"),
-    [("preempted", "auto", True), ("completed", "auto", False), ("preempted", "never", False)],
+    [
+        ("preempted", "auto", True),
+        ("completed", "auto", False),
+        (None, "auto", False),
+        ("preempted", "never", False),
+    ],
 )
 def test_a_new_job_continues_a_run_that_seemed_live_only_if_that_is_left_unfinished(
-    enter_pod, tmp_path, monkeypatch, outcome, resume, is_continued
+    enter_pod, tmp_path, monkeypatch, job, outcome, resume, is_continued
 ):
     def end_while_watched(log, _):
-        log.end_attempt(1, {"outcome": outcome, "reason": None})
-        return False
+        if outcome:
+            log.end_attempt(1, {"outcome": outcome, "reason": None})
+        return outcome is None
 
     earlier, later = (f"train__0-4f1c2a-2030010100000{second}" for second in (1, 2))
     log, about = RunLog(open_store(tmp_path), earlier), {"hparams": {}, "identity": None, "seed": 0}
     hold = {"holder": Holder.current()._replace(pid_space="another")._asdict(), "lease": 600}
     assert log.begin_attempt(1, hold, lambda _: None, about)
     monkeypatch.setattr(heartbeat, "is_held", end_while_watched)
-    enter_pod("train-0", {**INDEXED, "DET_LITE_RUN": later})
+    enter_pod("train-0", {**job, "DET_LITE_RUN": later})
     with core.init(checkpoint_storage=tmp_path, resume=resume) as ctx:
         assert ctx.info.run_name == (earlier if is_continued else later)
 
@@ -160,6 +174,23 @@ def test_storage_that_vanishes_with_the_pod_is_refused(enter_pod, tmp_path, monk
 def test_a_pod_that_begins_after_its_deadline_ends_the_job(enter_pod):
     enter_pod("lm-0", {**OURS, "DET_LITE_DEADLINE": "2020-01-31T18:00:00Z"})
     assert "DET_LITE_DEADLINE had passed" in det_lite("run", "--", "true", expect=78).stderr
+
+
+def test_the_first_pod_has_stored_its_output_before_another_can_end_the_job(monkeypatch):
+    closed, close, dismiss = [], Capture.close, Peers.dismiss
+    monkeypatch.setattr(Capture, "close", lambda self: (close(self), closed.append(threading.get_ident())))
+
+    def check_and_dismiss(self, *arguments, **options):
+        is_closed = threading.get_ident() in closed
+        dismiss(self, *arguments, **options)
+        assert is_closed
+
+    monkeypatch.setattr(Peers, "dismiss", check_and_dismiss)
+    job, cluster = Job(command=["true"]), Cluster(2, 0, "127.0.0.1", 0)
+    peers = Peers(cluster, "secret")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        second = pool.submit(Follower(job, cluster._replace(rank=1, port=peers.port), "secret").run)
+        assert (Supervisor(job, peers=peers).run().exit_code, second.result()) == (0, 0)
 
 
 @pytest.mark.slow

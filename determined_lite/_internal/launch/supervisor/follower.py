@@ -41,9 +41,11 @@ class Follower:
     def run(self) -> int:
         """Returns the first machine's exit code."""
         code = self._run_in_group()
-        while code is None and not self._stopping:
-            logger.warning("A node has left, so node %d waits for its replacement.", self._cluster.rank)
+        while code is None:
             self._notices = queue.SimpleQueue()
+            if self._stopping:  # Checked after the change of queues, which would drop a request.
+                break
+            logger.warning("A node has left, so node %d waits for its replacement.", self._cluster.rank)
             try:
                 code = self._run_in_group()
             except errors.RankFailed as error:  # Waiting in vain is not this command's failure.

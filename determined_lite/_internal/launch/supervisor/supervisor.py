@@ -110,7 +110,6 @@ class Supervisor:
         while self._has_lost_a_node(result):
             if self._requests.reason:
                 return result._replace(exit_code=EXIT_PREEMPTED)
-            self._tidying.close()
             logger.warning("A node has left, so the others wait for its replacement.")
             self._peers, self._events = self._peers.renewed(), queue.SimpleQueue()
             self._shared_requests = StopRequests()
@@ -126,6 +125,8 @@ class Supervisor:
         try:
             self._peers.gather(self._events.put, self._add_stop_request, lambda: bool(self._stop))
             result = self._restart_until_done(starter)
+            if self._peers.size > 1:  # Once another machine has exited, the scheduler may end this one.
+                self._tidying.close()
         finally:
             self._peers.dismiss(result.exit_code, rejoin=self._has_lost_a_node(result))
         return result
