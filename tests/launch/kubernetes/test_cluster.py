@@ -61,6 +61,7 @@ spec:
         volumeMounts: [{name: lab, mountPath: /lab}]
       volumes:
       - {name: lab, nfs: {server: files.invalid, path: /lab}}
+      - {name: key, secret: {secretName: ssh, defaultMode: 0400}}
 """
 
 
@@ -223,10 +224,12 @@ def test_the_api_server_takes_every_option_and_one_job_for_a_run(cluster, tmp_pa
     ]
     name = job_name(det_lite(*words, "--", "python", "train.py").stdout)
     job, service, secret = cluster.get("jobs,services,secrets", "--namespace=lab")
-    (container,) = job["spec"]["template"]["spec"]["containers"]
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
     assert job["metadata"]["labels"]["team"] == "7" and job["spec"]["suspend"]
     assert [it["name"] for it in container["env"]][:2] == ["NCCL_IB_DISABLE", "DET_LITE_JOB_UID"]
     assert container["resources"]["limits"] == {"memory": "1536Mi", "nvidia.com/gpu": "8"}
+    assert {"secretName": "ssh", "defaultMode": 0o400} in (it.get("secret") for it in pod["volumes"])
     assert service["metadata"]["name"] == name
 
     again = det_lite(*words, "--", "python", "train.py")
@@ -281,10 +284,12 @@ def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, fo
             'unknown field "spec.template.spec.priorityClas"',
         ),
         ("spec: {template: {spec: {containers: [{name: main, env: {A: b}}]}}}", 2, "env must be a list"),
+        ("spec: {template: {spec: {containers: [{name: main, args: 3}]}}}", 2, "args must be a list"),
+        ("metadata: 3", 2, "metadata must be"),
         ("metadata: {name: mine}", 2, "Use --run"),
         (PATCH.replace("NCCL_IB_DISABLE, value: 0", "HF_TOKEN, value: abcdefgh"), 2, "looks like a secret"),
     ],
-    ids=["container", "typo", "mapping", "name", "secret"],
+    ids=["container", "typo", "mapping", "words", "metadata", "name", "secret"],
 )
 def test_a_bad_patch_submits_nothing(cluster, options, tmp_path, patch, code, message):
     (tmp_path / "patch.yaml").write_text(patch)

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import tempfile
 from typing import Any
+
+from ruamel.yaml.nodes import ScalarNode
 
 from determined_lite import errors
 from determined_lite._internal.launch.kubernetes.kubectl import Kubectl, KubectlError
@@ -22,6 +25,11 @@ class _PatchFile(Document):
         if not isinstance(data := super()._parse(text, path), dict):
             raise ValueError(f"{self.place_of(())} holds no `key: value` lines. {_SHAPE}")
         return data
+
+    def _scalar(self, node: ScalarNode, path: Path) -> Any:
+        if path[-1:] in (("defaultMode",), ("mode",)) and re.fullmatch("0[0-7]+", node.value):
+            return int(node.value, 8)  # as kubectl reads a file's mode
+        return super()._scalar(node, path)
 
 
 def read(file: str) -> Manifest:
@@ -50,17 +58,21 @@ def apply(job: Manifest, changes: Manifest) -> Manifest:
             patched: Manifest = json.loads(Kubectl().call(*words, given=job))
         except KubectlError as error:
             raise errors.Error(f"The patch does not fit a Job. {error}") from None
+    _check_type(patched, "metadata", dict, "`key: value` lines")
     if _identity(patched) != _identity(job):
         raise ValueError(
             "A patch cannot change the Job's kind, name or namespace. Use --run and --namespace."
         )
     match patched:
-        case {"spec": {"template": {"spec": {"containers": _} as pod}}}:
+        case {"spec": {"template": {"spec": {"containers": containers} as pod}}} if containers:
             _check_lists(pod, "containers", "initContainers", "volumes")
         case _:
             raise ValueError(f"The patch leaves the Job with no containers. {_SHAPE}")
     for container in (*pod["containers"], *pod.get("initContainers", ())):
         _check_lists(container, "env", "volumeMounts")
+        _check_type(container, "workingDir", str, "a path")
+        for key in ("command", "args"):
+            _check_type(container, key, list, "a list of words, like [python, train.py]")
     return patched
 
 
@@ -69,8 +81,13 @@ def _identity(job: Manifest) -> list[object]:
     return [job.get("apiVersion"), job.get("kind"), metadata.get("name"), metadata.get("namespace")]
 
 
+def _check_type(part: Manifest, key: str, kind: type, wanted: str) -> None:
+    """kubectl lets any value replace another."""
+    if key in part and not isinstance(part[key], kind):
+        raise ValueError(f"In the patch, {key} must be {wanted}.")
+
+
 def _check_lists(part: Manifest, *keys: str) -> None:
-    """kubectl lets any value replace a list."""
     for key in keys:
         items = part.get(key, [])
         if not isinstance(items, list) or not all(isinstance(it, dict) and "name" in it for it in items):
