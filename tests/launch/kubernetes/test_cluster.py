@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 
 import pytest
 
@@ -41,7 +42,7 @@ DDP_TWICE = f"""
     core.PreemptContext.should_preempt = wait_for_eviction
     ddp.distributed.init_process_group("gloo")
     for run in ("DDP", "unbroken"):
-        with core.init(run=run, hparams=dict(steps=100, lr=0.01, seed=0)) as ctx:
+        with core.init(run=run, hparams=dict(steps=40, lr=0.01, seed=0)) as ctx:
             ddp.train(ctx, ddp.torch.device("cpu"))
             if ctx.preempt.should_preempt():
                 break
@@ -60,6 +61,7 @@ spec:
         volumeMounts: [{name: lab, mountPath: /lab}]
       volumes:
       - {name: lab, nfs: {server: files.invalid, path: /lab}}
+      - {name: key, secret: {secretName: ssh, defaultMode: 0400}}
 """
 
 
@@ -97,8 +99,11 @@ def test_ddp_on_two_pods_goes_through_an_eviction_to_the_weights_of_an_unbroken_
     cluster.evict(pod)
 
     assert launcher.wait(250) == 0, launcher.output
-    evicted, unbroken = re.findall(r"final weights: (\w+)", launcher.output)
-    assert evicted == unbroken and "resuming at step 7" in launcher.output
+    assert launcher.output.count("Run DDP, attempt 1,") == 1, "no line is repeated after a cut stream"
+    # The Job's end can delete the first pod, and with it the lines that a cut stream has missed.
+    output = "".join(cluster.outputs(job).values())
+    evicted, unbroken = re.findall(r"final weights: (\w+)", output)
+    assert evicted == unbroken and "resuming at step 7" in output
     assert states(determined_lite.open_run("DDP", tmp_path / "runs")) == ["preempted", "completed"]
     assert states(determined_lite.open_run("unbroken", tmp_path / "runs")) == ["completed"]
     indexes = sorted(pod.split("-")[-2] for pod in cluster.outputs(job))
@@ -219,10 +224,12 @@ def test_the_api_server_takes_every_option_and_one_job_for_a_run(cluster, tmp_pa
     ]
     name = job_name(det_lite(*words, "--", "python", "train.py").stdout)
     job, service, secret = cluster.get("jobs,services,secrets", "--namespace=lab")
-    (container,) = job["spec"]["template"]["spec"]["containers"]
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
     assert job["metadata"]["labels"]["team"] == "7" and job["spec"]["suspend"]
     assert [it["name"] for it in container["env"]][:2] == ["NCCL_IB_DISABLE", "DET_LITE_JOB_UID"]
     assert container["resources"]["limits"] == {"memory": "1536Mi", "nvidia.com/gpu": "8"}
+    assert {"secretName": "ssh", "defaultMode": 0o400} in (it.get("secret") for it in pod["volumes"])
     assert service["metadata"]["name"] == name
 
     again = det_lite(*words, "--", "python", "train.py")
@@ -245,6 +252,20 @@ def test_the_api_server_takes_the_manuals_patch_and_manifest(cluster, options, t
     assert created.count("created") == 3
 
 
+def test_the_pods_of_a_dry_run_find_their_secret_after_the_command_that_it_shows(cluster, options):
+    cluster.kubectl("create", "namespace", "by-hand")
+    printed = det_lite(*options, "--namespace=by-hand", "--nodes=2", "--dry-run", "--", "true")
+    note, command = printed.stderr.splitlines()
+    assert "the pods will not start until you run" in note
+    subprocess.run(command, shell=True, check=True)
+
+    job, _ = json.loads(printed.stdout)["items"]
+    wanted = job["spec"]["template"]["spec"]["containers"][0]["env"][-1]["valueFrom"]["secretKeyRef"]
+    (secret,) = cluster.get("secrets", "--namespace=by-hand")
+    assert secret["metadata"]["name"] == wanted["name"]
+    assert len(bytes.fromhex(base64.b64decode(secret["data"][wanted["key"]]).decode())) == 24
+
+
 def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, follow):
     launcher, job = follow("--gpus=9", "--", "python", "train.py")
     launcher.wait_for("Insufficient nvidia.com/gpu")
@@ -263,10 +284,12 @@ def test_following_says_why_nothing_starts_and_ctrl_c_leaves_the_job(cluster, fo
             'unknown field "spec.template.spec.priorityClas"',
         ),
         ("spec: {template: {spec: {containers: [{name: main, env: {A: b}}]}}}", 2, "env must be a list"),
+        ("spec: {template: {spec: {containers: [{name: main, args: 3}]}}}", 2, "args must be a list"),
+        ("metadata: 3", 2, "metadata must be"),
         ("metadata: {name: mine}", 2, "Use --run"),
         (PATCH.replace("NCCL_IB_DISABLE, value: 0", "HF_TOKEN, value: abcdefgh"), 2, "looks like a secret"),
     ],
-    ids=["container", "typo", "mapping", "name", "secret"],
+    ids=["container", "typo", "mapping", "words", "metadata", "name", "secret"],
 )
 def test_a_bad_patch_submits_nothing(cluster, options, tmp_path, patch, code, message):
     (tmp_path / "patch.yaml").write_text(patch)
