@@ -8,7 +8,7 @@ import typer
 
 from determined_lite._internal.checkpoint.names import find_run
 from determined_lite._internal.query.output import read_output
-from determined_lite._internal.query.watching.output import DECORATION
+from determined_lite._internal.query.output_lines import as_shown
 from determined_lite._internal.storage.locate import open_store
 from determined_lite.cli import _naming, _options, _text
 
@@ -68,5 +68,5 @@ class _Printer:
             if self._headed and attempt != self._attempt:
                 _text.write([f"--- attempt {attempt} ---"])
             prefix = f"[node {node}] " if several_nodes else ""
-            _text.write(prefix + _text.plain_lines(DECORATION.sub("", line)) for line in lines)
+            _text.write(prefix + _text.plain_lines(as_shown(line)) for line in lines)
         self._attempt = attempt

@@ -102,7 +102,7 @@ def test_output_is_read_in_pieces_that_join_and_is_searched_whole(tmp_path):
         piece = output.read_piece(log, 1, 0, max(piece.start - 100_001, 0), piece.start)
         found = piece.lines + found
     assert found == lines
-    buffer.add(b"\r100%\r\nbye")
+    buffer.add(b"\r100%\r\n\x1b[38:5:2m\x1b]8;;file:///a\x1b\\bye\x1b]8;;\x07\x1b(B\x1b[m")
     writer.close(buffer)
     rest = output.read_piece(log, 1, 0, tail.end, None)
     assert (rest.lines, rest.is_finished) == (["100%", "bye"], True)

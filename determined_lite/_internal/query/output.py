@@ -1,13 +1,12 @@
 """The output that the supervisor stored of a run, as bytes and as lines."""
 
-import codecs
 import logging
-import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from determined_lite import errors
+from determined_lite._internal.query.output_lines import LineSplitter
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.record.log.run_state import AttemptEntry
 from determined_lite._internal.record.output import OutputReader, output_nodes
@@ -17,9 +16,6 @@ from determined_lite._internal.record.runs.heartbeat import read_heartbeat
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_LONGEST_LINE = 1 << 20
-# A match begins only at the first of several carriage returns, which keeps the search linear.
-_LINE_END = re.compile(r"(?<!\r)(?:\r*\n|\r+(?=[^\r\n]))")
 
 
 class Piece(NamedTuple):
@@ -53,23 +49,11 @@ def _await_restart(log: RunLog, number: int) -> None:
             log.refresh()
 
 
-class _Stream:
-    """One machine's output. A chunk can end inside a character or a line."""
+class _Stream(NamedTuple):
+    """One machine's output."""
 
-    def __init__(self, reader: OutputReader) -> None:
-        self.reader = reader
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._rest = ""
-
-    def lines(self, data: bytes) -> list[str]:
-        *lines, self._rest = _LINE_END.split(self._rest + self._decoder.decode(data))
-        if self._rest.endswith("\r\r"):
-            self._rest = self._rest.rstrip("\r") + "\r"
-        return lines + (self.last_line() if len(self._rest) > _LONGEST_LINE else [])
-
-    def last_line(self) -> list[str]:
-        rest, self._rest = (self._rest + self._decoder.decode(b"", final=True)).rstrip("\r"), ""
-        return [rest] if rest else []
+    reader: OutputReader
+    splitter: LineSplitter
 
 
 class _Output:
@@ -97,7 +81,7 @@ class _Output:
             time.sleep(_POLL_SECONDS)
         yield from self._read_new()
         for node, stream in self._streams.items():
-            yield Piece(self._attempt, node, b"", stream.last_line(), len(self._streams) > 1)
+            yield Piece(self._attempt, node, b"", stream.splitter.last_line(), len(self._streams) > 1)
 
     def _over_for(self) -> float | None:
         """For how long the attempt has been over, or None while it runs."""
@@ -122,7 +106,8 @@ class _Output:
         store = self._log.store
         for node in output_nodes(store, self._run, self._attempt):
             if node not in self._streams and self._node in (None, node):
-                self._streams[node] = _Stream(OutputReader(store, self._run, self._attempt, node))
+                reader = OutputReader(store, self._run, self._attempt, node)
+                self._streams[node] = _Stream(reader, LineSplitter(splits_redraws=True))
         for node, stream in self._streams.items():
             for data in () if stream.reader.finished else stream.reader.read():
-                yield Piece(self._attempt, node, data, stream.lines(data), len(self._streams) > 1)
+                yield Piece(self._attempt, node, data, stream.splitter.lines(data), len(self._streams) > 1)

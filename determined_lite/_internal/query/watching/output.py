@@ -1,16 +1,13 @@
 """An attempt's stored output as the lines that a terminal would show, in pieces or searched."""
 
 import collections
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from determined_lite._internal.query.output_lines import LineSplitter, as_shown
 from determined_lite._internal.query.watching.damage import collected_warnings
 from determined_lite._internal.record.output import CHUNK, OutputReader, last_chunk_offset, output_nodes
 from determined_lite._internal.record.run_log import RunLog
-
-# Colours and cursor movements are removed, because they would clutter the text when escaped.
-DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 _TAIL_BYTES = 2 * CHUNK
 _MOST_BYTES = 16 * CHUNK
@@ -54,20 +51,19 @@ def read_piece(log: RunLog, attempt: int, node: int, start: int | None, end: int
         data = data[:limit]
     if may_be_inside_line and start and 0 < (skipped := data.find(b"\n") + 1) < len(data):
         start, data = start + skipped, data[skipped:]
-    *lines, rest = data.split(b"\n")
-    if rest and (reader.finished or len(rest) >= min(limit, _TAIL_BYTES)):
-        lines, rest = [*lines, rest], b""
+    whole = data.rfind(b"\n") + 1
+    if reader.finished or len(data) - whole >= min(limit, _TAIL_BYTES):
+        whole = len(data)
+    lines, unfinished = [*_lines([data[:whole]])], "".join(_lines([data[whole:]]))
     nodes = output_nodes(log.store, log.name, attempt)
-    return Piece(
-        [*map(_shown, lines)], _shown(rest), start, end - len(rest), reader.finished, nodes, warnings
-    )
+    return Piece(lines, unfinished, start, end - (len(data) - whole), reader.finished, nodes, warnings)
 
 
 def find_lines(log: RunLog, attempt: int, node: int, text: str) -> Matches:
     """The lines that have `text`, in any case."""
     found: collections.deque[tuple[int, str]] = collections.deque(maxlen=_MOST_MATCHES)
     wanted, total = text.lower(), 0
-    for number, line in enumerate(_lines(OutputReader(log.store, log.name, attempt, node)), 1):
+    for number, line in enumerate(_lines(OutputReader(log.store, log.name, attempt, node).read()), 1):
         if (at := line.lower().find(wanted)) >= 0:
             first = max(at - _LONGEST_MATCH // 2, 0)
             found.append((number, line[first : first + _LONGEST_MATCH]))
@@ -75,17 +71,8 @@ def find_lines(log: RunLog, attempt: int, node: int, text: str) -> Matches:
     return Matches([*found], total)
 
 
-def _lines(reader: OutputReader) -> Iterator[str]:
-    rest = b""
-    for chunk in reader.read():
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from map(_shown, lines)
-        rest = rest[-_MOST_BYTES:]
-    if rest:
-        yield _shown(rest)
-
-
-def _shown(line: bytes) -> str:
-    """Of a progress bar that redraws itself, only the last state."""
-    text = DECORATION.sub("", line.decode(errors="backslashreplace"))
-    return text.rstrip("\r").rpartition("\r")[2]
+def _lines(chunks: Iterable[bytes]) -> Iterator[str]:
+    splitter = LineSplitter(splits_redraws=False)
+    for chunk in chunks:
+        yield from map(as_shown, splitter.lines(chunk))
+    yield from map(as_shown, splitter.last_line())
