@@ -1,4 +1,4 @@
-"""`det-lite ui` beside TensorBoard, in headless Chromium: python -m benchmarks.ui [--folder PATH]
+"""`det-lite ui` beside TensorBoard, in headless Chromium: python -m benchmarks.ui
 
 Both get the same runs: 1,000 small ones, one with a million points and 20 spikes, and 24 in an idle bucket.
 """
@@ -24,10 +24,11 @@ from tests.support.faulty_front import FaultyFront
 from tests.support.offline import OFFLINE_ENVIRONMENT
 from tests.support.processes import Job, wait_until
 
-RUNS, REAL_RUNS, POINTS = 1000, 24, 1_000_000
-SPIKES = range(25_007, POINTS, 50_000)
+REAL_RUNS, SPIKES, SPIKE = 24, 20, 50.0
 EVENTS = "local/tensorboard/experiment"
-PATIENCE = 300
+PATIENCE = 120
+# Neither the first reading of a bucket counts, nor the pause that follows it.
+SETTLING_SECONDS = 15
 
 
 def small_run(storage, number):
@@ -40,9 +41,9 @@ def small_run(storage, number):
                 ctx.checkpoint.save({"progress": {"step": step}}, step)
 
 
-def make_many(storage):
+def make_many(storage, runs):
     """Some runs are real, and the others are copies of them."""
-    for number in range(RUNS):
+    for number in range(runs):
         if number < REAL_RUNS:
             small_run(storage, number)
             continue
@@ -50,11 +51,12 @@ def make_many(storage):
             shutil.copytree(folder / f"small-{number % REAL_RUNS}", folder / f"small-{number}")
 
 
-def make_long(storage):
+def make_long(storage, points):
     noise = random.Random(0)
+    spikes = range(points // SPIKES // 2 + 7, points, points // SPIKES)
     with core.init(checkpoint_storage=storage, run="long") as ctx:
-        for step in range(1, POINTS + 1):
-            loss = 50.0 if step in SPIKES else 4 * step**-0.1 + noise.random() / 4
+        for step in range(1, points + 1):
+            loss = SPIKE if step in spikes else 4 * step**-0.1 + noise.random() / 4
             ctx.train.report_training_metrics(step, {"loss": loss})
 
 
@@ -85,10 +87,10 @@ class Ours(Server):
     def command(storage):
         return ["-m", "determined_lite", "ui", "--storage", storage, "--port", 0]
 
-    def has_all_runs(self):
-        return len(self.get("/api/runs")["runs"]) == RUNS
+    def runs(self):
+        return self.get("/api/runs")["runs"]
 
-    def has_long_run(self):
+    def has_step(self, step):
         return True  # It reads a curve when the page asks for it.
 
     def values(self):
@@ -103,11 +105,11 @@ class TensorBoard(Server):
     def command(storage):
         return ["-m", "tensorboard.main", f"--logdir={storage}/{EVENTS}", "--host=127.0.0.1", "--port=0"]
 
-    def has_all_runs(self):
-        return len(self.get("/data/runs")) == RUNS
+    def runs(self):
+        return self.get("/data/runs")
 
-    def has_long_run(self):
-        return any(step == POINTS for _, step, _ in self._points()[-1:])
+    def has_step(self, step):
+        return any(last == step for _, last, _ in self._points()[-1:])
 
     def values(self):
         return [value for _, _, value in self._points()]
@@ -143,45 +145,45 @@ def seconds_to_show(server, page, path, selector):
 
 def seconds_until(server, condition):
     while not condition():
-        time.sleep(0.2)
+        assert time.perf_counter() - server.started < PATIENCE, server.job.output
+        time.sleep(0.2)  # Asking more often would slow the server down.
     return time.perf_counter() - server.started
 
 
-def measure_table(kind, storage, browser):
+def measure_table(kind, storage, browser, runs):
     with serving(kind, storage, browser) as (server, page):
-        ready = seconds_until(server, server.has_all_runs)
-        shown = [seconds_to_show(server, page, kind.table_path, kind.table) for _ in range(3)]
+        ready = seconds_until(server, lambda: len(server.runs()) == runs)
+        first, second = (seconds_to_show(server, page, kind.table_path, kind.table) for _ in range(2))
         return {
-            "1,000 runs: from the command until all are read, s": ready,
-            "1,000 runs: first opening of the table, s": shown[0],
-            "1,000 runs: later openings, s": statistics.mean(shown[1:]),
-            "1,000 runs: peak memory, MiB": server.peak_mib(),
+            f"{runs:,} runs: from the command until all are read, s": ready,
+            f"{runs:,} runs: first opening of the table, s": first,
+            f"{runs:,} runs: second opening, s": second,
+            f"{runs:,} runs: peak memory, MiB": server.peak_mib(),
         }
 
 
-def measure_curve(kind, storage, browser):
+def measure_curve(kind, storage, browser, points):
     with serving(kind, storage, browser) as (server, page):
-        ready = seconds_until(server, server.has_long_run)
-        shown = [seconds_to_show(server, page, kind.curve_path, kind.curve) for _ in range(3)]
+        ready = seconds_until(server, lambda: server.has_step(points))
+        first, second = (seconds_to_show(server, page, kind.curve_path, kind.curve) for _ in range(2))
         return {
-            "A million points: from the command until drawn, s": ready + shown[0],
-            "A million points: first opening of the chart, s": shown[0],
-            "A million points: later openings, s": statistics.mean(shown[1:]),
-            f"A million points: spikes kept, of {len(SPIKES)}": server.values().count(50),
-            "A million points: peak memory, MiB": server.peak_mib(),
+            f"{points:,} points: from the command until drawn, s": ready + first,
+            f"{points:,} points: first opening of the chart, s": first,
+            f"{points:,} points: second opening, s": second,
+            f"{points:,} points: spikes kept, of {SPIKES}": server.values().count(SPIKE),
+            f"{points:,} points: peak memory, MiB": server.peak_mib(),
         }
 
 
-def measure_idling(kind, storage, browser, front, seconds):
+def measure_idling(kind, storage, browser, front, runs, seconds):
     env = {**stores.s3_environment(front.url), "S3_ENDPOINT": front.url}
     with serving(kind, storage, browser, env) as (server, page):
-        page.goto(server.url + "/" + server.query)
-        page.wait_for_timeout(20_000)  # for the first reading
+        seconds_until(server, lambda: len(server.runs()) == runs)
+        seconds_to_show(server, page, kind.table_path, kind.table)
+        page.wait_for_timeout(1000 * min(seconds, SETTLING_SECONDS))
         front.requests.clear()
         page.wait_for_timeout(1000 * seconds)
-        return {
-            f"An idle bucket with {REAL_RUNS} runs: requests a minute": len(front.requests) * 60 / seconds
-        }
+        return {f"An idle bucket with {runs} runs: requests a minute": len(front.requests) * 60 / seconds}
 
 
 def compare(measure, storage, browser, *arguments, rounds=1):
@@ -195,29 +197,31 @@ def compare(measure, storage, browser, *arguments, rounds=1):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--folder", help="where to make the runs, or find them again; default: a temporary one"
-    )
     parser.add_argument("--only", choices=["table", "curve", "bucket"], help="measure only this")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--idle-seconds", type=float, default=60)
+    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--points", type=int, default=1_000_000)
+    parser.add_argument("--idle-seconds", type=float, default=30)
+    parser.add_argument("--rounds", type=int, default=1, help="print the medians of so many starts")
     arguments = parser.parse_args()
     os.environ.update(OFFLINE_ENVIRONMENT)
-    with tempfile.TemporaryDirectory() as temporary, chromium() as browser:
-        folder = pathlib.Path(arguments.folder or temporary).resolve()
+    parts = {
+        "table": (make_many, measure_table, arguments.runs),
+        "curve": (make_long, measure_curve, arguments.points),
+    }
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
         print(f"{'':56} {Ours.name:>12} {TensorBoard.name:>12}")
-        for name, make, measure in (("table", make_many, measure_table), ("curve", make_long, measure_curve)):
+        for name, (make, measure, size) in parts.items():
             if arguments.only in (None, name):
-                if not (folder / name).exists():
-                    make(folder / name)
-                compare(measure, folder / name, browser, rounds=arguments.rounds)
+                make(storage := pathlib.Path(folder, name), size)
+                compare(measure, storage, browser, size, rounds=arguments.rounds)
         if arguments.only in (None, "bucket"):
+            storage, runs = f"s3://{stores.BUCKET}/runs", min(arguments.runs, REAL_RUNS)
             with servers.moto() as url, FaultyFront(url) as front:
                 stores.s3_client(url).create_bucket(Bucket=stores.BUCKET)
                 os.environ.update(stores.s3_environment(url))
-                for number in range(REAL_RUNS):
-                    small_run(f"s3://{stores.BUCKET}/runs", number)
-                compare(measure_idling, f"s3://{stores.BUCKET}/runs", browser, front, arguments.idle_seconds)
+                for number in range(runs):
+                    small_run(storage, number)
+                compare(measure_idling, storage, browser, front, runs, arguments.idle_seconds)
 
 
 if __name__ == "__main__":

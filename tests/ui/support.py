@@ -32,7 +32,7 @@ def train(storage, run, *, steps=40, crash_at=None, lr=0.1, media=False, **optio
             state = {"model": {"weight": 0.0}}
             for step in range(ctx.checkpoint.resume(state) + 1, steps + 1):
                 state["model"]["weight"] = float(step)
-                ctx.train.report_training_metrics(step, {"loss": lr / step, "phase": "main"})
+                ctx.train.report_training_metrics(step, {"epochs": 1, "loss": lr / step, "phase": "main"})
                 if step == crash_at:
                     raise Crash("out of cheese")
                 if step % 10 == 0:

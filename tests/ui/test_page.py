@@ -13,8 +13,10 @@ from playwright.sync_api import expect
 
 import determined_lite
 from determined_lite import open_experiment, open_run
+from determined_lite._internal.query import models
+from determined_lite._internal.storage.locate import open_store
 from tests.support.browser import chromium
-from tests.support.processes import Job, run_script, write_script
+from tests.support.processes import Job, run_script, wait_until, write_script
 from tests.ui.support import MARKUP, ODD_NAME, TOKEN, destroy_log, serving, train
 
 pytestmark = [pytest.mark.services, pytest.mark.slow, pytest.mark.xdist_group("page")]
@@ -149,10 +151,14 @@ def clipboard(page):
     return page.evaluate("navigator.clipboard.readText()")
 
 
+def box_of(chart):
+    """A plot that is replaced while it is measured has no box."""
+    return wait_until(chart.locator(".u-over").bounding_box)
+
+
 def reading_at(page, chart, share):
     """The tooltip at this share of the chart's width."""
-    area = chart.locator(".u-over")
-    area.hover(position={"x": share * area.bounding_box()["width"], "y": 50})
+    chart.locator(".u-over").hover(position={"x": share * box_of(chart)["width"], "y": 50})
     return page.get_by_role("tooltip")
 
 
@@ -207,17 +213,18 @@ def test_the_table_filters_sorts_tags_and_leads_to_a_comparison(page, storage):
 
 def test_a_run_shows_its_curves_costs_checkpoints_media_and_origin(page, storage):
     run_script(storage, *DET_LITE, "rewind", "fork@20", "--yes", "--storage", storage)
+    models.register(open_store(storage), "translator", open_run("lm", storage).checkpoint(30).uuid)
     with opened(page, storage, "/runs/lm") as url:
         chart = page.get_by_role("region", name="loss")
         expect(page.locator(".legend")).to_have_text("checkpointrestartfork")
-        expect(page.locator(".chart h3")).to_have_text(["loss", "accuracy"])
+        expect(page.locator(".chart h3")).to_have_text(["loss", "accuracy", "epochs"])
         expect(reading_at(page, chart, 19 / 39)).to_contain_text(
             "Resumed at step 20 after attempt 1 (failed)"
         )
         button(page, "Rolled back").click()
         expect(page.locator(".legend")).to_contain_text("rolled back")
         with page.expect_response(re.compile("curves.*start=")):
-            box = chart.locator(".u-over").bounding_box()
+            box = box_of(chart)
             page.mouse.move(box["x"] + box["width"] * 0.55, box["y"] + 50)
             page.mouse.down()
             page.mouse.move(box["x"] + box["width"] * 0.68, box["y"] + 50, steps=3)
@@ -227,7 +234,7 @@ def test_a_run_shows_its_curves_costs_checkpoints_media_and_origin(page, storage
         expect(page).to_have_url(re.compile("smoothing"))
         page.reload()
         expect(reading_at(page, chart, 0.5)).to_contain_text(
-            re.compile("Step 25.*smoothed.*rolled back0.004")
+            re.compile("^Step 25trainingsmoothed.*rolled back0.004$")
         )
         chart.get_by_role("application").press("0")
         expect(button(page, "Reset zoom")).to_have_count(0)
@@ -242,9 +249,10 @@ def test_a_run_shows_its_curves_costs_checkpoints_media_and_origin(page, storage
         page.get_by_role("link", name="Checkpoints").click()
         button(page, "Pin step 30").click()
         expect(page.get_by_text("pinned by hand")).to_be_visible()
-        assert open_run("lm", storage).checkpoint(30).pinned
+        assert "by hand" in open_run("lm", storage).checkpoint(30).pins
         button(page, "Pin step 30").click()
         expect(page.get_by_text("pinned by hand")).to_have_count(0)
+        expect(page.get_by_role("row", name="Pin step 30").locator(".tag")).to_have_text(["translator:1"])
         button(page, "Copy the command to load step 30").click()
         model = {"weight": 0.0}
         assert eval(clipboard(page), {"determined_lite": determined_lite, "model": model}) == 30

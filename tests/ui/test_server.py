@@ -10,7 +10,9 @@ import pytest
 import requests
 
 from determined_lite import core, errors, open_run
+from determined_lite._internal.query import models
 from determined_lite._internal.query.watching.watcher import RunWatcher
+from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.ui.server import serve
 from determined_lite.cli._query.ui import ui
 from tests.ui.support import TOKEN, destroy_log, serving, train
@@ -78,6 +80,37 @@ def test_nothing_outside_the_storage_is_served(tmp_path):
         assert ask("run", run="l").status_code == 404
 
 
+def test_a_link_out_of_the_storage_is_not_followed(tmp_path):
+    train(tmp_path / "runs", "lm", steps=1)
+    train(tmp_path / "other", "private", steps=1)
+    (tmp_path / "runs-key").write_text("hunter2\n")
+    (tmp_path / "runs/inside").write_text("fine\n")
+    (tmp_path / "alias").symlink_to("runs")
+    runs = tmp_path / "runs/.det-lite/runs"
+    (runs / "private").symlink_to(tmp_path / "other/.det-lite/runs/private")
+    for node, target in enumerate(["runs-key", "runs/inside"]):
+        (folder := runs / f"lm/attempts/1/output/{node}").mkdir(parents=True)
+        (folder / "00000000.txt").symlink_to(tmp_path / target)
+    with asking(tmp_path / "alias") as ask:
+        for refusal in (ask("output", run="lm", attempt=1, node=0), ask("run", run="private")):
+            assert not refusal.ok and "leads out of the storage" in refusal.text
+        assert ask("output", run="lm", attempt=1, node=1).json()["lines"] == ["fine"]
+
+
+def test_unpinning_leaves_a_model_version(tmp_path):
+    train(tmp_path, "lm", steps=10)
+    checkpoint = open_run("lm", tmp_path).checkpoint()
+    models.register(open_store(tmp_path), "translator", checkpoint.uuid)
+    checkpoint.pin("for the paper")
+    with asking(tmp_path) as ask:
+        [before] = ask("checkpoints", run="lm").json()["items"]
+        assert ask("pin", {"run": "lm", "checkpoint": checkpoint.uuid, "pinned": False}).ok
+        [after] = ask("checkpoints", run="lm").json()["items"]
+    assert (before["pins"], before["is_pinned_by_hand"]) == (["by hand: for the paper"], True)
+    assert (after["pins"], after["is_pinned_by_hand"]) == ([], False)
+    assert after["model_versions"] == open_run("lm", tmp_path).checkpoint().model_versions == ["translator:1"]
+
+
 def test_read_only_refuses_every_action_and_writes_nothing(tmp_path):
     train(tmp_path, "lm", crash_at=15)
     files = lambda: {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}  # noqa: E731
@@ -134,6 +167,7 @@ def test_damage_is_named_and_the_rest_is_shown(tmp_path):
         for _ in range(2):  # The second answer comes from memory.
             answer = ask("curves", run=["ruined", "holed", "whole"], group="training", name="loss").json()
             assert [it["run"] for it in answer["items"]] == ["whole"] and len(answer["warnings"]) == 2
+            assert "is damaged" in ask("metrics", run="holed").json()["warnings"][0]
 
 
 def test_the_command_explains_a_busy_port_and_a_missing_extra(tmp_path, monkeypatch):

@@ -5,11 +5,15 @@ import type { Row, Value } from "./types";
 
 export const isSetting = (key: string) => key.startsWith("hparams.") || key.startsWith("trainer.");
 
-/** The keys that most runs have come first. */
+/** Trials and trainers report how far they are beside their metrics. */
+export const isCounter = (name: string) => ["batches", "epochs", "records"].includes(name);
+
+/** The keys that most runs have come first, and counters last. */
 export function keysOf(runs: Row[]): string[] {
   const counts = new Map<string, number>();
   for (const run of runs) for (const key in run.values) counts.set(key, (counts.get(key) ?? 0) + 1);
-  return [...counts].sort((a, b) => b[1] - a[1]).map(([key]) => key);
+  const isLast = (key: string) => Number(!isSetting(key) && isCounter(splitKey(key)[1]));
+  return [...counts].sort((a, b) => isLast(a[0]) - isLast(b[0]) || b[1] - a[1]).map(([key]) => key);
 }
 
 export function differs(runs: Row[], key: string): boolean {
@@ -19,7 +23,7 @@ export function differs(runs: Row[], key: string): boolean {
 export function defaultColumns(runs: Row[]): string[] {
   const keys = keysOf(runs);
   const first = (count: number, group: string) =>
-    keys.filter((key) => splitKey(key)[0] === group).slice(0, count);
+    keys.filter((key) => splitKey(key)[0] === group && !isCounter(splitKey(key)[1])).slice(0, count);
   const varies = (key: string) =>
     differs(
       runs.filter((run) => key in run.values),
@@ -27,8 +31,10 @@ export function defaultColumns(runs: Row[]): string[] {
     );
   const best = first(2, "best");
   const settings = keys.filter((key) => isSetting(key) && differs(runs, key));
-  settings.sort((a, b) => Number(varies(b)) - Number(varies(a)));
-  return [...best, ...first(2 - best.length, "validation"), ...first(2, "training"), ...settings.slice(0, 5)];
+  // One that some runs only lack gets a column if there is room.
+  const varying = settings.filter(varies).slice(0, 5);
+  const chosen = [...new Set([...varying, ...settings])].slice(0, Math.max(varying.length, 3));
+  return [...best, ...first(2 - best.length, "validation"), ...first(2, "training"), ...chosen];
 }
 
 export function largerIsBetter(runs: Row[], key: string): boolean {

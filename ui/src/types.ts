@@ -59,12 +59,20 @@ export interface Checkpoint {
   time: number;
   size: number;
   scores: Record<string, Value>;
+  /** The reasons, other than being a version of a model. */
   pins: string[];
+  model_versions: string[];
   is_pinned_by_hand: boolean;
   is_resume_point: boolean;
   set_aside: boolean;
   fault: string | null;
   commands: Record<string, string>;
+}
+
+export interface Stored {
+  items: Checkpoint[];
+  /** A file that several checkpoints share counts once. */
+  size: number;
 }
 
 export interface Mark {

@@ -12,6 +12,7 @@ from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import heartbeat, lookup, trainer
 from determined_lite._internal.search import management
 from determined_lite._internal.storage.store import ObjectStore
+from determined_lite._internal.storage.transfer import links
 from determined_lite._internal.util import secrets
 from determined_lite.constants import TRAINING, VALIDATION
 
@@ -232,6 +233,13 @@ def timeline(name: str, log: RunLog, skip: int = 0) -> list[AttemptSummary]:
         )
 
     return lookup.for_each(log.store, summarize, range(skip, len(states)))
+
+
+def bytes_stored(store: ObjectStore, state: RunState) -> int:
+    """The space that a run's checkpoints take. A file that several share counts once."""
+    commits = state.checkpoints.values()
+    large = (commit.uuid for commit in commits if commit.size >= links.WORTHWHILE)
+    return sum(commit.size for commit in commits) - links.bytes_repeated(store, large)
 
 
 def _summary(log: RunLog, name: str, entry: AttemptEntry) -> dict[str, Any]:

@@ -11,7 +11,13 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint.catalog import Catalog, Located
 from determined_lite._internal.checkpoint.names import find_run, is_label, locate, split_url, url
 from determined_lite._internal.query.lineage import Rewind, ancestors
-from determined_lite._internal.query.overview import AttemptSummary, Overview, overview, timeline
+from determined_lite._internal.query.overview import (
+    AttemptSummary,
+    Overview,
+    bytes_stored,
+    overview,
+    timeline,
+)
 from determined_lite._internal.query.runs import Run
 from determined_lite._internal.query.watching.costs import alike_stacks
 from determined_lite._internal.ranks.waits import name_ranks
@@ -29,7 +35,6 @@ from determined_lite._internal.search import management
 from determined_lite._internal.search.names import folder_name
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.store import ObjectStore
-from determined_lite._internal.storage.transfer import links
 from determined_lite._internal.util import secrets
 from determined_lite.cli import _naming, _options, _text
 from determined_lite.cli._query import runs
@@ -211,9 +216,7 @@ def _provenance(store: ObjectStore, run: str, attempt: int) -> dict[str, Any] | 
 def _headline(
     store: ObjectStore, run: Overview, state: RunState, attempts: Sequence[AttemptSummary]
 ) -> Pairs:
-    stored = sum(commit.size for commit in state.checkpoints.values())
-    large = (commit.uuid for commit in state.checkpoints.values() if commit.size >= links.WORTHWHILE)
-    stored -= links.bytes_repeated(store, large)
+    stored = bytes_stored(store, state)
     total = sum(attempt.seconds for attempt in attempts)
     saving = sum(attempt.save_seconds or 0 for attempt in attempts)
     share = f" ({min(saving / total, 1):.1%} of the time)" if total else ""

@@ -5,6 +5,7 @@ import { SearchBox } from "../parts/controls";
 import { Empty, Problems, Waiting } from "../parts/messages";
 import type { Listing, Mark, MetricName, Row } from "../types";
 import { MetricChart } from "./MetricChart";
+import { inOrder } from "./names";
 import { ChartToolbar } from "./settings";
 
 interface Props {
@@ -27,18 +28,22 @@ export function ChartGrid({ isSystem = false, ...props }: Props) {
   );
   if (!data) return <Waiting error={error} />;
   const wanted = settings.get("metric") ?? "";
-  const metrics = data.items.filter((metric) => metric.is_system === isSystem);
+  const metrics = inOrder(data.items.filter((metric) => metric.is_system === isSystem));
+  // A run's own page has its warnings at the top.
+  const warnings = data.warnings.filter((text) => colors || !runs[0]?.warnings.includes(text));
   const charts = Map.groupBy(
     metrics.filter(({ group, name }) => `${group} ${name}`.toLowerCase().includes(wanted.toLowerCase())),
     ({ group, name }) => (colors ? `${group}.${name}` : name),
   );
   return (
     <>
-      <Problems error={error} warnings={data.warnings} />
+      <Problems error={error} warnings={warnings} />
       {metrics.length ? (
         <ChartToolbar marks={props.marks} isSystem={isSystem}>
           <SearchBox label="Find a metric" value={wanted} onChange={(metric) => change({ metric })} />
         </ChartToolbar>
+      ) : data.warnings.length ? (
+        <Empty icon={ChartLine} title="No metrics can be read" />
       ) : isSystem ? (
         <Empty icon={Activity} title="No system metrics">
           <p>

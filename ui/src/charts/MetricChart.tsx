@@ -3,10 +3,11 @@ import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { useApi } from "../api";
 import { brief, counted, shown, titleOf } from "../format";
 import { Swatch } from "../parts/layout";
-import { Problems, Waiting } from "../parts/messages";
+import { Folded, Problems, Waiting } from "../parts/messages";
 import { seriesColor, usePalette } from "../theme";
 import type { Curve, Listing, Mark, Row } from "../types";
 import { linesOf } from "./lines";
+import { systemTitle } from "./names";
 import { Plot } from "./Plot";
 import { useChartSettings } from "./settings";
 import { verticalOf } from "./vertical";
@@ -23,25 +24,6 @@ interface Props {
   isSystem?: boolean;
   focus?: string;
   isWide?: boolean;
-}
-
-const SYSTEM_TITLES: Record<string, string> = {
-  cpu_util_simple: "CPU use, %",
-  memory_free: "Free memory, bytes",
-  gpu_util: "GPU use, %",
-  gpu_free_memory: "Free GPU memory, bytes",
-  disk_util: "Disk space used, %",
-  disk_iops: "Disk operations per second",
-  disk_throughput_read: "Disk reads, bytes per second",
-  disk_throughput_write: "Disk writes, bytes per second",
-  net_throughput_sent: "Network, bytes sent per second",
-  net_throughput_recv: "Network, bytes received per second",
-};
-
-/** The profiler puts the device, if there is one, before the figure's name. */
-function systemTitle(name: string): [string, string] {
-  const dot = name.lastIndexOf(".");
-  return [SYSTEM_TITLES[name.slice(dot + 1)] ?? name, name.slice(0, Math.max(dot, 0))];
 }
 
 /** A chart is drawn, and asks for its points, only while it is nearly in sight. */
@@ -128,7 +110,8 @@ function Curves({ runs, name, groups, colors, marks, stepMetric, isSystem, focus
   if (!data) return <Waiting error={error} />;
   return (
     <>
-      <Problems error={error} warnings={data.warnings} />
+      <Problems error={error} />
+      <Folded summary="Some values may be missing" warnings={data.warnings} />
       {picture.lines.some((line) => line.x.length) ? (
         <Plot label={name} picture={picture} onZoom={settings.zoom} focus={focus} />
       ) : (

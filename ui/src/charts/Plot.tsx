@@ -105,6 +105,7 @@ export function Plot({ label, picture, onZoom, focus }: Props) {
 function Readings({ plot, picture, cursor }: { plot: uPlot; picture: Picture; cursor: Cursor }) {
   const palette = usePalette();
   const at = plot.posToVal(cursor.left, "x");
+  const { min = 0, max = 0 } = plot.scales.x ?? {};
   const pixelsFrom = (x: number) => Math.abs(plot.valToPos(x, "x") - cursor.left);
   const place = (x: number) => (picture.isTime ? duration(x) : number(x));
   const all = picture.lines
@@ -116,6 +117,7 @@ function Readings({ plot, picture, cursor }: { plot: uPlot; picture: Picture; cu
       const top = plot.valToPos(picture.vertical.heightOf(y) ?? Number(y === null), "y");
       return { line, x, y, top, reported: line.reported[index] ?? null, isWithin };
     })
+    .filter((it) => it.x >= min && it.x <= max)
     .filter((it) => it.isWithin || pixelsFrom(it.x) < 3 * NEAR_PIXELS)
     .sort((a, b) => Math.abs(a.top - cursor.top) - Math.abs(b.top - cursor.top));
   const readings = all.slice(0, MOST_READINGS).sort((a, b) => a.top - b.top);
@@ -123,7 +125,7 @@ function Readings({ plot, picture, cursor }: { plot: uPlot; picture: Picture; cu
     .filter((mark) => pixelsFrom(placeOf(mark, picture.isTime)) < NEAR_PIXELS)
     .slice(-3);
   if (!readings.length && !marks.length) return null;
-  const heading = all[0]?.x;
+  const heading = readings.map((it) => it.x).sort((a, b) => pixelsFrom(a) - pixelsFrom(b))[0];
   const [left, top] = [plot.over.offsetLeft, plot.over.offsetTop];
   const isRight = left + cursor.left > plot.width / 2;
   const colorOf = ({ line }: (typeof all)[number]) => (line.role === "main" ? line.color : palette.bad);

@@ -2,7 +2,7 @@
 
 import { scaleLinear, scaleLog, scalePoint } from "d3-scale";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { brief, exact, naturally } from "../format";
+import { brief, exact, naturally, number } from "../format";
 import type { Row } from "../types";
 
 export interface Dimension {
@@ -38,7 +38,7 @@ export function dimensionOf(runs: Row[], key: string, label: string, kind: strin
     ticks: scale
       .ticks(4)
       .filter(isShown)
-      .map((tick) => ({ share: scale(tick), label: brief(tick) })),
+      .map((tick) => ({ share: scale(tick), label: least === most ? number(tick, 3) : brief(tick) })),
     share: ({ values }) => (typeof values[key] === "number" ? scale(values[key]) : undefined),
   };
 }

@@ -53,7 +53,7 @@ function seriesOf(line: Line, palette: Palette, isCrowded: boolean): uPlot.Serie
   }[line.role];
   return {
     stroke,
-    width: line.role === "main" && (line.x.length < 600 || line.y !== line.reported) ? 1.75 : 1,
+    width: line.role === "main" && (line.x.length < 200 || line.y !== line.reported) ? 1.75 : 1.25,
     pxAlign: false,
     points: { show: line.x.length <= (isCrowded ? 12 : 40), size: 5, width: 0, fill: stroke },
   };

@@ -37,7 +37,7 @@ function Trial(props: Trials & { run: Row; dimensions: Dimension[]; children: Co
 export function Parallel(props: Trials & { dimensions: Dimension[] }) {
   const { dimensions } = props;
   const [box, available] = useWidth();
-  const [width, height] = [Math.max(available, 100 * dimensions.length), 320];
+  const [width, height] = [Math.max(available, 85 * dimensions.length), 320];
   const x = (index: number) => 70 + (index * (width - 125)) / Math.max(dimensions.length - 1, 1);
   const y = (share: number) => height - 22 - share * (height - 62);
   const pathOf = (run: Row) => {

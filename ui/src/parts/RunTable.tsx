@@ -27,6 +27,8 @@ interface Props {
 }
 
 const MORE_ROWS = 200;
+// So few are not worth a click.
+const FEW_ROWS = 3;
 const FIXED_COLUMNS = 6;
 
 export function RunTable(props: Props) {
@@ -66,7 +68,7 @@ export function RunTable(props: Props) {
           </tr>
         </thead>
         {groups.map((group) => (
-          <Rows {...props} key={group.id} group={group} firstRows={groups.length > 1 ? 10 : 50} />
+          <Rows {...props} key={group.id} group={group} firstRows={group.id && groups.length > 1 ? 10 : 50} />
         ))}
       </table>
     </div>
@@ -92,7 +94,8 @@ function Rows(props: Props & { group: Group; firstRows: number }) {
   const { group, columns, selected } = props;
   const [isOpen, setOpen] = useState(true);
   const [more, setMore] = useState(0);
-  const visible = isOpen ? group.runs.slice(0, props.firstRows + more) : [];
+  const limit = props.firstRows + more;
+  const visible = isOpen ? group.runs.slice(0, group.runs.length > limit + FEW_ROWS ? limit : undefined) : [];
   const hidden = group.runs.length - visible.length;
   const span = columns.length + FIXED_COLUMNS - 1;
   return (

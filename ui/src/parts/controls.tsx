@@ -1,6 +1,6 @@
 import { Check, ChevronDown, Copy as CopyIcon, type LucideIcon, Search } from "lucide-preact";
 import type { ComponentChildren } from "preact";
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 
 export function Copy(props: {
   text: string | (() => string);
@@ -124,7 +124,7 @@ export function Slider(props: {
 /** The slash key moves the focus here. */
 export function SearchBox(props: { label: string; value: string; onChange: (value: string) => void }) {
   const input = useRef<HTMLInputElement>(null);
-  useEffect(() => {
+  useLayoutEffect(() => {
     const focus = (event: KeyboardEvent) => {
       if (event.key === "/" && !(event.target as Element).matches("input:not([type=checkbox]), textarea")) {
         event.preventDefault();

@@ -67,7 +67,7 @@ export function EditDialog(props: { run: Row; onClose: () => void }) {
   return (
     <ActionDialog title="Edit run" action="annotate" body={body} confirm="Save" onClose={props.onClose}>
       <label>
-        Name <small>Commands still take {run.name}.</small>
+        Name <small>Commands keep using “{run.name}”.</small>
         <input name="display_name" defaultValue={run.display_name ?? ""} placeholder={run.name} />
       </label>
       <label>
@@ -120,7 +120,9 @@ export function StopDialog({ run, onClose }: { run: Row; onClose: () => void }) 
     >
       <p>
         The script is asked to save and end, and is not restarted.{" "}
-        {run.experiment ? "This ends one trial, and the search goes on." : "Its command continues it later."}
+        {run.experiment
+          ? "This ends one trial, and the search goes on."
+          : "To continue it later, start its command again."}
       </p>
     </ActionDialog>
   );

@@ -18,15 +18,31 @@ export function Notice({ children, mild }: { children: ComponentChildren; mild?:
 }
 
 export function Problems({ error, warnings = [] }: { error?: Error | null; warnings?: string[] }) {
+  const [first, ...rest] = new Set(warnings);
   return (
     <>
       {error && <Notice>{error.message}</Notice>}
-      {[...new Set(warnings)].slice(0, 5).map((text) => (
-        <Notice mild key={text}>
-          {text}
+      {first && (
+        <Notice mild>
+          <Message text={first} />
+          <Folded summary={`${rest.length} more`} warnings={rest} />
         </Notice>
-      ))}
+      )}
     </>
+  );
+}
+
+export function Folded({ summary, warnings }: { summary: string; warnings: string[] }) {
+  if (!warnings.length) return null;
+  return (
+    <details class="folded">
+      <summary>{summary}</summary>
+      {[...new Set(warnings)].map((text) => (
+        <p key={text}>
+          <Message text={text} />
+        </p>
+      ))}
+    </details>
   );
 }
 

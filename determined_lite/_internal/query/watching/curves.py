@@ -104,15 +104,21 @@ class CurveReader:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._names: dict[str, tuple[str, list[MetricName]]] = {}
+        self._names: dict[str, tuple[str, list[MetricName], list[str]]] = {}
         self._kept: collections.OrderedDict[tuple[object, ...], _Kept] = collections.OrderedDict()
         self._histories: dict[tuple[str, str, bool], tuple[float, History]] = {}
 
     def names(self, run: Watched) -> list[MetricName]:
         """The metrics that can be drawn, as far as each group's last report shows."""
-        revision, found = self._names.get(run.log.name, ("", []))
-        if revision == run.revision:
-            return found
+        revision, found, warnings = self._names.get(run.log.name, ("", [], []))
+        if revision != run.revision:
+            with collected_warnings() as warnings:
+                found = self._read_names(run)
+            self._names[run.log.name] = run.revision, found, warnings
+        repeat_warnings(warnings)
+        return found
+
+    def _read_names(self, run: Watched) -> list[MetricName]:
         history, found = self._history(run, all_attempts=False), []
         for group in history.groups:
             latest = next((row.metrics for _, _, row in history.last(group, 1)), {})
@@ -123,7 +129,6 @@ class CurveReader:
                 if not isinstance(latest.get(name), str | list | dict)
                 if name != _STEPS and not (is_system and name == _TIME)
             ]
-        self._names[run.log.name] = run.revision, found
         return found
 
     def curves(self, run: Watched, groups: Sequence[str], name: str, view: View) -> Iterator[Curve]:

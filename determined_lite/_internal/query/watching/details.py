@@ -11,8 +11,9 @@ from determined_lite._internal.media import files, items
 from determined_lite._internal.query import annotations
 from determined_lite._internal.query.lineage import fork_point, is_fork_of
 from determined_lite._internal.query.media import of_run
+from determined_lite._internal.query.overview import bytes_stored
 from determined_lite._internal.query.watching.watcher import Watched
-from determined_lite._internal.record.log.run_state import Commit, RunState
+from determined_lite._internal.record.log.run_state import MODEL_PIN, Commit, RunState
 from determined_lite._internal.record.provenance import read_provenance
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.util import secrets
@@ -94,8 +95,8 @@ def _provenance(log: RunLog) -> dict[str, Any] | None:
     return {**found, "command": shlex.join(secrets.mask_arguments(found["command"]))}
 
 
-def checkpoints(log: RunLog) -> list[dict[str, Any]]:
-    """Oldest first, with those that a rewind has set aside."""
+def checkpoints(log: RunLog) -> dict[str, Any]:
+    """The `items` are oldest first, with those that a rewind has set aside."""
     resumed = resume_point.expected_id(log.state)
 
     def describe(commit: Commit) -> dict[str, Any]:
@@ -107,7 +108,8 @@ def checkpoints(log: RunLog) -> list[dict[str, Any]]:
         return {
             **{name: getattr(commit, name) for name in ("uuid", "step", "attempt", "time", "size")},
             "scores": commit.validation,
-            "pins": commit.pins,
+            "pins": [pin for pin in commit.pins if not pin.startswith(MODEL_PIN)],
+            "model_versions": commit.model_versions,
             "is_pinned_by_hand": any(map(annotations.is_by_hand, commit.pins)),
             "is_resume_point": commit.uuid == resumed,
             "set_aside": commit.set_aside,
@@ -115,7 +117,10 @@ def checkpoints(log: RunLog) -> list[dict[str, Any]]:
             "commands": commands,
         }
 
-    return [describe(commit) for commit in log.state.checkpoints.values()]
+    return {
+        "items": [*map(describe, log.state.checkpoints.values())],
+        "size": bytes_stored(log.store, log.state),
+    }
 
 
 def media(log: RunLog) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ import xxhash
 from determined_lite import errors
 from determined_lite._internal.query.experiments import Experiment
 from determined_lite._internal.query.overview import Overview, overview, state_of
+from determined_lite._internal.query.watching.confinement import confined
 from determined_lite._internal.query.watching.damage import collected_warnings, repeat_warnings
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.run_log import RunLog
@@ -67,7 +68,7 @@ class RunWatcher:
     """Any thread may use it. It makes requests only when it is asked."""
 
     def __init__(self, storage: object) -> None:
-        self.store = open_store(storage)
+        self.store = confined(open_store(storage))
         self._is_folder = self.store.local_root is not None
         self.poll_seconds = 2.0 if self._is_folder else 5.0
         self._known: dict[str, _Known] = {}

@@ -51,7 +51,14 @@ export function Attempts({ run, attempts }: { run: Row; attempts: Attempt[] }) {
                 </td>
                 <td>
                   {moment(it.started)}
-                  <small>{[it.host, it.job].filter(Boolean).join(", ")}</small>
+                  {[it.host, it.job].map(
+                    (text) =>
+                      text && (
+                        <small key={text} class="holder" title={text}>
+                          {text}
+                        </small>
+                      ),
+                  )}
                 </td>
                 <td class="number">{duration(it.seconds)}</td>
                 <td class="number">

@@ -1,11 +1,11 @@
-import { Pin, Save } from "lucide-preact";
+import { Package, Pin, Save } from "lucide-preact";
 import { useState } from "preact/hooks";
 import { useAction, useApi, useCanWrite } from "../../api";
 import { ago, counted, exact, moment, number, shown, size } from "../../format";
 import { Copy } from "../../parts/controls";
 import { Card } from "../../parts/layout";
 import { Empty, Problems, Waiting } from "../../parts/messages";
-import type { Checkpoint, Row } from "../../types";
+import type { Checkpoint, Row, Stored } from "../../types";
 
 const PAGE = 100;
 
@@ -13,8 +13,9 @@ export function Checkpoints({ run }: { run: Row }) {
   const [limit, setLimit] = useState(PAGE);
   const canWrite = useCanWrite();
   const pin = useAction<{ run: string; checkpoint: string; pinned: boolean }>("pin");
-  const { data, error } = useApi<Checkpoint[]>("checkpoints", { run: run.name }, [run]);
-  if (!data) return <Waiting error={error} />;
+  const { data: stored, error } = useApi<Stored>("checkpoints", { run: run.name }, [run]);
+  if (!stored) return <Waiting error={error} />;
+  const data = stored.items;
   if (!data.length) {
     return (
       <Empty icon={Save} title="No checkpoints">
@@ -31,11 +32,13 @@ export function Checkpoints({ run }: { run: Row }) {
     return `best.${name}` in run.values ? pick(...scores.filter((it) => typeof it === "number")) : undefined;
   };
   const best = names.map(bestOf);
-  const stored = size(data.reduce((sum, it) => sum + it.size, 0));
   return (
     <>
       <Problems error={pin.error ?? error} />
-      <Card title={counted(data.length, "checkpoint")} aside={<span class="muted">{stored} in all</span>}>
+      <Card
+        title={counted(data.length, "checkpoint")}
+        aside={<span class="muted">{size(stored.size)} in all</span>}
+      >
         <div class="scroller">
           <table>
             <thead>
@@ -64,14 +67,18 @@ export function Checkpoints({ run }: { run: Row }) {
                       {it.step === null ? "–" : number(it.step)}
                     </th>
                     <td>
-                      <div>
+                      <div class="labels">
                         <code title={it.uuid}>{it.uuid.slice(0, 8)}</code>
                         {canWrite && (
                           <button
                             type="button"
                             class="icon pin"
                             aria-label={`Pin step ${it.step}`}
-                            title={it.is_pinned_by_hand ? "Unpin" : "Pin, so that retention keeps it"}
+                            title={
+                              it.is_pinned_by_hand
+                                ? "Remove the pin made by hand"
+                                : "Pin, so that retention keeps it"
+                            }
                             aria-pressed={it.is_pinned_by_hand}
                             onClick={() =>
                               pin.mutate({
@@ -141,9 +148,18 @@ function Labels({ checkpoint }: { checkpoint: Checkpoint }) {
       {checkpoint.is_resume_point && <span class="tag accent">resume point</span>}
       {checkpoint.set_aside && <span class="tag">set aside</span>}
       {checkpoint.fault && <span class="tag bad">{checkpoint.fault}</span>}
+      {checkpoint.model_versions.map((version) => (
+        <span
+          key={version}
+          class="tag accent"
+          title={`It is kept for as long as it is registered as ${version}.`}
+        >
+          <Package /> {version}
+        </span>
+      ))}
       {checkpoint.pins.map((reason) => (
-        <span key={reason} class="tag">
-          pinned {reason.startsWith("by hand") ? reason : `as ${reason}`}
+        <span key={reason} class="tag" title={reason}>
+          {reason.startsWith("by hand") ? `pinned ${reason}` : `pinned: ${reason}`}
         </span>
       ))}
     </>

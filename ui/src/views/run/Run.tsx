@@ -115,7 +115,7 @@ function Heading({ run, details }: { run: Row; details: Details | undefined }) {
         {run.display_name && <span>{run.name}</span>}
         <span>Started {moment(run.started)}</span>
         <span title={moment(run.updated)}>Updated {ago(run.updated)}</span>
-        {run.status && <span>{run.status}</span>}
+        {run.status && !["completed", "stopped-early"].includes(run.state) && <span>{run.status}</span>}
         {parent && (
           <span>
             <GitFork /> Forked from{" "}
