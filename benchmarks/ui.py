@@ -99,7 +99,9 @@ class Ours(Server):
 
 class TensorBoard(Server):
     name = "TensorBoard"
-    table_path, table, curve_path, curve = "/", "runs-data-table .row-circle", "/", "scalar-card line-chart"
+    table_path, table = "/", "runs-data-table tb-data-table-content-row"
+    # A chart's legend gets its rows when the points arrive.
+    curve_path, curve = "/", "scalar-card tb-data-table-content-row"
 
     @staticmethod
     def command(storage):
@@ -134,11 +136,12 @@ def seconds_to_show(server, page, path, selector):
     began = time.perf_counter()
     page.goto(server.url + path + server.query, wait_until="commit")
     page.evaluate(
-        """selector => new Promise(done => {
+        """([selector, seconds]) => new Promise((done, fail) => {
+            setTimeout(() => fail(new Error(`${selector} has not appeared`)), 1000 * seconds);
             const check = () => requestAnimationFrame(document.querySelector(selector) ? done : check);
             check();
         })""",
-        selector,
+        [selector, PATIENCE],
     )
     return time.perf_counter() - began
 
