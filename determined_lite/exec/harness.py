@@ -10,38 +10,43 @@ import pkgutil
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from determined_lite import pytorch
+from determined_lite._internal.backends.supervision import note_mistake
 from determined_lite.info import get_cluster_info
+
+
+def _refuse(message: str) -> NoReturn:
+    note_mistake(message)
+    sys.exit(message)
 
 
 def find_class(entrypoint: str) -> type[pytorch.PyTorchTrial]:
     module, _, name = entrypoint.partition(":")
     if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", entrypoint):
-        sys.exit(
+        _refuse(
             f"{entrypoint!r} does not name a class. Write the module and the class, as in model_def:MyTrial."
         )
     try:
         found = pkgutil.resolve_name(f"{module}:")
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # The module exists, and the traceback shows which of its imports failed.
-        sys.exit(
-            f"There is no module {module} for {entrypoint}. Start the experiment in that module's folder."
-        )
+    except (ModuleNotFoundError, SyntaxError) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            _refuse(f"There is no module {module} for {entrypoint}. Put it beside the experiment file.")
+        note_mistake(f"{module} cannot be imported. {type(error).__name__}: {error}")
+        raise  # The traceback shows the line.
     for part in name.split("."):
         if not hasattr(found, part):
-            sys.exit(f"The module {module} has no {name}. Correct the entrypoint.")
+            _refuse(f"The module {module} has no {name}. Correct the entrypoint.")
         found = getattr(found, part)
     if isinstance(found, type) and issubclass(found, pytorch.PyTorchTrial):
         return found
     if any(base.__module__.startswith("determined.pytorch._") for base in getattr(found, "__mro__", ())):
-        sys.exit(
+        _refuse(
             f"{entrypoint} derives from the PyTorchTrial of the installed determined package. Pass "
             "--as-determined, or import pytorch from determined_lite."
         )
-    sys.exit(
+    _refuse(
         f"{entrypoint} is no subclass of PyTorchTrial, and only those can be an entrypoint. For other "
         "training code, write a script that calls core.init(), and make the entrypoint `python train.py`."
     )
@@ -79,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     entrypoint = parser.parse_args(arguments).entrypoint
     info = get_cluster_info()
     if info is None or info.task_type != "TRIAL" or not info.trial._config:
-        sys.exit(
+        _refuse(
             f"{entrypoint} needs an experiment's config. Make it the entrypoint of an experiment file, or "
             "train it from a script with pytorch.Trainer."
         )

@@ -17,6 +17,7 @@ import torch
 
 from determined_lite import errors
 from determined_lite._internal.state import kinds
+from determined_lite._internal.stopping.permanent import permanent
 from determined_lite.pytorch import samplers
 from determined_lite.pytorch._context import PyTorchTrialContext
 from determined_lite.pytorch._data import DataLoader, loading_options
@@ -33,9 +34,11 @@ def torch_loader(built: Any, context: PyTorchTrialContext, purpose: str, **argum
     if isinstance(built, DataLoader):
         return built.get_data_loader(**arguments)
     if context.experimental._checks_data:
-        raise TypeError(
-            f"build_{purpose}_data_loader() returned a {type(built).__module__}.{type(built).__name__}, "
-            f"which the trainer cannot divide among ranks. Return a pytorch.DataLoader, or {_UNCHECKED}."
+        raise permanent(
+            TypeError(
+                f"build_{purpose}_data_loader() returned a {type(built).__module__}.{type(built).__name__}, "
+                f"which the trainer cannot divide among ranks. Return a pytorch.DataLoader, or {_UNCHECKED}."
+            )
         )
     return built
 

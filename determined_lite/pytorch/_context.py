@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from determined_lite import core
+from determined_lite._internal.stopping.permanent import permanent
 from determined_lite.pytorch._data import to_device
 from determined_lite.pytorch._lr_scheduler import LRScheduler
 from determined_lite.pytorch._models import DistributedModel, use_autocast
@@ -179,8 +180,10 @@ class PyTorchTrialContext:
     def configure_apex_amp(self, models: Any, optimizers: Any, enabled: bool = True, **_: Any) -> Any:
         """Raises `NotImplementedError` unless `enabled` is false. Use `experimental.use_amp()`."""
         if enabled and self._run is not None:
-            raise NotImplementedError(
-                "Apex is not supported. Call context.experimental.use_amp() before wrap_model() instead."
+            raise permanent(
+                NotImplementedError(
+                    "Apex is not supported. Call context.experimental.use_amp() before wrap_model() instead."
+                )
             )
         return models, optimizers
 
@@ -275,7 +278,9 @@ class PyTorchTrialContext:
     def get_hparam(self, name: str) -> Any:
         """One hyperparameter. It raises `ValueError` if there is none of that name."""
         if name not in (hparams := self.get_hparams()):
-            raise ValueError(f"There is no hyperparameter {name!r}. The trial has {list(hparams)}.")
+            raise permanent(
+                ValueError(f"There is no hyperparameter {name!r}. The trial has {list(hparams)}.")
+            )
         return hparams[name]
 
     def get_global_batch_size(self) -> int:
@@ -285,7 +290,9 @@ class PyTorchTrialContext:
     def get_per_slot_batch_size(self) -> int:
         """One rank's share of the hyperparameter `global_batch_size`."""
         if self._global_batch_size is None:
-            raise ValueError("The batch size comes from the hyperparameter global_batch_size. Set that.")
+            raise permanent(
+                ValueError("The batch size comes from the hyperparameter global_batch_size. Set that.")
+            )
         return self._global_batch_size // self.distributed.size
 
     def get_experiment_config(self) -> dict[str, Any]:
@@ -354,9 +361,11 @@ def _global_batch_size(hparams: dict[str, Any], distributed: core.DistributedCon
     if (size := hparams.get("global_batch_size")) is None:
         return None
     if not isinstance(size, int) or size < distributed.size:
-        raise ValueError(
-            f"global_batch_size must be a whole number with at least one record for each of the "
-            f"{distributed.size} rank(s), not {size!r}."
+        raise permanent(
+            ValueError(
+                f"global_batch_size must be a whole number with at least one record for each of the "
+                f"{distributed.size} rank(s), not {size!r}."
+            )
         )
     if (left_over := size % distributed.size) and distributed.rank == 0:
         logger.warning(

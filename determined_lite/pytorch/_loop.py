@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from determined_lite import core, errors
 from determined_lite._internal.state.loading.randomness import Generators
+from determined_lite._internal.stopping.permanent import permanent
 from determined_lite.pytorch._batches import open_batches
 from determined_lite.pytorch._checkpoints import Checkpoints
 from determined_lite.pytorch._context import PyTorchTrialContext
@@ -108,7 +109,9 @@ class Loop:
     def _set_end(self, length: TrainUnit) -> None:
         context = self._context
         if context._epoch_length == sys.maxsize and Epoch in map(type, (length, *self._periods)):
-            raise ValueError("The training loader has no length, so give lengths and periods in batches.")
+            raise permanent(
+                ValueError("The training loader has no length, so give lengths and periods in batches.")
+            )
         assert isinstance(length.value, int)
         self._end = length.value * (context._epoch_length if isinstance(length, Epoch) else 1)
         earlier_end, self._earlier_end = self._earlier_end, None
@@ -307,8 +310,12 @@ def _score_in(metrics: Metrics, name: str) -> float:
     try:
         return float(metrics[name])
     except KeyError:
-        raise ValueError(
-            f"The searcher's metric is {name!r}, but the trial's validation has only {list(metrics)}."
+        raise permanent(
+            ValueError(
+                f"The searcher's metric is {name!r}, but the trial's validation has only {list(metrics)}."
+            )
         ) from None
     except (TypeError, ValueError):
-        raise ValueError(f"The searcher's metric {name!r} must be a number, not {metrics[name]!r}.") from None
+        raise permanent(
+            ValueError(f"The searcher's metric {name!r} must be a number, not {metrics[name]!r}.")
+        ) from None

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 
+from determined_lite._internal.stopping.permanent import permanent
 from determined_lite.pytorch._callback import overrides
 from determined_lite.pytorch._context import PyTorchTrialContext
 from determined_lite.pytorch._loop import Goal, Loop, Settings
@@ -114,10 +115,12 @@ class Trainer:
     def _check_trial(self) -> None:
         trial, name = self._trial, type(self._trial).__name__
         if not self._context.models or not self._context.optimizers:
-            raise ValueError(f"{name} must call the context's wrap_model() and wrap_optimizer().")
+            raise permanent(ValueError(f"{name} must call the context's wrap_model() and wrap_optimizer()."))
         by_batch = overrides(trial, PyTorchTrial, "evaluate_batch")
         if by_batch == overrides(trial, PyTorchTrial, "evaluate_full_dataset"):
-            raise ValueError(f"{name} must define exactly one of evaluate_batch and evaluate_full_dataset.")
+            raise permanent(
+                ValueError(f"{name} must define exactly one of evaluate_batch and evaluate_full_dataset.")
+            )
 
     def _goals(self, max_length: TrainUnit | None, searcher: dict[str, object]) -> Iterator[Goal]:
         run = self._context._core
