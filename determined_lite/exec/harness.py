@@ -13,12 +13,18 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from determined_lite import pytorch
-from determined_lite._internal.backends.supervision import note_mistake
+from determined_lite._internal.backends.supervision import LaunchConfig
 from determined_lite.info import get_cluster_info
 
 
+def _prevent_restart(reason: str) -> None:
+    """The trial counts as failed, because only then may its experiment's entrypoint be corrected."""
+    if launch_config := LaunchConfig.received():
+        launch_config.report("permanent error", error=reason)
+
+
 def _refuse(message: str) -> NoReturn:
-    note_mistake(message)
+    _prevent_restart(message)
     sys.exit(message)
 
 
@@ -33,7 +39,7 @@ def find_class(entrypoint: str) -> type[pytorch.PyTorchTrial]:
     except (ModuleNotFoundError, SyntaxError) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             _refuse(f"There is no module {module} for {entrypoint}. Put it beside the experiment file.")
-        note_mistake(f"{module} cannot be imported. {type(error).__name__}: {error}")
+        _prevent_restart(f"{module} cannot be imported. {type(error).__name__}: {error}")
         raise  # The traceback shows the line.
     for part in name.split("."):
         if not hasattr(found, part):

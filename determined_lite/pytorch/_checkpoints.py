@@ -13,8 +13,10 @@ import numpy
 import torch
 
 from determined_lite import errors
+from determined_lite._internal.checkpoint.save import is_reserved
 from determined_lite._internal.state import capture, handlers, kinds
 from determined_lite._internal.state.loading.randomness import Generators
+from determined_lite._internal.state.staging import WORTH_DEFERRING
 from determined_lite._internal.state.training import settings
 from determined_lite.pytorch import _contents
 from determined_lite.pytorch._callback import PyTorchCallback, any_overrides
@@ -41,7 +43,7 @@ class Checkpoints:
         capture.check(handlers.targets(self._objects()))
         self._check_callbacks()
 
-    def save(self, batches: int, loop: dict[str, Any], *, keeps_generators: bool) -> None:
+    def save(self, batches: int, loop: dict[str, Any], *, keeps_generators: bool, trains_on: bool) -> None:
         """`loop` is what the loop needs besides the trial's objects."""
         kept = Generators().kept if keeps_generators else contextlib.nullcontext
         with kept():
@@ -50,8 +52,10 @@ class Checkpoints:
             edits, files = (self._edits(callbacks), self._written_files()) if is_chief else ({}, {})
         state = {**self._objects(), **self._loader, "callbacks": callbacks, "edits": edits, "loop": loop}
         metadata = {"framework": f"torch-{torch.__version__}", "format": "safetensors"}
-        saving = self._run.checkpoint.save(state, batches, metadata, files=files)
-        if any_overrides(self._callbacks.values(), "on_checkpoint_upload_end"):
+        waits = any_overrides(self._callbacks.values(), "on_checkpoint_upload_end")
+        overlap = trains_on and not waits and _may_overlap(self._context)
+        saving = self._run.checkpoint.save(state, batches, metadata, files=files, overlap=overlap)
+        if waits:
             saving.wait()
             with kept():
                 for callback in self._callbacks.values():
@@ -163,7 +167,9 @@ class Checkpoints:
                 callback.on_checkpoint_end(folder)
                 callback.on_checkpoint_write_end(folder)
             written = filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*"))
-            return self._files | {path.relative_to(folder).as_posix(): path.read_bytes() for path in written}
+            return self._files | {
+                _stored_path(path.relative_to(folder).as_posix()): path.read_bytes() for path in written
+            }
 
     def _load_objects(self, contents: Contents) -> list[str]:
         """Load what `contents` has, and return the names that those objects have in a save."""
@@ -196,6 +202,30 @@ class Checkpoints:
         torch.set_rng_state(saved["cpu_rng_state"])
         if "gpu_rng_state" in saved and self._context.device.type == "cuda":
             torch.cuda.set_rng_state(saved["gpu_rng_state"], self._context.device)
+
+
+def _may_overlap(context: PyTorchTrialContext) -> bool:
+    """Other layers and optimizers than torch's may keep a weight's address, or resize it."""
+    if context.device.type != "cpu" or not context.experimental._overlaps_saves:
+        return False
+    layers = (layer for model in context.models for layer in model.modules())
+    weights_of_others = (
+        weight
+        for layer in layers
+        if not type(layer).__module__.startswith("torch.nn.")
+        for weight in layer.parameters(recurse=False)
+    )
+    return all(type(each).__module__.startswith("torch.optim.") for each in context.optimizers) and all(
+        weight.numel() * weight.dtype.itemsize < WORTH_DEFERRING for weight in weights_of_others
+    )
+
+
+def _stored_path(path: str) -> str:
+    """A callback's choice of a name must not cost the save."""
+    if not is_reserved(path):
+        return path
+    logger.warning("A checkpoint has its own %s, so the callback's is stored as callbacks/%s.", path, path)
+    return f"callbacks/{path}"
 
 
 def _copied(value: Any) -> Any:

@@ -26,7 +26,7 @@ class PyTorchExperimentalContext:
     def __init__(self, context: "PyTorchTrialContext") -> None:
         self._context = context
         self._uses_amp = False
-        self._moves_batches = self._checks_data = True
+        self._moves_batches = self._checks_data = self._overlaps_saves = True
 
     def use_amp(self) -> None:
         """On a GPU, run forward passes in mixed precision and scale the loss. Call it before `wrap_model`."""
@@ -41,6 +41,10 @@ class PyTorchExperimentalContext:
         """Accept loaders other than `pytorch.DataLoader`, and resume even if the data's order has changed."""
         self._checks_data = False
 
+    def disable_overlapped_saves(self) -> None:
+        """Copy all weights before training goes on. Call it if you keep their addresses or resize them."""
+        self._overlaps_saves = False
+
 
 class PyTorchTrialContext:
     """What `pytorch.init()` yields, and a trial's constructor takes.
@@ -48,7 +52,7 @@ class PyTorchTrialContext:
     Attributes:
         device: This rank's GPU, or else the CPU.
         distributed: This process's rank, and collectives.
-        experimental: Switches for mixed precision and data loading.
+        experimental: Switches for mixed precision, data loading and saving.
         models: The models that have been wrapped, in that order.
         optimizers: The optimizers that have been wrapped.
         lr_schedulers: An `LRScheduler` for each scheduler that has been wrapped.

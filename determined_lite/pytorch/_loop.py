@@ -243,7 +243,10 @@ class Loop:
         if self._is_saved or self._settings.test_mode:
             return
         self._set_status("checkpointing")
-        self._checkpoints.save(self._batches, self._state(), keeps_generators=not is_scheduled)
+        trains_on = self._batches < self._end and not self._context._stop_requested
+        self._checkpoints.save(
+            self._batches, self._state(), keeps_generators=not is_scheduled, trains_on=trains_on
+        )
         self._is_saved = True
 
     def _state(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Checkpoints that Determined wrote, ours as a starting point, and what callbacks do to them."""
 
 import os
+import pathlib
 import pickle
 import shutil
 import sys
@@ -12,6 +13,7 @@ import determined_lite
 from determined_lite import core, errors, pytorch
 from determined_lite._internal.maintenance import foreign, importing
 from determined_lite._internal.storage.locate import open_store
+from tests.state.test_overlap import WIDTH, copy_held_back
 from tests.trial import model_def
 from tests.trial.support import source_for, train, weights_of
 
@@ -228,12 +230,37 @@ def test_a_file_beside_the_state_cannot_replace_one_of_it(name):
             ctx.checkpoint.save({"counts": [1]}, 1, files={name: b""})
 
 
+def test_no_name_of_a_callbacks_file_costs_the_save(tmp_path, caplog):
+    shard = "model-00001-of-00002.safetensors"  # as Transformers' save_pretrained() names them
+
+    class Exporter(pytorch.PyTorchCallback):
+        def on_checkpoint_write_end(self, checkpoint_dir):
+            for name in (shard, "state.json"):
+                pathlib.Path(checkpoint_dir, name).write_text(name)
+
+    def export(trial):
+        trial.build_callbacks = lambda: {"exporter": Exporter()}
+
+    arguments = {"then": export, "init": {"checkpoint_storage": tmp_path, "run": "exporting"}}
+    simply(OURS, signal_at=2, **arguments)
+    assert trained(simply(OURS, max_length=pytorch.Batch(3), **arguments)) == [2]
+    folder = tmp_path / determined_lite.open_run("exporting", tmp_path).checkpoint().uuid
+    assert [(folder / name).read_text() for name in (shard, "callbacks/state.json")] == [shard, "state.json"]
+    assert "stored as callbacks/state.json" in caplog.text
+
+
 @pytest.mark.slow
-def test_files_beside_the_state_reach_a_bucket(moto_storage, tmp_path):
+def test_files_beside_an_overlapped_state_reach_a_bucket(moto_storage, tmp_path):
+    state, loaded = {"model": torch.nn.Linear(WIDTH, WIDTH)}, {"model": torch.nn.Linear(WIDTH, WIDTH)}
     with core.init(checkpoint_storage=moto_storage) as ctx:
         for step in (1, 2):
-            saving = ctx.checkpoint.save(
-                {"w": torch.ones(2)}, step, files={"a/b.txt": b"%d" % step, "c": b""}
-            )
+            saved, files = state["model"].weight.clone(), {"a/b.txt": b"%d" % step, "c": b""}
+            with copy_held_back():
+                saving = ctx.checkpoint.save(state, step, files=files, overlap=True)
+                assert torch._C._is_cow_tensor(state["model"].weight)
+                state["model"].weight.data.add_(1)
+                files.clear()
+            saving.wait()  # Otherwise the next round could hold back this copy too.
         ctx.checkpoint.download(saving.uuid, tmp_path)
+        assert ctx.checkpoint.resume(loaded) == 2 and loaded["model"].weight.equal(saved)
     assert ((tmp_path / "a/b.txt").read_bytes(), (tmp_path / "c").read_bytes()) == (b"2", b"")

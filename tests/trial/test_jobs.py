@@ -64,7 +64,7 @@ def test_the_same_command_continues_after_a_stop_and_a_kill(tmp_path):
     assert (run.metrics(), run.metrics("validation")) == (other.metrics(), other.metrics("validation"))
 
 
-def test_an_unedited_project_trains_on_two_slots(tmp_path):
+def test_an_unedited_project_trains_on_two_slots_once_its_entrypoint_is_right(tmp_path):
     (tmp_path / "model_def.py").write_text(source_for("determined"))
     config = {
         "name": "unedited",
@@ -77,7 +77,11 @@ def test_an_unedited_project_trains_on_two_slots(tmp_path):
     }
     (tmp_path / "const.yaml").write_text(json.dumps(config))
     env = {**NO_DNS, "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0"}
-    run_script(tmp_path, *DET_LITE, "run", "const.yaml", "--storage", "runs", env=env)
+    command = [*DET_LITE, "run", "const.yaml", "--storage", "runs"]
+    mistaken = ["--config", "entrypoint=model_def:Trail", "--config", "resources.slots_per_trial=1"]
+    output = run_script(tmp_path, *command, *mistaken, expect=1)
+    assert "Trial 1 failed: The module model_def has no Trail" in output and "Restart" not in output
+    run_script(tmp_path, *command, env=env)
     run = determined_lite.open_experiment("unedited", tmp_path / "runs").best
     # Each rank has 3 batches of 4 records in an epoch.
     assert [(row["batches"], row["epochs"]) for row in run.metrics("validation")] == [(2, 0), (4, 1), (6, 2)]

@@ -1,10 +1,14 @@
 """The trainer's rules, its errors, and the harness on a master."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import determined_lite
 from determined_lite import data, errors, pytorch
+from determined_lite._internal.backends.supervision import LaunchConfig
+from determined_lite._internal.stopping.permanent import is_permanent
 from determined_lite.exec import harness
 from determined_lite.testing import FakeMaster
 from tests.trial import model_def
@@ -141,6 +145,18 @@ def test_an_entrypoint_must_name_a_trial_class(entrypoint, message):
         harness.find_class(entrypoint)
 
 
+@pytest.mark.parametrize("source", ["import absent_package", "def"])
+def test_a_module_that_cannot_be_imported_is_not_restarted(source, tmp_path, monkeypatch):
+    (tmp_path / "broken_def.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    supervisor = mock.Mock()
+    monkeypatch.setattr(LaunchConfig, "received", lambda: supervisor)
+    with pytest.raises((ModuleNotFoundError, SyntaxError)) as raised:
+        harness.find_class("broken_def:Trial")
+    reason = f"broken_def cannot be imported. {raised.typename}: {raised.value}"
+    supervisor.report.assert_called_once_with("permanent error", error=reason)
+
+
 def test_the_harness_needs_an_experiment():
     with pytest.raises(SystemExit, match="needs an experiment's config"):
         harness.main([CLASS])
@@ -187,6 +203,12 @@ def test_the_best_policy_saves_only_after_a_better_score(tmp_path):
     records = {step for step, score in enumerate(scores, 1) if score > max(scores[: step - 1], default=0)}
     assert len(records) < 7
     assert steps_of(each["metadata"] for each in master.checkpoints.values()) == sorted(records | {8})
+
+
+def test_a_metric_that_the_trial_lacks_is_named_and_not_restarted(tmp_path):
+    with pytest.raises(ValueError, match=r"'accuracy', but .* only \['loss', ") as raised:
+        on_master(tmp_path, {"metric": "accuracy", "max_length": {"batches": 1}})
+    assert is_permanent(raised.value)
 
 
 def test_an_older_masters_operations_are_each_validated(tmp_path):

@@ -173,14 +173,6 @@ def note_error(error: BaseException | None) -> None:
         launch_config.report("permanent error", error=f"{type(error).__name__}: {error}")
 
 
-def note_mistake(message: str) -> None:
-    """Report a mistake in the project's code, which neither a restart nor another trial would avoid."""
-    if launch_config := LaunchConfig.received():
-        launch_config.report("permanent error", error=message)
-        if not launch_config.read_reports().attempts:  # No trial is at fault, so a search waits for the fix.
-            launch_config.report("refused", error=message)
-
-
 def note_going_back() -> None:
     """Report that the guard has rewound the run, so that the supervisor starts the next attempt at once."""
     if launch_config := LaunchConfig.received():

@@ -38,7 +38,7 @@ from determined_lite.constants import GUARD_FILE, METADATA_FILE
 
 logger = logging.getLogger(__name__)
 
-_STATE_FILE = re.compile(r"rank-\d+\.json|.*-\d{5}\.safetensors")
+_STATE_FILE = re.compile(r"rank-\d+\.json|\w*-\d{5}\.safetensors")
 
 # Runs work that stores files on every rank, and returns the files of all.
 Step = Callable[[Callable[[], Sequence[FileEntry]]], list[FileEntry]]
@@ -266,13 +266,18 @@ def _write_index(store: ObjectStore, uuid: str, index: file_format.Index) -> lis
     return transfer.upload(store, uuid, {file_format.INDEX_FILE: [file_format.dump_index(index)]})
 
 
+def is_reserved(path: str) -> bool:
+    """Whether the state's own files may need this path."""
+    top = path.partition("/")[0]
+    return top in (file_format.INDEX_FILE, METADATA_FILE, GUARD_FILE) or bool(_STATE_FILE.fullmatch(top))
+
+
 def _checked_files(files: Mapping[str, bytes]) -> dict[str, list[bytes]]:
     for path, content in files.items():
         if not isinstance(content, bytes):
             raise TypeError(f"files[{path!r}] must be bytes, not {type(content).__name__}")
-        top = check_key(path).partition("/")[0]
-        if top in (file_format.INDEX_FILE, METADATA_FILE, GUARD_FILE) or _STATE_FILE.fullmatch(top):
-            raise ValueError(f"A checkpoint needs the name {top!r} for its own files. Choose another.")
+        if is_reserved(check_key(path)):
+            raise ValueError(f"A checkpoint needs the name {path!r} for its own files. Choose another.")
     return {path: [content] for path, content in files.items()}
 
 

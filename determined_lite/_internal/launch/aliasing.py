@@ -96,7 +96,7 @@ def _report(
     if not (explanation := _explanation(error)):
         usual(kind, error, trace)
         return
-    from determined_lite._internal.backends.supervision import note_mistake
+    from determined_lite._internal.backends.supervision import LaunchConfig
 
     places = [
         f"{frame.f_code.co_filename}, line {line}: "
@@ -105,4 +105,7 @@ def _report(
     ]
     message = "".join([*places[-1:], explanation])
     print(message, file=sys.stderr)
-    note_mistake(message)
+    if launch_config := LaunchConfig.received():
+        launch_config.report("permanent error", error=message)
+        if not launch_config.read_reports().attempts:  # No trial is at fault, so a search waits for the fix.
+            launch_config.report("refused", error=message)
