@@ -6,7 +6,7 @@ import logging
 import pathlib
 import random
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -23,6 +23,7 @@ from determined_lite.pytorch._callback import PyTorchCallback, any_overrides
 from determined_lite.pytorch._contents import LISTS, SCALER, Contents
 from determined_lite.pytorch._context import PyTorchTrialContext
 from determined_lite.pytorch._load import files_for_loading
+from determined_lite.pytorch._models import modes_kept
 from determined_lite.pytorch._start import Start
 from determined_lite.pytorch._trial import PyTorchTrial
 
@@ -43,14 +44,25 @@ class Checkpoints:
         capture.check(handlers.targets(self._objects()))
         self._check_callbacks()
 
-    def save(self, batches: int, loop: dict[str, Any], *, keeps_generators: bool, trains_on: bool) -> None:
-        """`loop` is what the loop needs besides the trial's objects."""
-        kept = Generators().kept if keeps_generators else contextlib.nullcontext
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """For calls that an unbroken run would not make. A callback may draw numbers, or call `eval()`."""
+        context = self._context
+        gpus = [context.device] if context.device.type == "cuda" else []
+        generators = Generators(self._trial, self._callbacks)
+        with generators.kept(), torch.random.fork_rng(gpus), modes_kept(context.models):
+            yield
+
+    def save(
+        self, batches: int, loop: Callable[[], dict[str, Any]], *, is_scheduled: bool, trains_on: bool
+    ) -> None:
+        """`loop` returns what the loop needs besides the trial's objects."""
+        kept = contextlib.nullcontext if is_scheduled else self.undisturbed
         with kept():
             callbacks = {name: callback.state_dict() for name, callback in self._callbacks.items()}
             is_chief = self._context.distributed.rank == 0
             edits, files = (self._edits(callbacks), self._written_files()) if is_chief else ({}, {})
-        state = {**self._objects(), **self._loader, "callbacks": callbacks, "edits": edits, "loop": loop}
+        state = {**self._objects(), **self._loader, "callbacks": callbacks, "edits": edits, "loop": loop()}
         metadata = {"framework": f"torch-{torch.__version__}", "format": "safetensors"}
         waits = any_overrides(self._callbacks.values(), "on_checkpoint_upload_end")
         overlap = trains_on and not waits and _may_overlap(self._context)
@@ -71,7 +83,7 @@ class Checkpoints:
             state, list(state), [], continues_warm_start=start.contents is None
         )
         if state["loop"]:
-            with Generators().kept():
+            with self.undisturbed():
                 self._finish_resume(state["callbacks"], state["edits"])
         return batches, state["loop"]
 
@@ -118,7 +130,7 @@ class Checkpoints:
 
     def _check_callbacks(self) -> None:
         states = {}
-        with Generators().kept():
+        with self.undisturbed():
             for name, callback in self._callbacks.items():
                 with contextlib.suppress(Exception):  # A callback may have no state before training.
                     states[name] = callback.state_dict()

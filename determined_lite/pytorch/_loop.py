@@ -83,11 +83,12 @@ class Loop:
             stack.callback(self._data.close)
             context._epoch_length = context.distributed.broadcast(self._data.epoch_length)
             self._validation = Validation(self._trial, context, self._callbacks)
-            is_resumed = self._load(start)
-            # An unbroken run would not draw here a second time.
-            with Generators().kept() if is_resumed else contextlib.nullcontext():
+            saved = self._load(start)
+            with self._checkpoints.undisturbed() if saved else contextlib.nullcontext():
                 for callback in self._callbacks:
                     callback.on_training_start()
+            if saved:  # This comes last, because a callback may have made a generator just now.
+                self._restore_generators(saved["generators"])
             try:
                 self._reach(goals)
             except errors.InvalidHP:
@@ -239,14 +240,12 @@ class Loop:
         return best is None or sign * self._score < sign * best or is_repeated
 
     def _save(self, *, is_scheduled: bool = True) -> None:
-        """A save that an unbroken run would not make must leave the random generators as they are."""
+        """A save is scheduled if every run makes it, however often that run is stopped."""
         if self._is_saved or self._settings.test_mode:
             return
         self._set_status("checkpointing")
         trains_on = self._batches < self._end and not self._context._stop_requested
-        self._checkpoints.save(
-            self._batches, self._state(), keeps_generators=not is_scheduled, trains_on=trains_on
-        )
+        self._checkpoints.save(self._batches, self._state, is_scheduled=is_scheduled, trains_on=trains_on)
         self._is_saved = True
 
     def _state(self) -> dict[str, Any]:
@@ -264,13 +263,13 @@ class Loop:
             "generators": self._owned_generators().read(),
         }
 
-    def _load(self, start: Start) -> bool:
-        """Restore the trial, and start the data. Return whether a run of this loop continues."""
+    def _load(self, start: Start) -> dict[str, Any]:
+        """Restore the trial, and start the data. Return the loop's saved state, if it continues from one."""
         context, checkpoints = self._context, self._checkpoints
         if self._settings.test_mode:
             checkpoints.check()
             self._data.start(0)
-            return False
+            return {}
         self._batches, saved = checkpoints.resume(start, self._data.stateful_loader)
         if not saved:
             self._batches, self._validated_at = start.batches, start.validated_at
@@ -287,16 +286,15 @@ class Loop:
                 self._data.resume(saved["data"], self._batches)
                 if self._validated_at is not None:
                     self._validation.start_persistent_workers()
-                self._restore_generators(saved["generators"])
         context._initial_batch = self._batches
         context._batch_idx = self._batches - 1 if self._batches else None
-        return bool(saved)
+        return saved
 
     def _restore_generators(self, states: States) -> None:
         missing = states.keys() - self._owned_generators().found.keys()
         for name, loader in (("training", self._data.loader), ("validation", self._validation.loader)):
             if any(each.startswith(name) for each in missing):  # The dataset makes one on first use.
-                with contextlib.suppress(Exception):  # Its indices need not be numbers.
+                with Generators().kept(), contextlib.suppress(Exception):  # Its indices need not be numbers.
                     load_batch(loader.dataset, loader.collate_fn, [0])
         self._owned_generators().write(states)
 

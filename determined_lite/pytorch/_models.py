@@ -37,6 +37,16 @@ def without_buffer_sync(models: Sequence[torch.nn.Module]) -> Iterator[None]:
             model.require_forward_param_sync = syncs
 
 
+@contextlib.contextmanager
+def modes_kept(models: Sequence[torch.nn.Module]) -> Iterator[None]:
+    before = [(layer, layer.training) for model in models for layer in model.modules()]
+    try:
+        yield
+    finally:
+        for layer, is_training in before:
+            layer.training = is_training
+
+
 def use_autocast(model: torch.nn.Module) -> None:
     # Unlike a closure, a partial follows the model into a deep copy.
     model.forward = functools.partial(_forward_with_autocast, model.forward)

@@ -60,6 +60,22 @@ def test_saves_by_time_change_nothing(tmp_path):
     assert [each.steps_completed for each in saves] == [4, 5, 7, 8, 10, 12, 13]
 
 
+def test_calls_that_only_a_stopped_run_makes_change_nothing(tmp_path):
+    def start(self):
+        self.trial.own = torch.Generator().manual_seed(9)
+        self.trial.model.eval()
+
+    def export(self, checkpoint_dir):
+        torch.rand(1, generator=self.trial.own)
+        self.trial.model[2].eval()
+
+    adapt = with_callback(on_training_start=start, on_checkpoint_write_end=export)
+    init = {"checkpoint_storage": tmp_path, "run": "disturbed"}
+    for stop in (2, 7, -1):
+        stopped = train(OURS, {}, adapt=adapt, init=init, signal_at=stop)
+    assert stopped.weights == train(OURS, {}, adapt=adapt).weights
+
+
 def test_a_reducer_that_cannot_be_saved_is_left_out_of_one_report(tmp_path, caplog):
     arguments = {"init": {"checkpoint_storage": tmp_path, "run": "reducer"}}
     train(OURS, {}, adapt=lambda trial: setattr(trial.largest, "meter", object()), signal_at=2, **arguments)
