@@ -31,7 +31,15 @@ class _Choice(NamedTuple):
 def find_start(run: core.Context, latest_checkpoint: str | None) -> Start:
     """All ranks call this."""
     given = None if latest_checkpoint is None else os.fspath(latest_checkpoint)
-    checkpoint, origin, step = run._groups.world.run_on_chief(_CALL, lambda: _choose(run, given))
+    choice = _Choice(*run._groups.world.run_on_chief(_CALL, lambda: _choose(run, given)))
+    start = _read(run, choice)
+    if choice.origin == "latest_checkpoint" and run.distributed.rank == 0:  # init() could not announce it.
+        logger.warning("Training starts from checkpoint %s, at batch %d.", start.checkpoint, start.batches)
+    return start
+
+
+def _read(run: core.Context, choice: _Choice) -> Start:
+    checkpoint, origin, step = choice
     if origin != "run":
         run._backend.registry.reader.warm_start = checkpoint
     if checkpoint is None or step is not None:

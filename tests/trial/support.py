@@ -115,7 +115,7 @@ def lasting(events):
     return [event for event in events if event[0] not in RESTART_EVENTS]
 
 
-def assert_stops_change_nothing(features, storage, unbroken, stops=range(1, LENGTH + 1)):
+def assert_stops_change_nothing(features, storage, unbroken, stops):
     events, reports, init = [], [], {"checkpoint_storage": storage, "run": "stopped"}
     for done, stop in zip([0, *stops], [*stops, -1], strict=True):
         result = train("determined_lite", features, signal_at=stop, init=init)

@@ -179,7 +179,7 @@ def test_a_downloaded_checkpoint_of_ours_has_no_pickle_and_builds_its_trial(tmp_
     assert "own_trial" not in sys.modules and not (folder / "code" / "__pycache__").exists()
 
 
-def test_another_runs_checkpoint_continues_exactly_or_as_a_warm_start(tmp_path):
+def test_another_runs_checkpoint_continues_exactly_or_as_a_warm_start(tmp_path, caplog):
     unbroken = train(OURS, {"aggregation": 3})
     storage = {"checkpoint_storage": tmp_path}
     stopped = train(OURS, {"aggregation": 3}, signal_at=2, init={**storage, "run": "first"})
@@ -187,6 +187,7 @@ def test_another_runs_checkpoint_continues_exactly_or_as_a_warm_start(tmp_path):
         OURS, {"aggregation": 3}, latest_checkpoint=stopped.saved[-1], init={**storage, "run": "second"}
     )
     assert (trained(second)[0], second.weights) == (2, unbroken.weights)
+    assert f"starts from checkpoint {stopped.saved[-1]}, at batch 2" in caplog.text
     assert first_batch_of(init={**storage, "run": "warm", "warm_start": "first@2"})[:2] == (
         0,
         stopped.weights,

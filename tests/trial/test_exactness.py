@@ -24,13 +24,7 @@ FEATURES = {
     "an iterable dataset": {"data": "iterable", "aggregation": 7},
     "workers": {"workers": 2, "persistent": True},
 }
-
-
-def slow_except(*fast):
-    return [
-        pytest.param(it, id=name, marks=[] if name in fast else pytest.mark.slow)
-        for name, it in FEATURES.items()
-    ]
+STOPPED_AT_EVERY_BATCH = ("aggregation", "a sampler that draws as it goes")
 
 
 @pytest.mark.slow
@@ -43,10 +37,13 @@ def test_weights_calls_and_reports_are_determineds(features, tmp_path, monkeypat
     assert ours.weights == theirs.weights
 
 
-@pytest.mark.parametrize("features", slow_except("aggregation"))
-def test_a_stop_after_every_batch_changes_nothing(features, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FEATURES)
+def test_stops_change_nothing(name, tmp_path):
+    # The shorter list has a stop inside an aggregation, at an epoch's end, at a report, and at the end.
+    features, stops = FEATURES[name], range(1, 14) if name in STOPPED_AT_EVERY_BATCH else (1, 5, 6, 8, 13)
     unbroken = train("determined_lite", features, init={"checkpoint_storage": tmp_path, "run": "unbroken"})
-    assert_stops_change_nothing(features, tmp_path, unbroken)
+    assert_stops_change_nothing(features, tmp_path, unbroken, stops)
     runs = [determined_lite.open_run(name, tmp_path) for name in ("unbroken", "stopped")]
     for group in ("training", "validation"):
         assert runs[0].metrics(group) == runs[1].metrics(group) != []
