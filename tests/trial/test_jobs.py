@@ -119,6 +119,9 @@ def run_determineds_harness(_rank, folder):
     sys.path.insert(0, str(folder / "code"))
     determined.constants.MANAGED_TRAINING_MODEL_COPY = str(folder / "code")
     determined.core.TrainContext._get_last_validation = lambda self: None  # The stand-in lacks that call.
+    # Determined reports on a thread. If that lags, its "best" policy compares with an earlier best score.
+    shipper = determined.core._metrics._Shipper
+    shipper.publish_metrics = shipper._post_metrics
     harness.main("their_model_def:Trial")
 
 
