@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from determined_lite import core, errors
 from determined_lite._internal.state.loading.randomness import Generators
+from determined_lite._internal.stopping.permanent import permanent
 from determined_lite.pytorch._batches import open_batches
 from determined_lite.pytorch._checkpoints import Checkpoints
 from determined_lite.pytorch._context import PyTorchTrialContext
@@ -82,11 +83,12 @@ class Loop:
             stack.callback(self._data.close)
             context._epoch_length = context.distributed.broadcast(self._data.epoch_length)
             self._validation = Validation(self._trial, context, self._callbacks)
-            is_resumed = self._load(start)
-            # An unbroken run would not draw here a second time.
-            with Generators().kept() if is_resumed else contextlib.nullcontext():
+            saved = self._load(start)
+            with self._checkpoints.undisturbed() if saved else contextlib.nullcontext():
                 for callback in self._callbacks:
                     callback.on_training_start()
+            if saved:  # This comes last, because a callback may have made a generator just now.
+                self._restore_generators(saved["generators"])
             try:
                 self._reach(goals)
             except errors.InvalidHP:
@@ -108,7 +110,9 @@ class Loop:
     def _set_end(self, length: TrainUnit) -> None:
         context = self._context
         if context._epoch_length == sys.maxsize and Epoch in map(type, (length, *self._periods)):
-            raise ValueError("The training loader has no length, so give lengths and periods in batches.")
+            raise permanent(
+                ValueError("The training loader has no length, so give lengths and periods in batches.")
+            )
         assert isinstance(length.value, int)
         self._end = length.value * (context._epoch_length if isinstance(length, Epoch) else 1)
         earlier_end, self._earlier_end = self._earlier_end, None
@@ -236,11 +240,12 @@ class Loop:
         return best is None or sign * self._score < sign * best or is_repeated
 
     def _save(self, *, is_scheduled: bool = True) -> None:
-        """A save that an unbroken run would not make must leave the random generators as they are."""
+        """A save is scheduled if every run makes it, however often that run is stopped."""
         if self._is_saved or self._settings.test_mode:
             return
         self._set_status("checkpointing")
-        self._checkpoints.save(self._batches, self._state(), keeps_generators=not is_scheduled)
+        trains_on = self._batches < self._end and not self._context._stop_requested
+        self._checkpoints.save(self._batches, self._state, is_scheduled=is_scheduled, trains_on=trains_on)
         self._is_saved = True
 
     def _state(self) -> dict[str, Any]:
@@ -258,13 +263,13 @@ class Loop:
             "generators": self._owned_generators().read(),
         }
 
-    def _load(self, start: Start) -> bool:
-        """Restore the trial, and start the data. Return whether a run of this loop continues."""
+    def _load(self, start: Start) -> dict[str, Any]:
+        """Restore the trial, and start the data. Return the loop's saved state, if it continues from one."""
         context, checkpoints = self._context, self._checkpoints
         if self._settings.test_mode:
             checkpoints.check()
             self._data.start(0)
-            return False
+            return {}
         self._batches, saved = checkpoints.resume(start, self._data.stateful_loader)
         if not saved:
             self._batches, self._validated_at = start.batches, start.validated_at
@@ -281,16 +286,15 @@ class Loop:
                 self._data.resume(saved["data"], self._batches)
                 if self._validated_at is not None:
                     self._validation.start_persistent_workers()
-                self._restore_generators(saved["generators"])
         context._initial_batch = self._batches
         context._batch_idx = self._batches - 1 if self._batches else None
-        return bool(saved)
+        return saved
 
     def _restore_generators(self, states: States) -> None:
         missing = states.keys() - self._owned_generators().found.keys()
         for name, loader in (("training", self._data.loader), ("validation", self._validation.loader)):
             if any(each.startswith(name) for each in missing):  # The dataset makes one on first use.
-                with contextlib.suppress(Exception):  # Its indices need not be numbers.
+                with Generators().kept(), contextlib.suppress(Exception):  # Its indices need not be numbers.
                     load_batch(loader.dataset, loader.collate_fn, [0])
         self._owned_generators().write(states)
 
@@ -307,8 +311,12 @@ def _score_in(metrics: Metrics, name: str) -> float:
     try:
         return float(metrics[name])
     except KeyError:
-        raise ValueError(
-            f"The searcher's metric is {name!r}, but the trial's validation has only {list(metrics)}."
+        raise permanent(
+            ValueError(
+                f"The searcher's metric is {name!r}, but the trial's validation has only {list(metrics)}."
+            )
         ) from None
     except (TypeError, ValueError):
-        raise ValueError(f"The searcher's metric {name!r} must be a number, not {metrics[name]!r}.") from None
+        raise permanent(
+            ValueError(f"The searcher's metric {name!r} must be a number, not {metrics[name]!r}.")
+        ) from None

@@ -1,10 +1,14 @@
 """The trainer's rules, its errors, and the harness on a master."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import determined_lite
 from determined_lite import data, errors, pytorch
+from determined_lite._internal.backends.supervision import LaunchConfig
+from determined_lite._internal.stopping.permanent import is_permanent
 from determined_lite.exec import harness
 from determined_lite.testing import FakeMaster
 from tests.trial import model_def
@@ -54,6 +58,22 @@ def test_saves_by_time_change_nothing(tmp_path):
     assert (timed.weights, lasting(timed.events)) == (usual.weights, lasting(usual.events))
     saves = determined_lite.open_run("timed", tmp_path).checkpoints()
     assert [each.steps_completed for each in saves] == [4, 5, 7, 8, 10, 12, 13]
+
+
+def test_calls_that_only_a_stopped_run_makes_change_nothing(tmp_path):
+    def start(self):
+        self.trial.own = torch.Generator().manual_seed(9)
+        self.trial.model.eval()
+
+    def export(self, checkpoint_dir):
+        torch.rand(1, generator=self.trial.own)
+        self.trial.model[2].eval()
+
+    adapt = with_callback(on_training_start=start, on_checkpoint_write_end=export)
+    init = {"checkpoint_storage": tmp_path, "run": "disturbed"}
+    for stop in (2, 7, -1):
+        stopped = train(OURS, {}, adapt=adapt, init=init, signal_at=stop)
+    assert stopped.weights == train(OURS, {}, adapt=adapt).weights
 
 
 def test_a_reducer_that_cannot_be_saved_is_left_out_of_one_report(tmp_path, caplog):
@@ -141,6 +161,18 @@ def test_an_entrypoint_must_name_a_trial_class(entrypoint, message):
         harness.find_class(entrypoint)
 
 
+@pytest.mark.parametrize("source", ["import absent_package", "def"])
+def test_a_module_that_cannot_be_imported_is_not_restarted(source, tmp_path, monkeypatch):
+    (tmp_path / "broken_def.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    supervisor = mock.Mock()
+    monkeypatch.setattr(LaunchConfig, "received", lambda: supervisor)
+    with pytest.raises((ModuleNotFoundError, SyntaxError)) as raised:
+        harness.find_class("broken_def:Trial")
+    reason = f"broken_def cannot be imported. {raised.typename}: {raised.value}"
+    supervisor.report.assert_called_once_with("permanent error", error=reason)
+
+
 def test_the_harness_needs_an_experiment():
     with pytest.raises(SystemExit, match="needs an experiment's config"):
         harness.main([CLASS])
@@ -187,6 +219,12 @@ def test_the_best_policy_saves_only_after_a_better_score(tmp_path):
     records = {step for step, score in enumerate(scores, 1) if score > max(scores[: step - 1], default=0)}
     assert len(records) < 7
     assert steps_of(each["metadata"] for each in master.checkpoints.values()) == sorted(records | {8})
+
+
+def test_a_metric_that_the_trial_lacks_is_named_and_not_restarted(tmp_path):
+    with pytest.raises(ValueError, match=r"'accuracy', but .* only \['loss', ") as raised:
+        on_master(tmp_path, {"metric": "accuracy", "max_length": {"batches": 1}})
+    assert is_permanent(raised.value)
 
 
 def test_an_older_masters_operations_are_each_validated(tmp_path):
