@@ -16,7 +16,6 @@ from determined_lite import errors
 from determined_lite._internal.checkpoint.save import is_reserved
 from determined_lite._internal.state import capture, handlers, kinds
 from determined_lite._internal.state.loading.randomness import Generators
-from determined_lite._internal.state.staging import WORTH_DEFERRING
 from determined_lite._internal.state.training import settings
 from determined_lite.pytorch import _contents
 from determined_lite.pytorch._callback import PyTorchCallback, any_overrides
@@ -24,6 +23,7 @@ from determined_lite.pytorch._contents import LISTS, SCALER, Contents
 from determined_lite.pytorch._context import PyTorchTrialContext
 from determined_lite.pytorch._load import files_for_loading
 from determined_lite.pytorch._models import modes_kept
+from determined_lite.pytorch._overlap import may_overlap
 from determined_lite.pytorch._start import Start
 from determined_lite.pytorch._trial import PyTorchTrial
 
@@ -65,7 +65,7 @@ class Checkpoints:
         state = {**self._objects(), **self._loader, "callbacks": callbacks, "edits": edits, "loop": loop()}
         metadata = {"framework": f"torch-{torch.__version__}", "format": "safetensors"}
         waits = any_overrides(self._callbacks.values(), "on_checkpoint_upload_end")
-        overlap = trains_on and not waits and _may_overlap(self._context)
+        overlap = trains_on and not waits and may_overlap(self._context)
         saving = self._run.checkpoint.save(state, batches, metadata, files=files, overlap=overlap)
         if waits:
             saving.wait()
@@ -214,22 +214,6 @@ class Checkpoints:
         torch.set_rng_state(saved["cpu_rng_state"])
         if "gpu_rng_state" in saved and self._context.device.type == "cuda":
             torch.cuda.set_rng_state(saved["gpu_rng_state"], self._context.device)
-
-
-def _may_overlap(context: PyTorchTrialContext) -> bool:
-    """Other layers and optimizers than torch's may keep a weight's address, or resize it."""
-    if context.device.type != "cpu" or not context.experimental._overlaps_saves:
-        return False
-    layers = (layer for model in context.models for layer in model.modules())
-    weights_of_others = (
-        weight
-        for layer in layers
-        if not type(layer).__module__.startswith("torch.nn.")
-        for weight in layer.parameters(recurse=False)
-    )
-    return all(type(each).__module__.startswith("torch.optim.") for each in context.optimizers) and all(
-        weight.numel() * weight.dtype.itemsize < WORTH_DEFERRING for weight in weights_of_others
-    )
 
 
 def _stored_path(path: str) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import pathlib
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ class PyTorchExperimentalContext:
         self._context = context
         self._uses_amp = False
         self._moves_batches = self._checks_data = self._overlaps_saves = True
+        self._earlier_threads = set(threading.enumerate())
 
     def use_amp(self) -> None:
         """On a GPU, run forward passes in mixed precision and scale the loss. Call it before `wrap_model`."""

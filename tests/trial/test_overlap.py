@@ -1,6 +1,7 @@
 """Which of a trial's saves copy the weights during the next batch, and what those saves hold."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -48,12 +49,18 @@ class WideTrial(pytorch.PyTorchTrial):
         return {"loss": self.model(batch)}
 
 
+def start_a_thread(owner):
+    owner.pool = ThreadPoolExecutor(1)
+    owner.pool.submit(int).result()
+
+
 @pytest.mark.parametrize(
     ("options", "overlaps"),
     [
         ({}, True),
         ({"layer": OwnLayer}, False),
         ({"optimizer": OwnOptimizer}, False),
+        ({"adapt": start_a_thread}, False),
         ({"adapt": pytorch.PyTorchExperimentalContext.disable_overlapped_saves}, False),
     ],
 )

@@ -120,7 +120,7 @@ def _policies(retries: int, is_search: bool) -> Manifest:
 
 def _container(name: str, workload: Workload, settings: Settings, secret: str) -> Manifest:
     variables = {**workload.environment, **({"DET_LITE_RUN": workload.new_run} if workload.new_run else {})}
-    env = [{"name": key, "value": _literal(value)} for key, value in variables.items()]
+    env: list[Manifest] = [{"name": key, "value": _literal(value)} for key, value in variables.items()]
     env += settings.secret_variables()
     options = []
     if settings.nodes > 1:
