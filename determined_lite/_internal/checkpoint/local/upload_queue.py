@@ -229,12 +229,12 @@ class UploadQueue:
             if is_kept:
                 self._left.append(save)
             self._changed.notify_all()
-        if not is_kept:
-            self._folder.remove(save.uuid)
-        elif isinstance(error, errors.StorageError):
+        if is_kept and isinstance(error, errors.StorageError):
             error = type(error)(
                 f"{str(error).rstrip('.')}. The save is kept in {self._folder.path}, and the run's "
                 "next start on the same machines uploads it."
             )
         for outcome in save.outcomes:
             outcome.end(error)
+        if not is_kept:  # Last, because freeing a large file takes a while.
+            self._folder.remove(save.uuid)
