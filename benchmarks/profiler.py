@@ -1,6 +1,6 @@
 """The share of a core that `ctx.profiler` takes, beside Determined's profiler.
 
-    python benchmarks/profiler.py [--seconds 20]
+    python -m benchmarks.profiler [--seconds 20]
 
 Each case is an idle process, so they all run at once. A case with the profiler off gives the baseline.
 """

@@ -1,8 +1,8 @@
 """should_preempt() on several ranks beside a one-element gloo all-reduce, and how its cost grows.
 
-python benchmarks/ranks.py latency [--ranks 2]    real processes; the two are timed in turns
-python benchmarks/ranks.py payloads [--ranks 2]   the same for a broadcast and a gather of 100 MiB
-python benchmarks/ranks.py scaling [--most 1024]  ranks as threads of one process
+python -m benchmarks.ranks latency [--ranks 2]    real processes; the two are timed in turns
+python -m benchmarks.ranks payloads [--ranks 2]   the same for a broadcast and a gather of 100 MiB
+python -m benchmarks.ranks scaling [--most 1024]  ranks as threads of one process
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """checkpoint.save and resume, beside Determined with torch.save and torch's DCP async_save.
 
-    python benchmarks/save.py [--state NAME] [--measure times|blocked|training|memory] [--folder DIR]
+    python -m benchmarks.save [--state NAME] [--measure times|blocked|training|memory] [--folder DIR]
 
 times     the loop's wait, the time until the checkpoint is durable, and loading it into the model
 blocked   only the loop's wait, without the peers
