@@ -298,7 +298,8 @@ def a_sites_defaults_do_not_break_a_job(cluster, folder, _):
         import os, time
         from determined_lite import core
         with core.init() as ctx:
-            print("seen", os.environ["CREDENTIAL"], os.environ["SLURM_CPUS_ON_NODE"])
+            # One write, because a node's ranks share their output.
+            print("seen {CREDENTIAL} {SLURM_CPUS_ON_NODE}\\n".format(**os.environ), end="")
             ctx.distributed.allgather(None)
     """
     script = write_ranks_script(folder / "ranks.py", source)

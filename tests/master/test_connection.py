@@ -136,6 +136,7 @@ def test_the_certificate_is_checked(secure_master, tmp_path, monkeypatch, file, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DET_MASTER_CERT_FILE", file)
     monkeypatch.setenv("DET_MASTER_CERT_NAME", name)
+    before = set(threading.enumerate())
     if problem:
         with pytest.raises(api.errors.MasterNotFoundException, match=problem):
             core.init()
@@ -145,4 +146,4 @@ def test_the_certificate_is_checked(secure_master, tmp_path, monkeypatch, file, 
             ctx.train.set_status("secure")
             wait_until(lambda: any(r.query.get("timeout_seconds") == "60" for r in secure_master.requests))
         assert (secure_master.status, warned) == ("secure", [])
-    assert [thread for thread in threading.enumerate() if thread.name.startswith("det-lite")] == []
+    assert [each for each in set(threading.enumerate()) - before if each.name.startswith("det-lite")] == []
