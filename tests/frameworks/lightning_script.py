@@ -47,7 +47,7 @@ class Model(lightning.LightningModule):
         loss = (self.layers(batch) - batch).square().mean()
         self.log("loss", loss)
         if SETTINGS.get("loader", "").startswith("numbered"):
-            print("samples:", batch[:, 0].int().tolist())
+            print(f"samples: {batch[:, 0].int().tolist()}")
         return loss
 
     def validation_step(self, batch, index):

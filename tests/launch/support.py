@@ -27,19 +27,19 @@ with det.core.init({arguments}) as ctx:
     if latest:
         with ctx.checkpoint.restore_path(latest) as path:
             step = int((path / "step").read_text())
-    print("began at", step, "pid", os.getpid())
+    print("began at %s pid %s" % (step, os.getpid()))
     def save():
         with ctx.checkpoint.store_path({{"steps_completed": step}}) as (path, _):
             (path / "step").write_text(str(step))
     {inside}
     ctx.preempt.should_preempt()
-    print("listening in attempt", ctx.info.attempt)
+    print("listening in attempt %s" % ctx.info.attempt)
     while True:
         step += 1
         if ctx.preempt.should_preempt() or {done}:
             {leaving}
             save()
-            print("saved", step)
+            print("saved %s" % step)
             break
         time.sleep(0.02)
 """
