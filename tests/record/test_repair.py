@@ -20,6 +20,7 @@ from determined_lite._internal.maintenance.gc_rules import GcOptions
 from determined_lite._internal.maintenance.repair import plan_run
 from determined_lite._internal.record import history, layout, output
 from determined_lite._internal.record.manifest import read_manifest, write_manifest
+from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.search import management, names
 from determined_lite._internal.storage.locate import open_store
 from determined_lite._internal.storage.stores.filesystem import FilesystemStore
@@ -150,6 +151,26 @@ def test_an_unfinished_save_whose_intent_is_lost_is_still_removed(fresh):
     repair(storage)
     collect(storage)
     assert not (storage / unfinished).exists() and saved_steps(storage)[-3:] == [7, 8, 9]
+
+
+@pytest.mark.parametrize("ending", ["delete", "abandon"])
+def test_a_logged_removal_is_finished_although_the_saves_own_entries_are_lost(fresh, ending):
+    storage = fresh()
+    store, doomed = open_store(storage), str(uuid.uuid4())
+    log = RunLog(store, "job")
+    first, model = log.length, [*log.state.checkpoints.values()][-1]
+    write_manifest(store, read_manifest(store, model.uuid)._replace(uuid=doomed))
+    shutil.copytree(storage / model.uuid, storage / doomed)
+    log.append(lambda _: {"type": "intent", "attempt": model.attempt, "uuid": doomed})
+    if ending == "delete":
+        fields = {name: getattr(model, name) for name in model._fields if name not in model._field_defaults}
+        log.append(lambda _: {**fields, "type": "commit", "uuid": doomed})
+    log.append(lambda _: {"type": ending, "uuids": [doomed]})
+    lose(storage, range(first, log.length - 1))
+    (storage / HOME / "snapshot.json").unlink()
+    repair(storage)
+    collect(storage)
+    assert not (storage / doomed).exists() and saved_steps(storage) == [7, 8, 9]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -64,7 +64,14 @@ class Salvage:
         except errors.RecordCorrupt:
             return False
         self.state.apply(entry)
+        if self._has_lost and entry["type"] in ("delete", "abandon"):
+            self._keep_removal(entry)
         return True
+
+    def _keep_removal(self, entry: Entry) -> None:
+        """A replay ignores the removal of a save whose own entries are lost, and its files would stay."""
+        removals = self.state.deleting if entry["type"] == "delete" else self.state.abandoned
+        removals += [uuid for uuid in entry["uuids"] if uuid not in removals]
 
     def _prepare_for(self, entry: Entry, number: int) -> Entry:
         """Add what the entry shows to have come before it."""
