@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import logging
 import os
-import statistics
 import sys
 import time
 import warnings
@@ -23,7 +22,7 @@ from s3torchconnector import S3ClientConfig, S3ReaderConstructor
 from s3torchconnector._s3client import S3Client
 from s3torchconnector.dcp import S3FileSystem, S3StorageReader, S3StorageWriter
 
-from benchmarks.save import Weights
+from benchmarks.save import Weights, print_medians
 from determined_lite import core
 from determined_lite._internal.storage import locate
 from tests.support import servers, stores
@@ -143,12 +142,7 @@ def main():
 
     print(f"{arguments.mib} MiB, round trip {arguments.delay} ms, in seconds: median (min to max)")
     for name, (_warming_up, *rounds) in results.items():
-        print(name)
-        for figure in rounds[0]:
-            values = [found[figure] for found in rounds]
-            print(
-                f"    {figure:18}{statistics.median(values):7.3f}  ({min(values):.3f} to {max(values):.3f})"
-            )
+        print_medians(name, {figure: [found[figure] for found in rounds] for figure in rounds[0]})
 
 
 if __name__ == "__main__":

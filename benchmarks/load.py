@@ -10,13 +10,12 @@ import argparse
 import logging
 import os
 import pathlib
-import statistics
 import tempfile
 
 import safetensors.torch
 import torch
 
-from benchmarks.save import STATES, Weights, fill_page_cache, timed
+from benchmarks.save import STATES, Weights, fill_page_cache, print_medians, timed
 from determined_lite import core
 
 DISK, AFTER_LOAD, AFTER_READS = "disk", "page cache, after a load", "page cache, after plain reads"
@@ -61,11 +60,7 @@ def main():
                 for name, load in loads.items():
                     times[name].append(timed(load)[0])
             ratios = [ours / peer for peer, ours in zip(*times.values(), strict=True)]
-            print(f"From the {source}")
-            for name, values in {**times, "ratio": ratios}.items():
-                print(
-                    f"    {name:16}{statistics.median(values):7.3f}  ({min(values):.3f} to {max(values):.3f})"
-                )
+            print_medians(f"From the {source}", {**times, "ratio": ratios})
 
 
 if __name__ == "__main__":

@@ -267,6 +267,12 @@ def once(contender, measure):
     return found
 
 
+def print_medians(title, figures):
+    print(title)
+    for name, values in figures.items():
+        print(f"    {name:24}{statistics.median(values):7.3f}  ({min(values):.3f} to {max(values):.3f})")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--state", choices=STATES, default="large")
@@ -313,12 +319,7 @@ def main():
     size = count * elements * 4 / 2**20
     print(f"{count} tensors, {size:.0f} MiB, {torch.get_num_threads()} torch threads: median (min to max)")
     for name, rounds in results.items():
-        print(name)
-        for figure in rounds[0]:
-            values = [found[figure] for found in rounds]
-            print(
-                f"    {figure:24}{statistics.median(values):7.3f}  ({min(values):.3f} to {max(values):.3f})"
-            )
+        print_medians(name, {figure: [found[figure] for found in rounds] for figure in rounds[0]})
 
 
 if __name__ == "__main__":

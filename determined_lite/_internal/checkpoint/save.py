@@ -143,7 +143,7 @@ class Saver:
                     "resume() failed after it had begun to change the state, so the state mixes old and new "
                     "values and is not saved. Correct the cause and start again."
                 )
-            beside = _checked_files(_checked_paths(files)) if self._groups.world.rank == 0 else {}
+            beside = _checked_files(files) if self._groups.world.rank == 0 else {}
             pending = self._registry.new("state", _with_step(metadata, steps_completed))
             find_frozen = self.previous is None
             with collector_paused():
@@ -276,23 +276,18 @@ def is_reserved(path: str) -> bool:
 
 
 def _checked_files(files: Mapping[str, bytes]) -> dict[str, list[bytes]]:
+    if not isinstance(files, Mapping) or not all(isinstance(path, str) for path in files):
+        raise TypeError("files must map paths, as strings, to bytes")
+    folders = paths.parents_of(files)
     for path, content in files.items():
+        # A bucket would take a file and a folder of one name, and nobody could then download the checkpoint.
+        if path.endswith("/") or f"{path}/" in folders:
+            raise ValueError(f"files[{path!r}] names a folder. Give the file another name.")
         if not isinstance(content, bytes):
             raise TypeError(f"files[{path!r}] must be bytes, not {type(content).__name__}")
         if is_reserved(check_key(path)):
             raise ValueError(f"A checkpoint needs the name {path!r} for its own files. Choose another.")
     return {path: [content] for path, content in files.items()}
-
-
-def _checked_paths(files: Mapping[str, bytes]) -> Mapping[str, bytes]:
-    """A bucket would take a file and a folder of one name, and nobody could then download the checkpoint."""
-    if not isinstance(files, Mapping) or not all(isinstance(path, str) for path in files):
-        raise TypeError("files must map paths, as strings, to bytes")
-    folders = paths.parents_of(files)
-    for path in files:
-        if path.endswith("/") or f"{path}/" in folders:
-            raise ValueError(f"files[{path!r}] names a folder. Give the file another name.")
-    return files
 
 
 def _with_step(metadata: Mapping[str, Any] | None, steps_completed: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import logging
+from typing import NamedTuple
 
 from determined_lite import errors
 from determined_lite._internal.record import layout
@@ -43,6 +44,20 @@ class Hang:
     stacks: dict[int, str]
     killed: bool
     recovered: bool = False
+
+
+class Stacks(NamedTuple):
+    ranks: list[int]  # those that have this text
+    is_behind: bool
+    text: str
+
+
+def alike_stacks(hang: Hang) -> list[Stacks]:
+    """Ranks with the same stacks share an entry, and those that are behind come first."""
+    alike: dict[str, list[int]] = {}
+    for rank in sorted(hang.stacks, key=lambda rank: rank not in hang.behind):
+        alike.setdefault(hang.stacks[rank], []).append(rank)
+    return [Stacks(ranks, ranks[0] in hang.behind, text) for text, ranks in alike.items()]
 
 
 def _folder(run: str, attempt: int) -> str:

@@ -19,7 +19,7 @@ class Candidate(NamedTuple):
     """A tensor that has to be written."""
 
     slot: Slot
-    digest: str | None
+    digest: str
     steady: bool  # it will probably be unchanged at the next save
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from determined_lite._internal.state import arrays, kinds
+from determined_lite._internal.storage.memory import with_huge_pages
 
 logger = logging.getLogger(__name__)
 
@@ -147,8 +148,6 @@ def _place(descriptions: list[Description]) -> list[Slot]:
 def _allocate(size: int) -> memoryview:
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
-        # Huge pages speed up the first copy. Wiping on fork keeps forked workers from duplicating the block.
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-            with contextlib.suppress(OSError):
-                block.madvise(advice)
-    return memoryview(block)
+        with contextlib.suppress(OSError):
+            block.madvise(_MADV_WIPEONFORK)  # This keeps forked workers from duplicating the block.
+    return with_huge_pages(block)

@@ -29,7 +29,7 @@ class Writer:
         self._snapshot = snapshot
         self._rank = rank
         self._previous = previous
-        self._digests: list[str | None] = [None] * len(snapshot.slots)
+        self._digests: list[str] = []
         self._members: dict[str, list[int]] = {}  # the slots in each of this rank's files
         self.records: list[TensorRecord] = []
         self._images: dict[str, direct.Image] = {}  # the files that this rank stores
@@ -90,7 +90,7 @@ class Writer:
 
     def _compare_with(self, previous: Previous) -> tuple[list[FileEntry], set[int]]:
         """The previous files in which nothing has changed, and all slots that have not changed."""
-        unclaimed = collections.defaultdict(list)
+        unclaimed: dict[object, list[int]] = collections.defaultdict(list)
         for index, slot in enumerate(self._snapshot.slots):
             unclaimed[slot.name, slot.dtype, slot.shape, self._digests[index]].append(index)
         found: dict[str, list[int]] = collections.defaultdict(list)

@@ -19,12 +19,11 @@ from determined_lite._internal.query.overview import (
     timeline,
 )
 from determined_lite._internal.query.runs import Run
-from determined_lite._internal.query.watching.costs import alike_stacks
 from determined_lite._internal.ranks.waits import name_ranks
 from determined_lite._internal.record import layout
 from determined_lite._internal.record.damage.salvage import read_log
 from determined_lite._internal.record.evaluators import EvaluatorWatch
-from determined_lite._internal.record.hangs import Hang, read_hangs
+from determined_lite._internal.record.hangs import Hang, alike_stacks, read_hangs
 from determined_lite._internal.record.log.run_state import RunState
 from determined_lite._internal.record.manifest import is_uuid
 from determined_lite._internal.record.provenance import read_provenance

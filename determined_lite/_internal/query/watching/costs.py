@@ -1,22 +1,16 @@
 """What each interruption of a run has cost, and why it happened."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from determined_lite._internal.query.overview import AttemptSummary, timeline
 from determined_lite._internal.query.watching.damage import collected_warnings, repeat_warnings
 from determined_lite._internal.query.watching.watcher import copied
 from determined_lite._internal.record import history
-from determined_lite._internal.record.hangs import Hang, read_hangs
+from determined_lite._internal.record.hangs import Hang, alike_stacks, read_hangs
 from determined_lite._internal.record.log.run_state import Point
 from determined_lite._internal.record.redone import check_resume
 from determined_lite._internal.record.run_log import RunLog
 from determined_lite._internal.record.runs import lookup
-
-
-class Stacks(NamedTuple):
-    ranks: list[int]  # those that have this text
-    is_behind: bool
-    text: str
 
 
 class CostReader:
@@ -69,14 +63,6 @@ def _rolled_back_seconds(log: RunLog, attempt: AttemptSummary, line: dict[int, P
     commit = log.state.checkpoints.get(point.uuid)
     since = last_kept.time if last_kept else commit.time if commit else attempt.started
     return min(max(attempt.started + attempt.seconds - since, 0), attempt.seconds)
-
-
-def alike_stacks(hang: Hang) -> list[Stacks]:
-    """Ranks with the same stacks share an entry, and those that are behind come first."""
-    alike: dict[str, list[int]] = {}
-    for rank in sorted(hang.stacks, key=lambda rank: rank not in hang.behind):
-        alike.setdefault(hang.stacks[rank], []).append(rank)
-    return [Stacks(ranks, ranks[0] in hang.behind, text) for text, ranks in alike.items()]
 
 
 def _described(hang: Hang) -> dict[str, Any]:

@@ -198,8 +198,8 @@ class RunWatcher:
                 if is_idle and (state != "lost" or state_of(log) == state):
                     return before
                 repeat_warnings(before.warnings)
-                return Watched(log, overview(name, log), _last_entry(log), warnings)
-            log = read_log(self.store, name)
+            else:
+                log = read_log(self.store, name)
             return Watched(log, overview(name, log), _last_entry(log), warnings)
 
 
